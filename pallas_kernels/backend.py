@@ -1,0 +1,49 @@
+"""The choice between the Mosaic GPU kernels and their twins."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+MIN_MOSAIC_JAX = (0, 11, 2)
+MAX_MOSAIC_HEAD_DIM = 256
+# One page is one wgmma tile of keys, and one 128-byte swizzle is 64 channels.
+MOSAIC_PAGE_SIZE = 64
+MOSAIC_CHANNEL_MULTIPLE = 64
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Which implementation runs. Hashable, so that it can be a static argument."""
+
+    mosaic: bool = False
+    num_sms: int = 0
+    reason: str = field(default="", compare=False)
+
+    @property
+    def page_size(self) -> int:
+        return MOSAIC_PAGE_SIZE if self.mosaic else 16
+
+    def stored_head_dim(self, head_dim: int) -> int:
+        """The width of a key or value in a page, zero padding included."""
+        return head_dim + -head_dim % MOSAIC_CHANNEL_MULTIPLE if self.mosaic else head_dim
+
+    def __str__(self) -> str:
+        return "Mosaic GPU kernels" if self.mosaic else f"plain JAX ({self.reason})"
+
+
+def choose_backend(device: jax.Device, dtype: DTypeLike, head_dim: int) -> Backend:
+    """The kernels where they can run; otherwise the twins, with the reason."""
+    if device.platform != "gpu":
+        return Backend(reason="no GPU")
+    if device.compute_capability != "9.0":
+        return Backend(reason=f"the kernels need a Hopper GPU, not {device.device_kind}")
+    if jax.__version_info__ < MIN_MOSAIC_JAX:
+        needed = ".".join(map(str, MIN_MOSAIC_JAX))
+        return Backend(reason=f"the kernels need JAX {needed} on Python 3.12, or newer")
+    if jnp.dtype(dtype).itemsize != 2:
+        return Backend(reason="the kernels need bfloat16 or float16")
+    if head_dim > MAX_MOSAIC_HEAD_DIM:
+        return Backend(reason=f"the kernels take head sizes up to {MAX_MOSAIC_HEAD_DIM}")
+    return Backend(mosaic=True, num_sms=device.core_count)

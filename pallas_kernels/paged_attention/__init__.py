@@ -1,0 +1,79 @@
+"""Causal attention of a ragged batch over a paged KV cache.
+
+Pages are one array, `[page, kv_head, 2, page_size, stored_head_dim]`: keys, then values.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.paged_attention import twin
+
+__all__ = ["paged_attention", "pages_shape", "write_pages"]
+
+
+def pages_shape(
+    num_pages: int, num_kv_heads: int, head_dim: int, backend: Backend
+) -> tuple[int, ...]:
+    return (num_pages, num_kv_heads, 2, backend.page_size, backend.stored_head_dim(head_dim))
+
+
+def write_pages(
+    pages: jax.Array, k: jax.Array, v: jax.Array, page_ids: jax.Array, offsets: jax.Array
+) -> jax.Array:
+    """Stores token t's `k[t]` and `v[t]`, each `[kv_head, dim]`, in row `offsets[t]` of its page."""
+    _, num_kv_heads, _, page_size, width = pages.shape
+    planes = page_ids[:, None] * (2 * num_kv_heads) + jnp.arange(2 * num_kv_heads)
+    rows = planes * page_size + offsets[:, None]
+    update = _widen(jnp.stack([k, v], axis=2), width).astype(pages.dtype)
+    # As a scatter of whole rows, XLA does it in place and transposes nothing.
+    flat = pages.reshape(-1, width).at[rows.ravel()]
+    return flat.set(update.reshape(-1, width), mode="promise_in_bounds").reshape(pages.shape)
+
+
+def paged_attention(
+    q: jax.Array,
+    pages: jax.Array,
+    page_table: jax.Array,
+    query_starts: jax.Array,
+    kv_lens: jax.Array,
+    *,
+    scale: float,
+    backend: Backend,
+    window: int | None = None,
+    decode: bool = False,
+) -> jax.Array:
+    """Attends each query to the keys at or before its own position.
+
+    Args:
+      q: `[token, head, dim]`. Sequence s owns tokens `query_starts[s]:query_starts[s + 1]`,
+        which are the last of its `kv_lens[s]` positions and are already in the pages.
+      pages: see the module. What no query may see can hold anything, NaN included.
+      page_table: `[sequence, max_pages]`. Entries that no query may see are not followed.
+      query_starts: `[sequence + 1]`. A padding sequence owns no tokens.
+      kv_lens: `[sequence]`; 0 for padding.
+      scale: multiplies the scores.
+      backend: kernel or twin.
+      window: if set, a query sees only this many positions, its own included.
+      decode: a promise that token s is the only query of sequence s.
+
+    Returns:
+      An array like `q`. The rows of tokens that no sequence owns are undefined.
+    """
+    if q.shape[1] % pages.shape[1]:
+        raise ValueError(f"{q.shape[1]} query heads cannot share {pages.shape[1]} KV heads")
+    arrays = (_widen(q, pages.shape[-1]), pages, page_table, query_starts, kv_lens)
+    if backend.mosaic:
+        # Imported late: the module needs a newer JAX than the twin does.
+        from pallas_kernels.paged_attention import hopper
+
+        out = hopper.attend(
+            *arrays, scale=scale, window=window, decode=decode, num_sms=backend.num_sms
+        )
+    else:
+        out = twin.attend(*arrays, scale=scale, window=window, decode=decode)
+    return out[..., : q.shape[-1]]
+
+
+def _widen(x: jax.Array, width: int) -> jax.Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])

@@ -1,0 +1,37 @@
+"""Cuts a ragged batch into tiles: runs of query tokens that belong to one sequence."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Tiles(NamedTuple):
+    """One entry per tile. Tiles in use come first; the rest have no tokens and no keys."""
+
+    sequence: jax.Array
+    first_token: jax.Array  # on the batch's token axis
+    num_tokens: jax.Array
+    kv_end: jax.Array  # one past the position of the tile's last token
+
+
+def plan_tiles(
+    query_starts: jax.Array, kv_lens: jax.Array, num_tokens: int, tile_tokens: int, decode: bool
+) -> Tiles:
+    num_seqs = kv_lens.shape[0]
+    if decode:
+        index = jnp.arange(num_seqs, dtype=jnp.int32)
+        return Tiles(index, index, jnp.minimum(kv_lens, 1), kv_lens)
+
+    query_lens = jnp.diff(query_starts)
+    tiles_per_seq = (query_lens + tile_tokens - 1) // tile_tokens
+    tile_ends = jnp.cumsum(tiles_per_seq)
+    # Each sequence wastes less than one tile.
+    max_tiles = min(num_tokens, (num_tokens + num_seqs * (tile_tokens - 1)) // tile_tokens)
+    tile = jnp.arange(max_tiles, dtype=jnp.int32)
+    sequence = jnp.searchsorted(tile_ends, tile, side="right", method="compare_all")
+    sequence = jnp.minimum(sequence, num_seqs - 1)
+    offset = (tile - (tile_ends - tiles_per_seq)[sequence]) * tile_tokens
+    count = jnp.clip(query_lens[sequence] - offset, 0, tile_tokens)
+    kv_end = (kv_lens - query_lens)[sequence] + offset + count
+    return Tiles(sequence, query_starts[sequence] + offset, count, jnp.where(count > 0, kv_end, 0))

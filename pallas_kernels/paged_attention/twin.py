@@ -1,0 +1,111 @@
+"""Paged attention in plain JAX: the kernel's specification, and what CPUs run.
+
+It walks tiles of queries and blocks of keys up to their true lengths, so neither its time nor
+its memory depends on the width of the page table.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.paged_attention.tiles import Tiles, plan_tiles
+
+_BLOCK_KEYS = 128
+_PREFILL_TILE_TOKENS = 32
+_PASS_TOKENS = 128
+_MAX_PASS_TILES = 32
+
+_Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, peak score, sum of weights
+
+
+@partial(jax.jit, static_argnames=("scale", "window", "decode"))
+def attend(
+    q: jax.Array,
+    pages: jax.Array,
+    page_table: jax.Array,
+    query_starts: jax.Array,
+    kv_lens: jax.Array,
+    *,
+    scale: float,
+    window: int | None,
+    decode: bool,
+) -> jax.Array:
+    num_tokens = q.shape[0]
+    tile_tokens = 1 if decode else min(_PREFILL_TILE_TOKENS, num_tokens)
+    tiles = plan_tiles(query_starts, kv_lens, num_tokens, tile_tokens, decode)
+    pass_tiles = min(_MAX_PASS_TILES, max(1, min(num_tokens, _PASS_TOKENS) // tile_tokens))
+    attend_tiles = partial(_attend_tiles, pages, page_table, scale=scale, window=window)
+    if decode and pass_tiles == num_tokens:
+        return attend_tiles(q[:, None], tiles)[:, 0]
+
+    tiles = Tiles(*(jnp.pad(x, (0, -x.shape[0] % pass_tiles)) for x in tiles))
+
+    def run_pass(index: jax.Array, out: jax.Array) -> jax.Array:
+        some = Tiles(*(lax.dynamic_slice_in_dim(x, index * pass_tiles, pass_tiles) for x in tiles))
+        offset = jnp.arange(tile_tokens)
+        owned = offset < some.num_tokens[:, None]
+        token = jnp.where(owned, some.first_token[:, None] + offset, num_tokens)
+        return out.at[token].set(attend_tiles(q.at[token].get(mode="clip"), some), mode="drop")
+
+    num_passes = (jnp.count_nonzero(tiles.num_tokens) + pass_tiles - 1) // pass_tiles
+    return lax.fori_loop(0, num_passes, run_pass, jnp.zeros_like(q))
+
+
+def _attend_tiles(
+    pages: jax.Array,
+    page_table: jax.Array,
+    q: jax.Array,
+    tiles: Tiles,
+    *,
+    scale: float,
+    window: int | None,
+) -> jax.Array:
+    """Online softmax for `q [tile, token, head, dim]`, over one block of keys at a time."""
+    num_tiles, tile_tokens, _, dim = q.shape
+    _, num_kv_heads, _, page_size, _ = pages.shape
+    block_pages = max(1, _BLOCK_KEYS // page_size)
+    block_keys = block_pages * page_size
+    grouped = q.reshape(num_tiles, tile_tokens, num_kv_heads, -1, dim)
+    einsum = partial(
+        jnp.einsum, preferred_element_type=jnp.float32, precision=lax.Precision.HIGHEST
+    )
+
+    first_position = tiles.kv_end - tiles.num_tokens
+    position = first_position[:, None] + jnp.arange(tile_tokens)
+    kv_start = jnp.maximum(first_position - window + 1, 0) if window else 0 * first_position
+    first_page = kv_start // page_size
+
+    def visit(block: jax.Array, softmax: _Softmax) -> _Softmax:
+        acc, peak, total = softmax
+        page_index = first_page[:, None] + block * block_pages + jnp.arange(block_pages)
+        page_ids = page_table.at[tiles.sequence[:, None], page_index].get(mode="clip")
+        kv = pages.at[page_ids].get(mode="clip")
+        k, v = kv.transpose(3, 0, 2, 1, 4, 5).reshape(2, num_tiles, num_kv_heads, block_keys, dim)
+        key = first_page[:, None] * page_size + block * block_keys + jnp.arange(block_keys)
+        # Select, because 0 * NaN would let a reused page's leftovers through.
+        v = jnp.where((key < tiles.kv_end[:, None])[:, None, :, None], v, 0)
+
+        distance = position[:, :, None] - key[:, None, :]
+        visible = (distance >= 0) & (key < tiles.kv_end[:, None])[:, None, :]
+        if window:
+            visible &= distance < window
+        scores = einsum("nthgd,nhkd->nhtgk", grouped, k) * scale
+        scores = jnp.where(visible[:, None, :, None, :], scores, -jnp.inf)
+
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        decay, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
+        acc = acc * decay + einsum("nhtgk,nhkd->nhtgd", weights.astype(v.dtype), v)
+        return acc, new_peak, total * decay + weights.sum(-1, keepdims=True)
+
+    rows = (num_tiles, num_kv_heads, tile_tokens, grouped.shape[3])
+    empty = (
+        jnp.zeros((*rows, dim), jnp.float32),
+        jnp.full((*rows, 1), -1e30, jnp.float32),
+        jnp.zeros((*rows, 1), jnp.float32),
+    )
+    num_blocks = (jnp.max(tiles.kv_end - first_page * page_size) + block_keys - 1) // block_keys
+    acc, _, total = lax.fori_loop(0, num_blocks, visit, empty)
+    out = acc / jnp.maximum(total, 1e-30)
+    return out.transpose(0, 2, 1, 3, 4).reshape(q.shape).astype(q.dtype)

@@ -1,0 +1,120 @@
+"""Ragged batches for the attention tests, with a NumPy float64 oracle."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.paged_attention import paged_attention, pages_shape, write_pages
+
+
+@dataclass(frozen=True)
+class Case:
+    lengths: tuple  # (queries, keys) for each sequence
+    heads: int = 4
+    kv_heads: int = 2
+    dim: int = 64
+    window: int | None = None
+    padding: int = 1  # spare sequences; prefill also gets as many spare tokens
+    dtype: str = "bfloat16"
+
+    @property
+    def decode(self):
+        return all(queries == 1 for queries, _ in self.lengths)
+
+    def __str__(self):
+        kind = "decode" if self.decode else "mixed"
+        shape = f"{self.heads}over{self.kv_heads}x{self.dim}"
+        return f"{kind}{len(self.lengths)}-{shape}-window{self.window}-{self.dtype}"
+
+
+class Problem:
+    """Random inputs. Everything that no query may see, in pages or table, is poisoned."""
+
+    def __init__(self, case, backend, seed=0, first_page=1):
+        self.case, self.backend = case, backend
+        rng = np.random.default_rng(seed)
+        page_size = backend.page_size
+        query_lens, kv_lens = np.array(case.lengths + ((0, 0),) * case.padding, np.int32).T
+        self.num_tokens = query_lens.sum()
+        self.query_starts = np.concatenate([[0], query_lens.cumsum()]).astype(np.int32)
+        self.kv_lens = kv_lens
+
+        def normal(*shape):
+            return rng.standard_normal(shape, np.float32).astype(jnp.dtype(case.dtype))
+
+        self.q = normal(self.num_tokens + case.padding, case.heads, case.dim)
+        self.q[self.num_tokens :] = np.nan
+        self.kv = [normal(2, keys, case.kv_heads, case.dim) for _, keys in case.lengths]
+
+        counts = -(-kv_lens // page_size)
+        free = list(first_page + rng.permutation(counts.sum()))
+        self.table = np.zeros((len(kv_lens), counts.max() + 2), np.int32)
+        for row, count in zip(self.table, counts, strict=True):
+            row[:count] = [free.pop() for _ in range(count)]
+        positions = [np.arange(keys) for _, keys in case.lengths]
+        page_ids = [self.table[s, position // page_size] for s, position in enumerate(positions)]
+        shape = pages_shape(first_page + int(counts.sum()), case.kv_heads, case.dim, backend)
+        self.pages = write_pages(
+            jnp.full(shape, jnp.nan, case.dtype),
+            *np.concatenate(self.kv, axis=1),
+            np.concatenate(page_ids),
+            np.concatenate(positions) % page_size,
+        )
+        if case.window:
+            for row, (queries, keys) in zip(self.table, case.lengths, strict=False):
+                row[: max(0, keys - queries - case.window + 1) // page_size] = 0
+
+    @property
+    def arrays(self):
+        return self.q, self.pages, self.table, self.query_starts, self.kv_lens
+
+    def attend(self, *arrays, backend=None):
+        return paged_attention(
+            *arrays,
+            scale=self.case.dim**-0.5,
+            window=self.case.window,
+            decode=self.case.decode,
+            backend=backend or self.backend,
+        )
+
+    def run(self, backend=None):
+        out = self.attend(*self.arrays, backend=backend)
+        return np.asarray(out)[: self.num_tokens].astype(np.float64)
+
+    def expected(self):
+        case, outs = self.case, []
+        for start, (queries, keys), kv in zip(self.query_starts, case.lengths, self.kv, strict=False):
+            q = self.q[start : start + queries].astype(np.float64).transpose(1, 0, 2)
+            k, v = kv.astype(np.float64).transpose(0, 2, 1, 3).repeat(case.heads // case.kv_heads, 1)
+            distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+            visible = (distance >= 0) & (distance < (case.window or keys))
+            scores = np.where(visible, q @ k.transpose(0, 2, 1) * case.dim**-0.5, -np.inf)
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            outs.append((weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2))
+        return np.concatenate(outs)
+
+
+def assert_rows_close(actual, expected, dtype):
+    """Bounds the relative error of every head of every token, so that one bad row shows."""
+    # bfloat16 rounds weights, partial results and outputs, each by up to 2 ** -8.
+    tolerance = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 2e-3}[dtype]
+    error = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert np.isfinite(actual).all()
+    assert error.max() < tolerance
+
+
+def random_case(seed, max_keys, **fields):
+    rng = np.random.default_rng(seed)
+    keys = rng.integers(1, max_keys, rng.integers(1, 7))
+    decode = seed % 2 == 0
+    queries = [1 if decode or rng.random() < 0.3 else rng.integers(1, n + 1) for n in keys]
+    kv_heads = int(rng.integers(1, 4))
+    return Case(
+        tuple((int(q), int(k)) for q, k in zip(queries, keys, strict=True)),
+        heads=kv_heads * int(rng.integers(1, 8)),
+        kv_heads=kv_heads,
+        window=int(rng.integers(1, max_keys)) if seed % 3 == 0 else None,
+        padding=int(rng.integers(0, 4)),
+        **fields,
+    )
