@@ -1,7 +1,21 @@
+import os
+
 import jax
 import pytest
+
+import jaxllm  # noqa: F401  # selects the allocator, which must happen before JAX starts
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    """Engines of one shape share their programs, and the user's own cache stays untouched."""
+    root = tmp_path_factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)  # for subprocesses
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -84,9 +84,13 @@ class Problem:
 
     def expected(self):
         case, outs = self.case, []
-        for start, (queries, keys), kv in zip(self.query_starts, case.lengths, self.kv, strict=False):
+        for start, (queries, keys), kv in zip(
+            self.query_starts, case.lengths, self.kv, strict=False
+        ):
             q = self.q[start : start + queries].astype(np.float64).transpose(1, 0, 2)
-            k, v = kv.astype(np.float64).transpose(0, 2, 1, 3).repeat(case.heads // case.kv_heads, 1)
+            k, v = (
+                kv.astype(np.float64).transpose(0, 2, 1, 3).repeat(case.heads // case.kv_heads, 1)
+            )
             distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
             visible = (distance >= 0) & (distance < (case.window or keys))
             scores = np.where(visible, q @ k.transpose(0, 2, 1) * case.dim**-0.5, -np.inf)

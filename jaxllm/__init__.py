@@ -1,0 +1,42 @@
+"""An LLM inference engine in JAX, with vLLM's interface.
+
+The names in `__all__` are the public API. Every submodule is private and may change.
+"""
+
+from jaxllm.async_llm import AsyncLLM
+from jaxllm.errors import (
+    CheckpointError,
+    EngineClosedError,
+    EngineError,
+    EngineSleepingError,
+    InvalidArgumentError,
+    JaxLLMError,
+    WeightsMissingError,
+)
+from jaxllm.llm import LLM
+from jaxllm.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxllm.sampling_params import RequestOutputKind, SamplingParams
+from jaxllm.sleep.device_memory import select_allocator as _select_allocator
+from jaxllm.weights.checkpoint import load_model
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CheckpointError",
+    "CompletionOutput",
+    "EngineClosedError",
+    "EngineError",
+    "EngineSleepingError",
+    "InvalidArgumentError",
+    "JaxLLMError",
+    "Logprob",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "WeightsMissingError",
+    "load_model",
+]
+
+_select_allocator()

@@ -1,0 +1,63 @@
+"""Checks of single values from users and config files. Each returns the value, normalised."""
+
+import math
+import reprlib
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jaxllm.errors import InvalidArgumentError
+
+
+def refuse(name: str, expected: str, value: object) -> NoReturn:
+    raise InvalidArgumentError(f"{name} must be {expected}, got {reprlib.repr(value)}")
+
+
+def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_integer or value < low or (high is not None and value > high):
+        limits = f"of at least {low}" if high is None else f"from {low} to {high}"
+        refuse(name, f"an integer {limits}", value)
+    return int(value)
+
+
+def number(name: str, value: Any, low: float, high: float) -> float:
+    if not _is_real(value) or not low <= value <= high:
+        refuse(name, f"a number from {low} to {high}", value)
+    return float(value)
+
+
+def positive(name: str, value: Any, high: float = math.inf) -> float:
+    if not _is_real(value) or not 0 < value <= min(high, 1e300):
+        limit = "" if high == math.inf else f" and at most {high}"
+        refuse(name, f"a finite number above 0{limit}", value)
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        refuse(name, "True or False", value)
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        refuse(name, f"one of {', '.join(choices)}", value)
+    return value
+
+
+def token_ids(name: str, values: Any, vocab_size: int = 2**31) -> list[int]:
+    """Takes a list, or an array from NumPy, JAX or torch."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if not isinstance(values, list | tuple | set | frozenset | range):
+        refuse(name, "a list of token ids", values)
+    if all(type(value) is int and 0 <= value < vocab_size for value in values):
+        return list(values)
+    return [integer(f"each of {name}", value, 0, vocab_size - 1) for value in values]
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)

@@ -1,0 +1,138 @@
+"""Turns prompts and conversations into checked requests, on the caller's thread."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jaxllm import _checks as check
+from jaxllm.engine.request import Request
+from jaxllm.errors import InvalidArgumentError
+from jaxllm.sampling_params import SamplingParams
+from jaxllm.text.chat_template import Conversation, read_template, render_chat
+from jaxllm.text.tokenizer import Tokenizer
+
+Prompt = str | Mapping[str, Any]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+# Far above any tokenizer's, so it only spares us tokenizing text that cannot fit.
+_MAX_CHARACTERS_PER_TOKEN = 256
+
+
+@dataclass
+class InputProcessor:
+    tokenizer: Tokenizer | None
+    chat_templates: dict[str, str]
+    default_params: SamplingParams
+    vocab_size: int
+    max_model_len: int
+    _ids: itertools.count = field(default_factory=itertools.count)
+
+    def requests(self, prompts: Any, params: Params, streams: bool) -> list[Request]:
+        """Checks all of them first, so that no part of a refused batch is queued."""
+        prompts = _as_list("prompts", prompts, is_single=isinstance(prompts, str | Mapping))
+        if not isinstance(params, list | tuple):
+            all_params = [self._check_params(params)] * len(prompts)
+        elif len(params) == len(prompts):
+            all_params = [self._check_params(entry) for entry in params]
+        else:
+            raise InvalidArgumentError(f"{len(params)} sampling_params for {len(prompts)} prompts")
+        return [
+            Request(next(self._ids), *self._check_prompt(prompt), entry, streams)
+            for prompt, entry in zip(prompts, all_params, strict=True)
+        ]
+
+    def chat_prompts(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        chat_template: Any = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Prompt]:
+        tokenizer = self._require_tokenizer("chat")
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            check.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
+        if tools is not None and not all(isinstance(t, Mapping) for t in _as_list("tools", tools)):
+            check.refuse("tools", "a list of JSON schemas", tools)
+        template = self._pick_template(chat_template, has_tools=bool(tools))
+        variables = {**tokenizer.special_tokens, "tools": tools, "documents": None}
+        listed = _as_list("messages", messages)
+        prompts: list[Prompt] = []
+        for conversation in [listed] if listed and isinstance(listed[0], Mapping) else listed:
+            text = render_chat(
+                template,
+                conversation,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=variables | dict(chat_template_kwargs or {}),
+            )
+            # The template writes its own special tokens; the tokenizer would add a second BOS.
+            token_ids = self._encode(text, add_special_tokens=False)
+            prompts.append({"prompt": text, "prompt_token_ids": token_ids})
+        return prompts
+
+    def _pick_template(self, given: Any, has_tools: bool) -> str:
+        if given is not None:
+            return read_template(given)
+        name = "tool_use" if has_tools and "tool_use" in self.chat_templates else "default"
+        if name not in self.chat_templates:
+            raise InvalidArgumentError(
+                "the model has no chat template; pass chat_template=, or use generate()"
+            )
+        return self.chat_templates[name]
+
+    def _check_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
+            check.refuse("a prompt", "text or {'prompt_token_ids': [...]}", prompt)
+        for key in fields.keys() - {"prompt", "prompt_token_ids"}:
+            if fields[key] is not None:
+                raise InvalidArgumentError(f"{key!r} in a prompt is not supported")
+        text, given_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if given_ids is None:
+            given_ids = self._encode(text, add_special_tokens=True)
+        token_ids = check.token_ids("prompt_token_ids", given_ids, self.vocab_size)
+        if not token_ids:
+            raise InvalidArgumentError("the prompt is empty")
+        if len(token_ids) >= self.max_model_len:
+            raise self._too_long(f"{len(token_ids)} tokens")
+        return text, token_ids
+
+    def _encode(self, text: Any, add_special_tokens: bool) -> list[int]:
+        if not isinstance(text, str):
+            check.refuse("a prompt", "text", text)
+        if len(text) > self.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{len(text)} characters")
+        return self._require_tokenizer("a text prompt").encode(text, add_special_tokens)
+
+    def _too_long(self, size: str) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"a prompt of {size} leaves no room for output within max_model_len="
+            f"{self.max_model_len}"
+        )
+
+    def _check_params(self, params: Any) -> SamplingParams:
+        if not isinstance(params, SamplingParams | None):
+            check.refuse("sampling_params", "a SamplingParams, or one for each prompt", params)
+        # A copy, checked again: the caller may have changed it, and may do so later.
+        params = replace(params or self.default_params)
+        check.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
+        check.token_ids("the ids in logit_bias", list(params.logit_bias or ()), self.vocab_size)
+        if params.stop:
+            self._require_tokenizer("a stop string")
+        return params
+
+    def _require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidArgumentError(f"{purpose} needs a tokenizer, but skip_tokenizer_init=True")
+        return self.tokenizer
+
+
+def _as_list(name: str, value: Any, is_single: bool = False) -> list[Any]:
+    if is_single:
+        return [value]
+    if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
+        check.refuse(name, "a list", value)
+    return list(value)

@@ -1,0 +1,118 @@
+"""The asyncio interface."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
+
+from jaxllm import _checks as check
+from jaxllm._frontend.base import Frontend
+from jaxllm._frontend.collector import OutputCollector
+from jaxllm._frontend.inputs import Prompt
+from jaxllm.engine.request import Request, Update
+from jaxllm.errors import JaxLLMError
+from jaxllm.outputs import RequestOutput
+from jaxllm.sampling_params import RequestOutputKind, SamplingParams
+from jaxllm.text.chat_template import Conversation
+
+
+class AsyncLLM(Frontend):
+    """The engine of `LLM`, with the same arguments, for use from an event loop."""
+
+    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
+        super().__init__(model, **keywords)
+        self._ids_by_name: dict[str, set[int]] = {}
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Streams one prompt's outputs, in the form that `sampling_params.output_kind` asks for.
+
+        Cancelling the task, or closing the stream, aborts the request.
+        """
+        if not isinstance(request_id, str | None):
+            check.refuse("request_id", "a string", request_id)
+        [request] = self._inputs.requests([prompt], [sampling_params], streams=True)  # type: ignore[list-item]
+        if request.params.output_kind is RequestOutputKind.FINAL_ONLY:
+            request = replace(request, streams=False)
+        return self._run(request, str(request.id) if request_id is None else request_id)
+
+    def chat(
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        **template_options: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """`generate` for one conversation. Takes the template keywords of `LLM.chat`."""
+        if isinstance(messages, list | tuple) and messages and isinstance(messages[0], list):
+            check.refuse("messages", "one conversation", messages)
+        [prompt] = self._inputs.chat_prompts([messages], **template_options)
+        return self.generate(prompt, sampling_params, request_id)
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Ends the requests that have these ids now, with `finish_reason="abort"`."""
+        names = request_id if isinstance(request_id, Iterable) else [request_id]
+        names = [names] if isinstance(names, str) else names
+        await self._call(
+            "abort", [id_ for name in names for id_ in self._ids_by_name.get(name, ())]
+        )
+
+    async def sleep(self, level: int = 1) -> None:
+        """See `LLM.sleep`."""
+        await asyncio.wrap_future(self._start_sleep(level))
+
+    async def wake_up(self) -> None:
+        await self._call("wake_up")
+
+    async def is_sleeping(self) -> bool:
+        return self._thread.engine.is_sleeping
+
+    async def warm_up(self) -> None:
+        await self._call("warm_up")
+
+    async def reset_prefix_cache(self) -> bool:
+        await self._call("reset_prefix_cache")
+        return True
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def _call(self, name: str, *arguments: Any) -> None:
+        await asyncio.wrap_future(self._thread.call(name, *arguments))
+
+    async def _run(self, request: Request, name: str) -> AsyncGenerator[RequestOutput, None]:
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[list[Update] | JaxLLMError] = asyncio.Queue()
+
+        def sink(updates: list[Update] | JaxLLMError) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(inbox.put_nowait, updates)
+
+        collector = OutputCollector(request, name)
+        wants_deltas = request.params.output_kind is RequestOutputKind.DELTA
+        self._ids_by_name.setdefault(name, set()).add(request.id)
+        try:
+            await asyncio.wrap_future(self._thread.add([request], sink))
+            while not collector.is_finished:
+                updates = await inbox.get()
+                if isinstance(updates, JaxLLMError):
+                    raise updates
+                for update in updates:
+                    collector.add(update)
+                if request.streams or collector.is_finished:
+                    yield collector.take_delta() if wants_deltas else collector.output()
+        finally:
+            self._ids_by_name[name].discard(request.id)
+            if not self._ids_by_name[name]:
+                del self._ids_by_name[name]
+            if not collector.is_finished:
+                self._thread.call("abort", [request.id])

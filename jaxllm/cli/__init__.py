@@ -1,0 +1,31 @@
+"""The `jaxllm` command."""
+
+import argparse
+import sys
+
+from jaxllm import JaxLLMError, __version__
+from jaxllm.cli import bench, chat
+
+_INTERRUPTED = 130
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="jaxllm", description="LLM inference in JAX.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in (("chat", chat), ("bench", bench)):
+        # Without abbreviations, a new flag can never change an old command line's meaning.
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except JaxLLMError as error:
+        print(f"jaxllm: error: {error}", file=sys.stderr)
+        return 1
+    except (KeyboardInterrupt, BrokenPipeError):
+        return _INTERRUPTED
+    return 0

@@ -1,0 +1,132 @@
+"""Chat with a model in the terminal."""
+
+import argparse
+import re
+import sys
+import time
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from jaxllm import LLM, EngineError, JaxLLMError, SamplingParams
+from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
+
+_HELP = "Commands: /sleep [1|2], /wake, /clear, /exit. Ctrl-C stops an answer."
+# A model's text must not be able to send escape sequences to the terminal.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a hub id or a folder")
+    add_flag(parser, "prompt", str, "answer this and exit")
+    add_flag(parser, "system_prompt", str, "a system message to start with")
+    add_flag(parser, "temperature", float, "0 is greedy; the default is the model's")
+    add_flag(parser, "max_tokens", int, "the most tokens in an answer")
+    add_flag(
+        parser,
+        "sleep_level",
+        int,
+        "with --prompt: then sleep, wake and answer again",
+        choices=(1, 2),
+    )
+    add_engine_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    chosen = {"max_tokens": arguments.max_tokens}
+    if arguments.temperature is not None:
+        chosen["temperature"] = arguments.temperature
+    SamplingParams(**chosen)  # refuses bad values before the model loads
+    if arguments.sleep_level and arguments.prompt is None:
+        raise JaxLLMError("--sleep-level needs --prompt; in a chat, type /sleep")
+    with LLM(arguments.model, **engine_keywords(arguments)) as llm:
+        chat = _Chat(
+            llm, replace(llm.get_default_sampling_params(), **chosen), arguments.system_prompt
+        )
+        if arguments.prompt is None:
+            chat.converse()
+            return
+        first = chat.answer(arguments.prompt)
+        if arguments.sleep_level:
+            chat.sleep(arguments.sleep_level)
+            chat.wake()
+            chat.clear()
+            is_same = chat.answer(arguments.prompt) == first
+            _note("The same answer." if is_same else "Another answer; try --temperature 0.")
+
+
+class _Chat:
+    def __init__(self, llm: LLM, params: SamplingParams, system_prompt: str | None) -> None:
+        self._llm, self._params, self._system_prompt = llm, params, system_prompt
+        self.clear()
+
+    def clear(self) -> None:
+        system = self._system_prompt
+        self._history = [] if system is None else [{"role": "system", "content": system}]
+
+    def converse(self) -> None:
+        is_terminal = sys.stdin.isatty()
+        if is_terminal:
+            with suppress(ImportError):
+                import readline  # noqa: F401  # gives `input` line editing
+            _note(_HELP)
+        while True:
+            try:
+                line = input("> " if is_terminal else "").strip()
+            except EOFError:
+                return
+            if line in ("/exit", "/quit"):
+                return
+            try:
+                self._handle(line)
+            except KeyboardInterrupt:
+                _note("Stopped.")
+            except JaxLLMError as error:
+                _note(f"jaxllm: error: {error}")
+
+    def answer(self, prompt: str) -> str:
+        messages, text = [*self._history, {"role": "user", "content": prompt}], ""
+        with closing(self._llm.stream_chat(messages, self._params)) as stream:
+            try:
+                for output in stream:
+                    delta = output.outputs[0]
+                    text += delta.text
+                    print(_CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)
+            finally:
+                print(flush=True)
+        if delta.finish_reason == "error":
+            raise EngineError(delta.stop_reason)
+        self._history = [*messages, {"role": "assistant", "content": text}]
+        return text
+
+    def sleep(self, level: int) -> None:
+        start = time.perf_counter()
+        self._llm.sleep(level)
+        _note(f"Asleep at level {level} after {time.perf_counter() - start:.2f} s.")
+
+    def wake(self) -> None:
+        start = time.perf_counter()
+        self._llm.wake_up()
+        _note(f"Awake after {time.perf_counter() - start:.2f} s.")
+
+    def _handle(self, line: str) -> None:
+        match line.split():
+            case []:
+                pass
+            case ["/sleep"]:
+                self.sleep(1)
+            case ["/sleep", "1" | "2" as level]:
+                self.sleep(int(level))
+            case ["/wake"]:
+                self.wake()
+            case ["/clear"]:
+                self.clear()
+            case [word, *_] if re.fullmatch(r"/[a-z]+", word):
+                _note(_HELP)
+            case _:
+                if self._llm.is_sleeping():
+                    self.wake()
+                self.answer(line)
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Private. Schedules requests, runs steps on the device, and turns tokens into outputs."""

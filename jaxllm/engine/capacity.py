@@ -1,0 +1,42 @@
+"""The fixed sizes of an engine, and the padded sizes of its steps."""
+
+import bisect
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Counts leave out page 0 and slot 0, which take the writes of padding."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    page_size: int
+    num_pages: dict[int, int]  # by window; 0 is global attention
+    is_recurrent: bool = False
+    num_snapshots: int = 0  # slots after the sequences' own
+
+    def pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+    @cached_property
+    def sequence_buckets(self) -> list[int]:
+        return _buckets(1, 64, self.max_num_seqs)
+
+    @cached_property
+    def token_buckets(self) -> list[int]:
+        return _buckets(16, 512, self.max_num_batched_tokens)
+
+
+def pick_bucket(buckets: list[int], size: int) -> int:
+    return buckets[bisect.bisect_left(buckets, size)]
+
+
+def _buckets(first: int, halfway_from: int, last: int) -> list[int]:
+    """Powers of two, and the points halfway between once padding costs real arithmetic."""
+    sizes, size = [], first
+    while size < last:
+        sizes += [size, size * 3 // 2] if size >= halfway_from else [size]
+        size *= 2
+    return [size for size in sizes if size < last] + [last]

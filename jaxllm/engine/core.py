@@ -1,0 +1,224 @@
+"""The engine: requests in, steps on the device, updates out. It is used from one thread."""
+
+import random
+from collections.abc import Iterable
+
+import jax
+
+from jaxllm._reporting import format_bytes, logger
+from jaxllm.engine.completion import Completion
+from jaxllm.engine.memory_plan import plan_memory
+from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.programs import Programs, enable_compile_cache
+from jaxllm.engine.request import Request, Update
+from jaxllm.engine.runner import Runner, StepResult
+from jaxllm.engine.scheduler import Chunk, Plan, Scheduler
+from jaxllm.engine.sequence import Sequence
+from jaxllm.errors import EngineError, EngineSleepingError
+from jaxllm.layers.state import PageSpec
+from jaxllm.sleep.device_memory import GpuMemory
+from jaxllm.sleep.weight_store import WeightStore
+from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.weights.checkpoint import Checkpoint
+from jaxllm.weights.layout import WeightLayout, total_bytes
+from pallas_kernels.backend import choose_backend
+
+
+class Engine:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: EngineOptions,
+        tokenizer: Tokenizer | None,
+        eos_ids: frozenset[int],
+    ) -> None:
+        model, device, sharding = checkpoint.model, checkpoint.device, checkpoint.sharding
+        self._options, self._tokenizer, self._eos_ids = options, tokenizer, eos_ids
+        self._dtype = checkpoint.dtype
+        self._seeds = random.Random(options.seed)
+        specs = jax.tree.leaves(model.state_specs())
+        head_dim = max((spec.head_dim for spec in specs if isinstance(spec, PageSpec)), default=0)
+        self.backend = choose_backend(device, checkpoint.dtype, head_dim)
+        self._gpu = GpuMemory(device) if device.platform == "gpu" else None
+        self.capacity = capacity = plan_memory(model, options, self.backend, self._gpu)
+
+        enable_compile_cache()
+        layout, show_progress = WeightLayout(model, fuse=True), options.use_tqdm_on_load
+        source = checkpoint.open_tensors(options.seed)
+        self.weights = WeightStore(layout, source, sharding, show_progress)
+        self.programs = Programs(model, layout, capacity, self.backend, sharding, show_progress)
+        self.runner = Runner(self.programs, capacity, self.backend, sharding, model.vocab_size)
+        self._updates: list[Update] = []
+        self._forget_requests()
+        self.is_sleeping = True
+        self.wake_up()
+        logger.info(
+            "%s on %s with %s: %s of weights, %s of cache, %d sequences of up to %d tokens",
+            *(checkpoint.dtype, device.device_kind, self.backend),
+            format_bytes(total_bytes(layout.shapes)),
+            format_bytes(total_bytes(self.programs.state_shapes)),
+            *(capacity.max_num_seqs, capacity.max_model_len),
+        )
+        if options.enable_sleep_mode and self._gpu:
+            self._prepare_for_sleep(self._gpu)
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work
+
+    def add(self, requests: list[Request]) -> None:
+        if self.is_sleeping:
+            raise EngineSleepingError("the engine is asleep; call wake_up() first")
+        for request in requests:
+            seed = (
+                self._seeds.getrandbits(64) if request.params.seed is None else request.params.seed
+            )
+            live = self._live_samples[request.id] = {}
+            for index in range(request.params.n):
+                completion = Completion(
+                    request,
+                    index,
+                    seed,
+                    self.capacity.max_model_len,
+                    self._eos_ids,
+                    self._tokenizer,
+                )
+                live[completion.sequence] = self._completions[completion.sequence] = completion
+                self.scheduler.add(completion.sequence)
+
+    def abort(self, request_ids: Iterable[int]) -> None:
+        for request_id in request_ids:
+            for completion in list(self._live_samples.get(request_id, {}).values()):
+                completion.finish("abort")
+                self._retire(completion)
+
+    def step(self) -> None:
+        """Launches the next step before it reads the last, so that the device never waits."""
+        previous, self._in_flight = self._in_flight, None
+        if plan := self.scheduler.schedule():
+            tables = self.scheduler.cache.page_tables
+            result = self.runner.launch(plan, self.weights.on_device, tables, self._completions)
+            self._in_flight = plan, result
+        elif previous is None:
+            raise EngineError("requests are waiting, but none of them can be scheduled")
+        if previous:
+            self._complete(*previous)
+
+    def take_updates(self) -> list[Update]:
+        updates, self._updates = self._updates, []
+        return updates
+
+    def warm_up(self) -> None:
+        self.programs.compile()
+
+    def reset_prefix_cache(self) -> None:
+        self.scheduler.cache.forget_prefixes()
+
+    def sleep(self, level: int) -> None:
+        # What can fail comes first, while nothing is lost yet.
+        if level == 1:
+            self.weights.copy_to_host()
+        else:
+            self.weights.check_reloadable()
+        self.abort(list(self._live_samples))
+        self._free_device()
+        if level == 2:
+            self.weights.drop_host_copy()
+
+    def wake_up(self) -> None:
+        try:
+            self.weights.load()
+            self.runner.allocate()
+        except BaseException:
+            self._free_device()
+            raise
+        self.is_sleeping = False
+
+    def recover(self) -> None:
+        """Drops every request after a failed step, which may have taken the state with it."""
+        self._forget_requests()
+        self._updates.clear()
+        self.runner.free()
+        self.wake_up()
+
+    def close(self) -> None:
+        self.programs.forget()
+        self.weights.drop_host_copy()
+        self._free_device()
+
+    def _forget_requests(self) -> None:
+        """A new scheduler also has an empty prefix index, which must not outlive the cache."""
+        self.scheduler = Scheduler(self.capacity, self._options.enable_prefix_caching)
+        self._completions: dict[Sequence, Completion] = {}
+        self._live_samples: dict[int, dict[Sequence, Completion]] = {}
+        self._in_flight: tuple[Plan, StepResult] | None = None
+
+    def _free_device(self) -> None:
+        if self._in_flight:  # until it ends, the step keeps its arguments alive
+            jax.block_until_ready(self._in_flight[1])
+        self.is_sleeping = True
+        self._forget_requests()
+        self.runner.free()
+        self.weights.unload()
+        if self._gpu:
+            self._gpu.release()
+
+    def _prepare_for_sleep(self, gpu: GpuMemory) -> None:
+        if not gpu.can_release:
+            logger.warning(
+                "sleep will free GPU memory for this process only. To give it to others too, "
+                "import jaxllm before JAX starts, or set XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async"
+            )
+        try:
+            self.weights.copy_to_host()  # pinning takes seconds, and would stall running steps
+        except (EngineError, jax.errors.JaxRuntimeError) as error:
+            logger.warning("%s", error)
+
+    def _complete(self, plan: Plan, on_device: StepResult) -> None:
+        result: StepResult = jax.device_get(on_device)
+        token_ids, first_token = result.token_ids.tolist(), 0
+        for row, chunk in enumerate(plan.chunks):
+            # It is gone if it was aborted, or stopped while this step was in flight.
+            completion = self._completions.get(chunk.sequence)
+            if completion and not self._check_row(completion, chunk, result, row, first_token):
+                self._fail_non_finite(completion, chunk)
+                completion = None
+            self.scheduler.complete(chunk, token_ids[row])
+            first_token += chunk.end - chunk.start
+            if completion and chunk.samples:
+                completion.add_token(token_ids[row], result.scores, row)
+                if completion.is_finished:
+                    self._retire(completion)
+                elif completion.request.streams:
+                    self._updates.append(completion.take_update())
+
+    def _check_row(
+        self, completion: Completion, chunk: Chunk, result: StepResult, row: int, first_token: int
+    ) -> bool:
+        if not result.is_finite[row]:
+            return False
+        if completion.is_scoring_prompt and result.prompt_scores:
+            scores = result.prompt_scores
+            return completion.add_prompt_scores(scores, first_token, chunk.start, chunk.end)
+        return True
+
+    def _fail_non_finite(self, completion: Completion, chunk: Chunk) -> None:
+        cause = (
+            "float16 overflowed; try bfloat16" if self._dtype == "float16" else "check the weights"
+        )
+        message = (
+            f"the model gave non-finite logits (NaN or infinity) by token {chunk.end}: {cause}"
+        )
+        completion.finish("error", message)
+        self._retire(completion)
+
+    def _retire(self, completion: Completion) -> None:
+        sequence, request_id = completion.sequence, completion.request.id
+        self.scheduler.finish(sequence)
+        del self._completions[sequence], self._live_samples[request_id][sequence]
+        if not self._live_samples[request_id]:
+            del self._live_samples[request_id]
+        update = completion.take_update()
+        if update.delta.finish_reason == "error":
+            logger.warning("a request ended with an error: %s", update.delta.stop_reason)
+        self._updates.append(update)

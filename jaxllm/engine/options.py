@@ -1,0 +1,75 @@
+"""The keywords of `LLM` and `AsyncLLM`."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from jaxllm import _checks as check
+from jaxllm._reporting import logger
+from jaxllm.errors import InvalidArgumentError
+
+# vLLM keywords that mean nothing here: their defaults, and what happens instead.
+_IGNORED = {
+    "trust_remote_code": (False, "a checkpoint's own code is never run"),
+    "enforce_eager": (False, "steps are always compiled"),
+    "model_impl": ("auto", "each model has one implementation"),
+}
+_MAX_SEQS = 2**16
+_MAX_BATCHED_TOKENS = 2**20
+
+
+@dataclass(kw_only=True)
+class EngineOptions:
+    """`Checkpoint` checks the fields that it is given; the rest are checked here."""
+
+    tokenizer: str | os.PathLike[str] | None = None
+    skip_tokenizer_init: bool = False
+    revision: str | None = None
+    dtype: Any = "auto"
+    seed: int = 0
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.92
+    kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
+    enable_sleep_mode: bool = False
+    chat_template: str | os.PathLike[str] | None = None
+    hf_overrides: Mapping[str, Any] | None = None
+    load_format: str = "auto"
+    use_tqdm_on_load: bool = True
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
+        known = [field.name for field in fields(cls)]
+        for name, value in keywords.items():
+            if name in _IGNORED:
+                default, reason = _IGNORED[name]
+                if value != default:
+                    logger.warning("%s=%r has no effect: %s", name, value, reason)
+            elif name not in known:
+                close = difflib.get_close_matches(name, known, n=1)
+                hint = f"; did you mean {close[0]!r}?" if close else ""
+                raise InvalidArgumentError(f"unknown argument {name!r}{hint}")
+        # vLLM users pass None for "the default".
+        return cls(**{name: keywords[name] for name in known if keywords.get(name) is not None})
+
+    def __post_init__(self) -> None:
+        limits = {
+            "max_model_len": (2, None),
+            "max_num_seqs": (1, _MAX_SEQS),
+            "max_num_batched_tokens": (1, _MAX_BATCHED_TOKENS),
+            "kv_cache_memory_bytes": (1, None),
+            "seed": (0, 2**64 - 1),
+        }
+        for name, (low, high) in limits.items():
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, check.integer(name, value, low, high))
+        for field in fields(self):
+            if field.type is bool:
+                check.flag(field.name, getattr(self, field.name))
+        check.positive("gpu_memory_utilization", self.gpu_memory_utilization, 1)
+        if not isinstance(self.tokenizer, str | os.PathLike | None):
+            check.refuse("tokenizer", "a hub id or a folder", self.tokenizer)

@@ -1,0 +1,135 @@
+"""Holds the state on the device, and launches steps without waiting for them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxllm.engine import sampler
+from jaxllm.engine.batch_layout import BatchLayout
+from jaxllm.engine.capacity import Capacity, pick_bucket
+from jaxllm.engine.completion import Completion
+from jaxllm.engine.programs import Programs, Weights
+from jaxllm.engine.sampler import Scores
+from jaxllm.engine.scheduler import Chunk, Plan
+from jaxllm.engine.sequence import Sequence
+from jaxllm.sleep.weight_store import delete_arrays
+from pallas_kernels.backend import Backend
+
+
+class StepResult(NamedTuple):
+    """A row for each chunk, except `prompt_scores`, which has one for each token."""
+
+    token_ids: Any
+    is_finite: Any
+    scores: Scores | None
+    prompt_scores: Scores | None
+
+
+class Runner:
+    def __init__(
+        self,
+        programs: Programs,
+        capacity: Capacity,
+        backend: Backend,
+        sharding: NamedSharding,
+        vocab_size: int,
+    ) -> None:
+        self._programs, self._capacity, self._backend = programs, capacity, backend
+        self._sharding, self._vocab_size = sharding, vocab_size
+        self._settings_by_slot = np.zeros(1 + capacity.max_num_seqs, sampler.SETTINGS)
+        self.state: Any = None
+        self.sampler_state: Any = None
+
+    def allocate(self) -> None:
+        if self.state is None:
+            arrays = jax.block_until_ready(self._programs.run("allocate", 0))
+            self.state, self.sampler_state = arrays
+
+    def free(self) -> None:
+        delete_arrays((self.state, self.sampler_state))
+        self.state = self.sampler_state = None
+
+    def launch(
+        self,
+        plan: Plan,
+        weights: Weights,
+        page_tables: dict[int, np.ndarray],
+        completions: Mapping[Sequence, Completion],
+    ) -> StepResult:
+        """The result's arrays start their way to the host as soon as they are computed."""
+        capacity, chunks, run = self._capacity, plan.chunks, self._programs.run
+        for sequence, snapshot in plan.admitted:
+            self._prepare_slot(completions[sequence], snapshot)
+        rows = [completions[chunk.sequence] for chunk in chunks]
+        scores_tokens = any(row.params.logprobs is not None for row in rows)
+        scores_prompt = any(row.is_scoring_prompt for row in rows)
+
+        num_rows = pick_bucket(capacity.sequence_buckets, len(chunks))
+        decode = plan.num_tokens == len(chunks) and not scores_prompt
+        num_tokens = num_rows if decode else pick_bucket(capacity.token_buckets, plan.num_tokens)
+        settings = self._settings(chunks, num_rows)
+        stages = [name for name, stage in sampler.STAGES.items() if settings[stage.trigger].any()]
+        forward = ("decode" if decode else "mixed", num_tokens)
+        self._programs.compile(
+            [forward, *((name, num_rows) for name in ("logits", *stages, "pick"))]
+        )
+
+        # Both transfers go first: queued between two programs, one would leave the GPU idle.
+        batch = BatchLayout(capacity, self._backend, num_tokens, decode).pack(chunks, page_tables)
+        packed_settings = settings.view(np.int32).reshape(num_rows, -1)
+        batch, packed_settings = jax.device_put((batch, packed_settings), self._sharding)
+
+        last_tokens = self.sampler_state.last_token
+        self.state, last_hidden, hidden = run(*forward, weights, self.state, last_tokens, batch)
+        logits, is_finite = run("logits", num_rows, weights, last_hidden)
+        shaped = logits
+        for name in stages:
+            shaped = run(name, num_rows, shaped, packed_settings, self.sampler_state)
+        token_ids, self.sampler_state = run(
+            "pick", num_rows, shaped, packed_settings, self.sampler_state
+        )
+
+        scores = run("score", num_rows, logits, token_ids) if scores_tokens else None
+        prompt_scores = None
+        if scores_prompt:
+            targets = _next_tokens(chunks, num_tokens)
+            prompt_scores = run("score_prompt", num_tokens, weights, hidden, targets)
+        for chunk in chunks:
+            if chunk.snapshot is not None:
+                self._copy_slot(chunk.sequence.slot, chunk.snapshot)
+        return jax.copy_to_host_async(StepResult(token_ids, is_finite, scores, prompt_scores))
+
+    def _prepare_slot(self, completion: Completion, snapshot: int | None) -> None:
+        inputs, sequence = completion.sampler_inputs, completion.sequence
+        self._settings_by_slot[sequence.slot] = inputs.settings(sequence.slot, self._vocab_size)
+        if inputs.is_adjusted:
+            values = inputs.slot_state(sequence.token_ids, self._vocab_size)
+            self.sampler_state = self._programs.run(
+                "fill_slot", 0, self.sampler_state, np.int32(sequence.slot), values
+            )
+        if snapshot is not None:
+            self._copy_slot(snapshot, sequence.slot)
+
+    def _copy_slot(self, source: int, target: int) -> None:
+        slots = np.array([source, target], np.int32)
+        self.state = self._programs.run("copy_slot", 0, self.state, slots)
+
+    def _settings(self, chunks: list[Chunk], num_rows: int) -> np.ndarray:
+        """A chunk in the middle of a prompt is sampled like padding, into slot 0."""
+        settings = np.zeros(num_rows, sampler.SETTINGS)
+        slots = [chunk.sequence.slot if chunk.samples else 0 for chunk in chunks]
+        settings[: len(chunks)] = self._settings_by_slot[slots]
+        settings["position"][: len(chunks)] = [chunk.end for chunk in chunks]
+        return settings
+
+
+def _next_tokens(chunks: list[Chunk], num_tokens: int) -> np.ndarray:
+    targets, offset = np.zeros(num_tokens, np.int32), 0
+    for chunk in chunks:
+        known = chunk.sequence.token_ids[chunk.start + 1 : chunk.end + 1]
+        targets[offset : offset + len(known)] = known
+        offset += chunk.end - chunk.start
+    return targets

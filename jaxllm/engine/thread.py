@@ -1,0 +1,143 @@
+"""The one thread that drives an engine. Callers send it commands, which run between steps.
+
+Signals go to the main thread, so Ctrl-C can never land in the middle of a step.
+"""
+
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxllm._reporting import logger
+from jaxllm.engine.core import Engine
+from jaxllm.engine.request import Request, Update
+from jaxllm.errors import EngineClosedError, EngineError, JaxLLMError
+
+# Called on the engine's thread, once a step at most. An error ends all of the sink's requests.
+Sink = Callable[[list[Update] | JaxLLMError], None]
+
+_CLOSE_TIMEOUT_S = 120
+
+
+@dataclass
+class _Command:
+    name: str  # of an `Engine` method
+    arguments: tuple[Any, ...]
+    sink: Sink | None = None
+    done: Future[None] = field(default_factory=Future)
+
+
+@dataclass
+class _Listener:
+    sink: Sink
+    num_unfinished: int
+
+
+class EngineThread:
+    """Every command's future and every request's sink gets an answer, whatever fails."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
+        self._listeners: dict[int, _Listener] = {}
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="jaxllm-engine", daemon=True)
+        self._thread.start()
+
+    def call(self, name: str, *arguments: Any) -> Future[None]:
+        return self._send(_Command(name, arguments))
+
+    def add(self, requests: list[Request], sink: Sink) -> Future[None]:
+        return self._send(_Command("add", (requests,), sink))
+
+    def close(self) -> None:
+        self.call("close")
+        if threading.current_thread() is not self._thread:  # the garbage collector can call this
+            self._thread.join(_CLOSE_TIMEOUT_S)
+
+    def _send(self, command: _Command) -> Future[None]:
+        # A running future cannot be cancelled, so a caller who gives up changes nothing.
+        command.done.set_running_or_notify_cancel()
+        self._commands.put(command)
+        if self._closed:
+            self._refuse_commands()
+        return command.done
+
+    def _run(self) -> None:
+        try:
+            while self._serve_commands():
+                if self.engine.has_work:
+                    self._step()
+        finally:
+            self._closed = True
+            self._fail_requests(EngineClosedError("the engine was closed"))
+            self._refuse_commands()
+
+    def _serve_commands(self) -> bool:
+        """Blocks while the engine is idle. False once it is closed."""
+        # Only those already waiting, so that a flood of commands cannot hold up the steps.
+        for _ in range(self._commands.qsize() or int(not self.engine.has_work)):
+            command = self._commands.get()
+            self._execute(command)
+            if command.name == "close":
+                return False
+        return True
+
+    def _execute(self, command: _Command) -> None:
+        try:
+            getattr(self.engine, command.name)(*command.arguments)
+        except Exception as error:
+            command.done.set_exception(as_jaxllm_error(command.name, error))
+            return
+        if command.sink:
+            for request in command.arguments[0]:
+                self._listeners[request.id] = _Listener(command.sink, request.params.n)
+        self._deliver_updates()
+        command.done.set_result(None)
+
+    def _step(self) -> None:
+        try:
+            self.engine.step()
+        except Exception as error:
+            logger.exception("a step failed; dropping every request")
+            try:
+                self.engine.recover()
+            except Exception:
+                logger.exception("the engine could not recover, and is now asleep")
+            self._fail_requests(as_jaxllm_error("a step", error))
+        self._deliver_updates()
+
+    def _deliver_updates(self) -> None:
+        by_sink: defaultdict[Sink, list[Update]] = defaultdict(list)
+        for update in self.engine.take_updates():
+            listener = self._listeners[update.request_id]
+            by_sink[listener.sink].append(update)
+            listener.num_unfinished -= update.delta.finished()
+            if not listener.num_unfinished:
+                del self._listeners[update.request_id]
+        for sink, updates in by_sink.items():
+            sink(updates)
+
+    def _fail_requests(self, error: JaxLLMError) -> None:
+        for sink in {listener.sink for listener in self._listeners.values()}:
+            sink(error)
+        self._listeners.clear()
+
+    def _refuse_commands(self) -> None:
+        while True:
+            try:
+                command = self._commands.get_nowait()
+            except queue.Empty:
+                return
+            command.done.set_exception(EngineClosedError("the engine is closed"))
+
+
+def as_jaxllm_error(action: str, error: Exception) -> JaxLLMError:
+    if isinstance(error, JaxLLMError):
+        return error
+    wrapped = EngineError(f"{action} failed: {type(error).__name__}: {error}")
+    wrapped.__cause__ = error
+    return wrapped

@@ -1,0 +1,29 @@
+"""The errors that jaxllm raises."""
+
+
+class JaxLLMError(Exception):
+    """The base of every error that jaxllm raises."""
+
+
+class InvalidArgumentError(JaxLLMError, ValueError):
+    """An argument was refused. Nothing was queued or changed."""
+
+
+class CheckpointError(InvalidArgumentError):
+    """A model's config, weights or tokenizer are missing, damaged or unsupported."""
+
+
+class EngineError(JaxLLMError, RuntimeError):
+    """The engine could not do what was asked, for example for lack of memory."""
+
+
+class EngineSleepingError(EngineError):
+    """A request came while the engine was asleep."""
+
+
+class EngineClosedError(EngineError):
+    """The engine was used after `close()`."""
+
+
+class WeightsMissingError(EngineError):
+    """The engine's weights can no longer be read from their checkpoint."""

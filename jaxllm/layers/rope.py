@@ -1,0 +1,57 @@
+"""Rotary position embedding, and the ways of stretching it over longer contexts."""
+
+import math
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates channels i and i + dim / 2 by `position * frequencies[i]`.
+
+    There is no table, so nothing grows with the context and sleep has nothing to lose.
+    """
+
+    frequencies: tuple[float, ...]
+    magnitude: float = 1.0
+
+    @classmethod
+    def plain(cls, dim: int, theta: float) -> "Rope":
+        return cls(tuple(theta ** (-channel / dim) for channel in range(0, dim, 2)))
+
+    def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """`x` is `[..., token, head, dim]` and `positions` is `[token]`."""
+        angles = positions[:, None, None] * np.array(self.frequencies, np.float32)
+        cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
+        low, high = jnp.split(x, 2, axis=-1)
+        rotated = [low * cos - high * sin, high * cos + low * sin]
+        return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+
+    def stretch(self, factor: float, share: np.ndarray | float = 1.0) -> "Rope":
+        """Slows each frequency by `factor` to the extent of its `share`, from 0 to 1."""
+        share = np.clip(share, 0, 1)
+        slowed = np.array(self.frequencies) * (1 - share + share / factor)
+        return replace(self, frequencies=tuple(slowed.tolist()))
+
+    def stretch_llama3(self, factor: float, context: int, low: float, high: float) -> "Rope":
+        """Slows channels that turn under `low` times in `context`, blending up to `high`."""
+        turns = context * np.array(self.frequencies) / (2 * math.pi)
+        # Llama 4 sets low == high, which makes the blend a step.
+        return self.stretch(factor, (high - turns) / (high - low) if high > low else turns < low)
+
+    def stretch_yarn(
+        self, factor: float, context: int, slow: float, fast: float, truncate: bool
+    ) -> "Rope":
+        """Like `stretch_llama3`, but the blend is linear in the channel's index."""
+        num_pairs = len(self.frequencies)
+        first, last = (
+            math.log(2 * math.pi * turns / context) / math.log(self.frequencies[1])
+            for turns in (fast, slow)
+        )
+        if truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * num_pairs - 1)
+        return self.stretch(factor, (np.arange(num_pairs) - first) / (last - first or 1e-3))

@@ -1,0 +1,42 @@
+"""What a layer needs to remember. Layers declare it; the engine allocates and owns it.
+
+A layer's state is any pytree with these specs as leaves. It gets back the same tree of arrays.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.paged_attention import pages_shape
+
+NO_WINDOW = 0
+
+StateTree = Any
+
+
+@dataclass(frozen=True)
+class PageSpec:
+    """Keys and values, held per run of tokens. Layers with one window share a pool of pages."""
+
+    num_kv_heads: int
+    head_dim: int
+    dtype: DTypeLike
+    window: int = NO_WINDOW
+
+    def array(self, num_pages: int, backend: Backend) -> jax.ShapeDtypeStruct:
+        shape = pages_shape(num_pages, self.num_kv_heads, self.head_dim, backend)
+        return jax.ShapeDtypeStruct(shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class SlotSpec:
+    """An array of fixed size, held per sequence."""
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+
+    def array(self, num_slots: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((num_slots, *self.shape), self.dtype)

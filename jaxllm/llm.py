@@ -1,0 +1,139 @@
+"""The blocking interface."""
+
+import os
+import queue
+import time
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self
+
+from jaxllm._frontend.base import Frontend
+from jaxllm._frontend.collector import OutputCollector
+from jaxllm._frontend.inputs import Params, Prompt
+from jaxllm._reporting import progress_bar
+from jaxllm.engine.request import Request, Update
+from jaxllm.errors import JaxLLMError
+from jaxllm.outputs import RequestOutput
+from jaxllm.text.chat_template import Conversation
+
+_Stream = Generator[RequestOutput, None, None]
+
+
+class LLM(Frontend):
+    """An engine for one model: a Hugging Face hub id, or a folder.
+
+    The keywords are vLLM's, described in `docs/python-api.md`: `tokenizer`,
+    `skip_tokenizer_init`, `revision`, `dtype`, `seed`, `max_model_len`, `max_num_seqs`,
+    `max_num_batched_tokens`, `gpu_memory_utilization`, `kv_cache_memory_bytes`,
+    `enable_prefix_caching`, `enable_sleep_mode`, `chat_template`, `hf_overrides`, `load_format`
+    and `use_tqdm_on_load`. Any thread may call any method.
+    """
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Completes text or `{"prompt_token_ids": ...}` prompts; the outputs are in their order."""
+        requests = self._inputs.requests(prompts, sampling_params, streams=False)
+        outputs, num_tokens, start = {}, 0, time.perf_counter()
+        bar = progress_bar("Generating", len(requests), "prompt", show=bool(use_tqdm))
+        with bar, closing(self._run(requests)) as finished:
+            for output in finished:
+                outputs[output.request_id] = output
+                num_tokens += sum(len(sample.token_ids) for sample in output.outputs)
+                rate = num_tokens / (time.perf_counter() - start)
+                bar.set_postfix_str(f"{rate:.1f} tokens/s", refresh=False)
+                bar.update()
+        return [outputs[str(request.id)] for request in requests]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | os.PathLike[str] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list of them."""
+        prompts = self._inputs.chat_prompts(
+            messages,
+            chat_template,
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            chat_template_kwargs,
+        )
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def stream(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> _Stream:
+        """Like `generate`, but yields each new token as an output that holds only what is new.
+
+        Closing or dropping the iterator aborts its requests.
+        """
+        return self._run(self._inputs.requests(prompts, sampling_params, streams=True))
+
+    def stream_chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        **template_options: Any,
+    ) -> _Stream:
+        """`stream` for conversations. Takes the template keywords of `chat`."""
+        return self.stream(self._inputs.chat_prompts(messages, **template_options), sampling_params)
+
+    def sleep(self, level: int = 1) -> None:
+        """Aborts running requests and frees the device.
+
+        Level 1 keeps the weights in host memory. Level 2 drops them, to be read from the
+        checkpoint again on waking.
+        """
+        self._start_sleep(level).result()
+
+    def wake_up(self) -> None:
+        """Brings back the weights and an empty cache. If that fails, the engine stays asleep."""
+        self._thread.call("wake_up").result()
+
+    def is_sleeping(self) -> bool:
+        return self._thread.engine.is_sleeping
+
+    def warm_up(self) -> None:
+        """Compiles every program now. Otherwise each compiles when it is first needed."""
+        self._thread.call("warm_up").result()
+
+    def reset_prefix_cache(self) -> bool:
+        self._thread.call("reset_prefix_cache").result()
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, requests: list[Request]) -> _Stream:
+        inbox: queue.SimpleQueue[list[Update] | JaxLLMError] = queue.SimpleQueue()
+        unfinished = {request.id: OutputCollector(request) for request in requests}
+        streaming = {request.id for request in requests if request.streams}
+        try:
+            self._thread.add(requests, inbox.put).result()
+            while unfinished:
+                updates = inbox.get()
+                if isinstance(updates, JaxLLMError):
+                    raise updates
+                for update in updates:
+                    collector = unfinished[update.request_id]
+                    collector.add(update)
+                    if collector.is_finished:
+                        del unfinished[update.request_id]
+                    if collector.is_finished or update.request_id in streaming:
+                        yield collector.take_delta()
+        finally:
+            if unfinished:  # Ctrl-C, or a stream that was left
+                self._thread.call("abort", list(unfinished))

@@ -1,0 +1,118 @@
+"""How one request samples and stops."""
+
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxllm import _checks as check
+from jaxllm.errors import InvalidArgumentError
+
+MAX_LOGPROBS = 20
+_MAX_SAMPLES = 16_384
+_MAX_STOP_STRINGS = 1024
+_MAX_STOP_LENGTH = 4096
+_MIN_TEMPERATURE = 0.01
+_MAX_BIAS = 100.0
+
+
+class RequestOutputKind(enum.Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """Sampling settings, with vLLM's names and defaults. `docs/python-api.md` lists the rules."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    logit_bias: dict[int, float] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    def __post_init__(self) -> None:
+        self._check_sampling()
+        self._check_stopping()
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(self, name)) is not None:
+                setattr(self, name, check.integer(name, count, 0, MAX_LOGPROBS))
+        for name in ("ignore_eos", "detokenize", "skip_special_tokens"):
+            setattr(self, name, check.flag(name, getattr(self, name)))
+        if not isinstance(self.output_kind, RequestOutputKind):
+            check.refuse("output_kind", "a RequestOutputKind", self.output_kind)
+
+    def _check_sampling(self) -> None:
+        self.n = check.integer("n", self.n, 1, _MAX_SAMPLES)
+        self.temperature = check.number("temperature", self.temperature, 0, 2)
+        if self.temperature:
+            self.temperature = max(self.temperature, _MIN_TEMPERATURE)
+        elif self.n > 1:
+            raise InvalidArgumentError(f"n must be 1 when temperature is 0, got {self.n}")
+        self.top_p = check.positive("top_p", self.top_p, 1)
+        self.top_k = check.integer("top_k", self.top_k, -1)
+        self.min_p = check.number("min_p", self.min_p, 0, 1)
+        self.presence_penalty = check.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = check.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = check.positive("repetition_penalty", self.repetition_penalty)
+        if self.seed is not None:
+            seed = check.integer("seed", self.seed, -(2**63), 2**64 - 1)
+            self.seed = None if seed == -1 else seed
+        if self.logit_bias is not None:
+            self.logit_bias = _check_logit_bias(self.logit_bias)
+
+    def _check_stopping(self) -> None:
+        if self.max_tokens is not None:
+            self.max_tokens = check.integer("max_tokens", self.max_tokens, 1)
+        self.min_tokens = check.integer("min_tokens", self.min_tokens, 0)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            check.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        ids = self.stop_token_ids
+        self.stop_token_ids = [] if ids is None else check.token_ids("stop_token_ids", ids)
+        self.stop = _check_stop(self.stop)
+        if self.stop and not self.detokenize:
+            raise InvalidArgumentError("stop strings need detokenize=True")
+        check.flag("include_stop_str_in_output", self.include_stop_str_in_output)
+
+
+def _check_stop(stop: Any) -> list[str]:
+    strings = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not isinstance(strings, list | tuple) or len(strings) > _MAX_STOP_STRINGS:
+        check.refuse("stop", f"a string or a list of at most {_MAX_STOP_STRINGS}", stop)
+    for string in strings:
+        if not isinstance(string, str) or not 0 < len(string) <= _MAX_STOP_LENGTH:
+            check.refuse("each stop", f"a string of 1 to {_MAX_STOP_LENGTH} characters", string)
+    return list(strings)
+
+
+def _check_logit_bias(logit_bias: Any) -> dict[int, float]:
+    if not isinstance(logit_bias, Mapping):
+        check.refuse("logit_bias", "a dict from token id to bias", logit_bias)
+    checked = {}
+    for key, value in logit_bias.items():
+        # JSON has only string keys.
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        token = check.integer("each token id in logit_bias", token, 0)
+        bias = check.number(f"logit_bias[{token}]", value, -math.inf, math.inf)
+        checked[token] = max(-_MAX_BIAS, min(bias, _MAX_BIAS))
+    return checked

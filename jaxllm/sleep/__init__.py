@@ -1,0 +1,1 @@
+"""Private. Moving weights off the device and back, and accounting for memory on both sides."""

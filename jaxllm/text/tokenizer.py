@@ -1,0 +1,60 @@
+"""A checkpoint's `tokenizer.json`, with the special tokens named in its config."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from jaxllm.errors import CheckpointError, InvalidArgumentError
+
+
+class Tokenizer:
+    def __init__(self, definition: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        except Exception as error:  # the library raises nothing more specific
+            raise CheckpointError(f"tokenizer.json is not a tokenizer: {error}") from None
+        # Training scripts often leave these switched on in the file.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.special_tokens = _named_tokens(config)
+        self._backend.add_special_tokens(
+            [
+                token
+                for token in self._unregistered()
+                if self._backend.token_to_id(token) is not None
+            ]
+        )
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        eos = self.special_tokens.get("eos_token")
+        self.eos_token_id: int | None = None if eos is None else self._backend.token_to_id(eos)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidArgumentError(f"the prompt is not valid Unicode: {error}") from None
+        # Unlike `encode`, this releases the GIL, so a long prompt does not stall the engine.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens are kept. Ids that the tokenizer lacks give no text."""
+        return self._backend.decode(token_ids, skip_special_tokens=False)
+
+    def has_token(self, token_id: int) -> bool:
+        return self._backend.id_to_token(token_id) is not None
+
+    def _unregistered(self) -> list[str]:
+        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        return [token for token in self.special_tokens.values() if token not in added]
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}

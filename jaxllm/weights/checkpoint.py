@@ -1,0 +1,97 @@
+"""Opens a checkpoint: its config, the abstract model, and the source of its tensors."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from jaxllm import _checks as check
+from jaxllm.errors import CheckpointError
+from jaxllm.models import build_model
+from jaxllm.models.config import HFConfig
+from jaxllm.models.decoder import CausalLM
+from jaxllm.weights.folder import ModelFolder
+from jaxllm.weights.layout import WeightLayout, named_shapes
+from jaxllm.weights.sources import RandomSource, SafetensorsSource, TensorSource
+
+_LOAD_FORMATS = ("auto", "safetensors", "dummy")
+_DTYPES = {
+    "bfloat16": jnp.bfloat16,
+    "float16": jnp.float16,
+    "half": jnp.float16,
+    "float32": jnp.float32,
+    "float": jnp.float32,
+}
+
+
+class Checkpoint:
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        *,
+        dtype: Any,
+        revision: str | None,
+        hf_overrides: Mapping[str, Any] | None,
+        load_format: str,
+    ) -> None:
+        if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+            check.refuse("model", "a hub id or a folder", name)
+        if not isinstance(revision, str | None):
+            check.refuse("revision", "a branch, tag or commit", revision)
+        if not isinstance(hf_overrides, Mapping | None):
+            check.refuse("hf_overrides", "a dict of config fields", hf_overrides)
+        self._is_dummy = check.choice("load_format", load_format, _LOAD_FORMATS) == "dummy"
+        self.device = jax.local_devices()[0]
+        self.dtype = _resolve_dtype(dtype, self.device)
+        self.folder = ModelFolder(name, revision)
+        config = HFConfig(self.folder.read_json("config.json", required=True))
+        self.config = config.with_overrides(hf_overrides or {})
+        self.model = build_model(self.config, self.dtype)
+        if self.folder.read_json("hf_quant_config.json"):
+            raise CheckpointError("quantized checkpoints are not supported (hf_quant_config.json)")
+
+    @property
+    def sharding(self) -> NamedSharding:
+        """Every engine array is committed to this, so that its type is the same after sleep."""
+        return NamedSharding(Mesh(np.array([self.device]), ("model",)), PartitionSpec())
+
+    def open_tensors(self, seed: int) -> TensorSource:
+        expected = named_shapes(self.model)
+        if self._is_dummy:
+            return RandomSource(expected, seed)
+        return SafetensorsSource(self.folder.weight_files(), expected, self.model.tied_weights())
+
+
+def load_model(
+    path: str | os.PathLike[str],
+    *,
+    dtype: Any = "auto",
+    revision: str | None = None,
+    hf_overrides: Mapping[str, Any] | None = None,
+    load_format: str = "auto",
+    seed: int = 0,
+    use_tqdm_on_load: bool = True,
+) -> CausalLM:
+    """Loads a hub id or folder as a Flax NNX module: `model(token_ids)` gives float32 logits.
+
+    The call is differentiable. Parameters have the checkpoint's names and shapes, as in
+    `model.model.layers[0].self_attn.q_proj.weight`. The keywords are those of `LLM`.
+    """
+    checkpoint = Checkpoint(
+        path, dtype=dtype, revision=revision, hf_overrides=hf_overrides, load_format=load_format
+    )
+    layout = WeightLayout(checkpoint.model, fuse=False)
+    sharding = SingleDeviceSharding(checkpoint.device)
+    return layout.bind(layout.load(checkpoint.open_tensors(seed), sharding, use_tqdm_on_load))
+
+
+def _resolve_dtype(dtype: Any, device: jax.Device) -> np.dtype:
+    # Also takes the dtype objects of JAX, NumPy and torch.
+    name = getattr(dtype, "__name__", str(dtype).removeprefix("torch."))
+    if check.choice("dtype", name, ("auto", *_DTYPES)) == "auto":
+        name = "float32" if device.platform == "cpu" else "bfloat16"
+    return np.dtype(_DTYPES[name])

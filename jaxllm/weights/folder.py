@@ -1,0 +1,92 @@
+"""A model's files, in a local folder or on the Hugging Face Hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from jaxllm.errors import CheckpointError
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    _INDEX_FILE,
+]
+_MAX_JSON_BYTES = 256 * 2**20
+
+
+class ModelFolder:
+    """Weights are downloaded last and only on request, so that a bad config costs nothing."""
+
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name = os.fspath(name)
+        local = os.path.expanduser(self.name)
+        self._on_hub = not os.path.isdir(local)
+        if not self._on_hub:
+            self.path = Path(local).resolve()
+        elif os.path.exists(local):
+            raise CheckpointError(f"{self.name!r} is a file; give the model's folder or hub id")
+        elif os.path.isabs(local) or self.name.startswith(".") or self.name.count("/") > 1:
+            raise CheckpointError(f"there is no folder {self.name!r}")
+        else:
+            self.path = self._download(_SMALL_FILES, revision)
+
+    def read_json(self, file_name: str, required: bool = False) -> dict[str, Any]:
+        path = self.path / file_name
+        if not path.exists():
+            if required:
+                raise CheckpointError(f"{self.name!r} has no {file_name}")
+            return {}
+        try:
+            if path.stat().st_size > _MAX_JSON_BYTES:
+                raise ValueError(f"it is larger than {_MAX_JSON_BYTES >> 20} MiB")
+            fields = json.loads(path.read_bytes())  # from bytes, it takes a BOM and UTF-16
+        except (OSError, ValueError, RecursionError) as error:
+            raise CheckpointError(f"cannot read {path} as JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise CheckpointError(f"{path} must hold a JSON object")
+        return fields
+
+    def weight_files(self) -> list[Path]:
+        names = self._weight_file_names()
+        if self._on_hub:
+            # A snapshot's folder is named after its commit, which pins weights to the config.
+            self._download(names, revision=self.path.name)
+        for name in names:
+            if not (self.path / name).is_file():
+                raise CheckpointError(
+                    f"{self.name!r} has no {name}. Only safetensors weights can be loaded; "
+                    "load_format='dummy' makes random ones"
+                )
+        return [self.path / name for name in names]
+
+    def _weight_file_names(self) -> list[str]:
+        # As in transformers, the single file wins over an index that an earlier save left.
+        if (self.path / _SINGLE_FILE).exists():
+            return [_SINGLE_FILE]
+        if index := self.read_json(_INDEX_FILE):
+            weight_map = index.get("weight_map")
+            names = list(weight_map.values()) if isinstance(weight_map, dict) else [None]
+            if not all(isinstance(name, str) and Path(name).name == name for name in names):
+                raise CheckpointError(f"{_INDEX_FILE} must map tensors to files in its own folder")
+            return sorted(set(names))
+        return sorted(path.name for path in self.path.glob("[!.]*.safetensors")) or [_SINGLE_FILE]
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        try:
+            return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns))
+        except Exception as error:  # the client also raises its HTTP library's errors
+            raise CheckpointError(
+                f"{self.name!r} is not a local folder, and could not be fetched from the "
+                f"Hugging Face Hub: {error}"
+            ) from error
