@@ -2,10 +2,13 @@
 
 import json
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 import transformers
 
+import jaxllm
 from jaxllm import LLM, SamplingParams
 
 VOCAB_SIZE = 300
@@ -148,3 +151,20 @@ def assert_all_free(scheduler):
 def edit_json(path, **changes):
     fields = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in fields.items() if value is not ...}))
+
+
+def squeezed_engine(folder, **keywords):
+    """Each pool has 7 pages of 16 tokens: enough for one sequence, and not for four."""
+    model = jaxllm.load_model(folder, dtype="float32", use_tqdm_on_load=False)
+    page_bytes = sum(2 * s.num_kv_heads * s.head_dim * 16 * 4 for s in model.state_specs())
+    return small_engine(folder, kv_cache_memory_bytes=8 * page_bytes, max_model_len=100, **keywords)
+
+
+def poison_state(llm):
+    """Fills every page and slot of an idle engine with NaN."""
+    llm.reset_prefix_cache()
+    runner = engine_of(llm).runner
+    runner.state = jax.tree.map(
+        lambda x: jax.device_put(np.full(x.shape, np.nan, x.dtype), x.sharding), runner.state
+    )
+    runner.state = jax.tree.map(jnp.copy, runner.state)

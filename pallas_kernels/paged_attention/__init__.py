@@ -21,7 +21,7 @@ def pages_shape(
 def write_pages(
     pages: jax.Array, k: jax.Array, v: jax.Array, page_ids: jax.Array, offsets: jax.Array
 ) -> jax.Array:
-    """Stores token t's `k[t]` and `v[t]`, each `[kv_head, dim]`, in row `offsets[t]` of its page."""
+    """Stores `k` and `v`, each `[token, kv_head, dim]`, at each token's page and offset."""
     _, num_kv_heads, _, page_size, width = pages.shape
     planes = page_ids[:, None] * (2 * num_kv_heads) + jnp.arange(2 * num_kv_heads)
     rows = planes * page_size + offsets[:, None]
