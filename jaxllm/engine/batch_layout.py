@@ -11,6 +11,7 @@ from jaxllm.layers.batch import Array, Batch, PageTable
 from pallas_kernels.backend import Backend
 
 LAST_SAMPLED = -1  # in place of a token id that only the device knows yet
+_ALIGNMENT = 64  # elements; Mosaic takes only buffers that start at a multiple of 256 bytes
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,14 @@ class BatchLayout:
 
     @property
     def size(self) -> int:
-        return sum(map(math.prod, self._shapes()))
+        return sum(map(_aligned_size, self._shapes()))
 
     def unpack(self, buffer: Array) -> Batch:
         """On the host the fields are views of the buffer; inside the step, slices of it."""
         arrays, start = [], 0
         for shape in self._shapes():
             arrays.append(buffer[start : start + math.prod(shape)].reshape(shape))
-            start += math.prod(shape)
+            start += _aligned_size(shape)
         token_ids, positions, token_slots, query_starts, kv_lens, slots, *tables = arrays
         pairs = map(PageTable, tables[::2], tables[1::2])
         page_tables = dict(zip(self.capacity.num_pages, pairs, strict=True))
@@ -72,3 +73,7 @@ class BatchLayout:
         table: list[tuple[int, ...]] = [(seqs, max_pages), (tokens,)]
         fields = [(tokens,), (tokens,), (tokens,), (seqs + 1,), (seqs,), (seqs,)]
         return [*fields, *table * len(self.capacity.num_pages)]
+
+
+def _aligned_size(shape: tuple[int, ...]) -> int:
+    return math.ceil(math.prod(shape) / _ALIGNMENT) * _ALIGNMENT

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable
+from contextlib import suppress
 
 import jax
 
@@ -40,6 +41,8 @@ class Engine:
         head_dim = max((spec.head_dim for spec in specs if isinstance(spec, PageSpec)), default=0)
         self.backend = choose_backend(device, checkpoint.dtype, head_dim)
         self._gpu = GpuMemory(device) if device.platform == "gpu" else None
+        if self._gpu:
+            self._gpu.keep_until_released()
         self.capacity = capacity = plan_memory(model, options, self.backend, self._gpu)
 
         enable_compile_cache()
@@ -142,9 +145,9 @@ class Engine:
         self.wake_up()
 
     def close(self) -> None:
-        self.programs.forget()
-        self.weights.drop_host_copy()
         self._free_device()
+        self.weights.drop_host_copy()
+        self.programs.forget()  # last, so that none is unloaded while it runs
 
     def _forget_requests(self) -> None:
         """A new scheduler also has an empty prefix index, which must not outlive the cache."""
@@ -155,7 +158,8 @@ class Engine:
 
     def _free_device(self) -> None:
         if self._in_flight:  # until it ends, the step keeps its arguments alive
-            jax.block_until_ready(self._in_flight[1])
+            with suppress(jax.errors.JaxRuntimeError):
+                jax.block_until_ready((self._in_flight[1], self.runner.state))
         self.is_sleeping = True
         self._forget_requests()
         self.runner.free()

@@ -30,7 +30,6 @@ from pallas_kernels.backend import Backend
 Key = tuple[str, int]  # name, and bucket or 0
 Weights = list[jax.Array]
 
-_GPU_COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 _MAX_COMPILE_THREADS = 8
 
 
@@ -38,6 +37,17 @@ class _Program(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]  # shapes
     donated: tuple[int, ...] = ()
+
+
+def _gpu_compiler_options(bucket: int) -> dict[str, Any]:
+    return {
+        # cuBLAS needs no autotuning and is faster, except for a single row.
+        "xla_gpu_enable_triton_gemm": bucket == 1,
+        # It hands kernels views into other buffers, less aligned than Mosaic's 256 bytes.
+        "xla_gpu_enable_dynamic_slice_fusion": False,
+        # XLA assumes that it has 80% of the GPU, so beside a full cache it would recompute in vain.
+        "xla_disable_hlo_passes": "rematerialization",
+    }
 
 
 def enable_compile_cache() -> None:
@@ -85,11 +95,12 @@ class Programs:
             "Compiling", len(missing), "program", show=self._show_progress, keep=False
         )
         is_gpu = self._sharding.mesh.devices.flat[0].platform == "gpu"
-        options = _GPU_COMPILER_OPTIONS if is_gpu else None
+        jobs = {}
         try:
-            # Tracing holds the GIL, so only XLA's part goes to the threads.
-            jobs = [threads.submit(self.lower(key).compile, options) for key in missing]
-            for key, job in zip(missing, jobs, strict=True):
+            for key in missing:  # tracing holds the GIL, so only XLA's part goes to the threads
+                options = _gpu_compiler_options(key[1]) if is_gpu else None
+                jobs[key] = threads.submit(self.lower(key).compile, options)
+            for key, job in jobs.items():
                 self._compiled[key] = job.result()
                 bar.update()
         finally:

@@ -17,6 +17,7 @@ import numpy as np
 from jaxllm.errors import EngineError
 
 _CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17
+_CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4
 
 
 def select_allocator() -> None:
@@ -43,6 +44,14 @@ class GpuMemory:
     @property
     def can_release(self) -> bool:
         return bool(self._pool)
+
+    def keep_until_released(self) -> None:
+        """Or the pool unmaps a step's temporaries at every wait, and maps them again next step."""
+        if self.can_release:
+            never = ctypes.c_uint64(2**64 - 1)
+            with self._context():
+                attribute = _CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+                _call("cuMemPoolSetAttribute", self._pool, attribute, ctypes.byref(never))
 
     def release(self) -> None:
         """Returns the memory of deleted arrays to the driver."""

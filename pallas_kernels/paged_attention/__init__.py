@@ -5,6 +5,7 @@ Pages are one array, `[page, kv_head, 2, page_size, stored_head_dim]`: keys, the
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention import twin
@@ -23,10 +24,13 @@ def write_pages(
 ) -> jax.Array:
     """Stores `k` and `v`, each `[token, kv_head, dim]`, at each token's page and offset."""
     _, num_kv_heads, _, page_size, width = pages.shape
+    update = _widen(jnp.stack([k, v], axis=2), width).astype(pages.dtype)
+    if len(update) == 1:  # takes half the time of a scatter
+        start = (page_ids[0], 0, 0, offsets[0], 0)
+        return lax.dynamic_update_slice(pages, update[:, :, :, None], start)
+    # As a scatter of whole rows, XLA does it in place and transposes nothing.
     planes = page_ids[:, None] * (2 * num_kv_heads) + jnp.arange(2 * num_kv_heads)
     rows = planes * page_size + offsets[:, None]
-    update = _widen(jnp.stack([k, v], axis=2), width).astype(pages.dtype)
-    # As a scatter of whole rows, XLA does it in place and transposes nothing.
     flat = pages.reshape(-1, width).at[rows.ravel()]
     return flat.set(update.reshape(-1, width), mode="promise_in_bounds").reshape(pages.shape)
 
@@ -59,6 +63,9 @@ def paged_attention(
 
     Returns:
       An array like `q`. The rows of tokens that no sequence owns are undefined.
+
+    The kernel needs buffers aligned to 256 bytes. If an argument is a slice of a larger array
+    in the same `jit`, compile with `xla_gpu_enable_dynamic_slice_fusion=false`.
     """
     if q.shape[1] % pages.shape[1]:
         raise ValueError(f"{q.shape[1]} query heads cannot share {pages.shape[1]} KV heads")

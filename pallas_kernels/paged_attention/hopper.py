@@ -23,7 +23,7 @@ from pallas_kernels.paged_attention.tiles import Tiles, plan_tiles
 _ROWS = 64
 _PAGE = MOSAIC_PAGE_SIZE
 _STAGES = 2
-_BLOCKS_PER_SM = 2  # what shared memory allows at head size 128
+_BUSY_SMS = 0.95  # splitting stops once this share has a block: more would only slow the merge
 _MAX_SPLITS = 32
 _NO_SCORE = -1e30  # finite, so that a row that has seen no key yet subtracts no infinities
 
@@ -78,12 +78,12 @@ def attend(
     head_blocks = num_heads // tile_heads
     tile_tokens = 1 if decode else min(_ROWS // tile_heads, num_tokens)
     min_blocks = math.ceil(num_tokens / tile_tokens) * head_blocks
-    wanted_splits = _BLOCKS_PER_SM * num_sms // min_blocks
+    wanted_splits = math.ceil(_BUSY_SMS * num_sms / min_blocks)
     plan = _Plan(
         tile_tokens=tile_tokens,
         tile_heads=tile_heads,
         blocks_per_kv_head=group // tile_heads,
-        num_splits=max(1, min(wanted_splits, _MAX_SPLITS, page_table.shape[1])),
+        num_splits=min(wanted_splits, _MAX_SPLITS, page_table.shape[1]),
         log2_scale=scale * math.log2(math.e),
         window=window,
         decode=decode,
@@ -301,7 +301,7 @@ def _by_token(log_totals: jax.Array, tiles: Tiles, plan: _Plan, num_tokens: int)
 
 
 def _merge_splits(partials: jax.Array, log_totals: jax.Array) -> jax.Array:
-    # Unrolled, this is one elementwise kernel; as reductions it would be three.
+    # Unrolled, XLA makes one or two small kernels of this; written as a reduction, four.
     logs = [log_total[..., None] for log_total in log_totals]
     peak = reduce(jnp.maximum, logs)
     weights = [jnp.exp2(log - peak) for log in logs]

@@ -7,6 +7,7 @@ from tests.kernels.cases import Case, Problem, assert_rows_close, random_case
 
 TWIN = Backend()
 HOPPER = Backend(mosaic=True, num_sms=132)
+SPLIT = Backend(mosaic=True, num_sms=1000)
 UNSPLIT = Backend(mosaic=True, num_sms=1)
 
 needs_mosaic = pytest.mark.skipif(
@@ -65,7 +66,7 @@ def interpreter(monkeypatch):
 
 
 @needs_mosaic
-@pytest.mark.parametrize("num_sms", [1, 16], ids=["whole", "split"])
+@pytest.mark.parametrize("num_sms", [1, 32], ids=["whole", "split"])
 @pytest.mark.parametrize(
     "case",
     [
@@ -94,7 +95,7 @@ def test_hopper_gets_the_kernel():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", [HOPPER, UNSPLIT], ids=["split", "whole"])
+@pytest.mark.parametrize("backend", [SPLIT, UNSPLIT], ids=["split", "whole"])
 @pytest.mark.parametrize("case", REAL_SHAPES, ids=str)
 def test_kernel_matches_twin(case, backend):
     check_on_gpu(Problem(case, backend))
