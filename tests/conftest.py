@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import jax
 import pytest
@@ -19,3 +20,22 @@ def compile_cache(tmp_path_factory):
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)  # for subprocesses
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A random Llama with a tokenizer and a chat template."""
+    # Imported here, since the kernel tests also run where torch is absent.
+    from tests.helpers import make_reference
+    from tests.scripted import save_tokenizer
+
+    folder = tmp_path_factory.mktemp("tiny")
+    make_reference("llama").save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture
+def own_folder(tiny_folder, tmp_path):
+    """A copy that the test may change."""
+    return shutil.copytree(tiny_folder, tmp_path / "model")

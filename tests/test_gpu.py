@@ -43,14 +43,18 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own(family, tmp_path):
     ) as llm:
         assert engine_of(llm).backend.mosaic
         outputs = generate(llm, prompts, greedy(80, logprobs=20, prompt_logprobs=20))
+        # One sequence alone has its own matmuls and its own write to the pages.
+        alone = random_prompts(100, seed=1, vocab_size=4096)
+        outputs += generate(llm, alone, greedy(600, logprobs=20, prompt_logprobs=20))
 
-    errors = {"prefill": [], "decode": []}
+    errors = {"prefill": [], "decode": [], "decode alone": []}
     for output in outputs:
         sample = output.outputs[0]
         token_ids = output.prompt_token_ids + sample.token_ids
         truth, peer = (reference_logprobs(model, token_ids) for model in (exact, rounded))
         for row, entries in enumerate(output.prompt_logprobs[1:] + sample.logprobs):
-            phase = "decode" if row >= len(output.prompt_token_ids) else "prefill"
+            phase = "decode alone" if output is outputs[-1] else "decode"
+            phase = "prefill" if row < len(output.prompt_token_ids) else phase
             errors[phase] += [
                 (entry.logprob - truth[row, id_], peer[row, id_] - truth[row, id_])
                 for id_, entry in entries.items()
@@ -83,7 +87,7 @@ def test_sleep_gives_the_memory_to_the_driver_and_wakes_the_same(tmp_path):
         kv_cache_memory_bytes=cache_bytes,
     ) as llm:
         before = generate(llm, prompts, params)
-        for level in (1, 2, 1):
+        for level in (1, 1, 2, 1):
             free_awake, _ = gpu.free_and_total_bytes()
             llm.sleep(level)
             assert gpu.free_and_total_bytes()[0] - free_awake > cache_bytes

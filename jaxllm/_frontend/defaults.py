@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from jaxllm import _checks as check
 from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.chat_template import read_template
@@ -60,8 +59,10 @@ def read_eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> frozens
     }
     eos_ids: set[int] = set()
     for origin, value in declared.items():
-        for id_ in [] if value is None else value if isinstance(value, list) else [value]:
-            eos_ids.add(check.integer(f"eos_token_id in {origin}", id_, -1))
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if any(type(id_) is not int for id_ in ids):
+            raise CheckpointError(f"eos_token_id in {origin} must be token ids, got {value!r}")
+        eos_ids.update(ids)
     return frozenset(id_ for id_ in eos_ids if 0 <= id_ < checkpoint.model.vocab_size)
 
 

@@ -24,6 +24,7 @@ from jaxllm.weights.layout import named_shapes, total_bytes
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SETTLING_STEPS = 4
+_MIN_PREFILL_TOKENS = 16  # in a step
 
 
 class _Case(NamedTuple):
@@ -122,7 +123,7 @@ def _time_decode(
     prompt_len = max(1, case.context - num_steps // 2 - _SETTLING_STEPS)
     prompts = rng.integers(model.vocab_size, size=(case.num_seqs, prompt_len))
     # The first sequences decode while the last still prefill.
-    max_tokens = num_steps + 2 * _SETTLING_STEPS + prompts.size // 128
+    max_tokens = num_steps + 2 * _SETTLING_STEPS + prompts.size // _MIN_PREFILL_TOKENS
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
     counts: Counter[str] = Counter()
     marks = []  # the time and the tokens so far, at each token of the last sequence to start

@@ -52,16 +52,11 @@ class Engine:
         self.programs = Programs(model, layout, capacity, self.backend, sharding, show_progress)
         self.runner = Runner(self.programs, capacity, self.backend, sharding, model.vocab_size)
         self._updates: list[Update] = []
+        self._in_flight: tuple[Plan, StepResult] | None = None
         self._forget_requests()
         self.is_sleeping = True
         self.wake_up()
-        logger.info(
-            "%s on %s with %s: %s of weights, %s of cache, %d sequences of up to %d tokens",
-            *(checkpoint.dtype, device.device_kind, self.backend),
-            format_bytes(total_bytes(layout.shapes)),
-            format_bytes(total_bytes(self.programs.state_shapes)),
-            *(capacity.max_num_seqs, capacity.max_model_len),
-        )
+        self._report_start(device, total_bytes(layout.shapes))
         if options.enable_sleep_mode and self._gpu:
             self._prepare_for_sleep(self._gpu)
 
@@ -136,6 +131,8 @@ class Engine:
             self._free_device()
             raise
         self.is_sleeping = False
+        if not self._gpu:  # a CPU would only hold the weights twice
+            self.weights.drop_host_copy()
 
     def recover(self) -> None:
         """Drops every request after a failed step, which may have taken the state with it."""
@@ -149,12 +146,23 @@ class Engine:
         self.weights.drop_host_copy()
         self.programs.forget()  # last, so that none is unloaded while it runs
 
+    def _report_start(self, device: jax.Device, weight_bytes: int) -> None:
+        capacity, cache_bytes = self.capacity, total_bytes(self.programs.state_shapes)
+        logger.info(
+            f"{self._dtype} on {device.device_kind} with {self.backend}: "
+            f"{format_bytes(weight_bytes)} of weights, {format_bytes(cache_bytes)} of cache; "
+            f"up to {capacity.max_num_seqs} sequences, and {capacity.max_model_len} tokens in one"
+        )
+        # XLA assumes that it has 80% of the GPU, and JAX has no way to tell it otherwise.
+        if self._gpu and weight_bytes + cache_bytes > 0.8 * self._gpu.free_and_total_bytes()[1]:
+            logger.info("XLA will log that arguments exceed its 'base limit'; that is harmless")
+
     def _forget_requests(self) -> None:
         """A new scheduler also has an empty prefix index, which must not outlive the cache."""
         self.scheduler = Scheduler(self.capacity, self._options.enable_prefix_caching)
         self._completions: dict[Sequence, Completion] = {}
         self._live_samples: dict[int, dict[Sequence, Completion]] = {}
-        self._in_flight: tuple[Plan, StepResult] | None = None
+        self._in_flight = None
 
     def _free_device(self) -> None:
         if self._in_flight:  # until it ends, the step keeps its arguments alive

@@ -18,7 +18,7 @@ from jaxllm.sleep.host_memory import available_host_bytes
 from jaxllm.weights.layout import named_shapes, total_bytes
 from pallas_kernels.backend import Backend
 
-_CPU_CACHE_BYTES = 2**30
+_MIN_CPU_CACHE_BYTES = 2**29
 _CPU_STEP = (32, 512)  # default sequences and tokens
 _GPU_STEP = (256, 8192)
 _GPU_RUNTIME_BYTES = 2**30  # compiled programs, CUDA graphs and cuBLAS
@@ -107,7 +107,9 @@ def _cache_budget(
             f"the engine needs {needs}, but can have only {format_bytes(usable)}"
             + (advice if gpu else "")
         )
-    return requested or (spare if gpu else min(spare, _CPU_CACHE_BYTES))
+    # A CPU's cache is memory that the user's other programs lose, so it follows the model's size
+    # and not `max_model_len`.
+    return requested or (spare if gpu else min(spare, max(_MIN_CPU_CACHE_BYTES, weight_bytes)))
 
 
 def _working_bytes(model: CausalLM, capacity: Capacity) -> int:

@@ -52,7 +52,7 @@ def _gpu_compiler_options(bucket: int) -> dict[str, Any]:
 
 def enable_compile_cache() -> None:
     """Keeps compiled programs on disk, unless the user has configured JAX's cache."""
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxllm"
     try:

@@ -36,7 +36,7 @@ SETTINGS = np.dtype(
         ("key_low", np.uint32),
     ]
 )
-NUM_SETTINGS = len(SETTINGS)
+NUM_SETTINGS = SETTINGS.itemsize // 4
 
 Settings = dict[str, jax.Array]  # each is [row, 1]
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxllm import _checks as check
 from jaxllm.errors import CheckpointError
@@ -85,8 +85,9 @@ def load_model(
         path, dtype=dtype, revision=revision, hf_overrides=hf_overrides, load_format=load_format
     )
     layout = WeightLayout(checkpoint.model, fuse=False)
-    sharding = SingleDeviceSharding(checkpoint.device)
-    return layout.bind(layout.load(checkpoint.open_tensors(seed), sharding, use_tqdm_on_load))
+    # Left uncommitted, the arrays can join a computation on any of a trainer's devices.
+    weights = layout.load(checkpoint.open_tensors(seed), None, use_tqdm_on_load)
+    return layout.bind(weights)
 
 
 def _resolve_dtype(dtype: Any, device: jax.Device) -> np.dtype:

@@ -76,7 +76,7 @@ class ModelFolder:
             return [_SINGLE_FILE]
         if index := self.read_json(_INDEX_FILE):
             weight_map = index.get("weight_map")
-            names = list(weight_map.values()) if isinstance(weight_map, dict) else [None]
+            names: list[Any] = list(weight_map.values()) if isinstance(weight_map, dict) else [None]
             if not all(isinstance(name, str) and Path(name).name == name for name in names):
                 raise CheckpointError(f"{_INDEX_FILE} must map tensors to files in its own folder")
             return sorted(set(names))

@@ -42,7 +42,7 @@ class WeightLayout:
         return nnx.merge(self._graph, jax.tree.unflatten(self._tree, weights))
 
     def load(
-        self, source: TensorSource, sharding: Sharding, show_progress: bool
+        self, source: TensorSource, sharding: Sharding | None, show_progress: bool
     ) -> list[jax.Array]:
         weights: list[jax.Array] = []
         size = total_bytes(self.shapes)

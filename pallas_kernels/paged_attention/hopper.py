@@ -165,7 +165,7 @@ def _kernel(
         )
 
         total = jnp.maximum(total, 1e-30)
-        smem.rows[...] = (acc * _per_row(1 / total, acc)).astype(smem.rows.dtype)
+        _store_untiled(smem.rows, (acc * _per_row(1 / total, acc)).astype(smem.rows.dtype))
         plgpu.commit_smem()
 
         @pl.loop(0, 1 if plan.decode else num_tokens)
@@ -173,7 +173,8 @@ def _kernel(
             plgpu.copy_smem_to_gmem(rows_of(offset), out_ref.at[split, first_token + offset, heads])
 
         if plan.num_splits > 1:
-            log_total_ref[split, head_block, tile] = peak + jnp.log(total) * math.log2(math.e)
+            log_total = peak + jnp.log(total) * math.log2(math.e)
+            _store_untiled(log_total_ref.at[split, head_block, tile], log_total)
         plgpu.wait_smem_to_gmem(0)
 
 
@@ -286,6 +287,14 @@ def _add_product(acc: jax.Array, weights: jax.Array, values: _Ref) -> jax.Array:
         plgpu.wgmma(acc_ref, weights.astype(values.dtype), values)
 
     return pl.run_state(multiply)(plgpu.ACC.init(acc))
+
+
+def _store_untiled(ref: _Ref, value: jax.Array) -> None:
+    # For a plain store, JAX 0.12 searches without end for a layout free of bank conflicts.
+    if store := getattr(plgpu, "store", None):
+        store(ref, value, optimized=False)
+    else:
+        ref[...] = value
 
 
 def _by_token(log_totals: jax.Array, tiles: Tiles, plan: _Plan, num_tokens: int) -> jax.Array:

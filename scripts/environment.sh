@@ -1,0 +1,37 @@
+# Sourced by the other scripts: finds a Python and keeps virtual environments up to date.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+# find_python MINOR: prints the first Python that is 3.MINOR or newer.
+find_python() {
+  local candidate
+  for candidate in "${PYTHON:-python3}" python3.{12,13,14,11} \
+    "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[1-9]*/bin/python; do
+    if "$candidate" -c "import sys; sys.exit(sys.version_info < (3, $1))" 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  echo "Python 3.$1 or newer was not found. Install it, or name it in \$PYTHON." >&2
+  return 1
+}
+
+# install_into FOLDER PYTHON PIP_ARGUMENTS...: does nothing if that is what FOLDER already holds.
+install_into() {
+  local folder=$1 python=$2 wanted
+  shift 2
+  wanted=$(echo "$root $python $*" | cat - "$root/pyproject.toml" | cksum)
+  [ "$(cat "$folder/installed" 2>/dev/null)" = "$wanted" ] && return
+  echo "Installing into $folder ..." >&2
+  if "$python" -c "import ensurepip" 2>/dev/null; then
+    "$python" -m venv --clear "$folder"
+    "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
+  elif "$python" -m pip --version >/dev/null 2>&1; then # Debian ships ensurepip separately
+    "$python" -m venv --clear --without-pip "$folder"
+    "$python" -m pip --python "$folder/bin/python" install --quiet "$@" >&2
+  else
+    echo "$python has no pip. On Debian and Ubuntu: apt install python3-venv" >&2
+    return 1
+  fi
+  echo "$wanted" >"$folder/installed"
+}

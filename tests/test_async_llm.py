@@ -1,0 +1,111 @@
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from jaxllm import (
+    AsyncLLM,
+    EngineSleepingError,
+    InvalidArgumentError,
+    RequestOutputKind,
+    SamplingParams,
+)
+from tests.helpers import assert_all_free, engine_of, generate, small_engine
+
+SEEDED = SamplingParams(seed=3, n=2, logprobs=1, ignore_eos=True)
+# Far more than can finish before the test has aborted it.
+ENDLESS = SamplingParams(n=50, max_tokens=None, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def shared_llm(tiny_folder):
+    llm = small_engine(tiny_folder, engine=AsyncLLM)
+    yield llm
+    llm.close()
+
+
+@pytest.fixture
+def llm(shared_llm):
+    yield shared_llm
+    assert_all_free(engine_of(shared_llm).scheduler)
+    assert not shared_llm._ids_by_name
+
+
+async def collect(stream):
+    return [output async for output in stream]
+
+
+def test_every_output_kind_agrees_with_the_blocking_api(llm, tiny_folder):
+    with small_engine(tiny_folder) as blocking:
+        expected = generate(blocking, "abc", SEEDED)[0].outputs
+
+    def run(kind):
+        return asyncio.run(collect(llm.generate("abc", replace(SEEDED, output_kind=kind), "name")))
+
+    cumulative, deltas, [final] = map(run, RequestOutputKind)
+    assert cumulative[-1].outputs == final.outputs == expected
+    assert [len(output.outputs[0].token_ids) for output in cumulative[:3]] == [1, 2, 3]
+    assert (final.request_id, final.finished, cumulative[0].finished) == ("name", True, False)
+    for sample in expected:
+        own = [
+            delta for output in deltas for delta in output.outputs if delta.index == sample.index
+        ]
+        assert "".join(delta.text for delta in own) == sample.text
+
+
+def test_concurrent_chats_with_one_id_stay_apart(llm):
+    async def answer(text):
+        params = SamplingParams(temperature=0, ignore_eos=True)
+        outputs = await collect(llm.chat([{"role": "user", "content": text}], params, "same"))
+        return outputs[-1].outputs[0].token_ids
+
+    async def main():
+        together = await asyncio.gather(*map(answer, "abcdefg"))
+        assert together == [await answer(text) for text in "abcdefg"]
+
+    asyncio.run(main())
+
+
+def test_abort_ends_the_stream_and_spares_a_new_request_with_its_id(llm):
+    async def main():
+        old = llm.generate("a", ENDLESS, "x")
+        await anext(old)
+        await llm.abort("x")
+        await llm.abort(["unknown"])
+        new, aborted = await collect(llm.generate("a", SEEDED, "x")), await collect(old)
+        assert [sample.finish_reason for sample in new[-1].outputs] == ["length"] * 2
+        assert (aborted[-1].finished, aborted[-1].outputs[-1].finish_reason) == (True, "abort")
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("delay_s", [0, 0.05])
+def test_cancelling_frees_the_request(llm, delay_s):
+    async def main():
+        task = asyncio.create_task(collect(llm.generate("a" * 300, ENDLESS)))
+        await asyncio.sleep(delay_s)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        await llm.reset_prefix_cache()  # commands run in order, so the abort is done
+        assert not llm._thread.engine._completions
+
+    asyncio.run(main())
+
+
+def test_sleep_and_wake(llm):
+    async def main():
+        before = await collect(llm.generate("abc", SEEDED))
+        await llm.sleep(2)
+        assert await llm.is_sleeping()
+        with pytest.raises(EngineSleepingError):
+            await collect(llm.generate("abc", SEEDED))
+        await llm.wake_up()
+        assert (await collect(llm.generate("abc", SEEDED)))[-1].outputs == before[-1].outputs
+
+    asyncio.run(main())
+
+
+def test_bad_input_is_refused_before_the_stream_starts(llm):
+    with pytest.raises(InvalidArgumentError, match="a prompt must be"):
+        llm.generate(["a", "b"])

@@ -1,0 +1,83 @@
+import io
+import json
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from jaxllm.cli import flags, main
+from jaxllm.cli.bench import step_bytes
+from jaxllm.engine.options import EngineOptions
+from jaxllm.models import build_model
+from jaxllm.models.config import HFConfig
+from tests.scripted import byte_ids, ids, save_scripted
+
+SMALL = ["--max-model-len", "512", "--max_num_seqs", "4", "--max-num-batched-tokens", "32"]
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scripted")
+    answer = ids("]", "hello") + byte_ids("\x1b") + ids(" time", "</s>")
+    save_scripted(folder, [answer], nan_token=ids("~")[0])
+    return ["chat", str(folder), "--temperature", "0", *SMALL]
+
+
+def test_chat_answers_sleeps_and_answers_again(chat, capsys):
+    assert main([*chat, "--prompt", "hi", "--sleep-level", "2"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == "hello time\n" * 2
+    assert re.search(r"Asleep at level 2.*Awake.*The same answer", printed.err, re.DOTALL)
+
+
+def test_a_conversation_survives_errors_and_remembers_its_turns(chat, capsys, monkeypatch):
+    lines = ["x" * 300, "", "/sleep 2", "y" * 300, "~", "/clear", "y" * 300, "/what", "/exit", "z"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    assert main(chat) == 0
+    printed = capsys.readouterr()
+    assert printed.out == "hello time\n\nhello time\n"
+    assert re.search(r"Asleep.*Awake.*no room.*non-finite.*Commands", printed.err, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["chat", "./nowhere"], "there is no folder './nowhere'"),
+        (["chat", "./nowhere", "--temperature", "9"], "temperature must be"),
+        (["bench", "./nowhere", "--runs", "0"], "--runs must be"),
+    ],
+)
+def test_an_error_is_one_line(arguments, message, capsys):
+    assert main(arguments) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"jaxllm: error: {message}")
+
+
+def test_a_stray_word_is_refused_by_name(chat, capsys):
+    with pytest.raises(SystemExit):
+        main([*chat, "--trust-remote-code", "true"])
+    assert "unrecognized arguments: true" in capsys.readouterr().err
+
+
+def test_every_engine_option_has_a_flag():
+    without_flag = {field.name for field in fields(EngineOptions)} - flags._ENGINE_FLAGS.keys()
+    assert without_flag == {"skip_tokenizer_init", "use_tqdm_on_load"}
+
+
+def test_bench_times_the_cases_that_it_is_given(tiny_folder, capsys):
+    bench = ["bench", str(tiny_folder), "--steps", "8", "--runs", "1", *SMALL]
+    assert main([*bench, "--case", "1x40", "--case", "3x100"]) == 0
+    one, three = (line.split() for line in capsys.readouterr().out.splitlines()[-2:])
+    assert (one[0], three[0]) == ("1", "3")
+    assert abs(int(one[1]) - 40) <= 1
+    assert abs(int(three[1]) - 100) <= 5
+    assert main([*bench, "--case", "5x40"]) == 1
+    assert "did not all run at once" in capsys.readouterr().err
+
+
+def test_the_floor_counts_what_llama_8b_must_read():
+    path = Path(__file__).parents[1] / "checkpoints/llama-3.1-8b-shape/config.json"
+    model = build_model(HFConfig(json.loads(path.read_text())), "bfloat16")
+    weights = 2 * (8_030_261_248 - 128_256 * 4096)
+    assert step_bytes(model, 64, 1000) == weights + 64 * 1000 * 128 * 1024
