@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import sys
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any, NoReturn
@@ -26,7 +27,7 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
 def number(name: str, value: Any, low: float, high: float) -> float:
     if not _is_real(value) or not low <= value <= high:
         refuse(name, f"a number from {low} to {high}", value)
-    return float(value)
+    return float(max(-sys.float_info.max, min(value, sys.float_info.max)))
 
 
 def positive(name: str, value: Any, high: float = math.inf) -> float:
@@ -52,7 +53,7 @@ def token_ids(name: str, values: Any, vocab_size: int = 2**31) -> list[int]:
     """Takes a list, or an array from NumPy, JAX or torch."""
     if hasattr(values, "tolist"):
         values = values.tolist()
-    if not isinstance(values, list | tuple | set | frozenset | range):
+    if not isinstance(values, list | tuple | range):
         refuse(name, "a list of token ids", values)
     if all(type(value) is int and 0 <= value < vocab_size for value in values):
         return list(values)

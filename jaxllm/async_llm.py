@@ -74,7 +74,7 @@ class AsyncLLM(Frontend):
         return self._thread.engine.is_sleeping
 
     async def warm_up(self) -> None:
-        await self._call("warm_up")
+        await asyncio.to_thread(self._warm_up)
 
     async def reset_prefix_cache(self) -> bool:
         await self._call("reset_prefix_cache")

@@ -105,7 +105,7 @@ class LLM(Frontend):
 
     def warm_up(self) -> None:
         """Compiles every program now. Otherwise each compiles when it is first needed."""
-        self._thread.call("warm_up").result()
+        self._warm_up()
 
     def reset_prefix_cache(self) -> bool:
         self._thread.call("reset_prefix_cache").result()

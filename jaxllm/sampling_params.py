@@ -88,6 +88,7 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             check.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         ids = self.stop_token_ids
+        ids = list(ids) if isinstance(ids, set | frozenset) else ids
         self.stop_token_ids = [] if ids is None else check.token_ids("stop_token_ids", ids)
         self.stop = _check_stop(self.stop)
         if self.stop and not self.detokenize:

@@ -33,10 +33,12 @@ def test_chat_answers_sleeps_and_answers_again(chat, capsys):
 
 def test_a_conversation_survives_errors_and_remembers_its_turns(chat, capsys, monkeypatch):
     lines = ["x" * 300, "", "/sleep 2", "y" * 300, "~", "/clear", "y" * 300, "/what", "/exit", "z"]
-    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    terminal = io.StringIO("\n".join(lines))
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", terminal)
     assert main(chat) == 0
     printed = capsys.readouterr()
-    assert printed.out == "hello time\n\nhello time\n"
+    assert printed.out.replace("> ", "") == "hello time\n\nhello time\n"
     assert re.search(r"Asleep.*Awake.*no room.*non-finite.*Commands", printed.err, re.DOTALL)
 
 
@@ -52,6 +54,12 @@ def test_an_error_is_one_line(arguments, message, capsys):
     assert main(arguments) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith(f"jaxllm: error: {message}")
+
+
+def test_piped_input_stops_at_an_error(chat, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\n" + "b" * 600 + "\nc\n"))
+    assert main(chat) == 1
+    assert capsys.readouterr().out == "hello time\n"
 
 
 def test_a_stray_word_is_refused_by_name(chat, capsys):

@@ -7,10 +7,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import jaxllm
 from jaxllm import CheckpointError, EngineError, InvalidArgumentError
+from jaxllm._frontend.defaults import read_tokenizer
+from jaxllm.weights.folder import ModelFolder
 from tests.helpers import edit_json, engine_of, generate, random_prompts, small_engine
 from tests.scripted import TOKENIZER
 
@@ -213,3 +216,19 @@ def test_a_length_that_cannot_fit_is_refused_with_one_that_can(tiny_folder, capl
         outputs = generate(llm, random_prompts(120, 5), endless)
         assert [len(output.outputs[0].token_ids) for output in outputs] == [8, 123]
         assert engine_of(llm).capacity.num_pages == {0: 8}
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        {"added_tokens_decoder": {"268": {"content": "<tool>", "special": False}}},
+        {"additional_special_tokens": ["<tool>"]},
+        {"pad_token": "<tool>"},
+    ],
+    ids=lambda declared: next(iter(declared)),
+)
+def test_tokens_declared_only_in_the_tokenizer_config(own_folder, declared):
+    edit_json(own_folder / "tokenizer_config.json", eos_token="</s>", **declared)
+    expected = transformers.PreTrainedTokenizerFast.from_pretrained(own_folder).encode("a<tool>b")
+    assert 268 in expected
+    assert read_tokenizer(ModelFolder(own_folder)).encode("a<tool>b", True) == expected

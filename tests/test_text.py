@@ -181,3 +181,9 @@ def test_one_text_part_is_the_same_as_a_string(role):
 def test_a_failing_template_gives_a_clear_error(template, message):
     with pytest.raises(InvalidArgumentError, match=message):
         render(template, CONVERSATION)
+
+
+def test_tool_call_arguments_reach_the_template_as_an_object():
+    call = {"type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    template = "{{ messages[0].tool_calls[0].function.arguments | tojson }}"
+    assert render(template, [{"role": "assistant", "tool_calls": [call]}]) == '{"a": 1}'

@@ -11,6 +11,7 @@ import jax
 from jaxllm import _checks as check
 from jaxllm._frontend import defaults
 from jaxllm._frontend.inputs import InputProcessor
+from jaxllm.engine.compiler import default_jax_settings
 from jaxllm.engine.core import Engine
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.thread import EngineThread, as_jaxllm_error
@@ -44,7 +45,8 @@ class Frontend:
         eos_ids = defaults.read_eos_ids(checkpoint, tokenizer)
 
         try:
-            engine = Engine(checkpoint, options, tokenizer, eos_ids)
+            with default_jax_settings():
+                engine = Engine(checkpoint, options, tokenizer, eos_ids)
         except jax.errors.JaxRuntimeError as error:
             raise as_jaxllm_error("start-up", error) from error
         vocab_size, max_model_len = checkpoint.model.vocab_size, engine.capacity.max_model_len
@@ -53,7 +55,7 @@ class Frontend:
         )
         self._thread = EngineThread(engine)
         # The thread does not refer to us, so dropping the last reference frees the device.
-        self._close = weakref.finalize(self, self._thread.close)
+        weakref.finalize(self, self._thread.close).atexit = False
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The settings from `generation_config.json`, used when a request gives none."""
@@ -61,7 +63,15 @@ class Frontend:
 
     def close(self) -> None:
         """Ends every request and frees the device. Repeating it is harmless."""
-        self._close()
+        self._thread.close()
 
     def _start_sleep(self, level: int) -> Future[None]:
         return self._thread.call("sleep", check.integer("level", level, 1, 2))
+
+    def _warm_up(self) -> None:
+        """On the caller's thread, so that Ctrl-C stops it and requests keep running."""
+        self._thread.check_open()
+        try:
+            self._thread.engine.compiler.compile()
+        except jax.errors.JaxRuntimeError as error:
+            raise as_jaxllm_error("warm-up", error) from error

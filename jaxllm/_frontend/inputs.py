@@ -50,11 +50,15 @@ class InputProcessor:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **unknown: Any,
     ) -> list[Prompt]:
+        if unknown:
+            raise InvalidArgumentError(f"unknown argument {next(iter(unknown))!r}")
         tokenizer = self._require_tokenizer("chat")
         if not isinstance(chat_template_kwargs, Mapping | None):
             check.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
-        if tools is not None and not all(isinstance(t, Mapping) for t in _as_list("tools", tools)):
+        tools = None if tools is None else _as_list("tools", tools)
+        if not all(isinstance(tool, Mapping) for tool in tools or ()):
             check.refuse("tools", "a list of JSON schemas", tools)
         template = self._pick_template(chat_template, has_tools=bool(tools))
         variables = {**tokenizer.special_tokens, "tools": tools, "documents": None}
@@ -91,6 +95,8 @@ class InputProcessor:
             if fields[key] is not None:
                 raise InvalidArgumentError(f"{key!r} in a prompt is not supported")
         text, given_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if not isinstance(text, str | None):
+            check.refuse("a prompt", "text", text)
         if given_ids is None:
             given_ids = self._encode(text, add_special_tokens=True)
         token_ids = check.token_ids("prompt_token_ids", given_ids, self.vocab_size)

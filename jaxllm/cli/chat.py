@@ -1,6 +1,7 @@
 """Chat with a model in the terminal."""
 
 import argparse
+import io
 import re
 import sys
 import time
@@ -10,7 +11,7 @@ from dataclasses import replace
 from jaxllm import LLM, EngineError, JaxLLMError, SamplingParams
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
 
-_HELP = "Commands: /sleep [1|2], /wake, /clear, /exit. Ctrl-C stops an answer."
+_HELP = "Commands: /sleep [1|2], /wake, /clear, /exit. Ctrl-C stops an answer, and Ctrl-D exits."
 # A model's text must not be able to send escape sequences to the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -36,6 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.temperature is not None:
         chosen["temperature"] = arguments.temperature
     SamplingParams(**chosen)  # refuses bad values before the model loads
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     if arguments.sleep_level and arguments.prompt is None:
         raise JaxLLMError("--sleep-level needs --prompt; in a chat, type /sleep")
     with LLM(arguments.model, **engine_keywords(arguments)) as llm:
@@ -74,14 +77,19 @@ class _Chat:
                 line = input("> " if is_terminal else "").strip()
             except EOFError:
                 return
+            except KeyboardInterrupt:
+                if not is_terminal:
+                    raise
+                print()
+                continue
             if line in ("/exit", "/quit"):
                 return
             try:
                 self._handle(line)
-            except KeyboardInterrupt:
-                _note("Stopped.")
-            except JaxLLMError as error:
-                _note(f"jaxllm: error: {error}")
+            except (KeyboardInterrupt, JaxLLMError) as error:
+                if not is_terminal:  # a script should not carry on as if it had an answer
+                    raise
+                _note(f"jaxllm: error: {error}" if isinstance(error, JaxLLMError) else "Stopped.")
 
     def answer(self, prompt: str) -> str:
         messages, text = [*self._history, {"role": "user", "content": prompt}], ""
@@ -95,6 +103,8 @@ class _Chat:
                 print(flush=True)
         if delta.finish_reason == "error":
             raise EngineError(delta.stop_reason)
+        if delta.finish_reason == "length" and self._params.max_tokens is None:
+            _note("The context is full; /clear starts again.")
         self._history = [*messages, {"role": "assistant", "content": text}]
         return text
 

@@ -1,11 +1,11 @@
 """Packs a step's batch into one int32 buffer, so that it costs one transfer to the device."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from jaxllm.engine.capacity import Capacity
+from jaxllm.engine.sampler import NUM_SETTINGS
 from jaxllm.engine.scheduler import Chunk
 from jaxllm.layers.batch import Array, Batch, PageTable
 from pallas_kernels.backend import Backend
@@ -14,35 +14,42 @@ LAST_SAMPLED = -1  # in place of a token id that only the device knows yet
 _ALIGNMENT = 64  # elements; Mosaic takes only buffers that start at a multiple of 256 bytes
 
 
-@dataclass(frozen=True)
 class BatchLayout:
-    capacity: Capacity
-    backend: Backend
-    num_tokens: int
-    decode: bool
+    def __init__(self, capacity: Capacity, backend: Backend, num_tokens: int, decode: bool) -> None:
+        self._capacity, self._backend, self.decode = capacity, backend, decode
+        tokens, seqs = num_tokens, min(num_tokens, capacity.max_num_seqs)
+        shapes: list[tuple[int, ...]] = [(seqs if decode else 0, NUM_SETTINGS)]
+        shapes += [(tokens,), (tokens,), (tokens,), (seqs + 1,), (seqs,), (seqs,)]
+        for _ in capacity.num_pages:
+            shapes += [(seqs, capacity.pages_for(capacity.max_model_len)), (tokens,)]
+        self.size, self._fields = 0, []
+        for shape in shapes:
+            self._fields.append((slice(self.size, self.size + math.prod(shape)), shape))
+            self.size += math.ceil(math.prod(shape) / _ALIGNMENT) * _ALIGNMENT
 
-    @property
-    def size(self) -> int:
-        return sum(map(_aligned_size, self._shapes()))
+    def unpack(self, buffer: Array) -> tuple[Batch, Array]:
+        """The batch, and in a decode step the sampler's settings.
 
-    def unpack(self, buffer: Array) -> Batch:
-        """On the host the fields are views of the buffer; inside the step, slices of it."""
-        arrays, start = [], 0
-        for shape in self._shapes():
-            arrays.append(buffer[start : start + math.prod(shape)].reshape(shape))
-            start += _aligned_size(shape)
+        On the host they are views of the buffer; inside the step, slices of it.
+        """
+        settings, *arrays = [buffer[span].reshape(shape) for span, shape in self._fields]
         token_ids, positions, token_slots, query_starts, kv_lens, slots, *tables = arrays
         pairs = map(PageTable, tables[::2], tables[1::2])
-        page_tables = dict(zip(self.capacity.num_pages, pairs, strict=True))
-        return Batch(
+        page_tables = dict(zip(self._capacity.num_pages, pairs, strict=True))
+        batch = Batch(
             *(token_ids, positions, token_slots, query_starts, kv_lens, slots, page_tables),
             decode=self.decode,
-            backend=self.backend,
+            backend=self._backend,
         )
+        return batch, settings
 
-    def pack(self, chunks: list[Chunk], page_tables: dict[int, np.ndarray]) -> np.ndarray:
+    def pack(
+        self, chunks: list[Chunk], page_tables: dict[int, np.ndarray], settings: np.ndarray
+    ) -> np.ndarray:
         buffer = np.zeros(self.size, np.int32)  # new each time: a step in flight may read the last
-        batch = self.unpack(buffer)
+        batch, carried_settings = self.unpack(buffer)
+        if self.decode:
+            carried_settings[:] = settings
         token_ids: list[int] = []
         for chunk in chunks:
             token_ids += chunk.sequence.token_ids[chunk.start : chunk.end] or [LAST_SAMPLED]
@@ -60,20 +67,11 @@ class BatchLayout:
         batch.query_starts[num_seqs + 1 :] = num_tokens
         batch.kv_lens[:num_seqs] = ends
         batch.slots[:num_seqs] = slots
-        width = self.capacity.pages_for(ends.max())
+        width = self._capacity.pages_for(int(ends.max()))
         for window, by_slot in page_tables.items():
             table = batch.page_tables[window]
             table.by_sequence[:num_seqs, :width] = by_slot[slots, :width]
-            table.by_token[:num_tokens] = by_slot[token_slots, positions // self.capacity.page_size]
+            table.by_token[:num_tokens] = by_slot[
+                token_slots, positions // self._capacity.page_size
+            ]
         return buffer
-
-    def _shapes(self) -> list[tuple[int, ...]]:
-        tokens, seqs = self.num_tokens, min(self.num_tokens, self.capacity.max_num_seqs)
-        max_pages = self.capacity.pages_for(self.capacity.max_model_len)
-        table: list[tuple[int, ...]] = [(seqs, max_pages), (tokens,)]
-        fields = [(tokens,), (tokens,), (tokens,), (seqs + 1,), (seqs,), (seqs,)]
-        return [*fields, *table * len(self.capacity.num_pages)]
-
-
-def _aligned_size(shape: tuple[int, ...]) -> int:
-    return math.ceil(math.prod(shape) / _ALIGNMENT) * _ALIGNMENT

@@ -20,6 +20,7 @@ class CacheManager:
         # A row for each slot. Entries that its sequence does not hold are 0.
         table_shape = (num_slots, capacity.pages_for(capacity.max_model_len))
         self.page_tables = {window: np.zeros(table_shape, np.int32) for window in self.pools}
+        self._has_windows = any(self.pools)
         self._table_ends = [0] * num_slots
 
     def reusable_keys(self, sequence: Sequence, start: int = 0) -> list[bytes]:
@@ -105,6 +106,8 @@ class CacheManager:
         """Publishes what a finished step computed, and frees pages that fell behind a window."""
         previous, sequence.num_computed = sequence.num_computed, length
         start, stop = previous // self._page_size, length // self._page_size
+        if start == stop and not self._has_windows:  # most decode steps
+            return
         keys = []
         if self.prefix_caching and start < stop:
             keys = sequence.page_keys(start, stop, self._page_size)

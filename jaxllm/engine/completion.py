@@ -5,6 +5,7 @@ import numpy as np
 from jaxllm.engine.request import PromptLogprobs, Request, Update
 from jaxllm.engine.sampler import Scores
 from jaxllm.engine.sampler_inputs import SamplerInputs
+from jaxllm.engine.scheduler import Chunk
 from jaxllm.engine.sequence import Sequence
 from jaxllm.outputs import CompletionOutput, Logprob
 from jaxllm.text.detokenizer import Detokenizer
@@ -76,13 +77,13 @@ class Completion:
         elif len(self.sequence.token_ids) == self.sequence.max_length:
             self.finish("length")
 
-    def add_prompt_scores(self, scores: Scores, first_row: int, start: int, end: int) -> bool:
-        """Takes the rows for positions `start:end`. False if one of them is not finite."""
+    def add_prompt_scores(self, scores: Scores, first_row: int, chunk: Chunk) -> bool:
+        """Takes the chunk's rows. False if one of them is not finite."""
         prompt, entries = self.request.prompt_token_ids, self._prompt_logprobs
         assert entries is not None
         # Position p scores token p + 1. After a preemption, some are here already.
-        for position in range(len(entries) - 1, min(end, len(prompt) - 1)):
-            row = first_row + position - start
+        for position in range(len(entries) - 1, min(chunk.end, len(prompt) - 1)):
+            row = first_row + position - chunk.start
             if not np.isfinite(scores.logprob[row]):
                 return False
             count = self.params.prompt_logprobs or 0

@@ -5,19 +5,23 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import jax
+import numpy as np
 
 from jaxllm._reporting import format_bytes, logger
+from jaxllm.engine.compiler import Compiler
 from jaxllm.engine.completion import Completion
 from jaxllm.engine.memory_plan import plan_memory
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.programs import Programs, enable_compile_cache
+from jaxllm.engine.programs import Programs
 from jaxllm.engine.request import Request, Update
 from jaxllm.engine.runner import Runner, StepResult
+from jaxllm.engine.sampler import NOT_FINITE
 from jaxllm.engine.scheduler import Chunk, Plan, Scheduler
 from jaxllm.engine.sequence import Sequence
 from jaxllm.errors import EngineError, EngineSleepingError
 from jaxllm.layers.state import PageSpec
 from jaxllm.sleep.device_memory import GpuMemory
+from jaxllm.sleep.host_memory import release_host_memory
 from jaxllm.sleep.weight_store import WeightStore
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.weights.checkpoint import Checkpoint
@@ -45,12 +49,12 @@ class Engine:
             self._gpu.keep_until_released()
         self.capacity = capacity = plan_memory(model, options, self.backend, self._gpu)
 
-        enable_compile_cache()
         layout, show_progress = WeightLayout(model, fuse=True), options.use_tqdm_on_load
         source = checkpoint.open_tensors(options.seed)
         self.weights = WeightStore(layout, source, sharding, show_progress)
-        self.programs = Programs(model, layout, capacity, self.backend, sharding, show_progress)
-        self.runner = Runner(self.programs, capacity, self.backend, sharding, model.vocab_size)
+        self.programs = Programs(model, layout, capacity, self.backend)
+        self.compiler = Compiler(self.programs.table, sharding, show_progress)
+        self.runner = Runner(self.programs, self.compiler, capacity, model.vocab_size)
         self._updates: list[Update] = []
         self._in_flight: tuple[Plan, StepResult] | None = None
         self._forget_requests()
@@ -106,9 +110,6 @@ class Engine:
         updates, self._updates = self._updates, []
         return updates
 
-    def warm_up(self) -> None:
-        self.programs.compile()
-
     def reset_prefix_cache(self) -> None:
         self.scheduler.cache.forget_prefixes()
 
@@ -122,6 +123,8 @@ class Engine:
         self._free_device()
         if level == 2:
             self.weights.drop_host_copy()
+        if not self._gpu:
+            release_host_memory()
 
     def wake_up(self) -> None:
         try:
@@ -144,7 +147,8 @@ class Engine:
     def close(self) -> None:
         self._free_device()
         self.weights.drop_host_copy()
-        self.programs.forget()  # last, so that none is unloaded while it runs
+        self.compiler.forget()  # last, so that no program is unloaded while it runs
+        release_host_memory()
 
     def _report_start(self, device: jax.Device, weight_bytes: int) -> None:
         capacity, cache_bytes = self.capacity, total_bytes(self.programs.state_shapes)
@@ -187,12 +191,15 @@ class Engine:
             logger.warning("%s", error)
 
     def _complete(self, plan: Plan, on_device: StepResult) -> None:
-        result: StepResult = jax.device_get(on_device)
+        result: StepResult = jax.tree.map(np.asarray, on_device)
         token_ids, first_token = result.token_ids.tolist(), 0
         for row, chunk in enumerate(plan.chunks):
             # It is gone if it was aborted, or stopped while this step was in flight.
             completion = self._completions.get(chunk.sequence)
-            if completion and not self._check_row(completion, chunk, result, row, first_token):
+            is_finite = token_ids[row] != NOT_FINITE
+            if completion and completion.is_scoring_prompt and result.prompt_scores and is_finite:
+                is_finite = completion.add_prompt_scores(result.prompt_scores, first_token, chunk)
+            if completion and not is_finite:
                 self._fail_non_finite(completion, chunk)
                 completion = None
             self.scheduler.complete(chunk, token_ids[row])
@@ -204,24 +211,10 @@ class Engine:
                 elif completion.request.streams:
                     self._updates.append(completion.take_update())
 
-    def _check_row(
-        self, completion: Completion, chunk: Chunk, result: StepResult, row: int, first_token: int
-    ) -> bool:
-        if not result.is_finite[row]:
-            return False
-        if completion.is_scoring_prompt and result.prompt_scores:
-            scores = result.prompt_scores
-            return completion.add_prompt_scores(scores, first_token, chunk.start, chunk.end)
-        return True
-
     def _fail_non_finite(self, completion: Completion, chunk: Chunk) -> None:
-        cause = (
-            "float16 overflowed; try bfloat16" if self._dtype == "float16" else "check the weights"
-        )
-        message = (
-            f"the model gave non-finite logits (NaN or infinity) by token {chunk.end}: {cause}"
-        )
-        completion.finish("error", message)
+        advice = "try bfloat16" if self._dtype == "float16" else "check the weights"
+        problem = f"the model gave non-finite logits (NaN or infinity) by token {chunk.end}"
+        completion.finish("error", f"{problem} in {self._dtype}; {advice}")
         self._retire(completion)
 
     def _retire(self, completion: Completion) -> None:

@@ -49,6 +49,9 @@ class EngineOptions:
                 default, reason = _IGNORED[name]
                 if value != default:
                     logger.warning("%s=%r has no effect: %s", name, value, reason)
+            elif name == "tensor_parallel_size":
+                if value != 1:
+                    check.refuse(name, "1, since an engine runs on one GPU", value)
             elif name not in known:
                 close = difflib.get_close_matches(name, known, n=1)
                 hint = f"; did you mean {close[0]!r}?" if close else ""

@@ -5,47 +5,39 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 
 from jaxllm.engine import sampler
-from jaxllm.engine.batch_layout import BatchLayout
 from jaxllm.engine.capacity import Capacity, pick_bucket
+from jaxllm.engine.compiler import Compiler
 from jaxllm.engine.completion import Completion
 from jaxllm.engine.programs import Programs, Weights
 from jaxllm.engine.sampler import Scores
 from jaxllm.engine.scheduler import Chunk, Plan
 from jaxllm.engine.sequence import Sequence
 from jaxllm.sleep.weight_store import delete_arrays
-from pallas_kernels.backend import Backend
 
 
 class StepResult(NamedTuple):
     """A row for each chunk, except `prompt_scores`, which has one for each token."""
 
     token_ids: Any
-    is_finite: Any
     scores: Scores | None
     prompt_scores: Scores | None
 
 
 class Runner:
     def __init__(
-        self,
-        programs: Programs,
-        capacity: Capacity,
-        backend: Backend,
-        sharding: NamedSharding,
-        vocab_size: int,
+        self, programs: Programs, compiler: Compiler, capacity: Capacity, vocab_size: int
     ) -> None:
-        self._programs, self._capacity, self._backend = programs, capacity, backend
-        self._sharding, self._vocab_size = sharding, vocab_size
+        self._batch_layouts, self._compiler = programs.batch_layouts, compiler
+        self._capacity, self._vocab_size = capacity, vocab_size
         self._settings_by_slot = np.zeros(1 + capacity.max_num_seqs, sampler.SETTINGS)
         self.state: Any = None
         self.sampler_state: Any = None
 
     def allocate(self) -> None:
         if self.state is None:
-            arrays = jax.block_until_ready(self._programs.run("allocate", 0))
+            arrays = jax.block_until_ready(self._compiler.run("allocate", 0))
             self.state, self.sampler_state = arrays
 
     def free(self) -> None:
@@ -60,7 +52,7 @@ class Runner:
         completions: Mapping[Sequence, Completion],
     ) -> StepResult:
         """The result's arrays start their way to the host as soon as they are computed."""
-        capacity, chunks, run = self._capacity, plan.chunks, self._programs.run
+        capacity, chunks, run = self._capacity, plan.chunks, self._compiler.run
         for sequence, snapshot in plan.admitted:
             self._prepare_slot(completions[sequence], snapshot)
         rows = [completions[chunk.sequence] for chunk in chunks]
@@ -73,23 +65,23 @@ class Runner:
         settings = self._settings(chunks, num_rows)
         stages = [name for name, stage in sampler.STAGES.items() if settings[stage.trigger].any()]
         forward = ("decode" if decode else "mixed", num_tokens)
-        self._programs.compile(
-            [forward, *((name, num_rows) for name in ("logits", *stages, "pick"))]
-        )
+        after = [*stages, "pick"] if decode else ["logits", *stages, "pick"]
+        self._compiler.compile([forward, *((name, num_rows) for name in after)])
 
-        # Both transfers go first: queued between two programs, one would leave the GPU idle.
-        batch = BatchLayout(capacity, self._backend, num_tokens, decode).pack(chunks, page_tables)
-        packed_settings = settings.view(np.int32).reshape(num_rows, -1)
-        batch, packed_settings = jax.device_put((batch, packed_settings), self._sharding)
-
-        last_tokens = self.sampler_state.last_token
-        self.state, last_hidden, hidden = run(*forward, weights, self.state, last_tokens, batch)
-        logits, is_finite = run("logits", num_rows, weights, last_hidden)
+        # Programs take NumPy arguments faster than `jax.device_put` does.
+        packed = settings.view(np.int32).reshape(num_rows, -1)
+        batch = self._batch_layouts[forward].pack(chunks, page_tables, packed)
+        outputs = run(*forward, weights, self.state, self.sampler_state.last_token, batch)
+        if decode:
+            self.state, logits, packed = outputs
+        else:
+            self.state, last_hidden, hidden = outputs
+            logits = run("logits", num_rows, weights, last_hidden)
         shaped = logits
         for name in stages:
-            shaped = run(name, num_rows, shaped, packed_settings, self.sampler_state)
+            shaped = run(name, num_rows, shaped, packed, self.sampler_state)
         token_ids, self.sampler_state = run(
-            "pick", num_rows, shaped, packed_settings, self.sampler_state
+            "pick", num_rows, shaped, packed, self.sampler_state, logits
         )
 
         scores = run("score", num_rows, logits, token_ids) if scores_tokens else None
@@ -100,14 +92,17 @@ class Runner:
         for chunk in chunks:
             if chunk.snapshot is not None:
                 self._copy_slot(chunk.sequence.slot, chunk.snapshot)
-        return jax.copy_to_host_async(StepResult(token_ids, is_finite, scores, prompt_scores))
+        result = StepResult(token_ids, scores, prompt_scores)
+        for array in jax.tree.leaves(result):
+            array.copy_to_host_async()
+        return result
 
     def _prepare_slot(self, completion: Completion, snapshot: int | None) -> None:
         inputs, sequence = completion.sampler_inputs, completion.sequence
         self._settings_by_slot[sequence.slot] = inputs.settings(sequence.slot, self._vocab_size)
         if inputs.is_adjusted:
             values = inputs.slot_state(sequence.token_ids, self._vocab_size)
-            self.sampler_state = self._programs.run(
+            self.sampler_state = self._compiler.run(
                 "fill_slot", 0, self.sampler_state, np.int32(sequence.slot), values
             )
         if snapshot is not None:
@@ -115,7 +110,7 @@ class Runner:
 
     def _copy_slot(self, source: int, target: int) -> None:
         slots = np.array([source, target], np.int32)
-        self.state = self._programs.run("copy_slot", 0, self.state, slots)
+        self.state = self._compiler.run("copy_slot", 0, self.state, slots)
 
     def _settings(self, chunks: list[Chunk], num_rows: int) -> np.ndarray:
         """A chunk in the middle of a prompt is sampled like padding, into slot 0."""

@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxllm.sampling_params import MAX_LOGPROBS
 
+NOT_FINITE = -1
 SCORE_ROWS = 128  # prompt positions whose logits exist at one time
 _LARGE = 1e30  # still finite when divided by the lowest temperature
 _TOP_BLOCK = 128
@@ -158,10 +159,11 @@ def _keep_largest(
 
 
 def pick(
-    logits: jax.Array, settings: Settings, state: SamplerState
+    logits: jax.Array, settings: Settings, state: SamplerState, raw_logits: jax.Array
 ) -> tuple[jax.Array, SamplerState]:
+    """A row whose `raw_logits` are not all finite gets `NOT_FINITE` in place of a token."""
     tokens, slots = jnp.argmax(logits, axis=-1).astype(jnp.int32), settings["slot"][:, 0]
-    return tokens, state._replace(
+    return jnp.where(jnp.isfinite(raw_logits).all(axis=-1), tokens, NOT_FINITE), state._replace(
         last_token=state.last_token.at[slots].set(tokens),
         output_counts=state.output_counts.at[slots, tokens].add(1),
     )

@@ -3,7 +3,10 @@
 Signals go to the main thread, so Ctrl-C can never land in the middle of a step.
 """
 
+import atexit
+import os
 import queue
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxllm._reporting import logger
+from jaxllm.engine.compiler import default_jax_settings
 from jaxllm.engine.core import Engine
 from jaxllm.engine.request import Request, Update
 from jaxllm.errors import EngineClosedError, EngineError, JaxLLMError
@@ -20,6 +24,7 @@ from jaxllm.errors import EngineClosedError, EngineError, JaxLLMError
 Sink = Callable[[list[Update] | JaxLLMError], None]
 
 _CLOSE_TIMEOUT_S = 120
+_CLOSED = "the engine is closed"
 
 
 @dataclass
@@ -43,8 +48,10 @@ class EngineThread:
         self.engine = engine
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._listeners: dict[int, _Listener] = {}
-        self._closed = False
+        self._stopped = threading.Event()
+        self._process_id = os.getpid()
         self._thread = threading.Thread(target=self._run, name="jaxllm-engine", daemon=True)
+        atexit.register(self._close_at_exit)
         self._thread.start()
 
     def call(self, name: str, *arguments: Any) -> Future[None]:
@@ -53,28 +60,48 @@ class EngineThread:
     def add(self, requests: list[Request], sink: Sink) -> Future[None]:
         return self._send(_Command("add", (requests,), sink))
 
+    def check_open(self) -> None:
+        if self._stopped.is_set():
+            raise EngineClosedError(_CLOSED)
+
     def close(self) -> None:
+        if os.getpid() != self._process_id:
+            return
         self.call("close")
-        if threading.current_thread() is not self._thread:  # the garbage collector can call this
-            self._thread.join(_CLOSE_TIMEOUT_S)
+        # The garbage collector can call this on the engine's own thread.
+        is_own_thread = threading.current_thread() is self._thread
+        if not is_own_thread and not self._stopped.wait(_CLOSE_TIMEOUT_S):
+            logger.warning("the engine is still busy, and will free the device when it is done")
+
+    def _close_at_exit(self) -> None:
+        """The process aborts if Python shuts down while the thread is inside XLA."""
+        try:
+            self.close()
+        except KeyboardInterrupt:
+            sys.stdout.flush()
+            os._exit(130)
 
     def _send(self, command: _Command) -> Future[None]:
+        if os.getpid() != self._process_id:
+            raise EngineError("an engine does not survive fork(); start one in each process")
         # A running future cannot be cancelled, so a caller who gives up changes nothing.
         command.done.set_running_or_notify_cancel()
         self._commands.put(command)
-        if self._closed:
+        if self._stopped.is_set():
             self._refuse_commands()
         return command.done
 
     def _run(self) -> None:
         try:
-            while self._serve_commands():
-                if self.engine.has_work:
-                    self._step()
+            with default_jax_settings():
+                while self._serve_commands():
+                    if self.engine.has_work:
+                        self._step()
         finally:
-            self._closed = True
-            self._fail_requests(EngineClosedError("the engine was closed"))
+            self._fail_requests(EngineClosedError(_CLOSED))
+            self._stopped.set()
             self._refuse_commands()
+            atexit.unregister(self._close_at_exit)
 
     def _serve_commands(self) -> bool:
         """Blocks while the engine is idle. False once it is closed."""
@@ -132,7 +159,7 @@ class EngineThread:
                 command = self._commands.get_nowait()
             except queue.Empty:
                 return
-            command.done.set_exception(EngineClosedError("the engine is closed"))
+            command.done.set_exception(EngineClosedError(_CLOSED))
 
 
 def as_jaxllm_error(action: str, error: Exception) -> JaxLLMError:

@@ -1,6 +1,8 @@
-"""How much more host memory this process can take without being killed."""
+"""Host memory: how much more this process can take, and giving it back."""
 
+import ctypes
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,6 +14,12 @@ _CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
 
 def available_host_bytes(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().available, *_cgroup_headrooms(root)])
+
+
+def release_host_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MiB, which on a CPU is most of a small model."""
+    with suppress(OSError, AttributeError):  # another C library
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def _cgroup_headrooms(root: Path) -> Iterator[int]:

@@ -94,7 +94,21 @@ def _flatten_content(message: Any) -> dict[str, Any]:
         content = "\n".join(map(_part_text, content))
     if not isinstance(content, str):
         check.refuse("a message's content", "a string or a list of text parts", content)
-    return {**message, "content": content}
+    flat = {**message, "content": content}
+    if isinstance(calls := message.get("tool_calls"), list):
+        flat["tool_calls"] = [_parse_arguments(call) for call in calls]
+    return flat
+
+
+def _parse_arguments(call: Any) -> Any:
+    """OpenAI's format holds a call's arguments as JSON text, and templates expect an object."""
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            try:
+                return {**call, "function": {**function, "arguments": json.loads(text or "{}")}}
+            except (ValueError, RecursionError):
+                check.refuse("a tool call's arguments", "JSON", text)
+    return call
 
 
 def _part_text(part: Any) -> str:

@@ -8,6 +8,8 @@ import tokenizers
 
 from jaxllm.errors import CheckpointError, InvalidArgumentError
 
+_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+
 
 class Tokenizer:
     def __init__(self, definition: Mapping[str, Any], config: Mapping[str, Any]) -> None:
@@ -19,13 +21,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.special_tokens = _named_tokens(config)
-        self._backend.add_special_tokens(
-            [
-                token
-                for token in self._unregistered()
-                if self._backend.token_to_id(token) is not None
-            ]
-        )
+        self._register_declared_tokens(config)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         eos = self.special_tokens.get("eos_token")
@@ -46,9 +42,29 @@ class Tokenizer:
     def has_token(self, token_id: int) -> bool:
         return self._backend.id_to_token(token_id) is not None
 
-    def _unregistered(self) -> list[str]:
-        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
-        return [token for token in self.special_tokens.values() if token not in added]
+    def _register_declared_tokens(self, config: Mapping[str, Any]) -> None:
+        """A fine-tune may declare its new tokens in the config alone."""
+        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        try:
+            by_id = sorted(
+                (config.get("added_tokens_decoder") or {}).items(), key=lambda x: int(x[0])
+            )
+            declared = [
+                tokenizers.AddedToken(**{k: t[k] for k in _TOKEN_FIELDS if k in t})
+                for _, t in by_id
+            ]
+            listed = [
+                token["content"] if isinstance(token, dict) else token
+                for name in ("additional_special_tokens", "extra_special_tokens")
+                if isinstance(config.get(name), list)
+                for token in config[name]
+            ]
+            self._backend.add_tokens([token for token in declared if token.content not in known])
+            known.update(token.content for token in declared)
+            special = [*self.special_tokens.values(), *listed]
+            self._backend.add_special_tokens([token for token in special if token not in known])
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CheckpointError(f"tokenizer_config.json has a bad added token: {error}") from None
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import tqdm
 
 from jaxllm.errors import CheckpointError
 
@@ -25,6 +26,11 @@ _SMALL_FILES = [
 _MAX_JSON_BYTES = 256 * 2**20
 
 
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
 class ModelFolder:
     """Weights are downloaded last and only on request, so that a bad config costs nothing."""
 
@@ -39,7 +45,7 @@ class ModelFolder:
         elif os.path.isabs(local) or self.name.startswith(".") or self.name.count("/") > 1:
             raise CheckpointError(f"there is no folder {self.name!r}")
         else:
-            self.path = self._download(_SMALL_FILES, revision)
+            self.path = self._download(_SMALL_FILES, revision, tqdm_class=_NoBar)
 
     def read_json(self, file_name: str, required: bool = False) -> dict[str, Any]:
         path = self.path / file_name
@@ -59,7 +65,7 @@ class ModelFolder:
 
     def weight_files(self) -> list[Path]:
         names = self._weight_file_names()
-        if self._on_hub:
+        if self._on_hub and not all((self.path / name).exists() for name in names):
             # A snapshot's folder is named after its commit, which pins weights to the config.
             self._download(names, revision=self.path.name)
         for name in names:
@@ -82,9 +88,12 @@ class ModelFolder:
             return sorted(set(names))
         return sorted(path.name for path in self.path.glob("[!.]*.safetensors")) or [_SINGLE_FILE]
 
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
+    def _download(self, patterns: list[str], revision: str | None, **options: Any) -> Path:
         try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns))
+            path = snapshot_download(
+                self.name, revision=revision, allow_patterns=patterns, **options
+            )
+            return Path(path)
         except Exception as error:  # the client also raises its HTTP library's errors
             raise CheckpointError(
                 f"{self.name!r} is not a local folder, and could not be fetched from the "

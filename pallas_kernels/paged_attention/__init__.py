@@ -26,7 +26,8 @@ def write_pages(
     _, num_kv_heads, _, page_size, width = pages.shape
     update = _widen(jnp.stack([k, v], axis=2), width).astype(pages.dtype)
     if len(update) == 1:  # takes half the time of a scatter
-        start = (page_ids[0], 0, 0, offsets[0], 0)
+        zero = jnp.zeros_like(offsets[0])
+        start = (page_ids[0].astype(zero.dtype), zero, zero, offsets[0], zero)
         return lax.dynamic_update_slice(pages, update[:, :, :, None], start)
     # As a scatter of whole rows, XLA does it in place and transposes nothing.
     planes = page_ids[:, None] * (2 * num_kv_heads) + jnp.arange(2 * num_kv_heads)

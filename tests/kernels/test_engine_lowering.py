@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from jaxllm.engine.capacity import Capacity
+from jaxllm.engine.compiler import Compiler
 from jaxllm.engine.programs import Programs
 from jaxllm.weights.checkpoint import Checkpoint
 from jaxllm.weights.layout import WeightLayout
@@ -25,6 +26,7 @@ def test_step_lowers_for_cuda(key):
     )
     model, capacity = checkpoint.model, Capacity(131_072, 256, 8192, HOPPER.page_size, {0: 6000})
     layout = WeightLayout(model, fuse=True)
-    programs = Programs(model, layout, capacity, HOPPER, checkpoint.sharding, show_progress=False)
+    table = Programs(model, layout, capacity, HOPPER).table
+    compiler = Compiler(table, checkpoint.sharding, show_progress=False)
     # The layers share one copy of the kernel, or lowering would take a second for each.
-    assert programs.lower(key, "cuda").as_text().count("custom_call @mosaic_gpu") == 1
+    assert compiler.lower(key, "cuda").as_text().count("custom_call @mosaic_gpu") == 1

@@ -1,0 +1,119 @@
+"""Compiles a table of programs ahead of time, lazily or all at once, and runs them."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import NamedSharding
+
+from jaxllm._reporting import logger, progress_bar
+
+Key = tuple[str, int]  # a name, and a bucket or 0
+
+_MAX_THREADS = 8
+
+
+class Program(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]  # shapes
+    donated: tuple[int, ...] = ()
+
+
+@contextmanager
+def default_jax_settings() -> Iterator[None]:
+    """A trainer in the same process may have changed these."""
+    with (
+        jax.set_mesh(None),
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+class Compiler:
+    """Any thread may compile."""
+
+    def __init__(
+        self, programs: Mapping[Key, Program], sharding: NamedSharding, show_progress: bool
+    ) -> None:
+        self._programs, self._sharding, self._show_progress = programs, sharding, show_progress
+        self._compiled: dict[Key, jax.stages.Compiled] = {}
+        _enable_disk_cache()
+
+    def run(self, name: str, bucket: int, *arguments: Any) -> Any:
+        if (name, bucket) not in self._compiled:
+            self.compile([(name, bucket)])
+        return self._compiled[name, bucket](*arguments)
+
+    def compile(self, keys: Iterable[Key] | None = None) -> None:
+        """Compiles, in parallel, those of `keys` that are not compiled yet. None means all."""
+        missing = [key for key in keys or self._programs if key not in self._compiled]
+        if not missing:
+            return
+        threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
+        show = self._show_progress
+        bar = progress_bar("Compiling", len(missing), "program", show=show, keep=False)
+        try:
+            results = [self._start(key, threads) for key in missing]
+            for key, result in zip(missing, results, strict=True):
+                self._compiled.setdefault(key, result())  # another thread's may be running
+                bar.update()
+        finally:
+            threads.shutdown(cancel_futures=True)
+            bar.close()
+
+    def lower(self, key: Key, platform: str | None = None) -> jax.stages.Lowered:
+        function, arguments, donated = self._programs[key]
+        placed = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding), arguments
+        )
+
+        def named(*arguments: Any) -> Any:
+            return function(*arguments)
+
+        named.__name__ = f"{key[0]}_{key[1]}"  # shows in profiles
+        jitted = jax.jit(named, donate_argnums=donated, out_shardings=self._sharding)
+        with default_jax_settings():
+            return jitted.trace(*placed).lower(lowering_platforms=(platform,) if platform else None)
+
+    def forget(self) -> None:
+        self._compiled.clear()
+
+    def _start(self, key: Key, threads: ThreadPoolExecutor) -> Callable[[], jax.stages.Compiled]:
+        """Tracing holds the GIL, so only XLA's part goes to the threads."""
+        is_gpu = self._sharding.mesh.devices.flat[0].platform == "gpu"
+        build = partial(self.lower(key).compile, _gpu_options(key[1]) if is_gpu else None)
+        try:
+            return threads.submit(build).result
+        except RuntimeError:  # executors refuse work once the main thread has returned
+            return build
+
+
+def _gpu_options(bucket: int) -> dict[str, Any]:
+    return {
+        # cuBLAS needs no autotuning and is faster, except for a single row.
+        "xla_gpu_enable_triton_gemm": bucket == 1,
+        # It hands kernels views into other buffers, less aligned than Mosaic's 256 bytes.
+        "xla_gpu_enable_dynamic_slice_fusion": False,
+        # XLA assumes that it has 80% of the GPU, so beside a full cache it would recompute in vain.
+        "xla_disable_hlo_passes": "rematerialization",
+    }
+
+
+def _enable_disk_cache() -> None:
+    """Keeps compiled programs between runs, unless the user has configured JAX's cache."""
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxllm"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        logger.warning("compiled programs will not be kept between runs: %s", error)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
