@@ -376,3 +376,17 @@ def test_without_a_tokenizer_only_ids_work(tiny_folder):
         ):
             with pytest.raises(InvalidArgumentError, match="skip_tokenizer_init"):
                 use()
+
+
+def test_decode_steps_write_over_the_same_buffers(llm, steps):
+    runner, addresses = engine_of(llm).runner, []
+
+    def record():
+        if steps.count > 2:
+            leaves = jax.tree.leaves((runner.state, runner.sampler_state, runner._buffers))
+            addresses.append({leaf.unsafe_buffer_pointer() for leaf in leaves})
+
+    steps.hook = record
+    generate(llm, "a", greedy(20, ignore_eos=True))
+    assert len(addresses) > 15
+    assert all(seen == addresses[0] for seen in addresses)

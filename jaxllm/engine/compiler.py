@@ -42,7 +42,7 @@ class Compiler:
     def __init__(
         self, programs: Mapping[Key, Program], sharding: NamedSharding, show_progress: bool
     ) -> None:
-        self._programs, self._sharding, self._show_progress = programs, sharding, show_progress
+        self._programs, self.sharding, self._show_progress = programs, sharding, show_progress
         self._compiled: dict[Key, jax.stages.Compiled] = {}
         _enable_disk_cache()
 
@@ -71,14 +71,17 @@ class Compiler:
     def lower(self, key: Key, platform: str | None = None) -> jax.stages.Lowered:
         function, arguments, donated = self._programs[key]
         placed = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding), arguments
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.sharding), arguments
         )
 
         def named(*arguments: Any) -> Any:
             return function(*arguments)
 
         named.__name__ = f"{key[0]}_{key[1]}"  # shows in profiles
-        jitted = jax.jit(named, donate_argnums=donated, out_shardings=self._sharding)
+        # An argument may be there only to be donated, and must then not be pruned.
+        jitted = jax.jit(
+            named, donate_argnums=donated, keep_unused=bool(donated), out_shardings=self.sharding
+        )
         with default_jax_settings():
             return jitted.trace(*placed).lower(lowering_platforms=(platform,) if platform else None)
 
@@ -87,7 +90,7 @@ class Compiler:
 
     def _start(self, key: Key, threads: ThreadPoolExecutor) -> Callable[[], jax.stages.Compiled]:
         """Tracing holds the GIL, so only XLA's part goes to the threads."""
-        is_gpu = self._sharding.mesh.devices.flat[0].platform == "gpu"
+        is_gpu = self.sharding.mesh.devices.flat[0].platform == "gpu"
         build = partial(self.lower(key).compile, _gpu_options(key[1]) if is_gpu else None)
         try:
             return threads.submit(build).result

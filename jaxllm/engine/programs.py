@@ -5,6 +5,7 @@ of rows, of which the programs after it take their share.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,20 @@ from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
 
 Weights = list[jax.Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class StepBuffers:
+    """What one bucket's steps write their results over, in place of allocating.
+
+    XLA runs a step as a CUDA graph, and patches every kernel whose buffers have moved. Results
+    that outlive a step could move the next step's temporaries, which all of its kernels use.
+    """
+
+    logits: Any
+    settings: Any
+    token_ids: list[Any]  # two: the host reads one while the next step writes the other
 
 
 class Programs:
@@ -53,25 +68,33 @@ class Programs:
         def hidden(rows: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((rows, model.hidden_size), model.dtype)
 
-        for key, batch in self.batch_layouts.items():
-            step = partial(self._decode if batch.decode else self._mixed, batch)
-            yield key, Program(step, (weights, state, slots.last_token, ints(batch.size)), (1,))
+        def step_arguments(key: Key) -> tuple[Any, ...]:
+            return weights, state, slots.last_token, ints(self.batch_layouts[key].size)
+
         for size in capacity.token_buckets:
-            scored = (weights, hidden(size), ints(size))
+            key, scored = ("mixed", size), (weights, hidden(size), ints(size))
+            mixed = partial(self._mixed, self.batch_layouts[key])
+            yield key, Program(mixed, step_arguments(key), (1,))
             yield ("score_prompt", size), Program(self._score_prompt, scored)
         for size in capacity.sequence_buckets:
+            key = ("decode", size)
+            tokens = ints(size)
             logits = jax.ShapeDtypeStruct((size, model.vocab_size), jnp.float32)
-            sampling = (logits, ints(size, sampler.NUM_SETTINGS), slots)
-            rows = hidden(capacity.max_num_seqs)
+            settings, rows = ints(size, sampler.NUM_SETTINGS), hidden(capacity.max_num_seqs)
+            buffers = StepBuffers(logits, settings, [tokens, tokens])
+            yield ("buffers", size), Program(partial(_zeros, buffers), ())
+            decode = partial(self._decode, self.batch_layouts[key])
+            yield key, Program(decode, (*step_arguments(key), (logits, settings)), (1, 4))
             yield ("logits", size), Program(partial(self._logits, size), (weights, rows))
+            sampling = (logits, settings, slots)
             for name, stage in sampler.STAGES.items():
                 yield (name, size), Program(_with_settings(stage.apply), sampling)
-            yield ("pick", size), Program(_with_settings(sampler.pick), (*sampling, logits), (2,))
-            yield ("score", size), Program(sampler.score, (logits, ints(size)))
+            yield ("pick", size), Program(_pick, (*sampling, logits, tokens), (2, 4))
+            yield ("score", size), Program(sampler.score, (logits, tokens))
 
         one_slot = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), slots)
         yield ("fill_slot", 0), Program(_fill_slot, (slots, ints(), one_slot), (0,))
-        yield ("allocate", 0), Program(self._allocate, ())
+        yield ("allocate", 0), Program(partial(_zeros, (state, slots)), ())
         if capacity.num_snapshots:
             yield ("copy_slot", 0), Program(self._copy_slot, (state, ints(2)), (0,))
 
@@ -82,6 +105,7 @@ class Programs:
         state: StateTree,
         last_tokens: jax.Array,
         buffer: jax.Array,
+        _donated: tuple[jax.Array, jax.Array],
     ) -> tuple[StateTree, jax.Array, jax.Array]:
         """Goes on to the logits, and carries the sampler's settings, to spare the host calls."""
         model, (batch, settings) = self._layout.bind(weights), layout.unpack(buffer)
@@ -112,9 +136,6 @@ class Programs:
 
         return lax.map(score_row, (hidden, targets), batch_size=sampler.SCORE_ROWS)
 
-    def _allocate(self) -> tuple[StateTree, SamplerState]:
-        return jax.tree.map(jnp.zeros_like, (self.state_shapes, self._sampler_shapes))
-
     def _copy_slot(self, state: StateTree, source_and_target: jax.Array) -> StateTree:
         source, target = source_and_target
 
@@ -130,7 +151,19 @@ def _token_ids(batch: Batch, last_tokens: jax.Array) -> jax.Array:
 
 
 def _with_settings(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda logits, packed, *rest: function(logits, sampler.unpack_settings(packed), *rest)
+    return lambda logits, packed, state: function(logits, sampler.unpack_settings(packed), state)
+
+
+def _pick(
+    logits: jax.Array, packed: jax.Array, state: SamplerState, raw: jax.Array, _donated: jax.Array
+) -> tuple[SamplerState, jax.Array]:
+    # In the order of the donated arguments, which is how JAX pairs arrays of one shape.
+    tokens, state = sampler.pick(logits, sampler.unpack_settings(packed), state, raw)
+    return state, tokens
+
+
+def _zeros(shapes: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, shapes)
 
 
 def _fill_slot(state: SamplerState, slot: jax.Array, values: SamplerState) -> SamplerState:

@@ -10,7 +10,7 @@ from jaxllm.engine import sampler
 from jaxllm.engine.capacity import Capacity, pick_bucket
 from jaxllm.engine.compiler import Compiler
 from jaxllm.engine.completion import Completion
-from jaxllm.engine.programs import Programs, Weights
+from jaxllm.engine.programs import Programs, StepBuffers, Weights
 from jaxllm.engine.sampler import Scores
 from jaxllm.engine.scheduler import Chunk, Plan
 from jaxllm.engine.sequence import Sequence
@@ -34,6 +34,7 @@ class Runner:
         self._settings_by_slot = np.zeros(1 + capacity.max_num_seqs, sampler.SETTINGS)
         self.state: Any = None
         self.sampler_state: Any = None
+        self._buffers: StepBuffers | None = None
 
     def allocate(self) -> None:
         if self.state is None:
@@ -41,8 +42,8 @@ class Runner:
             self.state, self.sampler_state = arrays
 
     def free(self) -> None:
-        delete_arrays((self.state, self.sampler_state))
-        self.state = self.sampler_state = None
+        delete_arrays((self.state, self.sampler_state, self._buffers))
+        self.state = self.sampler_state = self._buffers = None
 
     def launch(
         self,
@@ -51,7 +52,10 @@ class Runner:
         page_tables: dict[int, np.ndarray],
         completions: Mapping[Sequence, Completion],
     ) -> StepResult:
-        """The result's arrays start their way to the host as soon as they are computed."""
+        """The result's arrays start their way to the host as soon as they are computed.
+
+        They must be read before the launch after next, which writes over them.
+        """
         capacity, chunks, run = self._capacity, plan.chunks, self._compiler.run
         for sequence, snapshot in plan.admitted:
             self._prepare_slot(completions[sequence], snapshot)
@@ -65,24 +69,22 @@ class Runner:
         settings = self._settings(chunks, num_rows)
         stages = [name for name, stage in sampler.STAGES.items() if settings[stage.trigger].any()]
         forward = ("decode" if decode else "mixed", num_tokens)
-        after = [*stages, "pick"] if decode else ["logits", *stages, "pick"]
-        self._compiler.compile([forward, *((name, num_rows) for name in after)])
+        others = ["buffers", *stages, "pick"] + ([] if decode else ["logits"])
+        self._compiler.compile([forward, *((name, num_rows) for name in others)])
 
-        # Programs take NumPy arguments faster than `jax.device_put` does.
-        packed = settings.view(np.int32).reshape(num_rows, -1)
+        if self._buffers is None or self._buffers.logits.shape[0] != num_rows:
+            self._buffers = run("buffers", num_rows)
+        buffers, packed = self._buffers, settings.view(np.int32).reshape(num_rows, -1)
         batch = self._batch_layouts[forward].pack(chunks, page_tables, packed)
-        outputs = run(*forward, weights, self.state, self.sampler_state.last_token, batch)
+        batch = jax.device_put(batch, self._compiler.sharding)
+        inputs = (weights, self.state, self.sampler_state.last_token, batch)
         if decode:
-            self.state, logits, packed = outputs
+            self.state, logits, packed = run(*forward, *inputs, (buffers.logits, buffers.settings))
+            buffers.logits, buffers.settings = logits, packed
         else:
-            self.state, last_hidden, hidden = outputs
+            self.state, last_hidden, hidden = run(*forward, *inputs)
             logits = run("logits", num_rows, weights, last_hidden)
-        shaped = logits
-        for name in stages:
-            shaped = run(name, num_rows, shaped, packed, self.sampler_state)
-        token_ids, self.sampler_state = run(
-            "pick", num_rows, shaped, packed, self.sampler_state, logits
-        )
+        token_ids = self._sample(logits, packed, stages, buffers)
 
         scores = run("score", num_rows, logits, token_ids) if scores_tokens else None
         prompt_scores = None
@@ -96,6 +98,18 @@ class Runner:
         for array in jax.tree.leaves(result):
             array.copy_to_host_async()
         return result
+
+    def _sample(
+        self, logits: jax.Array, settings: Any, stages: list[str], buffers: StepBuffers
+    ) -> jax.Array:
+        run, num_rows, shaped = self._compiler.run, logits.shape[0], logits
+        for name in stages:
+            shaped = run(name, num_rows, shaped, settings, self.sampler_state)
+        self.sampler_state, token_ids = run(
+            "pick", num_rows, shaped, settings, self.sampler_state, logits, buffers.token_ids.pop(0)
+        )
+        buffers.token_ids.append(token_ids)
+        return token_ids
 
     def _prepare_slot(self, completion: Completion, snapshot: int | None) -> None:
         inputs, sequence = completion.sampler_inputs, completion.sequence

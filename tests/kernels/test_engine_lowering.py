@@ -29,4 +29,7 @@ def test_step_lowers_for_cuda(key):
     table = Programs(model, layout, capacity, HOPPER).table
     compiler = Compiler(table, checkpoint.sharding, show_progress=False)
     # The layers share one copy of the kernel, or lowering would take a second for each.
-    assert compiler.lower(key, "cuda").as_text().count("custom_call @mosaic_gpu") == 1
+    text = compiler.lower(key, "cuda").as_text()
+    assert text.count("custom_call @mosaic_gpu") == 1
+    # Each layer's pages are updated in place, and so are a decode step's logits and settings.
+    assert text.count("tf.aliasing_output") == (5 if key[0] == "decode" else 3)
