@@ -390,3 +390,12 @@ def test_decode_steps_write_over_the_same_buffers(llm, steps):
     generate(llm, "a", greedy(20, ignore_eos=True))
     assert len(addresses) > 15
     assert all(seen == addresses[0] for seen in addresses)
+
+
+def test_a_failure_while_queueing_leaves_nothing_queued(llm, steps, monkeypatch):
+    tokenizer = engine_of(llm)._tokenizer
+    monkeypatch.setattr(tokenizer, "has_token", lambda id_: 1 / (id_ - 7))
+    with pytest.raises(EngineError, match="ZeroDivisionError"):
+        generate(llm, [{"prompt_token_ids": [1]}, {"prompt_token_ids": [7]}])
+    engine_of(llm)
+    assert steps.count == 0

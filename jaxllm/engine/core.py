@@ -71,22 +71,12 @@ class Engine:
     def add(self, requests: list[Request]) -> None:
         if self.is_sleeping:
             raise EngineSleepingError("the engine is asleep; call wake_up() first")
-        for request in requests:
-            seed = (
-                self._seeds.getrandbits(64) if request.params.seed is None else request.params.seed
-            )
-            live = self._live_samples[request.id] = {}
-            for index in range(request.params.n):
-                completion = Completion(
-                    request,
-                    index,
-                    seed,
-                    self.capacity.max_model_len,
-                    self._eos_ids,
-                    self._tokenizer,
-                )
-                live[completion.sequence] = self._completions[completion.sequence] = completion
-                self.scheduler.add(completion.sequence)
+        # All are built before any is queued, so that a failure leaves nothing behind.
+        for completion in [sample for request in requests for sample in self._samples(request)]:
+            sequence = completion.sequence
+            self._completions[sequence] = completion
+            self._live_samples.setdefault(completion.request.id, {})[sequence] = completion
+            self.scheduler.add(sequence)
 
     def abort(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
@@ -149,6 +139,15 @@ class Engine:
         self.weights.drop_host_copy()
         self.compiler.forget()  # last, so that no program is unloaded while it runs
         release_host_memory()
+
+    def _samples(self, request: Request) -> list[Completion]:
+        seed, max_len = request.params.seed, self.capacity.max_model_len
+        if seed is None:
+            seed = self._seeds.getrandbits(64)
+        return [
+            Completion(request, index, seed, max_len, self._eos_ids, self._tokenizer)
+            for index in range(request.params.n)
+        ]
 
     def _report_start(self, device: jax.Device, weight_bytes: int) -> None:
         capacity, cache_bytes = self.capacity, total_bytes(self.programs.state_shapes)

@@ -117,6 +117,7 @@ class EngineThread:
         try:
             getattr(self.engine, command.name)(*command.arguments)
         except Exception as error:
+            self._deliver_updates()  # it may have aborted requests before it failed
             command.done.set_exception(as_jaxllm_error(command.name, error))
             return
         if command.sink:

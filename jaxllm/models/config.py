@@ -70,7 +70,8 @@ def read_rope(config: HFConfig, head_dim: int) -> Rope:
         check.refuse("head_dim", "even and at least 4", head_dim)
     if fields.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
         raise InvalidArgumentError("partial_rotary_factor is not supported for this family")
-    theta = fields.get("rope_theta", config.get("rope_theta", 10_000))
+    # Only an absent theta takes the default: guessing at a null one would give quiet nonsense.
+    theta = fields.fields.get("rope_theta", config.fields.get("rope_theta", 10_000))
     rope = Rope.plain(head_dim, check.number("rope_theta", theta, 2, 1e30))
     if kind == "default":
         return rope
