@@ -49,7 +49,7 @@ if __name__ == "__main__":
     device = jax.devices()[0]
     print(f"{device.device_kind}, JAX {jax.__version__}")
     for num_seqs, queries, keys in CASES:
-        for backend in (choose_backend(device, jnp.bfloat16, DIM), Backend(reason="the twin")):
+        for backend in (choose_backend(device, jnp.bfloat16), Backend(reason="the twin")):
             seconds = seconds_per_call(num_seqs, queries, keys, backend)
             if queries == 1:
                 rate = f"{num_seqs * keys * KV_HEADS * DIM * 4 / seconds / 1e12:.2f} TB/s"

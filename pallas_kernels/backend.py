@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 MIN_MOSAIC_JAX = (0, 11, 2)
-MAX_MOSAIC_HEAD_DIM = 256
 # One page is one wgmma tile of keys, and one 128-byte swizzle is 64 channels.
 MOSAIC_PAGE_SIZE = 64
 MOSAIC_CHANNEL_MULTIPLE = 64
+MOSAIC_PART_DIM = 256  # wider heads are cut into equal parts
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,18 @@ class Backend:
 
     def stored_head_dim(self, head_dim: int) -> int:
         """The width of a key or value in a page, zero padding included."""
-        return head_dim + -head_dim % MOSAIC_CHANNEL_MULTIPLE if self.mosaic else head_dim
+        multiple = MOSAIC_CHANNEL_MULTIPLE * -(-head_dim // MOSAIC_PART_DIM)
+        return head_dim + -head_dim % multiple if self.mosaic else head_dim
 
     def __str__(self) -> str:
         return "Mosaic GPU kernels" if self.mosaic else f"plain JAX ({self.reason})"
 
 
-def choose_backend(device: jax.Device, dtype: DTypeLike, head_dim: int) -> Backend:
-    """The kernels where they can run; otherwise the twins, with the reason."""
+def choose_backend(device: jax.Device, dtype: DTypeLike, obstacle: str | None = None) -> Backend:
+    """The kernels where they can run; otherwise the twins, with the reason.
+
+    `obstacle` is what an operation's `kernel_obstacle` said about the sizes in use.
+    """
     if device.platform != "gpu":
         return Backend(reason="no GPU")
     if device.compute_capability != "9.0":
@@ -44,6 +48,6 @@ def choose_backend(device: jax.Device, dtype: DTypeLike, head_dim: int) -> Backe
         return Backend(reason=f"the kernels need JAX {needed} on Python 3.12, or newer")
     if jnp.dtype(dtype).itemsize != 2:
         return Backend(reason="the kernels need bfloat16 or float16")
-    if head_dim > MAX_MOSAIC_HEAD_DIM:
-        return Backend(reason=f"the kernels take head sizes up to {MAX_MOSAIC_HEAD_DIM}")
+    if obstacle:
+        return Backend(reason=obstacle)
     return Backend(mosaic=True, num_sms=device.core_count)

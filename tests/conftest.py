@@ -7,6 +7,16 @@ import pytest
 import jaxllm  # noqa: F401  # selects the allocator, which must happen before JAX starts
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `--dist loadgroup`, the tests of a file share a worker, and so their fixtures."""
+    for item in items:
+        if item.config.pluginmanager.hasplugin("xdist") and not item.get_closest_marker(
+            "xdist_group"
+        ):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
@@ -26,7 +36,7 @@ def compile_cache(tmp_path_factory):
 def tiny_folder(tmp_path_factory):
     """A random Llama with a tokenizer and a chat template."""
     # Imported here, since the kernel tests also run where torch is absent.
-    from tests.helpers import make_reference
+    from tests.families import make_reference
     from tests.scripted import save_tokenizer
 
     folder = tmp_path_factory.mktemp("tiny")

@@ -1,70 +1,25 @@
-"""Small random checkpoints written by transformers, which is also the oracle."""
+"""Small engines, and checks of their outputs against an oracle."""
 
 import json
+from contextlib import contextmanager
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-import transformers
 
-import jaxllm
-from jaxllm import LLM, SamplingParams
+from jaxllm import LLM, SamplingParams, load_model
+from jaxllm.engine.scheduler import Scheduler
+from tests.families import VOCAB_SIZE
 
-VOCAB_SIZE = 300
 TOLERANCE = 1e-3
-
-_SMALL = {
-    "vocab_size": VOCAB_SIZE,
-    "hidden_size": 48,
-    "intermediate_size": 80,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "max_position_embeddings": 2048,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 5e4,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-VARIANTS = {
-    "llama": ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
-    "mistral": ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
-    "mistral-window": ("mistral", {"sliding_window": 19}),
-    "qwen3": ("qwen3", {"tie_word_embeddings": True}),
-    "qwen3-window": (
-        "qwen3",
-        {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
-    ),
-}
-
-
-def make_reference(model_type, **fields):
-    """Norms and biases are random too: at their initial values, skipping one would pass."""
-    config = transformers.AutoConfig.for_model(
-        model_type, **json.loads(json.dumps(_SMALL | fields))
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if parameter.ndim == 1:
-                parameter.normal_(float(name.endswith("weight")), 0.2, generator=generator)
-            else:
-                parameter.normal_(0, parameter.shape[1] ** -0.5, generator=generator)
-    return model
 
 
 def reference_logits(model, token_ids):
     with torch.no_grad():
-        return model(torch.tensor([token_ids], device=model.device)).logits[0].float().cpu()
+        input_ids = torch.tensor([token_ids], device=model.device)
+        return model(input_ids=input_ids, use_cache=False).logits[0].float().cpu()
 
 
 def reference_logprobs(model, token_ids):
@@ -129,6 +84,13 @@ def _assert_entries_match(entries, row):
         assert abs(entry.logprob - by_rank[entry.rank - 1]) < TOLERANCE
 
 
+def assert_same_logits(folder, reference, **keywords):
+    token_ids = random_prompts(100)[0]["prompt_token_ids"]
+    model = load_model(folder, dtype="float32", use_tqdm_on_load=False, **keywords)
+    logits = jax.jit(lambda model: model(token_ids))(model)
+    np.testing.assert_allclose(logits, reference_logits(reference, token_ids), atol=1e-4)
+
+
 def engine_of(llm):
     """The engine, once it has nothing left to do."""
     engine = llm._thread.engine
@@ -145,7 +107,7 @@ def assert_all_free(scheduler):
     assert sorted(cache.free_slots) == list(range(1, len(cache._table_ends)))
     for pool in (*cache.pools.values(), cache.snapshots):
         assert pool.num_available == pool.size
-    assert not any(table.any() for table in cache.page_tables.values())
+    assert not cache.page_tables.any()
 
 
 def edit_json(path, **changes):
@@ -153,11 +115,16 @@ def edit_json(path, **changes):
     path.write_text(json.dumps({key: value for key, value in fields.items() if value is not ...}))
 
 
-def squeezed_engine(folder, **keywords):
-    """Each pool has 7 pages of 16 tokens: enough for one sequence, and not for four."""
-    model = jaxllm.load_model(folder, dtype="float32", use_tqdm_on_load=False)
-    page_bytes = sum(2 * s.num_kv_heads * s.head_dim * 16 * 4 for s in model.state_specs())
-    return small_engine(folder, kv_cache_memory_bytes=8 * page_bytes, max_model_len=100, **keywords)
+@contextmanager
+def squeezed(llm):
+    """Leaves it 7 pages of 16 tokens in each pool: enough for one sequence, and not for four."""
+    engine = engine_of(llm)
+    few_pages = replace(engine.capacity, num_pages=dict.fromkeys(engine.capacity.num_pages, 7))
+    engine.scheduler = scheduler = Scheduler(few_pages, prefix_caching=True)
+    yield
+    assert engine_of(llm).scheduler.num_preemptions > 0
+    assert_all_free(scheduler)
+    engine.scheduler = Scheduler(engine.capacity, prefix_caching=True)
 
 
 def poison_state(llm):

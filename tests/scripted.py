@@ -5,7 +5,7 @@ import json
 import tokenizers
 import torch
 
-from tests.helpers import VOCAB_SIZE, make_reference
+from tests.families import VOCAB_SIZE, make_reference
 
 WORDS = ["EN", "D!x", "ough", " once", " upon", " a", " time", "hello"]
 SPECIAL = ["<s>", "</s>", "<eot>", "<pad>"]

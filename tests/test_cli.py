@@ -2,7 +2,6 @@ import io
 import json
 import re
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 
@@ -11,6 +10,7 @@ from jaxllm.cli.bench import step_bytes
 from jaxllm.engine.options import EngineOptions
 from jaxllm.models import build_model
 from jaxllm.models.config import HFConfig
+from tests.real_widths import full_config
 from tests.scripted import byte_ids, ids, save_scripted
 
 SMALL = ["--max-model-len", "512", "--max_num_seqs", "4", "--max-num-batched-tokens", "32"]
@@ -85,7 +85,26 @@ def test_bench_times_the_cases_that_it_is_given(tiny_folder, capsys):
 
 
 def test_the_floor_counts_what_llama_8b_must_read():
-    path = Path(__file__).parents[1] / "checkpoints/llama-3.1-8b-shape/config.json"
-    model = build_model(HFConfig(json.loads(path.read_text())), "bfloat16")
+    model = build_model(HFConfig(full_config("llama-3.1-8b")), "bfloat16")
     weights = 2 * (8_030_261_248 - 128_256 * 4096)
     assert step_bytes(model, 64, 1000) == weights + 64 * 1000 * 128 * 1024
+
+
+@pytest.mark.parametrize(
+    ("shape", "experts", "billions"), [("gemma-4-26b-a4b", 8, 3.8), ("nemotron-3-nano", 6, 3.2)]
+)
+def test_the_floor_counts_only_active_experts(shape, experts, billions):
+    model = build_model(HFConfig(full_config(shape)), "bfloat16")
+    assert round(step_bytes(model, 0, 1, experts) / 2e9, 1) == billions
+
+
+def test_dummy_weights_route_near_uniformly(tmp_path, capsys):
+    """Nemotron's ungated MLPs are the worst at sending all tokens one way."""
+    widths = {"hidden_size": 512, "moe_shared_expert_intermediate_size": 64, "vocab_size": 20_000}
+    widths |= {"mamba_num_heads": 8, "ssm_state_size": 8, "moe_intermediate_size": 16}
+    config = full_config("nemotron-3-nano") | widths | {"hybrid_override_pattern": "ME*EE"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    bench = ["bench", str(tmp_path), "--load-format", "dummy", "--steps", "4", "--runs", "1"]
+    assert main([*bench, "--case", "32x10"]) == 0
+    report = re.search(r"read (\S+) of 128 experts.* would read (\S+)", capsys.readouterr().out)
+    assert float(report[1]) == pytest.approx(float(report[2]), rel=0.1)

@@ -1,39 +1,42 @@
-"""The whole engine on the GPU, through the kernel."""
+"""The whole engine on the GPU, through the kernels."""
 
 import jax
 import numpy as np
 import pytest
 import torch
+import transformers
 
-from jaxllm import LLM, SamplingParams
+from jaxllm import LLM, SamplingParams, load_model
 from jaxllm.sleep.device_memory import GpuMemory
+from tests.families import make_reference, randomize
 from tests.helpers import (
     assert_all_free,
     assert_matches,
     engine_of,
     generate,
     greedy,
-    make_reference,
+    poison_state,
     random_prompts,
     reference_logprobs,
     small_engine,
 )
+from tests.real_widths import CUT_DOWN, cut_down_config
 
 pytestmark = pytest.mark.gpu
 
-REAL_HEADS = {
-    "llama": {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
-    "mistral": {"num_attention_heads": 8, "head_dim": 64, "sliding_window": 150},
-    "qwen3": {"num_attention_heads": 12, "num_key_value_heads": 2, "head_dim": 256},
-}
-WIDE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 4, "vocab_size": 4096}
+
+def save_at_real_widths(family, folder):
+    config = transformers.AutoConfig.for_model(**cut_down_config(family))
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    randomize(model).save_pretrained(folder)
+    return type(model)
 
 
-@pytest.mark.parametrize("family", REAL_HEADS)
+@pytest.mark.parametrize("family", CUT_DOWN)
 def test_bfloat16_is_as_close_to_float32_as_transformers_own(family, tmp_path):
-    make_reference(family, **WIDE, **REAL_HEADS[family]).bfloat16().save_pretrained(tmp_path)
     # Loaded from the file, because casting a model would also round its rope frequencies.
-    load = type(make_reference(family)).from_pretrained
+    load = save_at_real_widths(family, tmp_path).from_pretrained
     exact, rounded = (
         load(tmp_path, dtype=dtype).cuda() for dtype in (torch.float32, torch.bfloat16)
     )
@@ -42,23 +45,36 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own(family, tmp_path):
         tmp_path, dtype="auto", max_model_len=1024, max_num_batched_tokens=256
     ) as llm:
         assert engine_of(llm).backend.mosaic
+        poison_state(llm)
         outputs = generate(llm, prompts, greedy(80, logprobs=20, prompt_logprobs=20))
         # One sequence alone has its own matmuls and its own write to the pages.
         alone = random_prompts(100, seed=1, vocab_size=4096)
         outputs += generate(llm, alone, greedy(600, logprobs=20, prompt_logprobs=20))
+        outputs.insert(0, *generate(llm, prompts[0], greedy(80, logprobs=20)))
+        assert outputs[0].num_cached_tokens >= 700 - 2 * 64
+        for level in (1, 2):
+            llm.sleep(level)
+            llm.wake_up()
+            [again] = generate(llm, alone, greedy(30, logprobs=20, prompt_logprobs=20))
+            assert again.outputs[0].logprobs == outputs[-1].outputs[0].logprobs[:30]
 
     errors = {"prefill": [], "decode": [], "decode alone": []}
     for output in outputs:
         sample = output.outputs[0]
         token_ids = output.prompt_token_ids + sample.token_ids
         truth, peer = (reference_logprobs(model, token_ids) for model in (exact, rounded))
-        for row, entries in enumerate(output.prompt_logprobs[1:] + sample.logprobs):
+        for_prompt = output.prompt_logprobs or [{}] * len(output.prompt_token_ids)
+        for row, entries in enumerate(for_prompt[1:] + sample.logprobs):
             phase = "decode alone" if output is outputs[-1] else "decode"
             phase = "prefill" if row < len(output.prompt_token_ids) else phase
             errors[phase] += [
                 (entry.logprob - truth[row, id_], peer[row, id_] - truth[row, id_])
                 for id_, entry in entries.items()
             ]
+    model = load_model(tmp_path, use_tqdm_on_load=False)
+    logprobs = jax.jit(lambda model: jax.nn.log_softmax(model(token_ids[:256])))(model)
+    pairs = np.stack([logprobs, peer[:256]], axis=-1) - truth[:256, :, None]
+    errors["cache-free"] = pairs.reshape(-1, 2)
     for phase, pairs in errors.items():
         ours, theirs = np.sqrt(np.square(pairs).mean(axis=0))
         print(f"{family} {phase}: rms error {ours:.4f}, transformers' {theirs:.4f}")
@@ -75,7 +91,7 @@ def test_float32_runs_the_twin_exactly(tmp_path):
 
 
 def test_sleep_gives_the_memory_to_the_driver_and_wakes_the_same(tmp_path):
-    make_reference("llama", **WIDE, **REAL_HEADS["llama"]).bfloat16().save_pretrained(tmp_path)
+    save_at_real_widths("nemotron_h", tmp_path)
     gpu, cache_bytes = GpuMemory(jax.devices()[0]), 16 * 2**30
     prompts = random_prompts(200, 30, vocab_size=4096)
     sampled = SamplingParams(seed=1, top_k=50, top_p=0.9, repetition_penalty=1.2, logprobs=1)

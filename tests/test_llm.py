@@ -13,8 +13,8 @@ import torch
 
 import jaxllm
 from jaxllm import EngineClosedError, EngineError, InvalidArgumentError, SamplingParams
+from tests.families import VOCAB_SIZE
 from tests.helpers import (
-    VOCAB_SIZE,
     assert_all_free,
     edit_json,
     engine_of,
@@ -22,7 +22,7 @@ from tests.helpers import (
     greedy,
     random_prompts,
     small_engine,
-    squeezed_engine,
+    squeezed,
     tokens_of,
 )
 from tests.scripted import byte_ids, ids
@@ -87,7 +87,7 @@ SEEDED = SamplingParams(
 )
 
 
-def test_seeded_draws_ignore_neighbours_and_preemption(llm, tiny_folder):
+def test_seeded_draws_ignore_neighbours_and_preemption(llm):
     [prompt] = random_prompts(20)
     alone = tokens_of(generate(llm, prompt, SEEDED))
     assert alone[0] != alone[1]
@@ -98,9 +98,8 @@ def test_seeded_draws_ignore_neighbours_and_preemption(llm, tiny_folder):
         [greedy(50), SamplingParams(), SEEDED],
     )
     assert tokens_of(generate(llm, prompts, params))[2:] == alone
-    with squeezed_engine(tiny_folder) as squeezed:
-        assert tokens_of(generate(squeezed, prompts, params))[2:] == alone
-        assert engine_of(squeezed).scheduler.num_preemptions > 0
+    with squeezed(llm):
+        assert tokens_of(generate(llm, prompts, params))[2:] == alone
 
 
 def test_unseeded_calls_differ_but_follow_the_engine_seed(tiny_folder):

@@ -14,6 +14,7 @@ import jaxllm
 from jaxllm import CheckpointError, EngineError, InvalidArgumentError
 from jaxllm._frontend.defaults import read_tokenizer
 from jaxllm.weights.folder import ModelFolder
+from pallas_kernels.window import NO_WINDOW
 from tests.helpers import edit_json, engine_of, generate, random_prompts, small_engine
 from tests.scripted import TOKENIZER
 
@@ -216,7 +217,7 @@ def test_a_length_that_cannot_fit_is_refused_with_one_that_can(tiny_folder, capl
         endless = jaxllm.SamplingParams(max_tokens=None, ignore_eos=True)
         outputs = generate(llm, random_prompts(120, 5), endless)
         assert [len(output.outputs[0].token_ids) for output in outputs] == [8, 123]
-        assert engine_of(llm).capacity.num_pages == {0: 8}
+        assert engine_of(llm).capacity.num_pages == {NO_WINDOW: 8}
 
 
 @pytest.mark.parametrize(

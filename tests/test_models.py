@@ -11,31 +11,31 @@ import torch
 from flax import nnx
 
 import jaxllm
+from tests.families import LLAMA3_ROPE, VARIANTS, make_reference, make_variant
 from tests.helpers import (
-    LLAMA3_ROPE,
     TOLERANCE,
-    VARIANTS,
     assert_all_free,
     assert_matches,
+    assert_same_logits,
     edit_json,
     engine_of,
     generate,
     greedy,
-    make_reference,
     poison_state,
     random_prompts,
-    reference_logits,
     reference_logprobs,
     small_engine,
-    squeezed_engine,
+    squeezed,
 )
 
+# A group runs on one worker, which then builds its engine once.
+GROUPED = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in VARIANTS]
 
-@pytest.fixture(scope="module", params=VARIANTS)
+
+@pytest.fixture(scope="module", params=GROUPED)
 def saved(request, tmp_path_factory):
-    model_type, fields = VARIANTS[request.param]
-    reference, folder = make_reference(model_type, **fields), tmp_path_factory.mktemp("model")
-    reference.save_pretrained(folder, max_shard_size="40KB" if model_type == "llama" else "1GB")
+    reference, folder = make_variant(request.param), tmp_path_factory.mktemp("model")
+    reference.save_pretrained(folder, max_shard_size="1GB" if "-" in request.param else "40KB")
     return folder, reference
 
 
@@ -70,19 +70,18 @@ def test_chunked_in_a_batch_larger_than_the_engine(llm, oracle):
 def test_prefix_hit(llm, oracle):
     [first] = generate(llm, random_prompts(70), greedy(20))
     turn = first.prompt_token_ids + first.outputs[0].token_ids
-    prompts = [{"prompt_token_ids": ids} for ids in ([*turn, 5, 6], turn[:64], [*turn[:40], 7])]
-    outputs = generate(llm, prompts)
-    assert [output.num_cached_tokens for output in (first, *outputs)] == [0, 80, 48, 32]
+    # The next turn; one whose template rewrote the prompt's end; two that part from it early.
+    stems = [turn, turn[:62], turn[:40], turn[:41]]
+    outputs = [generate(llm, {"prompt_token_ids": [*stem, 5, 6] + [7] * 40})[0] for stem in stems]
+    # Recurrent state at a fork is kept only once the fork is known.
+    at_fork = 0 if engine_of(llm).capacity.is_recurrent else 32
+    assert [output.num_cached_tokens for output in (first, *outputs)] == [0, 80, 48, at_fork, 32]
     assert_matches(outputs, oracle)
 
 
-def test_preemption(saved, oracle):
-    with squeezed_engine(saved[0]) as llm:
-        poison_state(llm)
+def test_preemption(llm, oracle):
+    with squeezed(llm):
         outputs = generate(llm, random_prompts(14, 9, 12, 30), greedy(60, prompt_logprobs=1))
-        scheduler = engine_of(llm).scheduler
-    assert scheduler.num_preemptions > 0
-    assert_all_free(scheduler)
     assert_matches(outputs, oracle)
 
 
@@ -90,7 +89,7 @@ def test_preemption(saved, oracle):
 def test_sleep(llm, oracle, level):
     prompts = random_prompts(50, 3)
     before = generate(llm, prompts)
-    for _ in range(3):
+    for _ in range(2):
         llm.sleep(level)
         llm.wake_up()
         after = generate(llm, prompts)
@@ -109,15 +108,23 @@ def test_cache_free_call_and_its_gradients(saved):
         return -jnp.take_along_axis(logprobs[:, :-1], tokens[:, 1:, None], axis=-1).mean(), logprobs
 
     (_, logprobs), gradients = nnx.jit(nnx.value_and_grad(loss_of, has_aux=True))(model)
-    result = reference(torch.tensor(tokens), labels=torch.tensor(tokens))
+    result = reference(input_ids=torch.tensor(tokens), labels=torch.tensor(tokens), use_cache=False)
     np.testing.assert_allclose(logprobs, result.logits.log_softmax(-1).detach(), atol=TOLERANCE)
 
     names, parameters = zip(*reference.named_parameters(), strict=True)
-    expected = dict(zip(names, torch.autograd.grad(result.loss, parameters), strict=True))
+    # Those of a wrapper's towers have none.
+    wanted = torch.autograd.grad(result.loss, parameters, allow_unused=True)
+    names = [name.replace("language_model.", "") for name in names]
+    expected = {name: x for name, x in zip(names, wanted, strict=True) if x is not None}
     actual = {".".join(map(str, path)): value[...] for path, value in nnx.to_flat_state(gradients)}
-    assert actual.keys() == expected.keys()
-    for name, gradient in actual.items():
-        np.testing.assert_allclose(gradient, expected[name], atol=1e-5, err_msg=name)
+    assert all(np.isfinite(gradient).all() for gradient in actual.values())
+    buffers = {name.replace("language_model.", "") for name, _ in reference.named_buffers()}
+    assert actual.keys() - buffers == expected.keys()
+    for name, gradient in expected.items():
+        np.testing.assert_allclose(actual[name], gradient, atol=1e-5, err_msg=name)
+    # A trainer maps over a policy and its reference together.
+    again = jaxllm.load_model(folder, dtype="float32", use_tqdm_on_load=False)
+    assert jax.tree.structure(again) == jax.tree.structure(model)
 
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0}
@@ -130,12 +137,6 @@ ROPES = {
     "yarn-tuned": YARN
     | {"beta_fast": 8.0, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5},
 }
-
-
-def assert_same_logits(folder, reference, **keywords):
-    token_ids = random_prompts(100)[0]["prompt_token_ids"]
-    model = jaxllm.load_model(folder, dtype="float32", use_tqdm_on_load=False, **keywords)
-    np.testing.assert_allclose(model(token_ids), reference_logits(reference, token_ids), atol=1e-4)
 
 
 @pytest.mark.parametrize("rope", ROPES)

@@ -1,5 +1,6 @@
 """The scheduler against a pretend device, which checks that every read finds the right data."""
 
+import itertools
 import random
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from jaxllm.engine.capacity import Capacity
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.sequence import Sequence
+from pallas_kernels.window import NO_WINDOW, Window
 from tests.helpers import assert_all_free
 
 PAGE = 4
@@ -53,8 +55,11 @@ class Simulation:
         tokens = sequence.token_ids[chunk.start : chunk.end] or [self.last_token[sequence.slot]]
         assert tuple(tokens) == truth[chunk.start : chunk.end]
         self.num_computed += len(tokens)
-        for window, table in self.scheduler.cache.page_tables.items():
-            for position in range(max(0, chunk.start - window + 1) if window else 0, chunk.end):
+        tables = self.scheduler.cache.page_tables
+        for window, table in zip(self.capacity.num_pages, tables, strict=True):
+            size = window.size or chunk.end
+            first = chunk.start // size * size if window.chunked else chunk.start - size + 1
+            for position in range(max(0, first), chunk.end):
                 page = table[sequence.slot, position // PAGE]
                 assert page != 0
                 if position >= chunk.start:
@@ -82,10 +87,9 @@ def random_capacity(rng, max_len):
     max_tokens = rng.choice([3, 7, 16, 64])
     windows = rng.choice([[0], [0], [0, 5], [9], [0, 1, 12], []])
     num_pages = {}
-    for window in windows:
-        least = -(-max_len // PAGE)
-        if window:
-            least = min(least, -(-(window + max_tokens) // PAGE) + 1)
+    for size in windows:
+        window = Window(size, chunked=size > 0 and rng.random() < 0.4)
+        least = Capacity(max_len, 1, max_tokens, PAGE, {}).pages_held(window, max_len)
         num_pages[window] = least + rng.choice([0, 0, 3, 40])
     is_recurrent = not windows or rng.random() < 0.4
     num_snapshots = rng.choice([0, 1, 8]) if is_recurrent else 0
@@ -124,9 +128,9 @@ def test_random_traffic_reads_right_data_finishes_and_frees_everything(seed):
 
 
 KINDS = {
-    "global": {"num_pages": {0: 200}},
-    "windowed": {"num_pages": {0: 200, 6: 200}},
-    "recurrent": {"num_pages": {0: 200}, "is_recurrent": True, "num_snapshots": 16},
+    "global": {"num_pages": {NO_WINDOW: 200}},
+    "windowed": {"num_pages": {NO_WINDOW: 200, Window(6): 200}},
+    "recurrent": {"num_pages": {NO_WINDOW: 200}, "is_recurrent": True, "num_snapshots": 16},
 }
 
 
@@ -138,19 +142,49 @@ def test_samples_of_one_prompt_prefill_once_without_holding_up_others(kind):
     simulation.step()
     assert other.slot
     simulation.drain()
-    assert [sample.num_cached_tokens for sample in samples] == [0, 40, 40, 40, 40]
-    assert simulation.num_computed == 41 + 4 * 1 + 3
+    shared = 36 if kind == "recurrent" else 40
+    assert [sample.num_cached_tokens for sample in samples] == [0] + 4 * [shared]
+    assert simulation.num_computed == 41 + 4 * (41 - shared) + 3
 
 
-def test_a_window_holds_the_same_pages_however_long_the_sequence_grows():
-    simulation = Simulation(Capacity(2000, 1, 8, PAGE, {10: 6}))
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_second_turn_is_cached_to_within_two_pages_of_what_it_shares(kind):
+    for prompt_len, kept in itertools.product(range(13, 18), range(-PAGE, 20)):
+        simulation = Simulation(Capacity(64, 2, 7, PAGE, **KINDS[kind]))
+        first = simulation.add([1] * prompt_len, prompt_len + 20)
+        simulation.drain()
+        second = simulation.add(first.token_ids[: prompt_len + kept] + [2] * 9, 60)
+        simulation.drain()
+        assert 0 <= prompt_len + kept - second.num_cached_tokens <= 2 * PAGE
+
+
+def test_a_long_answer_does_not_push_out_the_snapshots_of_prompts():
+    simulation = Simulation(Capacity(400, 1, 64, PAGE, {NO_WINDOW: 200}, True, num_snapshots=5))
+    for prompt, max_length in (([0] * 21, 22), ([1] * 21, 400)):
+        simulation.add(prompt, max_length)
+        simulation.drain()
+    turns = [simulation.add([token] * 21 + [2], 23) for token in (0, 1)]
+    simulation.drain()
+    assert [turn.num_cached_tokens for turn in turns] == [16, 16]
+
+
+def test_recurrent_requests_that_arrive_together_share_their_system_message():
+    simulation = Simulation(Capacity(64, 8, 64, PAGE, **KINDS["recurrent"]))
+    requests = [simulation.add([1] * 21 + [2 + index] * 20, 42) for index in range(5)]
+    simulation.drain()
+    assert [request.num_cached_tokens for request in requests] == [0, 0, 20, 20, 20]
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_window_holds_the_same_pages_however_long_the_sequence_grows(chunked):
+    simulation = Simulation(Capacity(2000, 1, 8, PAGE, {Window(10, chunked): 6}))
     sequence = simulation.add([0, 1, 1] * 300, 2000)
     simulation.drain()
     assert (len(sequence.token_ids), simulation.scheduler.num_preemptions) == (2000, 0)
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():
-    simulation = Simulation(Capacity(20, 1, 32, PAGE, {0: 8}))
+    simulation = Simulation(Capacity(20, 1, 32, PAGE, {NO_WINDOW: 8}))
 
     def cached_tokens(prompt):
         sequence = simulation.add(prompt, len(prompt) + 1)

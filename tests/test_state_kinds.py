@@ -14,7 +14,9 @@ from jaxllm import models
 from jaxllm.layers.attention import Attention
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.state import SlotSpec
-from jaxllm.models.decoder import CausalLM, read_attention
+from jaxllm.models import fields
+from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer
+from pallas_kernels.window import Window
 from tests.helpers import (
     assert_all_free,
     assert_matches,
@@ -55,11 +57,13 @@ class RunningMean(nnx.Module):
 
 
 def build(config, dtype):
-    attention = read_attention(config)
-    windowed = replace(attention, window=20)
-    return CausalLM(
-        config, [RunningMean(dtype), Attention(windowed, dtype), Attention(attention, dtype)], dtype
-    )
+    attention, norm = fields.read_attention(config), fields.read_norm(config)
+    windowed = replace(attention, window=Window(20))
+    layers = [
+        DecoderLayer(config, norm, dtype, mixer=mixer, mlp=fields.read_mlp(config, dtype))
+        for mixer in (RunningMean(dtype), Attention(windowed, dtype), Attention(attention, dtype))
+    ]
+    return CausalLM(config, Decoder(config, layers, norm, dtype))
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +73,7 @@ def folder(tmp_path_factory):
     config = {"model_type": "toy", "vocab_size": 300, "max_position_embeddings": 512, **sizes}
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(models.FAMILIES, "toy", models.Family("Toy", build))
+        patch.setattr(models, "FAMILIES", [models.Family(build, ("toy",), ("Toy",))])
         yield folder
 
 
@@ -86,9 +90,9 @@ def test_chunks_snapshots_and_sleep(folder, oracle):
             poison_state(llm)
             first = generate(llm, random_prompts(70, 1, 16, 17, 33), greedy(20))
             turn = first[0].prompt_token_ids + first[0].outputs[0].token_ids
-            prompts = [{"prompt_token_ids": ids} for ids in ([*turn, 5], turn[:70], turn[:60])]
+            prompts = [{"prompt_token_ids": ids} for ids in ([*turn, 5], turn[:60], turn[:40])]
             second = generate(llm, prompts)
-            assert [output.num_cached_tokens for output in second] == [80, 64, 0]
+            assert [output.num_cached_tokens for output in second] == [80, 48, 0]
             assert_matches(first + second, oracle)
             assert_all_free(engine_of(llm).scheduler)
             llm.sleep(level)

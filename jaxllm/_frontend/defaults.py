@@ -54,6 +54,7 @@ def read_eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> frozens
     generation = checkpoint.folder.read_json("generation_config.json")
     declared = {
         "config.json": checkpoint.config.get("eos_token_id"),
+        "config.json's language model": checkpoint.config.language_model().get("eos_token_id"),
         "generation_config.json": generation.get("eos_token_id"),
         "the tokenizer": tokenizer and tokenizer.eos_token_id,
     }

@@ -11,25 +11,36 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from jaxllm import LLM, EngineError, SamplingParams
 from jaxllm import _checks as check
 from jaxllm._reporting import format_bytes
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
+from jaxllm.layers.experts import Experts
+from jaxllm.layers.linear import Embedding
 from jaxllm.layers.state import PageSpec
+from jaxllm.models.census import expert_layers
 from jaxllm.models.decoder import CausalLM
 from jaxllm.sleep.device_memory import GpuMemory
 from jaxllm.weights.checkpoint import Checkpoint
-from jaxllm.weights.layout import named_shapes, total_bytes
+from jaxllm.weights.layout import total_bytes
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SETTLING_STEPS = 4
+_SPARE_STEPS = 64  # the engine runs ahead of its client
 _MIN_PREFILL_TOKENS = 16  # in a step
 
 
 class _Case(NamedTuple):
     num_seqs: int
     context: int
+
+
+class _Run(NamedTuple):
+    seconds_per_step: float
+    context: float
+    experts_read: float  # by one step in one layer, on average
 
 
 def _parse_case(text: str) -> _Case:
@@ -62,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
     model, device = checkpoint.model, checkpoint.device
     gpu = GpuMemory(device) if device.platform == "gpu" else None
     cases = arguments.case or [_Case(1, 128), *([_Case(64, 1000)] if gpu else [])]
-    copy_rate = _measure_copy_rate(2**31 if gpu else 2**28)
+    copy_rate = measure_copy_rate(2**31 if gpu else 2**28)
     has_tokenizer = arguments.tokenizer or (checkpoint.folder.path / "tokenizer.json").exists()
     rng = np.random.default_rng(0)
 
@@ -74,35 +85,40 @@ def run(arguments: argparse.Namespace) -> None:
         print("sequences  context  step ms  (min to max)  floor ms  of floor speed  tokens/s")
         for case in cases:
             runs = [_time_decode(llm, case, num_steps, model, rng) for _ in range(1 + num_runs)][1:]
-            times, context = [seconds for seconds, _ in runs], runs[0][1]
-            step = statistics.median(times)
-            floor = step_bytes(model, case.num_seqs, context) / copy_rate
+            times, context = [run.seconds_per_step for run in runs], runs[0].context
+            step, experts = statistics.median(times), statistics.mean(r.experts_read for r in runs)
+            floor = step_bytes(model, case.num_seqs, context, experts) / copy_rate
             spread = f"({min(times) * 1e3:.2f} to {max(times) * 1e3:.2f})"
             print(
                 f"{case.num_seqs:9} {context:8.0f} {step * 1e3:8.2f} {spread:>16} "
                 f"{floor * 1e3:7.2f} {floor / step:15.1%} {case.num_seqs / step:9,.0f}",
                 flush=True,
             )
-        if gpu:
+            _report_experts(model, case.num_seqs, experts)
+        if gpu and arguments.enable_sleep_mode:
             _report_sleep(llm, gpu)
 
 
-def step_bytes(model: CausalLM, num_seqs: int, context: float) -> float:
-    """What a decode step must read: the weights, less the embeddings it skips, and the state."""
-    shapes = named_shapes(model)
-    if not model.tied_weights():
-        del shapes["model.embed_tokens.weight"]
+def step_bytes(model: CausalLM, num_seqs: int, context: float, experts_read: float = 0) -> float:
+    """What a decode step must read: the state, and the weights that its tokens use."""
+    weights: float = total_bytes(nnx.state(model))
+    head = getattr(model.model, model.model.embedding_name) if model.tied_weights() else None
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, Embedding) and layer is not head:
+            weights -= total_bytes(nnx.state(layer))
+        elif isinstance(layer, Experts):
+            weights -= total_bytes(nnx.state(layer)) * (1 - experts_read / layer.config.num_experts)
     per_sequence = 0.0
     for spec in jax.tree.leaves(model.state_specs()):
         if isinstance(spec, PageSpec):
             token_bytes = 2 * spec.num_kv_heads * spec.head_dim * jnp.dtype(spec.dtype).itemsize
-            per_sequence += token_bytes * min(context, spec.window or context)
+            per_sequence += token_bytes * (context - spec.window.first_visible(context - 1))
         else:
             per_sequence += total_bytes(spec.array(1))
-    return total_bytes(shapes) + num_seqs * per_sequence
+    return weights + num_seqs * per_sequence
 
 
-def _measure_copy_rate(num_bytes: int, num_copies: int = 20) -> float:
+def measure_copy_rate(num_bytes: int, num_copies: int = 20) -> float:
     """The best of five, as bytes read plus bytes written per second."""
     copy = jax.jit(lambda source, target: jnp.copy(source), donate_argnums=1, keep_unused=True)
     source, target = (jnp.arange(num_bytes // 4, dtype=jnp.uint32) for _ in range(2))
@@ -118,12 +134,12 @@ def _measure_copy_rate(num_bytes: int, num_copies: int = 20) -> float:
 
 def _time_decode(
     llm: LLM, case: _Case, num_steps: int, model: CausalLM, rng: np.random.Generator
-) -> tuple[float, float]:
-    """Seconds a step and the mean context, as a client sees them while every sequence decodes."""
+) -> _Run:
+    """As a client sees it while every sequence decodes."""
     prompt_len = max(1, case.context - num_steps // 2 - _SETTLING_STEPS)
     prompts = rng.integers(model.vocab_size, size=(case.num_seqs, prompt_len))
     # The first sequences decode while the last still prefill.
-    max_tokens = num_steps + 2 * _SETTLING_STEPS + prompts.size // _MIN_PREFILL_TOKENS
+    max_tokens = num_steps + _SPARE_STEPS + prompts.size // _MIN_PREFILL_TOKENS
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
     counts: Counter[str] = Counter()
     marks = []  # the time and the tokens so far, at each token of the last sequence to start
@@ -134,6 +150,7 @@ def _time_decode(
                 marks.append((time.perf_counter(), counts.total()))
             if output.finished or len(marks) > _SETTLING_STEPS + num_steps:
                 break
+        routes = llm._thread.call("last_routes").result()
     timed = marks[_SETTLING_STEPS:]
     if output.outputs[0].finish_reason == "error":
         raise EngineError(output.outputs[0].stop_reason)
@@ -144,7 +161,18 @@ def _time_decode(
         )
     (start, tokens_before), (end, tokens_after) = timed[0], timed[-1]
     context = prompt_len + (tokens_before + tokens_after) / 2 / case.num_seqs
-    return (end - start) / num_steps, context
+    counts_read = [0] if routes is None else [np.unique(x[: case.num_seqs]).size for x in routes]
+    return _Run((end - start) / num_steps, context, statistics.mean(counts_read))
+
+
+def _report_experts(model: CausalLM, num_seqs: int, experts_read: float) -> None:
+    if layer := next(iter(expert_layers(model).values()), None):
+        total, chosen = layer.config.num_experts, layer.config.num_choices
+        uniform = total * (1 - (1 - chosen / total) ** num_seqs)
+        print(
+            f"{'':9} a step read {experts_read:.1f} of {total} experts a layer; "
+            f"uniform routing would read {uniform:.1f}"
+        )
 
 
 def _report_sleep(llm: LLM, gpu: GpuMemory) -> None:

@@ -5,6 +5,7 @@ import numpy as np
 from jaxllm.engine.capacity import Capacity
 from jaxllm.engine.pool import Pool
 from jaxllm.engine.sequence import Sequence
+from pallas_kernels.window import Window
 
 
 class CacheManager:
@@ -12,49 +13,48 @@ class CacheManager:
 
     def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
         self._capacity, self._page_size = capacity, capacity.page_size
-        self.prefix_caching = prefix_caching
+        can_resume = capacity.num_snapshots > 0 or not capacity.is_recurrent
+        self.prefix_caching = prefix_caching and can_resume
         num_slots = 1 + capacity.max_num_seqs
         self.free_slots = list(range(num_slots - 1, 0, -1))
         self.snapshots = Pool(range(num_slots, num_slots + capacity.num_snapshots))
         self.pools = {window: Pool(range(1, 1 + n)) for window, n in capacity.num_pages.items()}
-        # A row for each slot. Entries that its sequence does not hold are 0.
-        table_shape = (num_slots, capacity.pages_for(capacity.max_model_len))
-        self.page_tables = {window: np.zeros(table_shape, np.int32) for window in self.pools}
+        # Entries that a slot's sequence does not hold are 0.
+        self.page_tables = np.zeros(capacity.page_tables_shape, np.int32)
+        self._tables = dict(zip(self.pools, self.page_tables, strict=True))
         self._has_windows = any(self.pools)
         self._table_ends = [0] * num_slots
 
-    def reusable_keys(self, sequence: Sequence, start: int = 0) -> list[bytes]:
+    def reusable_keys(self, sequence: Sequence) -> list[bytes]:
         """The keys of pages that could spare it work. Its last token is always computed."""
-        if not self.prefix_caching:
+        if not (self.prefix_caching and sequence.reads_cache):
             return []
         stop = (len(sequence.token_ids) - 1) // self._page_size
-        return sequence.page_keys(start, stop, self._page_size)
+        return sequence.page_keys(0, stop, self._page_size)
+
+    def keys_in_progress(self, sequence: Sequence) -> list[bytes]:
+        """The keys of prefixes that a running sequence's prefill will make reusable."""
+        end = len(sequence.token_ids) - 1
+        if self._capacity.is_recurrent:
+            end = max(sequence.anchors, default=0)
+        if not self.prefix_caching or sequence.num_computed >= end:
+            return []
+        size = self._page_size
+        return sequence.page_keys(sequence.num_computed // size, end // size, size)
 
     def count_cached_pages(self, keys: list[bytes]) -> int:
         """The longest prefix that every kind of state can serve."""
-        longest = 0
-        after_last_miss = dict.fromkeys(self.pools, 0)
-        for count, key in enumerate(keys, start=1):
-            served = self.snapshots.has(key) or not self._capacity.is_recurrent
-            for window, pool in self.pools.items():
-                if not pool.has(key):
-                    if not window:
-                        return longest
-                    after_last_miss[window] = count
-                first_needed = self._first_visible_page(window, count * self._page_size)
-                served &= after_last_miss[window] <= first_needed
-            if served:
-                longest = count
-        return longest
+        counts = self._prefixes_in_pages(keys)
+        if self._capacity.is_recurrent:
+            counts = [count for count in counts if self.snapshots.has(keys[count - 1])]
+        return max(counts, default=0)
 
     def can_admit(self, sequence: Sequence, cached: list[bytes]) -> bool:
         """Asks for room for all of the prompt, or it would only be preempted halfway."""
-        chunk = self._capacity.max_num_batched_tokens
+        length = len(sequence.token_ids)
         for window, pool in self.pools.items():
             first = self._first_visible_page(window, len(cached) * self._page_size)
-            peak = self._capacity.pages_for(len(sequence.token_ids)) - first
-            if window:
-                peak = min(peak, self._capacity.pages_for(window + chunk) + 1)
+            peak = self._capacity.pages_held(window, length - first * self._page_size)
             shared = sum(not pool.is_idle(key) for key in cached[first:])
             if peak - shared > pool.num_available:
                 return False
@@ -67,10 +67,11 @@ class CacheManager:
         self._table_ends[slot] = len(cached)
         for window, pool in self.pools.items():
             first = self._first_visible_page(window, sequence.num_computed)
-            self.page_tables[window][slot, first : len(cached)] = list(
-                map(pool.hold, cached[first:])
-            )
-        if not (cached and self._capacity.is_recurrent):
+            self._tables[window][slot, first : len(cached)] = list(map(pool.hold, cached[first:]))
+        if not (self.prefix_caching and self._capacity.is_recurrent):
+            return None
+        sequence.anchors = self._choose_anchors(sequence)
+        if not cached:
             return None
         # It need not stay held: a step reads snapshots before it writes any.
         snapshot = self.snapshots.hold(cached[-1])
@@ -86,16 +87,15 @@ class CacheManager:
             return False
         for window, pool in self.pools.items():
             pages = [pool.take() for _ in range(start, stop)]
-            self.page_tables[window][sequence.slot, start:stop] = pages
+            self._tables[window][sequence.slot, start:stop] = pages
         self._table_ends[sequence.slot] = stop
         return True
 
     def chunk_end(self, sequence: Sequence, wanted: int) -> int:
-        """Recurrent state cannot be rewound, so a prefill pauses where a snapshot is useful."""
-        if self.snapshots.size:
-            boundary = (len(sequence.token_ids) - 1) // self._page_size * self._page_size
-            if sequence.num_scheduled < boundary < wanted:
-                return boundary
+        """Recurrent state cannot be rewound, so a prefill pauses at its anchors."""
+        for anchor in sequence.anchors:
+            if sequence.num_scheduled < anchor < wanted:
+                return anchor
         return wanted
 
     def take_snapshot(self, length: int) -> int | None:
@@ -113,9 +113,12 @@ class CacheManager:
             keys = sequence.page_keys(start, stop, self._page_size)
             if snapshot is not None:
                 self.snapshots.publish(snapshot, keys[-1])
+                # Or a long answer would push out every snapshot of a prompt.
+                self.snapshots.evict_next(sequence.passing_snapshot)
+                sequence.passing_snapshot = b"" if length in sequence.anchors else keys[-1]
         for window, pool in self.pools.items():
             for index, key in enumerate(keys, start):
-                pool.publish(int(self.page_tables[window][sequence.slot, index]), key)
+                pool.publish(int(self._tables[window][sequence.slot, index]), key)
             if window:
                 first, last = (self._first_visible_page(window, n) for n in (previous, length))
                 self._release_pages(window, sequence.slot, first, last)
@@ -132,11 +135,36 @@ class CacheManager:
         for pool in (*self.pools.values(), self.snapshots):
             pool.forget_keys()
 
-    def _release_pages(self, window: int, slot: int, start: int, stop: int) -> None:
-        row = self.page_tables[window][slot, start:stop]
+    def _prefixes_in_pages(self, keys: list[bytes]) -> list[int]:
+        """The lengths, in pages, of the prefixes that every pool can serve."""
+        counts: list[int] = []
+        after_last_miss = dict.fromkeys(self.pools, 0)
+        for count, key in enumerate(keys, start=1):
+            served = True
+            for window, pool in self.pools.items():
+                if not pool.has(key):
+                    if not window:
+                        return counts
+                    after_last_miss[window] = count
+                first_needed = self._first_visible_page(window, count * self._page_size)
+                served &= after_last_miss[window] <= first_needed
+            if served:
+                counts.append(count)
+        return counts
+
+    def _choose_anchors(self, sequence: Sequence) -> tuple[int, ...]:
+        # A page short of the last boundary, since chat templates rewrite a prompt's last tokens.
+        for_next_turn = (len(sequence.token_ids) - 1) // self._page_size - 1
+        # Where it parts from an earlier prompt, as after a system message, others will too.
+        fork = max(self._prefixes_in_pages(self.reusable_keys(sequence)), default=0)
+        counts = [fork, for_next_turn] if fork < for_next_turn else [for_next_turn]
+        return tuple(count * self._page_size for count in counts)
+
+    def _release_pages(self, window: Window, slot: int, start: int, stop: int) -> None:
+        row = self._tables[window][slot, start:stop]
         for page in reversed(row.tolist()):  # so that a prefix is evicted from its end
             self.pools[window].release(page)
         row[:] = 0
 
-    def _first_visible_page(self, window: int, position: int) -> int:
-        return max(0, position - window + 1) // self._page_size if window else 0
+    def _first_visible_page(self, window: Window, position: int) -> int:
+        return window.first_visible(position) // self._page_size

@@ -4,6 +4,8 @@ import bisect
 from dataclasses import dataclass
 from functools import cached_property
 
+from pallas_kernels.window import Window
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -13,12 +15,24 @@ class Capacity:
     max_num_seqs: int
     max_num_batched_tokens: int
     page_size: int
-    num_pages: dict[int, int]  # by window; 0 is global attention
+    num_pages: dict[Window, int]
     is_recurrent: bool = False
     num_snapshots: int = 0  # slots after the sequences' own
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
+
+    def pages_held(self, window: Window, length: int) -> int:
+        """The most that one sequence needs at once on its way to `length` tokens."""
+        if not window:
+            return self.pages_for(length)
+        visible = self.pages_for(window.size + self.max_num_batched_tokens) + 1
+        return min(self.pages_for(length), visible)
+
+    @property
+    def page_tables_shape(self) -> tuple[int, int, int]:
+        """`[pool, slot, page]`."""
+        return len(self.num_pages), 1 + self.max_num_seqs, self.pages_for(self.max_model_len)
 
     @cached_property
     def sequence_buckets(self) -> list[int]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxllm._reporting import format_bytes, logger
 from jaxllm.engine.compiler import Compiler
 from jaxllm.engine.completion import Completion
-from jaxllm.engine.memory_plan import plan_memory
+from jaxllm.engine.memory_plan import StateCosts, plan_memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.programs import Programs
 from jaxllm.engine.request import Request, Update
@@ -19,7 +19,7 @@ from jaxllm.engine.sampler import NOT_FINITE
 from jaxllm.engine.scheduler import Chunk, Plan, Scheduler
 from jaxllm.engine.sequence import Sequence
 from jaxllm.errors import EngineError, EngineSleepingError
-from jaxllm.layers.state import PageSpec
+from jaxllm.models.census import kernel_obstacle
 from jaxllm.sleep.device_memory import GpuMemory
 from jaxllm.sleep.host_memory import release_host_memory
 from jaxllm.sleep.weight_store import WeightStore
@@ -41,15 +41,13 @@ class Engine:
         self._options, self._tokenizer, self._eos_ids = options, tokenizer, eos_ids
         self._dtype = checkpoint.dtype
         self._seeds = random.Random(options.seed)
-        specs = jax.tree.leaves(model.state_specs())
-        head_dim = max((spec.head_dim for spec in specs if isinstance(spec, PageSpec)), default=0)
-        self.backend = choose_backend(device, checkpoint.dtype, head_dim)
+        self.backend = choose_backend(device, checkpoint.dtype, kernel_obstacle(model))
         self._gpu = GpuMemory(device) if device.platform == "gpu" else None
         if self._gpu:
             self._gpu.keep_until_released()
         self.capacity = capacity = plan_memory(model, options, self.backend, self._gpu)
 
-        layout, show_progress = WeightLayout(model, fuse=True), options.use_tqdm_on_load
+        layout, show_progress = WeightLayout(model, for_engine=True), options.use_tqdm_on_load
         source = checkpoint.open_tensors(options.seed)
         self.weights = WeightStore(layout, source, sharding, show_progress)
         self.programs = Programs(model, layout, capacity, self.backend)
@@ -60,7 +58,7 @@ class Engine:
         self._forget_requests()
         self.is_sleeping = True
         self.wake_up()
-        self._report_start(device, total_bytes(layout.shapes))
+        self._report_start(device, total_bytes(layout.shapes), StateCosts(model, self.backend))
         if options.enable_sleep_mode and self._gpu:
             self._prepare_for_sleep(self._gpu)
 
@@ -99,6 +97,10 @@ class Engine:
     def take_updates(self) -> list[Update]:
         updates, self._updates = self._updates, []
         return updates
+
+    def last_routes(self) -> np.ndarray | None:
+        """The experts `[layer, sequence, choice]` that the latest step read, if it only decoded."""
+        return self.runner.last_routes()
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.cache.forget_prefixes()
@@ -149,13 +151,16 @@ class Engine:
             for index in range(request.params.n)
         ]
 
-    def _report_start(self, device: jax.Device, weight_bytes: int) -> None:
+    def _report_start(self, device: jax.Device, weight_bytes: int, costs: StateCosts) -> None:
         capacity, cache_bytes = self.capacity, total_bytes(self.programs.state_shapes)
         logger.info(
             f"{self._dtype} on {device.device_kind} with {self.backend}: "
             f"{format_bytes(weight_bytes)} of weights, {format_bytes(cache_bytes)} of cache; "
             f"up to {capacity.max_num_seqs} sequences, and {capacity.max_model_len} tokens in one"
         )
+        logger.info("the cache holds %s", costs.describe(capacity))
+        if self._options.enable_prefix_caching and not self.scheduler.cache.prefix_caching:
+            logger.warning("prefix caching is off, since the cache has no room for a snapshot")
         # XLA assumes that it has 80% of the GPU, and JAX has no way to tell it otherwise.
         if self._gpu and weight_bytes + cache_bytes > 0.8 * self._gpu.free_and_total_bytes()[1]:
             logger.info("XLA will log that arguments exceed its 'base limit'; that is harmless")

@@ -3,6 +3,7 @@
 import bisect
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import jax
 
@@ -12,16 +13,19 @@ from jaxllm.engine.capacity import Capacity
 from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import EngineError, InvalidArgumentError
 from jaxllm.layers.state import PageSpec, SlotSpec, StateTree
+from jaxllm.models.census import activation_bytes
 from jaxllm.models.decoder import CausalLM
 from jaxllm.sleep.device_memory import GpuMemory
 from jaxllm.sleep.host_memory import available_host_bytes
 from jaxllm.weights.layout import named_shapes, total_bytes
 from pallas_kernels.backend import Backend
+from pallas_kernels.window import NO_WINDOW, Window
 
 _MIN_CPU_CACHE_BYTES = 2**29
 _CPU_STEP = (32, 512)  # default sequences and tokens
 _GPU_STEP = (256, 8192)
 _GPU_RUNTIME_BYTES = 2**30  # compiled programs, CUDA graphs and cuBLAS
+_TYPICAL_LENGTH = 4096
 
 
 def abstract_state(specs: StateTree, capacity: Capacity, backend: Backend) -> StateTree:
@@ -31,6 +35,38 @@ def abstract_state(specs: StateTree, capacity: Capacity, backend: Backend) -> St
         return spec.array(1 + capacity.max_num_seqs + capacity.num_snapshots)
 
     return jax.tree.map(array, specs)
+
+
+class StateCosts:
+    """The bytes of one page in each pool, and of one slot, over all layers."""
+
+    def __init__(self, model: CausalLM, backend: Backend) -> None:
+        self.page_bytes: Counter[Window] = Counter()
+        self.slot_bytes = 0
+        for spec in jax.tree.leaves(model.state_specs()):
+            if isinstance(spec, PageSpec):
+                self.page_bytes[spec.window] += total_bytes(spec.array(1, backend))
+            else:
+                self.slot_bytes += total_bytes(spec.array(1))
+
+    def of_pages(self, num_pages: dict[Window, int]) -> int:
+        return sum((1 + count) * self.page_bytes[window] for window, count in num_pages.items())
+
+    def of_slots(self, capacity: Capacity) -> int:
+        return (1 + capacity.max_num_seqs + capacity.num_snapshots) * self.slot_bytes
+
+    def describe(self, capacity: Capacity) -> str:
+        parts = [
+            f"{count * capacity.page_size:,} tokens for {window} "
+            f"({format_bytes(self.of_pages({window: count}))})"
+            for window, count in capacity.num_pages.items()
+        ]
+        if capacity.is_recurrent:
+            parts.append(
+                f"the recurrent state of {capacity.max_num_seqs} sequences and "
+                f"{capacity.num_snapshots} snapshots ({format_bytes(self.of_slots(capacity))})"
+            )
+        return "; ".join(parts)
 
 
 def plan_memory(
@@ -50,26 +86,20 @@ def plan_memory(
     max_tokens = min(max_tokens, max_seqs * max_len)
     capacity = Capacity(max_len, max_seqs, max_tokens, backend.page_size, num_pages={})
     budget = _cache_budget(model, options, capacity, gpu)
-
-    page_bytes: Counter[int] = Counter()
-    slot_bytes = 0
-    for spec in jax.tree.leaves(model.state_specs()):
-        if isinstance(spec, PageSpec):
-            page_bytes[spec.window] += total_bytes(spec.array(1, backend))
-        else:
-            slot_bytes += total_bytes(spec.array(1))
-    if slot_bytes:
-        capacity = _plan_slots(capacity, options, affordable=budget // 2 // slot_bytes - 1)
-    page_budget = budget - slot_bytes * (1 + capacity.max_num_seqs + capacity.num_snapshots)
-    capacity = _plan_pages(capacity, options, page_bytes, page_budget)
-
-    longest = _longest_sequence(capacity) if page_budget >= 0 else 0
-    if longest >= max_len:
-        return capacity
+    costs = StateCosts(model, backend)
+    if options.max_num_seqs and costs.of_slots(capacity) > budget:
+        raise InvalidArgumentError(
+            f"max_num_seqs={max_seqs} needs {format_bytes(costs.of_slots(capacity))} of recurrent "
+            f"state, but the cache has {format_bytes(budget)}. Lower it, or leave it unset"
+        )
+    divide = partial(_divide, capacity, options, costs, budget)
+    if whole := divide(max_len):
+        return whole
+    longest = bisect.bisect_left(range(1, max_len), True, key=lambda length: not divide(length))
     shortfall = f"a cache of {format_bytes(budget)} holds a sequence of {longest} tokens"
     is_cpu_default = gpu is None and options.kv_cache_memory_bytes is None
     knob = "gpu_memory_utilization or " if gpu and not options.kv_cache_memory_bytes else ""
-    if longest < 2:
+    if longest < 2 or not (shortened := divide(longest)):
         raise InvalidArgumentError(
             f"{shortfall}. Raise {knob}kv_cache_memory_bytes, or lower max_num_seqs"
         )
@@ -82,7 +112,7 @@ def plan_memory(
         "max_model_len is %d, not %d: %s. For more, raise %skv_cache_memory_bytes",
         *(longest, max_len, shortfall, knob),
     )
-    return replace(capacity, max_model_len=longest)
+    return shortened
 
 
 def _cache_budget(
@@ -114,62 +144,75 @@ def _cache_budget(
 
 def _working_bytes(model: CausalLM, capacity: Capacity) -> int:
     """A generous estimate of what two steps in flight need besides weights and cache."""
-    shapes = [shape.shape for shape in named_shapes(model).values()]
-    widest = max(size for shape in shapes for size in shape if size != model.vocab_size)
-    per_token = (8 * widest + 16 * model.hidden_size) * model.dtype.itemsize
     logit_rows = 6 * capacity.max_num_seqs + 2 * sampler.SCORE_ROWS
     sampler_state = sampler.abstract_state(capacity.max_num_seqs, model.vocab_size)
     return (
         _GPU_RUNTIME_BYTES
-        + capacity.max_num_batched_tokens * per_token
+        + activation_bytes(model, capacity.max_num_batched_tokens, capacity.max_num_seqs)
         + logit_rows * model.vocab_size * 4
         + total_bytes(sampler_state)
     )
 
 
-def _plan_slots(capacity: Capacity, options: EngineOptions, affordable: int) -> Capacity:
-    """Slots get half of the cache, and snapshots a third of that, unless the user needs more."""
+def _divide(
+    capacity: Capacity, options: EngineOptions, costs: StateCosts, budget: int, length: int
+) -> Capacity | None:
+    """None if a sequence of `length` tokens would not fit."""
+    capacity = replace(capacity, max_model_len=length)
+    least = {window: capacity.pages_held(window, length) for window in sorted(costs.page_bytes)}
+    if costs.slot_bytes:
+        # Slots yield to a length that the user asked for.
+        room = budget - costs.of_pages(least) if options.max_model_len else budget
+        share, most = (size // costs.slot_bytes - 1 for size in (min(budget // 2, room), room))
+        capacity = _plan_slots(capacity, options, share, most)
+    budget -= costs.of_slots(capacity)
+    if costs.of_pages(least) > budget:
+        return None
+    return replace(capacity, num_pages=_plan_pages(capacity, options, costs, budget, least))
+
+
+def _plan_slots(capacity: Capacity, options: EngineOptions, share: int, most: int) -> Capacity:
+    """Snapshots get a third of `share`. For the user's `max_num_seqs`, slots may go beyond it."""
     max_seqs = capacity.max_num_seqs
     if options.max_num_seqs is None:
-        share = affordable * 2 // 3 if options.enable_prefix_caching else affordable
-        max_seqs = max(1, min(max_seqs, share))
-    spare = max(0, affordable - max_seqs) if options.enable_prefix_caching else 0
-    snapshots = min(spare, 4 * max_seqs)
+        max_seqs = max(1, min(max_seqs, share * 2 // 3 if options.enable_prefix_caching else share))
+    fewest = max(0, min(max(2, max_seqs // 4), (most - max_seqs) // 2))
+    snapshots = min(max(share - max_seqs, fewest), 4 * max_seqs) * options.enable_prefix_caching
     return replace(capacity, max_num_seqs=max_seqs, is_recurrent=True, num_snapshots=snapshots)
 
 
 def _plan_pages(
-    capacity: Capacity, options: EngineOptions, page_bytes: Counter[int], budget: int
-) -> Capacity:
-    """Pools grow together. Each stops at twice what running sequences can hold in it."""
+    capacity: Capacity,
+    options: EngineOptions,
+    costs: StateCosts,
+    budget: int,
+    least: dict[Window, int],
+) -> dict[Window, int]:
+    """Pools grow so as to hold equally many sequences of a typical length."""
+    typical_len = min(_TYPICAL_LENGTH, capacity.max_model_len)
 
-    def ceiling(window: int) -> int:
+    def held(window: Window, length: int) -> int:
+        """By a sequence that decodes."""
+        return capacity.pages_for(min(window.size or length, length)) + 1
+
+    def ceiling(window: Window) -> int:
+        """Twice what running sequences can hold, which leaves as much for finished ones."""
         if not window and options.kv_cache_memory_bytes:
             return budget
-        held = capacity.pages_for(min(window or capacity.max_model_len, capacity.max_model_len))
         in_flight = capacity.pages_for(capacity.max_num_batched_tokens)
-        return 2 * (capacity.max_num_seqs * (held + 1) + in_flight)
+        return 2 * (capacity.max_num_seqs * held(window, capacity.max_model_len) + in_flight)
 
-    def pools(count: int) -> dict[int, int]:
-        return {window: min(count, ceiling(window)) for window in sorted(page_bytes)}
+    def pools(count: int) -> dict[Window, int]:
+        """`count` is the size of a pool for global attention."""
+        whole = held(NO_WINDOW, typical_len)
+        return {
+            window: max(floor, min(count * held(window, typical_len) // whole, ceiling(window)))
+            for window, floor in least.items()
+        }
 
-    def cost(count: int) -> int:
-        return sum((1 + size) * page_bytes[window] for window, size in pools(count).items())
-
-    count = max(0, bisect.bisect_right(range(2**31), budget, key=cost) - 1)
+    count = bisect.bisect_right(range(2**31), budget, key=lambda n: costs.of_pages(pools(n))) - 1
     if options.kv_cache_memory_bytes is None:
         # A pool's size is part of the compile cache's key, and free memory varies a little.
         dropped_bits = max(0, count.bit_length() - 6)
         count = count >> dropped_bits << dropped_bits
-    return replace(capacity, num_pages=pools(count))
-
-
-def _longest_sequence(capacity: Capacity) -> int:
-    """A windowed pool is no limit once it holds the window and one chunk."""
-    chunk = capacity.max_num_batched_tokens
-    limits = [
-        num_pages * capacity.page_size
-        for window, num_pages in capacity.num_pages.items()
-        if not window or num_pages <= capacity.pages_for(window + chunk)
-    ]
-    return min(limits, default=capacity.max_model_len)
+    return pools(count)

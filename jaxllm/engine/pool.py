@@ -51,6 +51,10 @@ class Pool:
         if key not in self._id_of:
             self._id_of[key], self._key_of[id_] = id_, key
 
+    def evict_next(self, key: bytes) -> None:
+        if self.has(key) and self.is_idle(key):
+            self._idle.move_to_end(self._id_of[key], last=False)
+
     def has(self, key: bytes) -> bool:
         return key in self._id_of
 

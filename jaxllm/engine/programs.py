@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm.engine import sampler
-from jaxllm.engine.batch_layout import LAST_SAMPLED, BatchLayout
+from jaxllm.engine.batch_layout import BatchLayout
 from jaxllm.engine.capacity import Capacity
 from jaxllm.engine.compiler import Key, Program
 from jaxllm.engine.memory_plan import abstract_state
 from jaxllm.engine.sampler import SamplerState, Scores
-from jaxllm.layers.batch import Batch
 from jaxllm.layers.state import SlotSpec, StateTree
+from jaxllm.models.census import expert_layers
 from jaxllm.models.decoder import CausalLM
 from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
@@ -39,6 +39,7 @@ class StepBuffers:
 
     logits: Any
     settings: Any
+    routes: Any  # [expert layer, token, choice] of the last decode step; None without experts
     token_ids: list[Any]  # two: the host reads one while the next step writes the other
 
 
@@ -69,22 +70,26 @@ class Programs:
             return jax.ShapeDtypeStruct((rows, model.hidden_size), model.dtype)
 
         def step_arguments(key: Key) -> tuple[Any, ...]:
-            return weights, state, slots.last_token, ints(self.batch_layouts[key].size)
+            return weights, state, tables, slots.last_token, ints(self.batch_layouts[key].size)
+
+        tables, experts = ints(*capacity.page_tables_shape), [*expert_layers(model).values()]
 
         for size in capacity.token_buckets:
             key, scored = ("mixed", size), (weights, hidden(size), ints(size))
             mixed = partial(self._mixed, self.batch_layouts[key])
-            yield key, Program(mixed, step_arguments(key), (1,))
+            yield key, Program(mixed, step_arguments(key), (1, 2))
             yield ("score_prompt", size), Program(self._score_prompt, scored)
         for size in capacity.sequence_buckets:
             key = ("decode", size)
             tokens = ints(size)
             logits = jax.ShapeDtypeStruct((size, model.vocab_size), jnp.float32)
             settings, rows = ints(size, sampler.NUM_SETTINGS), hidden(capacity.max_num_seqs)
-            buffers = StepBuffers(logits, settings, [tokens, tokens])
+            routes = ints(len(experts), size, experts[0].config.num_choices) if experts else None
+            buffers = StepBuffers(logits, settings, routes, [tokens, tokens])
             yield ("buffers", size), Program(partial(_zeros, buffers), ())
             decode = partial(self._decode, self.batch_layouts[key])
-            yield key, Program(decode, (*step_arguments(key), (logits, settings)), (1, 4))
+            results = logits, settings, routes
+            yield key, Program(decode, (*step_arguments(key), results), (1, 2, 5))
             yield ("logits", size), Program(partial(self._logits, size), (weights, rows))
             sampling = (logits, settings, slots)
             for name, stage in sampler.STAGES.items():
@@ -94,7 +99,9 @@ class Programs:
 
         one_slot = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), slots)
         yield ("fill_slot", 0), Program(_fill_slot, (slots, ints(), one_slot), (0,))
-        yield ("allocate", 0), Program(partial(_zeros, (state, slots)), ())
+        yield ("allocate", 0), Program(partial(_zeros, (state, tables, slots)), ())
+        rows = ints(tables.shape[0], tables.shape[2])
+        yield ("fill_tables", 0), Program(_fill_tables, (tables, ints(), rows), (0,))
         if capacity.num_snapshots:
             yield ("copy_slot", 0), Program(self._copy_slot, (state, ints(2)), (0,))
 
@@ -103,28 +110,33 @@ class Programs:
         layout: BatchLayout,
         weights: Weights,
         state: StateTree,
+        tables: jax.Array,
         last_tokens: jax.Array,
         buffer: jax.Array,
-        _donated: tuple[jax.Array, jax.Array],
-    ) -> tuple[StateTree, jax.Array, jax.Array]:
+        _donated: Any,
+    ) -> tuple[StateTree, jax.Array, Any]:
         """Goes on to the logits, and carries the sampler's settings, to spare the host calls."""
-        model, (batch, settings) = self._layout.bind(weights), layout.unpack(buffer)
-        hidden, state = model.forward(_token_ids(batch, last_tokens), state, batch)
-        return state, model.logits(hidden), settings
+        model = self._layout.bind(weights)
+        batch, tables, settings = layout.unpack(buffer, tables, last_tokens)
+        hidden, state = model.model(batch.token_ids, state, batch)
+        routes = jnp.stack(batch.routes) if batch.routes else None
+        return state, tables, (model.logits(hidden), settings, routes)
 
     def _mixed(
         self,
         layout: BatchLayout,
         weights: Weights,
         state: StateTree,
+        tables: jax.Array,
         last_tokens: jax.Array,
         buffer: jax.Array,
-    ) -> tuple[StateTree, jax.Array, jax.Array]:
-        """Returns the state, each sequence's last hidden row, and every row."""
-        model, (batch, _) = self._layout.bind(weights), layout.unpack(buffer)
-        hidden, state = model.forward(_token_ids(batch, last_tokens), state, batch)
+    ) -> tuple[StateTree, jax.Array, jax.Array, jax.Array]:
+        """Returns the state, the page tables, each sequence's last hidden row, and every row."""
+        batch, tables, _ = layout.unpack(buffer, tables, last_tokens)
+        hidden, state = self._layout.bind(weights).model(batch.token_ids, state, batch)
         last = hidden[batch.query_starts[1:] - 1]
-        return state, jnp.pad(last, ((0, self._capacity.max_num_seqs - len(last)), (0, 0))), hidden
+        last = jnp.pad(last, ((0, self._capacity.max_num_seqs - len(last)), (0, 0)))
+        return state, tables, last, hidden
 
     def _logits(self, size: int, weights: Weights, rows: jax.Array) -> jax.Array:
         return self._layout.bind(weights).logits(rows[:size])
@@ -145,11 +157,6 @@ class Programs:
         return jax.tree.map(copy, self._specs, state)
 
 
-def _token_ids(batch: Batch, last_tokens: jax.Array) -> jax.Array:
-    is_unread = batch.token_ids == LAST_SAMPLED
-    return jnp.where(is_unread, last_tokens[batch.token_slots], batch.token_ids)
-
-
 def _with_settings(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda logits, packed, state: function(logits, sampler.unpack_settings(packed), state)
 
@@ -164,6 +171,10 @@ def _pick(
 
 def _zeros(shapes: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, shapes)
+
+
+def _fill_tables(tables: jax.Array, slot: jax.Array, rows: jax.Array) -> jax.Array:
+    return tables.at[:, slot].set(rows)
 
 
 def _fill_slot(state: SamplerState, slot: jax.Array, values: SamplerState) -> SamplerState:

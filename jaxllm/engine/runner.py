@@ -33,23 +33,28 @@ class Runner:
         self._capacity, self._vocab_size = capacity, vocab_size
         self._settings_by_slot = np.zeros(1 + capacity.max_num_seqs, sampler.SETTINGS)
         self.state: Any = None
+        self._page_tables: Any = None
         self.sampler_state: Any = None
         self._buffers: StepBuffers | None = None
 
     def allocate(self) -> None:
         if self.state is None:
             arrays = jax.block_until_ready(self._compiler.run("allocate", 0))
-            self.state, self.sampler_state = arrays
+            self.state, self._page_tables, self.sampler_state = arrays
 
     def free(self) -> None:
-        delete_arrays((self.state, self.sampler_state, self._buffers))
-        self.state = self.sampler_state = self._buffers = None
+        delete_arrays((self.state, self._page_tables, self.sampler_state, self._buffers))
+        self.state = self._page_tables = self.sampler_state = self._buffers = None
+
+    def last_routes(self) -> np.ndarray | None:
+        routes = self._buffers and self._buffers.routes
+        return None if routes is None else np.array(routes)
 
     def launch(
         self,
         plan: Plan,
         weights: Weights,
-        page_tables: dict[int, np.ndarray],
+        page_tables: np.ndarray,
         completions: Mapping[Sequence, Completion],
     ) -> StepResult:
         """The result's arrays start their way to the host as soon as they are computed.
@@ -58,7 +63,7 @@ class Runner:
         """
         capacity, chunks, run = self._capacity, plan.chunks, self._compiler.run
         for sequence, snapshot in plan.admitted:
-            self._prepare_slot(completions[sequence], snapshot)
+            self._prepare_slot(completions[sequence], snapshot, page_tables)
         rows = [completions[chunk.sequence] for chunk in chunks]
         scores_tokens = any(row.params.logprobs is not None for row in rows)
         scores_prompt = any(row.is_scoring_prompt for row in rows)
@@ -77,12 +82,13 @@ class Runner:
         buffers, packed = self._buffers, settings.view(np.int32).reshape(num_rows, -1)
         batch = self._batch_layouts[forward].pack(chunks, page_tables, packed)
         batch = jax.device_put(batch, self._compiler.sharding)
-        inputs = (weights, self.state, self.sampler_state.last_token, batch)
+        inputs = (weights, self.state, self._page_tables, self.sampler_state.last_token, batch)
         if decode:
-            self.state, logits, packed = run(*forward, *inputs, (buffers.logits, buffers.settings))
-            buffers.logits, buffers.settings = logits, packed
+            results = buffers.logits, buffers.settings, buffers.routes
+            self.state, self._page_tables, results = run(*forward, *inputs, results)
+            logits, packed, _ = buffers.logits, buffers.settings, buffers.routes = results
         else:
-            self.state, last_hidden, hidden = run(*forward, *inputs)
+            self.state, self._page_tables, last_hidden, hidden = run(*forward, *inputs)
             logits = run("logits", num_rows, weights, last_hidden)
         token_ids = self._sample(logits, packed, stages, buffers)
 
@@ -111,7 +117,9 @@ class Runner:
         buffers.token_ids.append(token_ids)
         return token_ids
 
-    def _prepare_slot(self, completion: Completion, snapshot: int | None) -> None:
+    def _prepare_slot(
+        self, completion: Completion, snapshot: int | None, page_tables: np.ndarray
+    ) -> None:
         inputs, sequence = completion.sampler_inputs, completion.sequence
         self._settings_by_slot[sequence.slot] = inputs.settings(sequence.slot, self._vocab_size)
         if inputs.is_adjusted:
@@ -119,6 +127,9 @@ class Runner:
             self.sampler_state = self._compiler.run(
                 "fill_slot", 0, self.sampler_state, np.int32(sequence.slot), values
             )
+        if sequence.num_computed:  # a prefix hit
+            slot, rows = np.int32(sequence.slot), page_tables[:, sequence.slot].copy()
+            self._page_tables = self._compiler.run("fill_tables", 0, self._page_tables, slot, rows)
         if snapshot is not None:
             self._copy_slot(snapshot, sequence.slot)
 

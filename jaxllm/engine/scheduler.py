@@ -105,12 +105,12 @@ class Scheduler:
         seats = len(self.cache.free_slots)
         if not seats:
             return
-        coming = {key for sequence in self._running for key in self._keys_in_progress(sequence)}
+        coming = {key for running in self._running for key in self.cache.keys_in_progress(running)}
         for sequence in self._waiting:
             if not seats or plan.num_tokens == self._capacity.max_num_batched_tokens:
                 break
             seats -= 1
-            keys = self.cache.reusable_keys(sequence) if sequence.reads_cache else []
+            keys = self.cache.reusable_keys(sequence)
             cached = keys[: self.cache.count_cached_pages(keys)]
             # Let another sequence finish the shared prefix, so that n samples prefill once.
             if not coming.isdisjoint(keys[len(cached) :]):
@@ -123,14 +123,9 @@ class Scheduler:
             self._running[sequence] = None
             has_pages = self._add_chunk(plan, sequence)
             assert has_pages, "can_admit found room for them"
-            coming.update(self._keys_in_progress(sequence))
+            coming.update(self.cache.keys_in_progress(sequence))
         for sequence, _ in plan.admitted:
             del self._waiting[sequence]
-
-    def _keys_in_progress(self, sequence: Sequence) -> list[bytes]:
-        if sequence.num_computed >= len(sequence.token_ids) - 1:
-            return []
-        return self.cache.reusable_keys(sequence, sequence.num_computed // self._capacity.page_size)
 
     def _add_chunk(self, plan: Plan, sequence: Sequence) -> bool:
         start = sequence.num_scheduled

@@ -32,7 +32,7 @@ class _Command:
     name: str  # of an `Engine` method
     arguments: tuple[Any, ...]
     sink: Sink | None = None
-    done: Future[None] = field(default_factory=Future)
+    done: Future[Any] = field(default_factory=Future)
 
 
 @dataclass
@@ -54,10 +54,10 @@ class EngineThread:
         atexit.register(self._close_at_exit)
         self._thread.start()
 
-    def call(self, name: str, *arguments: Any) -> Future[None]:
+    def call(self, name: str, *arguments: Any) -> Future[Any]:
         return self._send(_Command(name, arguments))
 
-    def add(self, requests: list[Request], sink: Sink) -> Future[None]:
+    def add(self, requests: list[Request], sink: Sink) -> Future[Any]:
         return self._send(_Command("add", (requests,), sink))
 
     def check_open(self) -> None:
@@ -81,7 +81,7 @@ class EngineThread:
             sys.stdout.flush()
             os._exit(130)
 
-    def _send(self, command: _Command) -> Future[None]:
+    def _send(self, command: _Command) -> Future[Any]:
         if os.getpid() != self._process_id:
             raise EngineError("an engine does not survive fork(); start one in each process")
         # A running future cannot be cancelled, so a caller who gives up changes nothing.
@@ -115,7 +115,7 @@ class EngineThread:
 
     def _execute(self, command: _Command) -> None:
         try:
-            getattr(self.engine, command.name)(*command.arguments)
+            result = getattr(self.engine, command.name)(*command.arguments)
         except Exception as error:
             self._deliver_updates()  # it may have aborted requests before it failed
             command.done.set_exception(as_jaxllm_error(command.name, error))
@@ -124,7 +124,7 @@ class EngineThread:
             for request in command.arguments[0]:
                 self._listeners[request.id] = _Listener(command.sink, request.params.n)
         self._deliver_updates()
-        command.done.set_result(None)
+        command.done.set_result(result)
 
     def _step(self) -> None:
         try:

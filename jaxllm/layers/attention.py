@@ -1,6 +1,7 @@
-"""Grouped-query causal attention, global or windowed."""
+"""Grouped-query causal attention: global, windowed or chunked."""
 
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,16 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.layers.batch import Batch
-from jaxllm.layers.linear import Linear, ParallelProjections
-from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.rope import Rope
-from jaxllm.layers.state import NO_WINDOW, PageSpec
-from pallas_kernels.paged_attention import paged_attention, write_pages
+from jaxllm.layers.linear import Linear, ParallelProjections, declare, split_heads
+from jaxllm.layers.norm import NormConfig, RMSNorm
+from jaxllm.layers.state import PageSpec
+from pallas_kernels import paged_attention as kernel
+from pallas_kernels.window import NO_WINDOW, Window
+
+
+class PositionEncoding(Protocol):
+    def __call__(self, x: jax.Array, positions: jax.Array, /) -> jax.Array:
+        """`x` is `[..., token, head, dim]` and `positions` is `[token]`."""
 
 
 @dataclass(frozen=True)
@@ -21,72 +27,107 @@ class AttentionConfig:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    rope: Rope
+    rope: PositionEncoding | None
     bias: bool = False
-    qk_norm_eps: float | None = None  # set to normalise each head of q and k before rope
-    window: int = NO_WINDOW
+    window: Window = NO_WINDOW
+    scale: float | None = None  # of the scores, if not `head_dim ** -0.5`
+    qk_norm: NormConfig | None = None  # of each head, before rope
+    v_norm: NormConfig | None = None
+    query_encoding: PositionEncoding | None = None  # like rope, but not of the keys
+    gated: bool = False  # each head's query is followed by a gate for its output
+    sinks: bool = False
+    keys_as_values: bool = False  # one projection gives both
+    borrows_kv: bool = False  # it has no state, and is called with the new state of another layer
 
 
 class Attention(ParallelProjections):
-    projections = ("q_proj", "k_proj", "v_proj")
-
     def __init__(self, config: AttentionConfig, dtype: DTypeLike) -> None:
         self.config, self.dtype = config, dtype
         q_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        self.q_proj = Linear(config.hidden_size, q_size, dtype, config.bias)
-        self.k_proj = Linear(config.hidden_size, kv_size, dtype, config.bias)
-        self.v_proj = Linear(config.hidden_size, kv_size, dtype, config.bias)
+        sizes = {"q_proj": 2 * q_size if config.gated else q_size}
+        norms = {"q_norm": config.qk_norm}
+        if not config.borrows_kv:
+            sizes |= {"k_proj": kv_size} | ({} if config.keys_as_values else {"v_proj": kv_size})
+            norms |= {"k_norm": config.qk_norm, "v_norm": config.v_norm}
+        self.declare_projections(config.hidden_size, dtype, config.bias, **sizes)
+        for name, norm in norms.items():
+            setattr(self, name, norm and RMSNorm(config.head_dim, norm, dtype))
         self.o_proj = Linear(q_size, config.hidden_size, dtype, config.bias)
-        if config.qk_norm_eps is not None:
-            self.q_norm = RMSNorm(config.head_dim, config.qk_norm_eps, dtype)
-            self.k_norm = RMSNorm(config.head_dim, config.qk_norm_eps, dtype)
+        self.sinks = declare((config.num_heads,), jnp.float32) if config.sinks else None
 
-    def state_spec(self) -> PageSpec:
+    def state_spec(self) -> PageSpec | None:
         config = self.config
-        return PageSpec(config.num_kv_heads, config.head_dim, self.dtype, config.window)
+        spec = PageSpec(config.num_kv_heads, config.head_dim, self.dtype, config.window)
+        return None if config.borrows_kv else spec
 
-    def __call__(
-        self, x: jax.Array, pages: jax.Array | None, batch: Batch | None
-    ) -> tuple[jax.Array, jax.Array | None]:
-        """`x` is `[token, hidden]` with a batch, and `[..., position, hidden]` without."""
+    def kernel_obstacle(self) -> str | None:
+        return kernel.kernel_obstacle(self.config.head_dim)
+
+    def __call__(self, x: jax.Array, state: Any, batch: Batch | None) -> tuple[jax.Array, Any]:
+        """With a batch, `x` is `[token, hidden]` and the state is pages.
+
+        Without, `x` is `[..., position, hidden]` and the state that comes back is keys and values.
+        """
         config = self.config
-        q, k, v = (y.reshape(*x.shape[:-1], -1, config.head_dim) for y in self.project(x))
-        if config.qk_norm_eps is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
         positions = jnp.arange(x.shape[-2]) if batch is None else batch.positions
-        q, k = config.rope(q, positions), config.rope(k, positions)
-        scale = config.head_dim**-0.5
+        q, *kv = self.project(x)
+        q, *gate = jnp.split(q.reshape(*x.shape[:-1], config.num_heads, -1), 1 + config.gated, -1)
+        q = self._encode(q, "q_norm", positions, config.rope, config.query_encoding)
+        if kv:
+            k = self._encode(split_heads(kv[0], config.head_dim), "k_norm", positions, config.rope)
+            v = self._encode(split_heads(kv[-1], config.head_dim), "v_norm", positions)
+            state = (k, v) if batch is None else self._write(state, k, v, batch)
+        out = self._attend(q, state, batch)
+        if gate:
+            out = (out * jax.nn.sigmoid(gate[0].astype(jnp.float32))).astype(x.dtype)
+        return self.o_proj(out.reshape(*x.shape[:-1], -1)), state
 
-        if batch is None or pages is None:
-            out = _dense_attention(q, k, v, scale, config.window)
-        else:
-            table = batch.page_tables[config.window]
-            pages = write_pages(pages, k, v, table.by_token, positions % batch.backend.page_size)
-            out = paged_attention(
-                q,
-                pages,
-                table.by_sequence,
-                batch.query_starts,
-                batch.kv_lens,
-                scale=scale,
-                window=config.window or None,
-                decode=batch.decode,
-                backend=batch.backend,
-            )
-        return self.o_proj(out.reshape(*x.shape[:-1], -1)), pages
+    def _encode(
+        self, x: jax.Array, norm_name: str, positions: jax.Array, *steps: PositionEncoding | None
+    ) -> jax.Array:
+        if (norm := getattr(self, norm_name)) is not None:
+            x = norm(x)
+        for encoding in filter(None, steps):
+            x = encoding(x, positions)
+        return x
+
+    def _write(self, pages: jax.Array, k: jax.Array, v: jax.Array, batch: Batch) -> jax.Array:
+        page_ids = batch.page_tables[self.config.window].by_token
+        return kernel.write_pages(pages, k, v, page_ids, batch.positions % batch.backend.page_size)
+
+    def _attend(self, q: jax.Array, state: Any, batch: Batch | None) -> jax.Array:
+        window, scale = self.config.window, self.config.scale or self.config.head_dim**-0.5
+        sinks = None if self.sinks is None else self.sinks[...]
+        if batch is None:
+            return _dense_attention(q, state[0], state[1], sinks, scale, window)
+        return kernel.paged_attention(
+            q,
+            state,
+            batch.page_tables[window].by_sequence,
+            batch.query_starts,
+            batch.kv_lens,
+            scale=scale,
+            window=window,
+            sinks=sinks,
+            decode=batch.decode,
+            backend=batch.backend,
+        )
 
 
 def _dense_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, scale: float, window: int
+    q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None, scale: float, window: Window
 ) -> jax.Array:
     """Differentiable attention over whole sequences, each `[..., position, head, dim]`."""
     position = jnp.arange(q.shape[-3])
-    distance = position[:, None] - position
-    visible = (distance >= 0) & (distance < (window or position.size))
     grouped = q.reshape(*k.shape[:-1], -1, q.shape[-1])
     exact = lax.Precision.HIGHEST
-    scores = jnp.einsum(
+    scores = scale * jnp.einsum(
         "...thgd,...khd->...hgtk", grouped, k, precision=exact, preferred_element_type=jnp.float32
     )
-    weights = jax.nn.softmax(scores * scale, where=visible).astype(v.dtype)
-    return jnp.einsum("...hgtk,...khd->...thgd", weights, v, precision=exact).reshape(q.shape)
+    visible = window.sees(position[:, None], position)
+    weights = jax.nn.softmax(scores, where=visible)
+    if sinks is not None:
+        log_total = jax.nn.logsumexp(scores, axis=-1, where=visible, keepdims=True)
+        weights *= jax.nn.sigmoid(log_total - sinks.reshape(k.shape[-2], -1, 1, 1))
+    out = jnp.einsum("...hgtk,...khd->...thgd", weights.astype(v.dtype), v, precision=exact)
+    return out.reshape(q.shape)

@@ -1,12 +1,12 @@
 """One step's ragged batch, as layers see it."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jax import Array
 
 from pallas_kernels.backend import Backend
-
-# NumPy while the host fills the batch in, traced JAX inside the step.
-Array = Any
+from pallas_kernels.window import Window
 
 
 class PageTable(NamedTuple):
@@ -28,6 +28,7 @@ class Batch:
     query_starts: Array  # [sequence + 1]
     kv_lens: Array  # [sequence]: its length after this step
     slots: Array  # [sequence]
-    page_tables: dict[int, PageTable]  # by window
+    page_tables: dict[Window, PageTable]
     decode: bool  # every sequence has one token
     backend: Backend
+    routes: list[Array] = field(default_factory=list)  # expert layers add their `[token, choice]`

@@ -1,7 +1,6 @@
 """Linear and embedding layers. Weights have the names and shapes of Hugging Face checkpoints."""
 
 import itertools
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +14,22 @@ def declare(shape: tuple[int, ...], dtype: DTypeLike) -> nnx.Param:
     return nnx.Param(jax.ShapeDtypeStruct(shape, dtype))
 
 
+def split_heads(x: jax.Array, head_dim: int) -> jax.Array:
+    return x.reshape(*x.shape[:-1], -1, head_dim)
+
+
+def precision_for(weight: jax.Array) -> lax.Precision | None:
+    """A GPU would otherwise round float32 operands to TF32."""
+    return lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
+
+
 def _multiply(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None) -> jax.Array:
-    # A GPU would otherwise round float32 operands to TF32.
-    precision = lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
     return jnp.einsum(
-        "...k,nk->...n", x, weight, precision=precision, preferred_element_type=out_dtype
+        "...k,nk->...n",
+        x,
+        weight,
+        precision=precision_for(weight),
+        preferred_element_type=out_dtype,
     )
 
 
@@ -35,13 +45,16 @@ class Linear(nnx.Module):
 
 
 class Embedding(nnx.Module):
-    def __init__(self, vocab_size: int, size: int, dtype: DTypeLike) -> None:
+    def __init__(self, vocab_size: int, size: int, dtype: DTypeLike, scale: float = 1.0) -> None:
+        self.scale = scale
         self.weight = declare((vocab_size, size), dtype)
 
     def __call__(self, token_ids: jax.Array) -> jax.Array:
         # An id outside the vocabulary gives NaN, where plain indexing would pick another token.
         rows = jnp.asarray(self.weight[...]).at[token_ids]
-        return rows.get(mode="fill", wrap_negative_indices=False)
+        embedded = rows.get(mode="fill", wrap_negative_indices=False)
+        # Gemma was trained with its scale rounded like this.
+        return embedded if self.scale == 1 else embedded * jnp.asarray(self.scale, embedded.dtype)
 
     def attend(self, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
         return _multiply(x, self.weight[...], out_dtype)
@@ -53,7 +66,12 @@ class ParallelProjections(nnx.Module):
     Users always see them apart. Only the engine's private copy of a model calls `fuse`.
     """
 
-    projections: ClassVar[tuple[str, ...]]
+    def declare_projections(
+        self, in_size: int, dtype: DTypeLike, bias: bool, /, **out_sizes: int
+    ) -> None:
+        self.projections = tuple(out_sizes)
+        for name, out_size in out_sizes.items():
+            setattr(self, name, Linear(in_size, out_size, dtype, bias))
 
     def project(self, x: jax.Array) -> list[jax.Array]:
         if hasattr(self, "fused"):

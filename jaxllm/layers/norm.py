@@ -1,5 +1,7 @@
 """Normalisation."""
 
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,12 +11,29 @@ from jax.typing import DTypeLike
 from jaxllm.layers.linear import declare
 
 
-class RMSNorm(nnx.Module):
-    def __init__(self, size: int, eps: float, dtype: DTypeLike) -> None:
-        self.eps = eps
-        self.weight = declare((size,), dtype)
+@dataclass(frozen=True)
+class NormConfig:
+    eps: float
+    offset: float = 0.0  # 1 where a checkpoint stores its weights less 1
+    has_weight: bool = True
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (normed * self.weight[...]).astype(x.dtype)
+
+def rms_normalize(x: jax.Array, eps: float) -> jax.Array:
+    """Over the last axis. The result is float32."""
+    wide = x.astype(jnp.float32)
+    return wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, size: int, config: NormConfig, dtype: DTypeLike) -> None:
+        self.config = config
+        self.weight = declare((size,), dtype) if config.has_weight else None
+
+    def __call__(self, x: jax.Array, num_groups: int = 1) -> jax.Array:
+        """Each of `num_groups` equal runs of channels is normalised by itself."""
+        grouped = x.reshape(*x.shape[:-1], num_groups, -1) if num_groups > 1 else x
+        normed = rms_normalize(grouped, self.config.eps).reshape(x.shape)
+        if self.weight is not None:
+            weight = self.weight[...].astype(jnp.float32)
+            normed *= weight + self.config.offset if self.config.offset else weight
+        return normed.astype(x.dtype)

@@ -10,13 +10,14 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates channels i and i + dim / 2 by `position * frequencies[i]`.
+    """Rotates channels i and i + len(frequencies) by `position * frequencies[i]`, and no others.
 
     There is no table, so nothing grows with the context and sleep has nothing to lose.
     """
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0
+    pairs_neighbours: bool = False  # channels 2 i and 2 i + 1 instead
 
     @classmethod
     def plain(cls, dim: int, theta: float) -> "Rope":
@@ -26,9 +27,17 @@ class Rope:
         """`x` is `[..., token, head, dim]` and `positions` is `[token]`."""
         angles = positions[:, None, None] * np.array(self.frequencies, np.float32)
         cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
-        low, high = jnp.split(x, 2, axis=-1)
-        rotated = [low * cos - high * sin, high * cos + low * sin]
+        num_pairs = len(self.frequencies)
+        low, high, rest = jnp.split(x, [num_pairs, 2 * num_pairs], axis=-1)
+        if self.pairs_neighbours:  # queries and keys both come out reordered, which no score sees
+            low, high = x[..., : 2 * num_pairs : 2], x[..., 1 : 2 * num_pairs : 2]
+        rotated = [low * cos - high * sin, high * cos + low * sin, rest]
         return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+
+    def keep_fastest(self, share: float) -> "Rope":
+        """The other pairs stand still."""
+        is_kept = np.arange(len(self.frequencies)) < int(share * len(self.frequencies))
+        return replace(self, frequencies=tuple((self.frequencies * is_kept).tolist()))
 
     def stretch(self, factor: float, share: np.ndarray | float = 1.0) -> "Rope":
         """Slows each frequency by `factor` to the extent of its `share`, from 0 to 1."""

@@ -11,8 +11,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention import pages_shape
-
-NO_WINDOW = 0
+from pallas_kernels.window import NO_WINDOW, Window
 
 StateTree = Any
 
@@ -24,7 +23,7 @@ class PageSpec:
     num_kv_heads: int
     head_dim: int
     dtype: DTypeLike
-    window: int = NO_WINDOW
+    window: Window = NO_WINDOW
 
     def array(self, num_pages: int, backend: Backend) -> jax.ShapeDtypeStruct:
         shape = pages_shape(num_pages, self.num_kv_heads, self.head_dim, backend)

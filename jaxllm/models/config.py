@@ -1,16 +1,13 @@
 """Reads a Hugging Face `config.json`, in transformers 4 or 5 spelling."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from jaxllm import _checks as check
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.layers.rope import Rope
 
 _MAX_SIZE = 2**27
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_NESTED = ("text_config", "llm_config")  # where a multimodal wrapper keeps its language model
 
 
 class HFConfig:
@@ -23,8 +20,26 @@ class HFConfig:
         """Fills absent fields, as a family's config class does. Null ones stay null."""
         return HFConfig(defaults | self.fields)
 
+    def with_fields(self, **fields: Any) -> "HFConfig":
+        return HFConfig(self.fields | fields)
+
+    def language_model(self) -> "HFConfig":
+        """Itself, unless it is a multimodal wrapper's."""
+        for name in _NESTED:
+            if self.get(name) is not None:
+                tied = self.get("tie_word_embeddings")  # the wrapper owns the head
+                inner = self.section(name)
+                return inner if tied is None else inner.with_fields(tie_word_embeddings=tied)
+        return self
+
     def with_overrides(self, overrides: Mapping[str, Any]) -> "HFConfig":
+        """A wrapper's language model takes them too, and then those under its own name."""
         fields = self.fields | dict(overrides)
+        for name in _NESTED:
+            if isinstance(self.get(name), Mapping):
+                own = HFConfig(overrides).section(name).fields
+                shared = {key: value for key, value in overrides.items() if key not in _NESTED}
+                fields[name] = self.section(name).with_overrides(shared | own).fields
         # transformers 5 keeps theta among the rope parameters. An override in either spelling
         # must neither drop it nor be hidden by it.
         if isinstance(self.get("rope_parameters"), Mapping):
@@ -52,6 +67,12 @@ class HFConfig:
     def flag(self, name: str, default: bool = False) -> bool:
         return check.flag(name, self.get(name, default))
 
+    def integers(self, name: str, default: list[int] | None = None) -> list[int]:
+        values = self.get(name, default or [])
+        if not isinstance(values, list | tuple):
+            check.refuse(name, "a list of integers", values)
+        return [check.integer(f"each of {name}", value, 0) for value in values]
+
     def section(self, name: str) -> "HFConfig":
         fields = self.get(name, {})
         if not isinstance(fields, Mapping):
@@ -62,58 +83,3 @@ class HFConfig:
         if (value := self.get(name, default)) is None:
             raise InvalidArgumentError(f"{name} is missing")
         return value
-
-
-def read_rope(config: HFConfig, head_dim: int) -> Rope:
-    kind, fields = _rope_fields(config)
-    if head_dim % 2 or head_dim < 4:
-        check.refuse("head_dim", "even and at least 4", head_dim)
-    if fields.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
-        raise InvalidArgumentError("partial_rotary_factor is not supported for this family")
-    # Only an absent theta takes the default: guessing at a null one would give quiet nonsense.
-    theta = fields.fields.get("rope_theta", config.fields.get("rope_theta", 10_000))
-    rope = Rope.plain(head_dim, check.number("rope_theta", theta, 2, 1e30))
-    if kind == "default":
-        return rope
-    factor = fields.positive("factor")
-    if kind == "linear":
-        return rope.stretch(factor)
-    context = _original_context(config, fields)
-    if kind == "llama3":
-        low, high = fields.positive("low_freq_factor"), fields.positive("high_freq_factor")
-        return rope.stretch_llama3(factor, context, low, high)
-    slow, fast = fields.positive("beta_slow", 1), fields.positive("beta_fast", 32)
-    rope = rope.stretch_yarn(factor, context, slow, fast, fields.flag("truncate", True))
-    return replace(rope, magnitude=_yarn_magnitude(fields, factor))
-
-
-def read_max_length(config: HFConfig) -> int:
-    """The longest context that the model was trained for, or that its rope is stretched to."""
-    kind, fields = _rope_fields(config)
-    length = config.size("max_position_embeddings")
-    if kind == "yarn":
-        return max(length, int(_original_context(config, fields) * fields.positive("factor")))
-    return int(length * fields.positive("factor")) if kind == "linear" else length
-
-
-def _rope_fields(config: HFConfig) -> tuple[str, HFConfig]:
-    fields = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    if any(isinstance(value, Mapping) for value in fields.fields.values()):
-        raise InvalidArgumentError(
-            "rope parameters by layer type are not supported for this family"
-        )
-    kind = fields.get("rope_type", fields.get("type", "default"))
-    return check.choice("rope_type", kind, _ROPE_TYPES), fields
-
-
-def _original_context(config: HFConfig, fields: HFConfig) -> int:
-    return fields.size("original_max_position_embeddings", config.size("max_position_embeddings"))
-
-
-def _yarn_magnitude(fields: HFConfig, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
-    magnitude = 1 + growth
-    if fields.get("mscale") and fields.get("mscale_all_dim"):
-        magnitude = 1 + growth * fields.positive("mscale")
-        magnitude /= 1 + growth * fields.positive("mscale_all_dim")
-    return fields.positive("attention_factor", magnitude)

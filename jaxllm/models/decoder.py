@@ -1,4 +1,4 @@
-"""The pre-norm decoder that families assemble. Attribute paths are checkpoint tensor names."""
+"""The decoder that families assemble. Attribute paths are transformers' tensor names."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -8,21 +8,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxllm import _checks as check
-from jaxllm.layers.attention import AttentionConfig
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.linear import Embedding, Linear
-from jaxllm.layers.mlp import SwiGLU
-from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.state import NO_WINDOW, StateTree
-from jaxllm.models.config import HFConfig, read_max_length, read_rope
-
-_MAX_LAYERS = 1024
-_MAX_HEAD_DIM = 4096
+from jaxllm.layers.norm import NormConfig, RMSNorm
+from jaxllm.layers.state import StateTree
+from jaxllm.models.config import HFConfig
+from jaxllm.models.rope_fields import read_max_length
 
 
-class Mixer(Protocol):
-    """A layer that looks at earlier tokens. Without a batch it gets whole sequences, no state."""
+class Stateful(Protocol):
+    """A layer that may see earlier tokens. Without a batch it gets whole sequences, no state."""
 
     def state_spec(self) -> StateTree: ...
 
@@ -31,63 +26,71 @@ class Mixer(Protocol):
     ) -> tuple[jax.Array, StateTree]: ...
 
 
-def read_num_layers(config: HFConfig) -> int:
-    return config.size("num_hidden_layers", limit=_MAX_LAYERS)
-
-
-def read_window(config: HFConfig) -> int:
-    """A window that covers every position is no window."""
-    window = config.size("sliding_window") if config.get("sliding_window") else NO_WINDOW
-    return window if window < read_max_length(config) else NO_WINDOW
-
-
-def read_attention(config: HFConfig) -> AttentionConfig:
-    hidden_size, num_heads = config.size("hidden_size"), config.size("num_attention_heads")
-    num_kv_heads = config.size("num_key_value_heads", num_heads)
-    if num_heads % num_kv_heads:
-        check.refuse("num_key_value_heads", f"a divisor of {num_heads} heads", num_kv_heads)
-    head_dim = config.size("head_dim", hidden_size // num_heads, limit=_MAX_HEAD_DIM)
-    rope, bias = read_rope(config, head_dim), config.flag("attention_bias")
-    return AttentionConfig(hidden_size, num_heads, num_kv_heads, head_dim, rope, bias)
-
-
-def _norm(config: HFConfig, dtype: DTypeLike) -> RMSNorm:
-    return RMSNorm(config.size("hidden_size"), config.positive("rms_norm_eps", 1e-6), dtype)
-
-
 class DecoderLayer(nnx.Module):
-    def __init__(self, config: HFConfig, mixer: Mixer, dtype: DTypeLike) -> None:
-        check.choice("hidden_act", config.get("hidden_act", "silu"), ("silu", "swish"))
-        hidden_size, width = config.size("hidden_size"), config.size("intermediate_size")
-        self.input_layernorm = _norm(config, dtype)
-        self.self_attn = mixer
-        self.post_attention_layernorm = _norm(config, dtype)
-        self.mlp = SwiGLU(hidden_size, width, dtype, config.flag("mlp_bias"))
+    """Pre-norm. `blocks` are a `Stateful` and then a feed-forward block, under their names."""
+
+    def __init__(
+        self, config: HFConfig, norm: NormConfig, dtype: DTypeLike, **blocks: nnx.Module
+    ) -> None:
+        self.input_layernorm = RMSNorm(config.size("hidden_size"), norm, dtype)
+        self.post_attention_layernorm = RMSNorm(config.size("hidden_size"), norm, dtype)
+        self._mixer_name, self._feed_forward_name = blocks
+        for name, block in blocks.items():
+            setattr(self, name, block)
+
+    def state_spec(self) -> StateTree:
+        return getattr(self, self._mixer_name).state_spec()
 
     def __call__(
         self, x: jax.Array, state: StateTree, batch: Batch | None
     ) -> tuple[jax.Array, StateTree]:
-        mixed, state = self.self_attn(self.input_layernorm(x), state, batch)
+        mixed, state = getattr(self, self._mixer_name)(self.input_layernorm(x), state, batch)
         x = x + mixed
-        return x + self.mlp(self.post_attention_layernorm(x)), state
+        fed = getattr(self, self._feed_forward_name)(self.post_attention_layernorm(x), batch)
+        return (x + fed).astype(x.dtype), state
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: HFConfig, mixers: Sequence[Mixer], dtype: DTypeLike) -> None:
-        self.embed_tokens = Embedding(config.size("vocab_size"), config.size("hidden_size"), dtype)
-        self.layers = nnx.List([DecoderLayer(config, mixer, dtype) for mixer in mixers])
-        self.norm = _norm(config, dtype)
+    embedding_name, norm_name = "embed_tokens", "norm"
+
+    def __init__(
+        self,
+        config: HFConfig,
+        layers: Sequence[Stateful],
+        norm: NormConfig,
+        dtype: DTypeLike,
+        embedding_scale: float = 1.0,
+    ) -> None:
+        self.dtype, size = jnp.dtype(dtype), config.size("hidden_size")
+        embedding = Embedding(config.size("vocab_size"), size, dtype, embedding_scale)
+        setattr(self, self.embedding_name, embedding)
+        self.layers = nnx.List(layers)
+        setattr(self, self.norm_name, RMSNorm(size, norm, dtype))
+
+    def unused_tensors(self) -> tuple[str, ...]:
+        """Prefixes of tensors that a checkpoint may hold to no purpose."""
+        return ()
+
+    def __call__(
+        self, token_ids: jax.Array, state: list[StateTree], batch: Batch | None
+    ) -> tuple[jax.Array, list[StateTree]]:
+        """Stops before the last norm, which only rows that are sampled from need."""
+        x, new_state = getattr(self, self.embedding_name)(token_ids), []
+        for layer, layer_state in zip(self.layers, state, strict=True):
+            x, layer_state = layer(x, layer_state, batch)
+            new_state.append(layer_state)
+        return x, new_state
 
 
 class CausalLM(nnx.Module):
     """A language model. Calling it is public; the methods are the engine's."""
 
-    def __init__(self, config: HFConfig, mixers: Sequence[Mixer], dtype: DTypeLike) -> None:
+    def __init__(self, config: HFConfig, decoder: Decoder, logit_cap: float | None = None) -> None:
         self.vocab_size, self.hidden_size = config.size("vocab_size"), config.size("hidden_size")
-        self.max_length, self.dtype = read_max_length(config), jnp.dtype(dtype)
-        self.model = Decoder(config, mixers, dtype)
+        self.max_length, self.dtype = read_max_length(config), decoder.dtype
+        self.model, self.logit_cap = decoder, logit_cap
         tied = config.flag("tie_word_embeddings")
-        self.lm_head = None if tied else Linear(self.hidden_size, self.vocab_size, dtype)
+        self.lm_head = None if tied else Linear(self.hidden_size, self.vocab_size, self.dtype)
 
     def __call__(self, token_ids: ArrayLike) -> jax.Array:
         """Float32 logits `[..., position, vocab]` for `token_ids [..., position]`.
@@ -95,25 +98,21 @@ class CausalLM(nnx.Module):
         Differentiable, and uses no cache. Pad on the right.
         """
         no_state = [None] * len(self.model.layers)
-        hidden, _ = self.forward(jnp.asarray(token_ids), no_state, None)
+        hidden, _ = self.model(jnp.asarray(token_ids), no_state, None)
         return self.logits(hidden)
 
     def state_specs(self) -> list[StateTree]:
-        return [layer.self_attn.state_spec() for layer in self.model.layers]
+        return [layer.state_spec() for layer in self.model.layers]
 
     def tied_weights(self) -> dict[str, str]:
         """Tensors that a checkpoint may hold as a copy of, or in place of, another."""
-        return {"lm_head.weight": "model.embed_tokens.weight"} if self.lm_head is None else {}
-
-    def forward(
-        self, token_ids: jax.Array, state: list[StateTree], batch: Batch | None
-    ) -> tuple[jax.Array, list[StateTree]]:
-        x, new_state = self.model.embed_tokens(token_ids), []
-        for layer, layer_state in zip(self.model.layers, state, strict=True):
-            x, layer_state = layer(x, layer_state, batch)
-            new_state.append(layer_state)
-        return x, new_state
+        embedding = f"model.{self.model.embedding_name}.weight"
+        return {"lm_head.weight": embedding} if self.lm_head is None else {}
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        head = self.model.embed_tokens.attend if self.lm_head is None else self.lm_head
-        return head(self.model.norm(hidden), jnp.float32)
+        decoder, cap = self.model, self.logit_cap
+        embedding = getattr(decoder, decoder.embedding_name)
+        head = embedding.attend if self.lm_head is None else self.lm_head
+        logits = head(getattr(decoder, decoder.norm_name)(hidden), jnp.float32)
+        # The cap must not hide an infinite logit from the sampler's check.
+        return jnp.where(jnp.isinf(logits), logits, cap * jnp.tanh(logits / cap)) if cap else logits

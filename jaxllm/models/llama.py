@@ -1,14 +1,31 @@
 """Llama 1 to 3, and models of the same shape such as SmolLM2."""
 
+from collections.abc import Sequence
+
 from jax.typing import DTypeLike
 
-from jaxllm.layers.attention import Attention
+from jaxllm.layers.attention import Attention, AttentionConfig
+from jaxllm.models import fields
 from jaxllm.models.config import HFConfig
-from jaxllm.models.decoder import CausalLM, read_attention, read_num_layers
+from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer
+from jaxllm.models.family import Family
 
 
 def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     config = config.with_defaults(max_position_embeddings=2048)
-    attention = read_attention(config)
-    mixers = [Attention(attention, dtype) for _ in range(read_num_layers(config))]
-    return CausalLM(config, mixers, dtype)
+    return assemble(config, [fields.read_attention(config)] * fields.read_num_layers(config), dtype)
+
+
+def assemble(config: HFConfig, attention: Sequence[AttentionConfig], dtype: DTypeLike) -> CausalLM:
+    """A Llama whose layers attend as given."""
+    norm = fields.read_norm(config)
+    layers = [
+        DecoderLayer(
+            config, norm, dtype, self_attn=Attention(own, dtype), mlp=fields.read_mlp(config, dtype)
+        )
+        for own in attention
+    ]
+    return CausalLM(config, Decoder(config, layers, norm, dtype))
+
+
+FAMILY = Family(build, ("llama",), ("LlamaForCausalLM",))

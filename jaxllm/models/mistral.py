@@ -1,13 +1,12 @@
 """Mistral and Devstral: Llama with an optional window on every layer."""
 
-from dataclasses import replace
-
 from jax.typing import DTypeLike
 
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.layers.attention import Attention
+from jaxllm.models import fields, llama
 from jaxllm.models.config import HFConfig
-from jaxllm.models.decoder import CausalLM, read_attention, read_num_layers, read_window
+from jaxllm.models.decoder import CausalLM
+from jaxllm.models.family import Family
 
 
 def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
@@ -16,6 +15,8 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     )
     if config.get("layer_types"):
         raise InvalidArgumentError("layer_types makes this a Ministral, which is not supported")
-    attention = replace(read_attention(config), window=read_window(config))
-    mixers = [Attention(attention, dtype) for _ in range(read_num_layers(config))]
-    return CausalLM(config, mixers, dtype)
+    attention = fields.read_attention(config, window=fields.read_window(config))
+    return llama.assemble(config, [attention] * fields.read_num_layers(config), dtype)
+
+
+FAMILY = Family(build, ("mistral",), ("MistralForCausalLM",))

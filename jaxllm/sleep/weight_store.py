@@ -8,8 +8,7 @@ from jax.sharding import Sharding
 from jaxllm._reporting import format_bytes
 from jaxllm.errors import EngineError
 from jaxllm.sleep.host_memory import available_host_bytes
-from jaxllm.weights.layout import WeightLayout, total_bytes
-from jaxllm.weights.sources import TensorSource
+from jaxllm.weights.layout import TensorSource, WeightLayout, total_bytes
 
 _PINNING_OVERHEAD = 1.15
 

@@ -11,12 +11,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxllm import _checks as check
 from jaxllm.errors import CheckpointError
-from jaxllm.models import build_model
+from jaxllm.models import build_model, find_family
 from jaxllm.models.config import HFConfig
 from jaxllm.models.decoder import CausalLM
+from jaxllm.weights.dummy import RandomSource
 from jaxllm.weights.folder import ModelFolder
-from jaxllm.weights.layout import WeightLayout, named_shapes
-from jaxllm.weights.sources import RandomSource, SafetensorsSource, TensorSource
+from jaxllm.weights.layout import TensorSource, WeightLayout
+from jaxllm.weights.naming import Naming
+from jaxllm.weights.safetensors_source import SafetensorsSource
 
 _LOAD_FORMATS = ("auto", "safetensors", "dummy")
 _DTYPES = {
@@ -51,8 +53,7 @@ class Checkpoint:
         config = HFConfig(self.folder.read_json("config.json", required=True))
         self.config = config.with_overrides(hf_overrides or {})
         self.model = build_model(self.config, self.dtype)
-        if self.folder.read_json("hf_quant_config.json"):
-            raise CheckpointError("quantized checkpoints are not supported (hf_quant_config.json)")
+        self._refuse_quantized()
 
     @property
     def sharding(self) -> NamedSharding:
@@ -60,10 +61,19 @@ class Checkpoint:
         return NamedSharding(Mesh(np.array([self.device]), ("model",)), PartitionSpec())
 
     def open_tensors(self, seed: int) -> TensorSource:
-        expected = named_shapes(self.model)
         if self._is_dummy:
-            return RandomSource(expected, seed)
-        return SafetensorsSource(self.folder.weight_files(), expected, self.model.tied_weights())
+            return RandomSource(self.model, seed)
+        naming = Naming(self.model, find_family(self.config).skipped)
+        return SafetensorsSource(self.folder.weight_files(), naming)
+
+    def _refuse_quantized(self) -> None:
+        problem = "quantized checkpoints are not supported"
+        for config in (self.config, self.config.language_model()):
+            if scheme := config.get("quantization_config"):
+                method = scheme.get("quant_method") if isinstance(scheme, dict) else None
+                raise CheckpointError(f"{problem} (quant_method {method!r})")
+        if self.folder.read_json("hf_quant_config.json"):
+            raise CheckpointError(f"{problem} (hf_quant_config.json)")
 
 
 def load_model(
@@ -78,13 +88,13 @@ def load_model(
 ) -> CausalLM:
     """Loads a hub id or folder as a Flax NNX module: `model(token_ids)` gives float32 logits.
 
-    The call is differentiable. Parameters have the checkpoint's names and shapes, as in
+    The call is differentiable. Parameters have transformers' names and shapes, as in
     `model.model.layers[0].self_attn.q_proj.weight`. The keywords are those of `LLM`.
     """
     checkpoint = Checkpoint(
         path, dtype=dtype, revision=revision, hf_overrides=hf_overrides, load_format=load_format
     )
-    layout = WeightLayout(checkpoint.model, fuse=False)
+    layout = WeightLayout(checkpoint.model, for_engine=False)
     # Left uncommitted, the arrays can join a computation on any of a trainer's devices.
     weights = layout.load(checkpoint.open_tensors(seed), None, use_tqdm_on_load)
     return layout.bind(weights)

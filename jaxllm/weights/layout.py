@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,17 @@ from jax.sharding import Sharding
 
 from jaxllm._reporting import progress_bar
 from jaxllm.layers.linear import ParallelProjections
+from jaxllm.layers.rearranged import Arrangement, Rearranged
 from jaxllm.models.decoder import CausalLM
-from jaxllm.weights.sources import TensorSource
+
+
+class TensorSource(Protocol):
+    """Gives logical tensors: whole, unfused, and named as `named_shapes` names them."""
+
+    def read(self, name: str) -> np.ndarray | jax.Array: ...
+
+    def check_unchanged(self) -> None:
+        """Raises `WeightsMissingError` unless `read` still gives what it gave at first."""
 
 
 def named_shapes(model: CausalLM) -> dict[str, jax.ShapeDtypeStruct]:
@@ -26,14 +35,15 @@ def total_bytes(tree: Any) -> int:
 
 
 class WeightLayout:
-    """A model as a flat list of arrays, each made by stacking the rows of logical tensors."""
+    """A model as a flat list of arrays, each made of logical tensors, stacked or rearranged."""
 
-    def __init__(self, model: CausalLM, fuse: bool) -> None:
+    def __init__(self, model: CausalLM, for_engine: bool) -> None:
         model = nnx.clone(model)
-        parts_of = _fuse_projections(model) if fuse else {}
+        parts_of = _fuse_projections(model) if for_engine else {}
+        arrangements = _rearrange(model) if for_engine else {}
         shapes = named_shapes(model)
         self.shapes = list(shapes.values())
-        self._parts = [parts_of.get(name, [name]) for name in shapes]
+        self._parts = [(parts_of.get(name, [name]), arrangements.get(name)) for name in shapes]
         self._graph, state = nnx.split(model)
         self._tree = jax.tree.structure(state)
 
@@ -48,10 +58,10 @@ class WeightLayout:
         size = total_bytes(self.shapes)
         try:
             with progress_bar("Loading weights", size, "B", show=show_progress) as bar:
-                for shape, names in zip(self.shapes, self._parts, strict=True):
+                for shape, (names, arrangement) in zip(self.shapes, self._parts, strict=True):
                     parts = [jax.device_put(source.read(name), sharding) for name in names]
                     # Waiting bounds the memory in transit to one parameter.
-                    weights.append(_stack_rows(parts, shape.dtype).block_until_ready())
+                    weights.append(_assemble(parts, shape.dtype, arrangement).block_until_ready())
                     bar.update(total_bytes(shape))
         except BaseException:
             for weight in weights:  # or the traceback would keep them on the device
@@ -71,10 +81,22 @@ def _fuse_projections(model: CausalLM) -> dict[str, list[str]]:
     return parts_of
 
 
-@partial(jax.jit, static_argnames="dtype")
-def _stack_rows(parts: list[jax.Array], dtype: np.dtype) -> jax.Array:
+def _rearrange(model: CausalLM) -> dict[str, Arrangement]:
+    by_name: dict[str, Arrangement] = {}
+    for path, layer in list(nnx.iter_modules(model)):
+        if isinstance(layer, Rearranged):
+            by_name |= {_name((*path, name)): own for name, own in layer.arrangements().items()}
+            layer.rearrange()
+    return by_name
+
+
+@partial(jax.jit, static_argnames=("dtype", "arrangement"))
+def _assemble(
+    parts: list[jax.Array], dtype: np.dtype, arrangement: Arrangement | None
+) -> jax.Array:
+    rows = jnp.concatenate([part.astype(dtype) for part in parts])
     # The copy keeps a lone part from being returned as it came: we delete what we load.
-    return jnp.copy(jnp.concatenate([part.astype(dtype) for part in parts]))
+    return jnp.copy(arrangement(rows) if arrangement else rows)
 
 
 def _name(path: Iterable[object]) -> str:

@@ -7,10 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.backend import Backend
+from pallas_kernels.backend import MOSAIC_PART_DIM, Backend
 from pallas_kernels.paged_attention import twin
+from pallas_kernels.window import NO_WINDOW, Window
 
-__all__ = ["paged_attention", "pages_shape", "write_pages"]
+__all__ = ["kernel_obstacle", "paged_attention", "pages_shape", "write_pages"]
+
+_MAX_HEAD_DIM = 2 * MOSAIC_PART_DIM
+
+
+def kernel_obstacle(head_dim: int) -> str | None:
+    """Why the kernel cannot take this size, if it cannot."""
+    if head_dim > _MAX_HEAD_DIM:
+        return f"no kernel takes heads wider than {_MAX_HEAD_DIM}"
+    return None
 
 
 def pages_shape(
@@ -45,7 +55,8 @@ def paged_attention(
     *,
     scale: float,
     backend: Backend,
-    window: int | None = None,
+    window: Window = NO_WINDOW,
+    sinks: jax.Array | None = None,
     decode: bool = False,
 ) -> jax.Array:
     """Attends each query to the keys at or before its own position.
@@ -59,7 +70,8 @@ def paged_attention(
       kv_lens: `[sequence]`; 0 for padding.
       scale: multiplies the scores.
       backend: kernel or twin.
-      window: if set, a query sees only this many positions, its own included.
+      window: how far back a query sees.
+      sinks: `[head]`. Each adds its exponential, unscaled, to the softmax's denominator.
       decode: a promise that token s is the only query of sequence s.
 
     Returns:
@@ -70,8 +82,10 @@ def paged_attention(
     """
     if q.shape[1] % pages.shape[1]:
         raise ValueError(f"{q.shape[1]} query heads cannot share {pages.shape[1]} KV heads")
-    arrays = (_widen(q, pages.shape[-1]), pages, page_table, query_starts, kv_lens)
+    arrays = (_widen(q, pages.shape[-1]), pages, page_table, query_starts, kv_lens, sinks)
     if backend.mosaic:
+        if obstacle := kernel_obstacle(q.shape[-1]):
+            raise ValueError(obstacle)
         # Imported late: the module needs a newer JAX than the twin does.
         from pallas_kernels.paged_attention import hopper
 

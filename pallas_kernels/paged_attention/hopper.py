@@ -3,9 +3,11 @@
 A block takes one tile of queries, the query heads that share one KV head, and one split of the
 tile's pages. Tokens times heads fill the 64 rows of a wgmma, so a page is read once for all of
 them. When tiles are too few to fill the GPU, their pages are split among several blocks and XLA
-merges the partial results; no block waits on another.
+merges the partial results; no block waits on another. Heads wider than 256 would not fit in
+registers, so two blocks each take half of their value channels.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -17,17 +19,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, MOSAIC_PAGE_SIZE
-from pallas_kernels.paged_attention.tiles import Tiles, plan_tiles
+from pallas_kernels import _mosaic as mosaic
+from pallas_kernels._mosaic import BY_ROW, MATRIX, Ref, div, iota, per_row, store_untiled
+from pallas_kernels._tiles import Tiles, plan_tiles
+from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, MOSAIC_PAGE_SIZE, MOSAIC_PART_DIM
+from pallas_kernels.window import Window
 
 _ROWS = 64
 _PAGE = MOSAIC_PAGE_SIZE
-_STAGES = 2
 _BUSY_SMS = 0.95  # splitting stops once this share has a block: more would only slow the merge
 _MAX_SPLITS = 32
 _NO_SCORE = -1e30  # finite, so that a row that has seen no key yet subtracts no infinities
 
-_Ref = Any
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, peak score, sum of weights
 
 
@@ -40,18 +43,18 @@ class _Plan:
     blocks_per_kv_head: int  # above 1 only for groups wider than a tile
     num_splits: int
     log2_scale: float  # scores are kept in base 2
-    window: int | None
+    window: Window
     decode: bool
 
 
 class _Scratch(NamedTuple):
-    rows: _Ref  # row-major, so that single tokens can be copied in and out
-    q: _Ref
-    k: _Ref
-    v: _Ref
-    q_ready: _Ref
-    k_ready: _Ref
-    v_ready: _Ref
+    rows: Ref  # row-major, so that single tokens can be copied in and out
+    q: Ref
+    k: Ref
+    v: Ref
+    q_ready: Ref
+    k_ready: Ref
+    v_ready: Ref
 
 
 @partial(jax.jit, static_argnames=("scale", "window", "decode", "num_sms"))
@@ -61,9 +64,10 @@ def attend(
     page_table: jax.Array,
     query_starts: jax.Array,
     kv_lens: jax.Array,
+    sinks: jax.Array | None,
     *,
     scale: float,
-    window: int | None,
+    window: Window,
     decode: bool,
     num_sms: int,
 ) -> jax.Array:
@@ -75,15 +79,16 @@ def attend(
 
     group = num_heads // pages.shape[1]
     tile_heads = max(n for n in range(1, _ROWS + 1) if group % n == 0)
-    head_blocks = num_heads // tile_heads
+    head_blocks, num_parts = num_heads // tile_heads, math.ceil(dim / MOSAIC_PART_DIM)
     tile_tokens = 1 if decode else min(_ROWS // tile_heads, num_tokens)
-    min_blocks = math.ceil(num_tokens / tile_tokens) * head_blocks
+    min_blocks = math.ceil(num_tokens / tile_tokens) * head_blocks * num_parts
+    max_pages = min(page_table.shape[1], window.size // _PAGE + 1 if window else _MAX_SPLITS)
     wanted_splits = math.ceil(_BUSY_SMS * num_sms / min_blocks)
     plan = _Plan(
         tile_tokens=tile_tokens,
         tile_heads=tile_heads,
         blocks_per_kv_head=group // tile_heads,
-        num_splits=min(wanted_splits, _MAX_SPLITS, page_table.shape[1]),
+        num_splits=min(wanted_splits, _MAX_SPLITS, max_pages),
         log2_scale=scale * math.log2(math.e),
         window=window,
         decode=decode,
@@ -91,9 +96,10 @@ def attend(
     tiles = plan_tiles(query_starts, kv_lens, num_tokens, tile_tokens, decode)
     grid = (plan.num_splits, head_blocks, tiles.sequence.shape[0])
 
-    def swizzled(*shape: int) -> Any:
-        transforms = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
-        return plgpu.SMEM(shape, q.dtype, transforms=transforms)
+    part_dim, num_stages = dim // num_parts, 2 if num_parts == 1 else 1  # what fits on an SM
+    if sinks is not None:  # by row, in base 2
+        by_head = sinks.astype(jnp.float32).reshape(head_blocks, tile_heads) * math.log2(math.e)
+        sinks = jnp.tile(by_head, math.ceil(_ROWS / tile_heads))[:, :_ROWS]
 
     partials, log_totals = plgpu.kernel(
         partial(_kernel, plan),
@@ -102,19 +108,19 @@ def attend(
             jax.ShapeDtypeStruct((*grid, _ROWS), jnp.float32),
         ),
         scratch_types=_Scratch(
-            rows=plgpu.SMEM((_ROWS, dim), q.dtype),
-            q=swizzled(_ROWS, dim),
-            k=swizzled(_STAGES, _PAGE, dim),
-            v=swizzled(_STAGES, _PAGE, dim),
-            q_ready=plgpu.Barrier(num_arrivals=tile_tokens),
-            k_ready=plgpu.Barrier(num_barriers=_STAGES),
-            v_ready=plgpu.Barrier(num_barriers=_STAGES),
+            rows=plgpu.SMEM((num_parts, _ROWS, part_dim), q.dtype),
+            q=mosaic.swizzled(q.dtype, _ROWS, dim),
+            k=mosaic.swizzled(q.dtype, num_stages, _PAGE, dim),
+            v=mosaic.swizzled(q.dtype, num_stages, _PAGE, part_dim),
+            q_ready=plgpu.Barrier(num_arrivals=tile_tokens * num_parts),
+            k_ready=plgpu.Barrier(num_barriers=num_stages),
+            v_ready=plgpu.Barrier(num_barriers=num_stages),
         ),
-        grid=grid[::-1],
-        grid_names=("tile", "heads", "split"),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        grid=(*grid[::-1], num_parts),
+        grid_names=("tile", "heads", "split", "part"),
+        compiler_params=mosaic.FAST_MATH,
         kernel_name="paged_attention",
-    )(q, pages, page_table, tiles)
+    )(q, pages, page_table, sinks, tiles)
     if plan.num_splits == 1:
         return partials[0]
     return _merge_splits(partials, _by_token(log_totals, tiles, plan, num_tokens))
@@ -122,13 +128,14 @@ def attend(
 
 def _kernel(
     plan: _Plan,
-    q_ref: _Ref,
-    pages_ref: _Ref,
-    table_ref: _Ref,
+    q_ref: Ref,
+    pages_ref: Ref,
+    table_ref: Ref,
+    sinks: Ref | None,
     tiles: Tiles,
-    out_ref: _Ref,
-    log_total_ref: _Ref,
-    *scratch_refs: _Ref,
+    out_ref: Ref,
+    log_total_ref: Ref,
+    *scratch_refs: Ref,
 ) -> None:
     smem = _Scratch(*scratch_refs)
     head_block, split = lax.axis_index("heads"), lax.axis_index("split")
@@ -144,59 +151,77 @@ def _kernel(
             sequence, first_token = tiles.sequence[tile], tiles.first_token[tile]
             num_tokens = tiles.num_tokens[tile]
         heads = pl.ds(head_block * plan.tile_heads, plan.tile_heads)
+        num_parts, _, part_dim = smem.rows.shape
 
-        def rows_of(token: jax.Array | int) -> _Ref:
-            return smem.rows.at[pl.ds(token * plan.tile_heads, plan.tile_heads)]
+        def rows_of(part: int, token: jax.Array | int) -> Ref:
+            return smem.rows.at[part, pl.ds(token * plan.tile_heads, plan.tile_heads)]
 
-        for offset in range(plan.tile_tokens):
+        for index, offset in itertools.product(range(num_parts), range(plan.tile_tokens)):
             # The barrier counts a whole tile, so a short one repeats its last token.
             token = first_token + jnp.minimum(offset, num_tokens - 1)
-            plgpu.copy_gmem_to_smem(q_ref.at[token, heads], rows_of(offset), smem.q_ready)
+            source = q_ref.at[token, heads, pl.ds(index * part_dim, part_dim)]
+            plgpu.copy_gmem_to_smem(source, rows_of(index, offset), smem.q_ready)
 
+        channels = pl.ds(lax.axis_index("part") * part_dim, part_dim)
         acc, peak, total = _walk_pages(
             plan,
             smem,
             pages_ref,
             table_ref.at[sequence],
-            kv_head=_div(head_block, plan.blocks_per_kv_head),
+            _empty_softmax(part_dim, None if sinks is None else sinks.at[head_block], split),
+            kv_head=div(head_block, plan.blocks_per_kv_head),
+            value_channels=channels,
             split=split,
             first_position=kv_end - num_tokens,
             kv_end=kv_end,
         )
 
         total = jnp.maximum(total, 1e-30)
-        _store_untiled(smem.rows, (acc * _per_row(1 / total, acc)).astype(smem.rows.dtype))
+        store_untiled(smem.rows.at[0], (acc * per_row(1 / total, acc)).astype(smem.rows.dtype))
         plgpu.commit_smem()
 
         @pl.loop(0, 1 if plan.decode else num_tokens)
-        def _(offset: jax.Array) -> None:
-            plgpu.copy_smem_to_gmem(rows_of(offset), out_ref.at[split, first_token + offset, heads])
+        def copy_out(offset: jax.Array) -> None:
+            target = out_ref.at[split, first_token + offset, heads, channels]
+            plgpu.copy_smem_to_gmem(rows_of(0, offset), target)
 
         if plan.num_splits > 1:
             log_total = peak + jnp.log(total) * math.log2(math.e)
-            _store_untiled(log_total_ref.at[split, head_block, tile], log_total)
+            store_untiled(log_total_ref.at[split, head_block, tile], log_total)
         plgpu.wait_smem_to_gmem(0)
+
+
+def _empty_softmax(dim: int, sinks: Ref | None, split: jax.Array) -> _Softmax:
+    acc = plgpu.layout_cast(jnp.zeros((_ROWS, dim), jnp.float32), MATRIX)
+    peak = plgpu.layout_cast(jnp.full((_ROWS,), _NO_SCORE, jnp.float32), BY_ROW)
+    total = plgpu.layout_cast(jnp.zeros((_ROWS,), jnp.float32), BY_ROW)
+    if sinks is not None:  # a key without a value, which only one split may count
+        peak = mosaic.select(split == 0, mosaic.load_untiled(sinks, BY_ROW), peak)
+        total = mosaic.select(split == 0, total + 1, total)
+    return acc, peak, total
 
 
 def _walk_pages(
     plan: _Plan,
     smem: _Scratch,
-    pages_ref: _Ref,
-    table_row: _Ref,
+    pages_ref: Ref,
+    table_row: Ref,
+    softmax: _Softmax,
     *,
     kv_head: jax.Array,
+    value_channels: Any,
     split: jax.Array,
     first_position: jax.Array,
     kv_end: jax.Array,
 ) -> _Softmax:
     """Online softmax over this split's share of the pages that the tile can see."""
-    start = jnp.int32(0)
+    num_stages, start = smem.k.shape[0], jnp.int32(0)
     if plan.window:
-        start = _div(jnp.maximum(first_position - plan.window + 1, 0), _PAGE)
-    stop = _div(kv_end + _PAGE - 1, _PAGE)
+        start = div(plan.window.first_visible(first_position), _PAGE)
+    stop = div(kv_end + _PAGE - 1, _PAGE)
     last_page = stop - 1
     if plan.num_splits > 1:
-        share = _div(stop - start + plan.num_splits - 1, plan.num_splits)
+        share = div(stop - start + plan.num_splits - 1, plan.num_splits)
         start = jnp.minimum(start + split * share, stop)
         stop = jnp.minimum(start + share, stop)
 
@@ -208,93 +233,59 @@ def _walk_pages(
 
         @pl.when(index < stop)
         def _() -> None:
-            source = pages_ref.at[page, kv_head, int(values)]
+            channels = value_channels if values else slice(None)
+            source = pages_ref.at[page, kv_head, int(values), :, channels]
             plgpu.copy_gmem_to_smem(source, buffer.at[stage], ready.at[stage])
 
-    for stage, page in enumerate([look_up(start + stage) for stage in range(_STAGES)]):
+    for stage, page in enumerate([look_up(start + stage) for stage in range(num_stages)]):
         fetch(start + stage, page, stage, values=False)
         fetch(start + stage, page, stage, values=True)
 
     plgpu.barrier_wait(smem.q_ready)
-    smem.q[...] = plgpu.load(smem.rows, layout=plgpu.Layout.WGMMA, optimized=False)
+    num_parts, _, part_dim = smem.rows.shape
+    for part in range(num_parts):
+        smem.q[:, pl.ds(part * part_dim, part_dim)] = mosaic.load_untiled(smem.rows.at[part])
     plgpu.commit_smem()
 
     def visit(index: jax.Array, softmax: _Softmax, masked: bool) -> _Softmax:
         acc, peak, total = softmax
-        stage = lax.rem(index - start, jnp.int32(_STAGES))
-        next_page = look_up(index + _STAGES)  # early, to hide the load behind the waits
+        stage = mosaic.rem(index - start, num_stages)
+        next_page = look_up(index + num_stages)  # early, to hide the load behind the waits
 
         plgpu.barrier_wait(smem.k_ready.at[stage])
-        scores = _scores(smem.q, smem.k.at[stage]) * plan.log2_scale
-        fetch(index + _STAGES, next_page, stage, values=False)
+        scores = mosaic.product(smem.q, smem.k.at[stage].transpose((1, 0))) * plan.log2_scale
+        fetch(index + num_stages, next_page, stage, values=False)
         if masked:
-            scores = jnp.where(_visible(plan, index * _PAGE - first_position), scores, -jnp.inf)
+            scores = jnp.where(_visible(plan, index * _PAGE, first_position), scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         decay = jnp.exp2(peak - new_peak)
-        weights = jnp.exp2(scores - _per_row(new_peak, scores))
+        weights = jnp.exp2(scores - per_row(new_peak, scores))
 
         plgpu.barrier_wait(smem.v_ready.at[stage])
         if masked:
-            _clear_rows_from(smem.v.at[stage], kv_end - index * _PAGE)
-        acc = _add_product(acc * _per_row(decay, acc), weights, smem.v.at[stage])
-        fetch(index + _STAGES, next_page, stage, values=True)
+            mosaic.keep_rows(smem.v.at[stage], 0, kv_end - index * _PAGE)
+        rounded = weights.astype(smem.v.dtype)
+        acc = mosaic.add_product(acc * per_row(decay, acc), rounded, smem.v.at[stage])
+        fetch(index + num_stages, next_page, stage, values=True)
         return acc, new_peak, total * decay + weights.sum(axis=1)
 
-    by_row = plgpu.Layout.WGMMA.reduce(1)
-    softmax = (
-        plgpu.layout_cast(jnp.zeros(smem.q.shape, jnp.float32), plgpu.Layout.WGMMA),
-        plgpu.layout_cast(jnp.full((_ROWS,), _NO_SCORE, jnp.float32), by_row),
-        plgpu.layout_cast(jnp.zeros((_ROWS,), jnp.float32), by_row),
-    )
     first_masked = start
     if not plan.window:  # every row sees the whole of the pages before the first query
-        first_masked = jnp.clip(_div(first_position + 1, _PAGE), start, stop)
+        first_masked = jnp.clip(div(first_position + 1, _PAGE), start, stop)
         softmax = lax.fori_loop(start, first_masked, partial(visit, masked=False), softmax)
     return lax.fori_loop(first_masked, stop, partial(visit, masked=True), softmax)
 
 
-def _visible(plan: _Plan, first_key: jax.Array) -> jax.Array:
-    """`[row, key]`, for a page that starts `first_key` positions after the tile's first query."""
-    row, key = _iota((_ROWS, _PAGE), 0), _iota((_ROWS, _PAGE), 1) + first_key
-    # key <= row // tile_heads, without the division
-    visible = key * plan.tile_heads <= row
+def _visible(plan: _Plan, page_start: jax.Array, first_position: jax.Array) -> jax.Array:
+    """`[row, key]`, for a tile whose first query is at `first_position`."""
+    row, key = iota((_ROWS, _PAGE), 0), iota((_ROWS, _PAGE), 1) + page_start
+    # key <= first_position + row // tile_heads, without the division
+    visible = (key - first_position) * plan.tile_heads <= row
     if plan.window:
-        visible &= row < (key + plan.window) * plan.tile_heads
+        size = plan.window.size
+        first_blind = size + (key - mosaic.rem(key, size) if plan.window.chunked else key)
+        visible &= row < (first_blind - first_position) * plan.tile_heads
     return visible
-
-
-def _clear_rows_from(values: _Ref, first_unused: jax.Array) -> None:
-    """A zero weight does not cancel a NaN that the page's last owner left behind."""
-
-    @pl.when(first_unused < _PAGE)
-    def _() -> None:
-        loaded = plgpu.load(values, layout=plgpu.Layout.WGMMA)
-        used = _iota(loaded.shape, 0) < first_unused
-        values[...] = jnp.where(used, loaded, jnp.zeros_like(loaded))
-        plgpu.commit_smem()
-
-
-def _scores(q: _Ref, keys: _Ref) -> jax.Array:
-    def multiply(acc: _Ref) -> jax.Array:
-        plgpu.wgmma(acc, q, keys.transpose((1, 0)))
-        return acc[...]
-
-    return pl.run_scoped(multiply, plgpu.ACC((_ROWS, _PAGE), jnp.float32))
-
-
-def _add_product(acc: jax.Array, weights: jax.Array, values: _Ref) -> jax.Array:
-    def multiply(acc_ref: _Ref) -> None:
-        plgpu.wgmma(acc_ref, weights.astype(values.dtype), values)
-
-    return pl.run_state(multiply)(plgpu.ACC.init(acc))
-
-
-def _store_untiled(ref: _Ref, value: jax.Array) -> None:
-    # For a plain store, JAX 0.12 searches without end for a layout free of bank conflicts.
-    if store := getattr(plgpu, "store", None):
-        store(ref, value, optimized=False)
-    else:
-        ref[...] = value
 
 
 def _by_token(log_totals: jax.Array, tiles: Tiles, plan: _Plan, num_tokens: int) -> jax.Array:
@@ -316,15 +307,3 @@ def _merge_splits(partials: jax.Array, log_totals: jax.Array) -> jax.Array:
     weights = [jnp.exp2(log - peak) for log in logs]
     weighted = sum(weight * part for weight, part in zip(weights, partials, strict=True))
     return jnp.divide(weighted, sum(weights)).astype(partials.dtype)
-
-
-def _iota(shape: tuple[int, ...], axis: int) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
-
-
-def _per_row(x: jax.Array, like: jax.Array) -> jax.Array:
-    return lax.broadcast_in_dim(x, like.shape, [0])
-
-
-def _div(x: jax.Array, divisor: int) -> jax.Array:
-    return lax.div(x, jnp.int32(divisor))

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.paged_attention.tiles import Tiles, plan_tiles
+from pallas_kernels._tiles import Tiles, plan_tiles
+from pallas_kernels.window import Window
 
 _BLOCK_KEYS = 128
 _PREFILL_TILE_TOKENS = 32
@@ -27,16 +28,17 @@ def attend(
     page_table: jax.Array,
     query_starts: jax.Array,
     kv_lens: jax.Array,
+    sinks: jax.Array | None,
     *,
     scale: float,
-    window: int | None,
+    window: Window,
     decode: bool,
 ) -> jax.Array:
     num_tokens = q.shape[0]
     tile_tokens = 1 if decode else min(_PREFILL_TILE_TOKENS, num_tokens)
     tiles = plan_tiles(query_starts, kv_lens, num_tokens, tile_tokens, decode)
     pass_tiles = min(_MAX_PASS_TILES, max(1, min(num_tokens, _PASS_TOKENS) // tile_tokens))
-    attend_tiles = partial(_attend_tiles, pages, page_table, scale=scale, window=window)
+    attend_tiles = partial(_attend_tiles, pages, page_table, sinks, scale=scale, window=window)
     if decode and pass_tiles == num_tokens:
         return attend_tiles(q[:, None], tiles)[:, 0]
 
@@ -56,11 +58,12 @@ def attend(
 def _attend_tiles(
     pages: jax.Array,
     page_table: jax.Array,
+    sinks: jax.Array | None,
     q: jax.Array,
     tiles: Tiles,
     *,
     scale: float,
-    window: int | None,
+    window: Window,
 ) -> jax.Array:
     """Online softmax for `q [tile, token, head, dim]`, over one block of keys at a time."""
     num_tiles, tile_tokens, _, dim = q.shape
@@ -74,8 +77,7 @@ def _attend_tiles(
 
     first_position = tiles.kv_end - tiles.num_tokens
     position = first_position[:, None] + jnp.arange(tile_tokens)
-    kv_start = jnp.maximum(first_position - window + 1, 0) if window else 0 * first_position
-    first_page = kv_start // page_size
+    first_page = window.first_visible(first_position) // page_size
 
     def visit(block: jax.Array, softmax: _Softmax) -> _Softmax:
         acc, peak, total = softmax
@@ -87,10 +89,8 @@ def _attend_tiles(
         # Select, because 0 * NaN would let a reused page's leftovers through.
         v = jnp.where((key < tiles.kv_end[:, None])[:, None, :, None], v, 0)
 
-        distance = position[:, :, None] - key[:, None, :]
-        visible = (distance >= 0) & (key < tiles.kv_end[:, None])[:, None, :]
-        if window:
-            visible &= distance < window
+        visible = window.sees(position[:, :, None], key[:, None, :])
+        visible &= (key < tiles.kv_end[:, None])[:, None, :]
         scores = einsum("nthgd,nhkd->nhtgk", grouped, k) * scale
         scores = jnp.where(visible[:, None, :, None, :], scores, -jnp.inf)
 
@@ -105,6 +105,9 @@ def _attend_tiles(
         jnp.full((*rows, 1), -1e30, jnp.float32),
         jnp.zeros((*rows, 1), jnp.float32),
     )
+    if sinks is not None:  # a key without a value
+        peak = sinks.astype(jnp.float32).reshape(num_kv_heads, 1, -1, 1)
+        empty = (empty[0], jnp.broadcast_to(peak, empty[1].shape), empty[2] + 1)
     num_blocks = (jnp.max(tiles.kv_end - first_page * page_size) + block_keys - 1) // block_keys
     acc, _, total = lax.fori_loop(0, num_blocks, visit, empty)
     out = acc / jnp.maximum(total, 1e-30)

@@ -1,35 +1,53 @@
-"""The engine's whole step, kernel included, lowers for CUDA at Llama-3.1-8B's widths."""
+"""The engine's whole step, kernels included, lowers for CUDA at real widths."""
 
-from pathlib import Path
+import json
 
+import jax
 import pytest
 
 from jaxllm.engine.capacity import Capacity
 from jaxllm.engine.compiler import Compiler
+from jaxllm.engine.memory_plan import StateCosts
 from jaxllm.engine.programs import Programs
+from jaxllm.models.census import expert_layers, kernel_obstacle
 from jaxllm.weights.checkpoint import Checkpoint
 from jaxllm.weights.layout import WeightLayout
-from tests.kernels.test_paged_attention import HOPPER, needs_mosaic
+from tests.kernels.common import HOPPER, needs_mosaic
+from tests.real_widths import cut_down_config
+
+pytestmark = needs_mosaic
 
 
-@needs_mosaic
+def lower(family, key, folder):
+    (folder / "config.json").write_text(json.dumps(cut_down_config(family)))
+    checkpoint = Checkpoint(
+        folder, dtype="bfloat16", revision=None, hf_overrides=None, load_format="dummy"
+    )
+    model = checkpoint.model
+    assert kernel_obstacle(model) is None
+    pools = dict.fromkeys(StateCosts(model, HOPPER).page_bytes, 6000)
+    capacity = Capacity(131_072, 256, 8192, HOPPER.page_size, pools)
+    table = Programs(model, WeightLayout(model, for_engine=True), capacity, HOPPER).table
+    text = Compiler(table, checkpoint.sharding, show_progress=False).lower(key, "cuda").as_text()
+    # The state and the page tables are updated in place, and so are a decode step's results.
+    results = 2 + bool(expert_layers(model)) if key[0] == "decode" else 0
+    assert (
+        text.count("tf.aliasing_output") == len(jax.tree.leaves(model.state_specs())) + 1 + results
+    )
+    return text
+
+
 @pytest.mark.parametrize(
     "key", [("decode", 1), ("decode", 256), ("mixed", 16), ("mixed", 8192)], ids=str
 )
-def test_step_lowers_for_cuda(key):
-    checkpoint = Checkpoint(
-        Path(__file__).parents[2] / "checkpoints/llama-3.1-8b-shape",
-        dtype="bfloat16",
-        revision=None,
-        hf_overrides={"num_hidden_layers": 3},
-        load_format="dummy",
-    )
-    model, capacity = checkpoint.model, Capacity(131_072, 256, 8192, HOPPER.page_size, {0: 6000})
-    layout = WeightLayout(model, fuse=True)
-    table = Programs(model, layout, capacity, HOPPER).table
-    compiler = Compiler(table, checkpoint.sharding, show_progress=False)
-    # The layers share one copy of the kernel, or lowering would take a second for each.
-    text = compiler.lower(key, "cuda").as_text()
-    assert text.count("custom_call @mosaic_gpu") == 1
-    # Each layer's pages are updated in place, and so are a decode step's logits and settings.
-    assert text.count("tf.aliasing_output") == (5 if key[0] == "decode" else 3)
+def test_layers_share_one_copy_of_a_kernel(key, tmp_path):
+    """Or lowering would take a second for each."""
+    assert lower("llama", key, tmp_path).count("custom_call @mosaic_gpu") == 1
+
+
+@pytest.mark.parametrize("key", [("decode", 1), ("mixed", 512)], ids=str)
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "gemma4", "gpt_oss", "llama4"])
+def test_every_kind_of_layer_lowers_to_its_kernel(family, key, tmp_path):
+    text = lower(family, key, tmp_path)
+    assert text.count("custom_call @mosaic_gpu") >= 4
+    assert "stablehlo.while" not in text  # a twin would bring one

@@ -2,17 +2,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels.backend import MIN_MOSAIC_JAX, Backend, choose_backend
-from tests.kernels.cases import Case, Problem, assert_rows_close, random_case
+from pallas_kernels.backend import Backend, choose_backend
+from tests.kernels.attention_cases import Case, Problem, random_case
+from tests.kernels.common import HOPPER, TWIN, assert_lowers, assert_rows_close, needs_mosaic
 
-TWIN = Backend()
-HOPPER = Backend(mosaic=True, num_sms=132)
 SPLIT = Backend(mosaic=True, num_sms=1000)
 UNSPLIT = Backend(mosaic=True, num_sms=1)
-
-needs_mosaic = pytest.mark.skipif(
-    jax.__version_info__ < MIN_MOSAIC_JAX, reason="the kernels need a newer JAX"
-)
 
 DECODE = ((1, 1), (1, 63), (1, 64), (1, 65), (1, 700))
 MIXED = ((1, 200), (37, 37), (64, 128), (1, 1), (150, 333))
@@ -23,6 +18,9 @@ SHAPES = [
     {"heads": 12, "kv_heads": 2, "dim": 256},
     {"heads": 2, "kv_heads": 2, "dim": 80, "dtype": "float16"},
     {"heads": 7, "kv_heads": 1, "dim": 192},
+    {"heads": 64, "kv_heads": 8, "dim": 64, "window": 128, "sinks": True},
+    {"heads": 40, "kv_heads": 8, "dim": 128, "window": 200, "chunked": True},
+    {"heads": 16, "kv_heads": 2, "dim": 512},
     {"heads": 96, "kv_heads": 1, "dim": 64},
 ]
 REAL_SHAPES = [Case(lengths, **shape) for shape in SHAPES for lengths in (DECODE, MIXED)]
@@ -43,26 +41,7 @@ def test_twin_decodes_more_sequences_than_one_pass_holds():
 @pytest.mark.parametrize("case", REAL_SHAPES, ids=str)
 def test_kernel_lowers_for_cuda(case):
     problem = Problem(case, HOPPER)
-    lowered = jax.jit(problem.attend).trace(*problem.arrays).lower(lowering_platforms=("cuda",))
-    assert "mosaic_gpu" in lowered.as_text()
-
-
-@pytest.fixture
-def interpreter(monkeypatch):
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    from pallas_kernels.paged_attention import hopper
-
-    # The interpreter has no wgmma from registers.
-    def add_product(acc, weights, values):
-        rounded = weights.astype(values.dtype)
-        return acc + jnp.dot(rounded, values[...], preferred_element_type=jnp.float32)
-
-    monkeypatch.setattr(hopper, "_add_product", add_product)
-    hopper.attend.clear_cache()
-    with plgpu.force_gpu_interpret_mode():
-        yield
-    hopper.attend.clear_cache()
+    assert_lowers(problem.attend, *problem.arrays)
 
 
 @needs_mosaic
@@ -73,6 +52,8 @@ def interpreter(monkeypatch):
         Case(((1, 1), (1, 64), (1, 330)), heads=6, kv_heads=2),
         Case(((1, 130), (30, 30), (25, 200)), heads=3, kv_heads=1, dim=80),
         Case(((1, 300), (20, 270)), heads=5, kv_heads=1, window=70),
+        Case(((1, 300), (25, 210)), heads=3, kv_heads=1, window=100, chunked=True, sinks=True),
+        Case(((1, 70), (3, 130)), heads=2, kv_heads=1, dim=320),
         Case(((2, 66),), heads=66, kv_heads=1),
     ],
     ids=str,
@@ -91,7 +72,7 @@ def check_on_gpu(problem):
 
 @pytest.mark.gpu
 def test_hopper_gets_the_kernel():
-    assert choose_backend(jax.devices()[0], jnp.bfloat16, 128).mosaic
+    assert choose_backend(jax.devices()[0], jnp.bfloat16).mosaic
 
 
 @pytest.mark.gpu

@@ -1,47 +1,36 @@
-"""Sources of logical tensors: whole, unfused, under their Hugging Face names."""
+"""Reads logical tensors from safetensors files."""
 
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxllm.errors import CheckpointError, WeightsMissingError
-
-Shapes = Mapping[str, jax.ShapeDtypeStruct]
+from jaxllm.weights.naming import Naming, view_of
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
-# Older transformers saved this table, which follows from the config.
-_DERIVED_SUFFIX = ".rotary_emb.inv_freq"
-
-
-class TensorSource(Protocol):
-    def read(self, name: str) -> np.ndarray | jax.Array: ...
-
-    def check_unchanged(self) -> None:
-        """Raises `WeightsMissingError` unless `read` still gives what it gave at first."""
 
 
 class SafetensorsSource:
     """Checks every name, shape and dtype against the model before a value is loaded."""
 
-    def __init__(self, files: list[Path], expected: Shapes, tied: Mapping[str, str]) -> None:
-        self._stamps = {path: _stamp(path) for path in files}
+    def __init__(self, files: list[Path], naming: Naming) -> None:
+        self._naming, self._stamps = naming, {path: _stamp(path) for path in files}
         self._locations: dict[str, tuple[Path, str]] = {}
         for path in files:
-            self._index(path, expected, tied)
-        for copy, original in tied.items():
+            self._index(path)
+        for copy, original in naming.tied.items():
             self._resolve_tie(copy, original)
-        if missing := expected.keys() - self._locations.keys():
+        if missing := [lacking for name in naming.shapes for lacking in self._missing(name)]:
             raise CheckpointError(f"the checkpoint lacks {_some_of(missing)}")
 
     def read(self, name: str) -> np.ndarray:
+        if name not in self._locations:
+            return self._stack_experts(name)
         path, stored_name = self._locations[name]
         with _open(path) as file:
             return file.get_tensor(stored_name)
@@ -54,29 +43,51 @@ class SafetensorsSource:
                     "be read from it again. Level 1 sleep does not need the file"
                 )
 
-    def _index(self, path: Path, expected: Shapes, tied: Mapping[str, str]) -> None:
+    def _index(self, path: Path) -> None:
+        naming = self._naming
         with _open(path) as file:
-            names = [name for name in file.offset_keys() if not name.endswith(_DERIVED_SUFFIX)]
-            if unexpected := [name for name in names if tied.get(name, name) not in expected]:
+            names = {key: name for key in file.offset_keys() if (name := naming.plain_name(key))}
+            shapes = {stored: naming.shape_of(name) for stored, name in names.items()}
+            if unexpected := [stored for stored, shape in shapes.items() if shape is None]:
                 raise CheckpointError(
                     f"{path.name} holds {_some_of(unexpected)}, which the config has no place for"
                 )
-            for name in names:
-                header = file.get_slice(name)
-                shape, wanted = tuple(header.get_shape()), expected[tied.get(name, name)].shape
+            for stored, name in names.items():
+                header = file.get_slice(stored)
                 if header.get_dtype() not in _FLOAT_TYPES:
                     raise CheckpointError(
-                        f"tensor {name!r} is {header.get_dtype()}; quantized checkpoints are "
+                        f"tensor {stored!r} is {header.get_dtype()}; quantized checkpoints are "
                         "not supported"
                     )
-                if shape != wanted:
+                if (shape := tuple(header.get_shape())) != shapes[stored]:
                     raise CheckpointError(
-                        f"tensor {name!r} has shape {shape}, but the config implies {wanted}"
+                        f"tensor {stored!r} has shape {shape}, but the config implies "
+                        f"{shapes[stored]}"
                     )
                 if name in self._locations:
                     other = self._locations[name][0]
                     raise CheckpointError(f"tensor {name!r} is in {other.name} and {path.name}")
-                self._locations[name] = (path, name)
+                self._locations[name] = (path, stored)
+
+    def _missing(self, name: str) -> Iterable[str]:
+        pieces = self._naming.pieces_of.get(name, {})
+        found = pieces.keys() & self._locations.keys()
+        if name not in self._locations:
+            return pieces.keys() - found if found else [name]
+        if found:
+            raise CheckpointError(f"the checkpoint has both {name!r} and {_some_of(found)}")
+        return []
+
+    def _stack_experts(self, name: str) -> np.ndarray:
+        spec, pieces = self._naming.shapes[name], self._naming.pieces_of[name]
+        stacked = np.empty(spec.shape, spec.dtype)
+        located = sorted((*self._locations[piece], piece) for piece in pieces)
+        # Opening a file means parsing a header of thousands of tensors.
+        for path, group in itertools.groupby(located, key=lambda entry: entry[0]):
+            with _open(path) as file:
+                for _, stored_name, piece in group:
+                    view_of(stacked, pieces[piece])[...] = file.get_tensor(stored_name)
+        return stacked
 
     def _resolve_tie(self, copy: str, original: str) -> None:
         if copy not in self._locations:
@@ -88,30 +99,6 @@ class SafetensorsSource:
                 f"the config ties {copy!r} to {original!r}, but they differ. To use both, pass "
                 "hf_overrides={'tie_word_embeddings': False}"
             )
-
-
-class RandomSource:
-    """Seeded random weights, made on the device."""
-
-    def __init__(self, expected: Shapes, seed: int) -> None:
-        self._expected, self._seed = expected, seed
-
-    def read(self, name: str) -> jax.Array:
-        spec = self._expected[name]
-        seed = np.uint32(zlib.crc32(f"{self._seed} {name}".encode()))
-        is_norm = spec.ndim == 1 and name.endswith(".weight")
-        return _uniform(seed, float(is_norm), spec.shape, spec.dtype)
-
-    def check_unchanged(self) -> None:
-        pass
-
-
-@partial(jax.jit, static_argnames=("shape", "dtype"))
-def _uniform(seed: jax.Array, mean: float, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
-    # A matrix scaled like this keeps the size of its input, so logits stay finite at any depth.
-    bound = (3 / shape[-1]) ** 0.5
-    noise = jax.random.uniform(jax.random.key(seed), shape, jnp.float32, -bound, bound)
-    return (mean + noise).astype(dtype)
 
 
 @contextmanager

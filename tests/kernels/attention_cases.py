@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.paged_attention import paged_attention, pages_shape, write_pages
+from pallas_kernels.window import Window
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,9 @@ class Case:
     heads: int = 4
     kv_heads: int = 2
     dim: int = 64
-    window: int | None = None
+    window: int = 0
+    chunked: bool = False
+    sinks: bool = False
     padding: int = 1  # spare sequences; prefill also gets as many spare tokens
     dtype: str = "bfloat16"
 
@@ -25,7 +28,14 @@ class Case:
     def __str__(self):
         kind = "decode" if self.decode else "mixed"
         shape = f"{self.heads}over{self.kv_heads}x{self.dim}"
-        return f"{kind}{len(self.lengths)}-{shape}-window{self.window}-{self.dtype}"
+        reach = f"{'chunk' if self.chunked else 'window'}{self.window}{'-sinks' * self.sinks}"
+        return f"{kind}{len(self.lengths)}-{shape}-{reach}-{self.dtype}"
+
+    def visible(self, queries, keys):
+        query, key = np.arange(keys - queries, keys)[:, None], np.arange(keys)
+        if self.chunked:
+            return (key <= query) & (key // self.window == query // self.window)
+        return (key <= query) & (query - key < (self.window or keys))
 
 
 class Problem:
@@ -47,6 +57,8 @@ class Problem:
         self.q[self.num_tokens :] = np.nan
         self.kv = [normal(2, keys, case.kv_heads, case.dim) for _, keys in case.lengths]
 
+        self.sinks = 2 * normal(case.heads) if case.sinks else None
+
         counts = -(-kv_lens // page_size)
         free = list(first_page + rng.permutation(counts.sum()))
         self.table = np.zeros((len(kv_lens), counts.max() + 2), np.int32)
@@ -63,7 +75,7 @@ class Problem:
         )
         if case.window:
             for row, (queries, keys) in zip(self.table, case.lengths, strict=False):
-                row[: max(0, keys - queries - case.window + 1) // page_size] = 0
+                row[: case.visible(queries, keys)[0].argmax() // page_size] = 0
 
     @property
     def arrays(self):
@@ -73,7 +85,8 @@ class Problem:
         return paged_attention(
             *arrays,
             scale=self.case.dim**-0.5,
-            window=self.case.window,
+            window=Window(self.case.window, self.case.chunked),
+            sinks=self.sinks,
             decode=self.case.decode,
             backend=backend or self.backend,
         )
@@ -91,21 +104,13 @@ class Problem:
             k, v = (
                 kv.astype(np.float64).transpose(0, 2, 1, 3).repeat(case.heads // case.kv_heads, 1)
             )
-            distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
-            visible = (distance >= 0) & (distance < (case.window or keys))
+            visible = case.visible(queries, keys)
             scores = np.where(visible, q @ k.transpose(0, 2, 1) * case.dim**-0.5, -np.inf)
-            weights = np.exp(scores - scores.max(-1, keepdims=True))
-            outs.append((weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2))
+            total = np.exp(scores).sum(-1, keepdims=True)
+            if case.sinks:
+                total += np.exp(self.sinks.astype(np.float64))[:, None, None]
+            outs.append((np.exp(scores) / total @ v).transpose(1, 0, 2))
         return np.concatenate(outs)
-
-
-def assert_rows_close(actual, expected, dtype):
-    """Bounds the relative error of every head of every token, so that one bad row shows."""
-    # bfloat16 rounds weights, partial results and outputs, each by up to 2 ** -8.
-    tolerance = {"float32": 1e-5, "bfloat16": 1e-2, "float16": 2e-3}[dtype]
-    error = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    assert np.isfinite(actual).all()
-    assert error.max() < tolerance
 
 
 def random_case(seed, max_keys, **fields):
@@ -118,7 +123,9 @@ def random_case(seed, max_keys, **fields):
         tuple((int(q), int(k)) for q, k in zip(queries, keys, strict=True)),
         heads=kv_heads * int(rng.integers(1, 8)),
         kv_heads=kv_heads,
-        window=int(rng.integers(1, max_keys)) if seed % 3 == 0 else None,
+        window=int(rng.integers(1, max_keys)) if seed % 3 else 0,
+        chunked=seed % 3 == 2,
+        sinks=seed % 4 < 2,
         padding=int(rng.integers(0, 4)),
         **fields,
     )

@@ -1,0 +1,63 @@
+"""Gated DeltaNet."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxllm.layers.batch import Batch
+from jaxllm.layers.linear import Linear, ParallelProjections, declare, split_heads
+from jaxllm.layers.norm import NormConfig, RMSNorm
+from jaxllm.layers.recurrent import CausalConv, RecurrentConfig, RecurrentState, recur
+from pallas_kernels.recurrence import Inputs
+
+
+class GatedDeltaNet(ParallelProjections):
+    def __init__(self, config: RecurrentConfig, dtype: DTypeLike) -> None:
+        self.config = config
+        self.declare_projections(config.hidden_size, dtype, False, **self.input_sizes())
+        self.conv1d = CausalConv(config, dtype, bias=False)
+        self.A_log = declare((config.num_heads,), jnp.float32)
+        self.dt_bias = declare((config.num_heads,), jnp.float32)
+        self.norm = RMSNorm(config.value_dim, NormConfig(config.eps), dtype)
+        self.out_proj = Linear(config.value_size, config.hidden_size, dtype)
+
+    def input_sizes(self) -> dict[str, int]:
+        config = self.config
+        return {
+            "in_proj_qkv": config.conv_size,
+            "in_proj_z": config.value_size,
+            "in_proj_b": config.num_heads,
+            "in_proj_a": config.num_heads,
+        }
+
+    def state_spec(self) -> RecurrentState:
+        return self.config.state_spec()
+
+    def kernel_obstacle(self) -> str | None:
+        return self.config.kernel_obstacle()
+
+    def __call__(
+        self, x: jax.Array, state: RecurrentState | None, batch: Batch | None
+    ) -> tuple[jax.Array, RecurrentState]:
+        config, (tails, matrices) = self.config, state or RecurrentState()
+        qkv, gate, beta, rate = self.project(x)
+        qkv, tails = self.conv1d(qkv, tails, batch)
+        qk, v = jnp.split(qkv, [2 * config.key_size], axis=-1)
+        q, k = jnp.split(_unit_length(split_heads(qk, config.key_dim)), 2, axis=-2)
+        inputs = Inputs(
+            q=(q * config.key_dim**-0.5).astype(x.dtype),
+            k=k.astype(x.dtype),
+            v=split_heads(v, config.value_dim),
+            log_decay=-jnp.exp(self.A_log[...]) * jax.nn.softplus(rate + self.dt_bias[...]),
+            strength=jax.nn.sigmoid(beta.astype(jnp.float32)),
+        )
+        out, matrices = recur(inputs, matrices, batch, delta_rule=True)
+        out = self.norm(out.astype(jnp.float32)).reshape(gate.shape)
+        out *= jax.nn.silu(gate.astype(jnp.float32))
+        return self.out_proj(out.astype(x.dtype)), RecurrentState(tails, matrices)
+
+
+def _unit_length(x: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return wide * lax.rsqrt((wide * wide).sum(axis=-1, keepdims=True) + 1e-6)

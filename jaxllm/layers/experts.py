@@ -1,0 +1,151 @@
+"""A set of small MLPs, of which each token uses a few."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxllm.layers.activations import swiglu
+from jaxllm.layers.batch import Batch
+from jaxllm.layers.linear import declare, precision_for
+from jaxllm.layers.rearranged import Arrangement, Rearranged
+from jaxllm.layers.routing import Route
+from pallas_kernels import grouped_matmul as kernel
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    hidden_size: int
+    width: int
+    num_experts: int
+    num_choices: int
+    activation: kernel.Activation = swiglu
+    gated: bool = True
+    bias: bool = False
+    weighs_input: bool = False  # the route's weight scales an expert's input, not its output
+    # How the checkpoint stores them:
+    input_first: bool = False  # [expert, in, out]
+    interleaved: bool = False  # gate and up alternate
+
+
+class Piece(NamedTuple):
+    """Where one expert's `[out, in]` matrix lies in a stacked parameter."""
+
+    parameter: str
+    position: tuple[Any, ...]
+    transposed: bool
+
+
+class Experts(Rearranged):
+    def __init__(self, config: ExpertsConfig, dtype: DTypeLike) -> None:
+        self.config = config
+        for name, parts, out_size, in_size in self._projections():
+            matrix = len(parts) * out_size, in_size
+            shape = matrix[::-1] if config.input_first else matrix
+            setattr(self, name, declare((config.num_experts, *shape), dtype))
+            if config.bias:
+                setattr(self, f"{name}_bias", declare((config.num_experts, matrix[0]), dtype))
+
+    def __call__(self, x: jax.Array, route: Route, batch: Batch | None) -> jax.Array:
+        """Gives float32, since it is always added to something."""
+        experts, weights = (field.reshape(-1, self.config.num_choices) for field in route)
+        tokens = x.reshape(-1, x.shape[-1])
+        if batch is None:
+            out = self._run_sorted(tokens, experts, weights)
+        else:
+            out = self._run_grouped(tokens, experts, weights, batch)
+        out = out.astype(jnp.float32) if self.config.weighs_input else out * weights[..., None]
+        return out.sum(axis=1).reshape(x.shape)
+
+    def kernel_obstacle(self) -> str | None:
+        return kernel.kernel_obstacle(self.config.hidden_size, self.config.width)
+
+    def arrangements(self) -> dict[str, Arrangement]:
+        """To `[expert, part, out, in]`, and biases to `[expert, part, out]`."""
+        config, table = self.config, dict[str, Arrangement]()
+        for name, parts, _, _ in self._projections():
+            table[name] = _IntoParts(len(parts), config.interleaved, config.input_first)
+            if config.bias:
+                table[f"{name}_bias"] = _IntoParts(len(parts), config.interleaved, False)
+        return table
+
+    def pieces(self) -> Iterator[tuple[str, Piece]]:
+        """The tensors of a checkpoint that stores each expert as a module of its own."""
+        config = self.config
+        for name, parts, out_size, _ in self._projections():
+            for index, part in enumerate(parts):
+                rows = slice(index * out_size, (index + 1) * out_size)
+                rows = slice(index, None, len(parts)) if config.interleaved else rows
+                within = (slice(None), rows) if config.input_first else (rows,)
+                for expert in range(config.num_experts):
+                    piece = Piece(name, (expert, *within), config.input_first)
+                    yield f"{expert}.{part}.weight", piece
+
+    def _projections(self) -> list[tuple[str, tuple[str, ...], int, int]]:
+        """Each one's name, its parts, and a part's output and input size."""
+        config = self.config
+        parts = ("gate_proj", "up_proj") if config.gated else ("up_proj",)
+        first = "gate_up_proj" if config.gated else "up_proj"
+        return [
+            (first, parts, config.width, config.hidden_size),
+            ("down_proj", ("down_proj",), config.hidden_size, config.width),
+        ]
+
+    def _stages(self) -> Iterator[tuple[jax.Array, jax.Array | None, kernel.Activation | None]]:
+        activations = (self.config.activation, None)
+        for (name, *_), activation in zip(self._projections(), activations, strict=True):
+            bias = self.arranged(f"{name}_bias") if self.config.bias else None
+            yield self.arranged(name), bias, activation
+
+    def _run_grouped(
+        self, x: jax.Array, experts: jax.Array, weights: jax.Array, batch: Batch
+    ) -> jax.Array:
+        num_experts, backend = self.config.num_experts, batch.backend
+        if len(x) > 1:  # padding reads no expert
+            experts = jnp.where(batch.token_slots[:, None] > 0, experts, num_experts)
+        batch.routes.append(experts)
+        groups = kernel.group_by_expert(experts, num_experts, backend)
+        rows = groups.spread(x)
+        if self.config.weighs_input:
+            rows = (rows * weights.ravel()[groups.pairs, None]).astype(x.dtype)
+        for matrices, bias, activation in self._stages():
+            rows = kernel.grouped_matmul(
+                rows, matrices, bias, groups.tile_experts, backend=backend, activation=activation
+            )
+        return jnp.take(rows, groups.rows, axis=0, mode="clip")
+
+    def _run_sorted(self, x: jax.Array, experts: jax.Array, weights: jax.Array) -> jax.Array:
+        """Differentiable."""
+        order = jnp.argsort(experts.ravel())
+        sizes = jnp.bincount(experts.ravel(), length=self.config.num_experts).astype(jnp.int32)
+        rows = x[order // self.config.num_choices]
+        if self.config.weighs_input:
+            rows = (rows * weights.ravel()[order, None]).astype(x.dtype)
+        for matrices, bias, activation in self._stages():
+            merged = matrices.reshape(len(matrices), -1, matrices.shape[-1]).mT
+            product = lax.ragged_dot(rows, merged, sizes, precision=precision_for(merged))
+            parts = product.astype(jnp.float32).reshape(-1, *matrices.shape[1:3])
+            if bias is not None:
+                parts += bias[experts.ravel()[order]]
+            rows = (activation(*parts.swapaxes(0, 1)) if activation else parts[:, 0]).astype(
+                x.dtype
+            )
+        return rows[jnp.argsort(order)].reshape(*experts.shape, -1)
+
+
+@dataclass(frozen=True)
+class _IntoParts:
+    num_parts: int
+    interleaved: bool
+    transposed: bool
+
+    def __call__(self, stacked: jax.Array) -> jax.Array:
+        stacked = stacked.mT if self.transposed else stacked
+        num_experts, _, *rest = stacked.shape
+        if self.interleaved:
+            return stacked.reshape(num_experts, -1, self.num_parts, *rest).swapaxes(1, 2)
+        return stacked.reshape(num_experts, self.num_parts, -1, *rest)

@@ -1,0 +1,54 @@
+"""Mamba-2."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxllm.layers.batch import Batch
+from jaxllm.layers.linear import Linear, declare, split_heads
+from jaxllm.layers.norm import NormConfig, RMSNorm
+from jaxllm.layers.recurrent import CausalConv, RecurrentConfig, RecurrentState, recur
+from pallas_kernels.recurrence import Inputs
+
+
+class Mamba2(nnx.Module):
+    def __init__(
+        self, config: RecurrentConfig, dtype: DTypeLike, bias: bool, conv_bias: bool
+    ) -> None:
+        self.config = config
+        in_size = config.value_size + config.conv_size + config.num_heads
+        self.in_proj = Linear(config.hidden_size, in_size, dtype, bias)
+        self.conv1d = CausalConv(config, dtype, conv_bias)
+        self.A_log = declare((config.num_heads,), jnp.float32)
+        self.dt_bias = declare((config.num_heads,), jnp.float32)
+        self.D = declare((config.num_heads,), jnp.float32)
+        self.norm = RMSNorm(config.value_size, NormConfig(config.eps), dtype)
+        self.out_proj = Linear(config.value_size, config.hidden_size, dtype, bias)
+
+    def state_spec(self) -> RecurrentState:
+        return self.config.state_spec()
+
+    def kernel_obstacle(self) -> str | None:
+        return self.config.kernel_obstacle()
+
+    def __call__(
+        self, x: jax.Array, state: RecurrentState | None, batch: Batch | None
+    ) -> tuple[jax.Array, RecurrentState]:
+        config, (tails, matrices) = self.config, state or RecurrentState()
+        size = config.value_size
+        gate, vkq, step = jnp.split(self.in_proj(x), [size, size + config.conv_size], axis=-1)
+        vkq, tails = self.conv1d(vkq, tails, batch)
+        v, k, q = jnp.split(vkq, [size, size + config.key_size], axis=-1)  # Mamba's x, B and C
+        step = jax.nn.softplus(step + self.dt_bias[...])
+        inputs = Inputs(
+            q=split_heads(q, config.key_dim),
+            k=split_heads(k, config.key_dim),
+            v=split_heads(v, config.value_dim),
+            log_decay=-jnp.exp(self.A_log[...]) * step,
+            strength=step,
+        )
+        out, matrices = recur(inputs, matrices, batch, delta_rule=False)
+        out = (out + self.D[...][:, None] * inputs.v).reshape(gate.shape)
+        out = self.norm(out * jax.nn.silu(gate.astype(jnp.float32)), config.num_groups)
+        return self.out_proj(out.astype(x.dtype)), RecurrentState(tails, matrices)

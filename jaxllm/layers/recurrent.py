@@ -1,0 +1,89 @@
+"""What Gated DeltaNet and Mamba-2 share: a short convolution, a recurrence, and their state."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxllm.layers.batch import Batch
+from jaxllm.layers.linear import declare
+from jaxllm.layers.rearranged import Arrangement, Rearranged
+from jaxllm.layers.state import SlotSpec
+from pallas_kernels import causal_conv, recurrence
+
+
+class RecurrentState(NamedTuple):
+    tails: Any = None
+    matrices: Any = None
+
+
+@dataclass(frozen=True)
+class RecurrentConfig:
+    """The heads of a group share their query and key."""
+
+    hidden_size: int
+    num_groups: int
+    num_heads: int
+    key_dim: int
+    value_dim: int
+    num_taps: int
+    eps: float
+
+    @property
+    def key_size(self) -> int:
+        return self.num_groups * self.key_dim
+
+    @property
+    def value_size(self) -> int:
+        return self.num_heads * self.value_dim
+
+    @property
+    def conv_size(self) -> int:
+        return 2 * self.key_size + self.value_size
+
+    def state_spec(self) -> RecurrentState:
+        return RecurrentState(
+            SlotSpec((self.num_taps - 1, self.conv_size), jnp.float32),
+            SlotSpec((self.num_heads, self.value_dim, self.key_dim), jnp.float32),
+        )
+
+    def kernel_obstacle(self) -> str | None:
+        obstacle = causal_conv.kernel_obstacle(self.num_taps, self.conv_size)
+        return obstacle or recurrence.kernel_obstacle(self.key_dim, self.value_dim)
+
+
+class CausalConv(Rearranged):
+    """Depthwise, and followed by SiLU."""
+
+    def __init__(self, config: RecurrentConfig, dtype: DTypeLike, bias: bool) -> None:
+        self.weight = declare((config.conv_size, 1, config.num_taps), dtype)
+        self.bias = declare((config.conv_size,), dtype) if bias else None
+
+    def arrangements(self) -> dict[str, Arrangement]:
+        return {"weight": _taps_first}
+
+    def __call__(self, x: jax.Array, tails: Any, batch: Batch | None) -> tuple[jax.Array, Any]:
+        taps, bias = self.arranged("weight"), None if self.bias is None else self.bias[...]
+        if batch is None:
+            return causal_conv.convolve_from_zero(x, taps, bias), None
+        ragged = batch.slots, batch.query_starts, batch.kv_lens
+        return causal_conv.causal_conv(
+            x, taps, bias, tails, *ragged, backend=batch.backend, decode=batch.decode
+        )
+
+
+def recur(
+    inputs: recurrence.Inputs, matrices: Any, batch: Batch | None, delta_rule: bool
+) -> tuple[jax.Array, Any]:
+    if batch is None:
+        return recurrence.recur_from_zero(inputs, delta_rule), None
+    ragged = batch.slots, batch.query_starts, batch.kv_lens
+    return recurrence.recur(
+        inputs, matrices, *ragged, delta_rule=delta_rule, backend=batch.backend, decode=batch.decode
+    )
+
+
+def _taps_first(weight: jax.Array) -> jax.Array:
+    return weight[:, 0].T

@@ -1,0 +1,39 @@
+"""Chooses experts for tokens."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_MAX_COMPARISONS = 2**25
+
+
+class Route(NamedTuple):
+    experts: jax.Array  # [..., choice], all different
+    weights: jax.Array  # [..., choice], float32
+
+
+def softmax_route(logits: jax.Array, num_choices: int, renormalize: bool = True) -> Route:
+    if renormalize:
+        experts, chosen = top_route(logits, num_choices)
+        return Route(experts, jax.nn.softmax(chosen))
+    return top_route(jax.nn.softmax(logits), num_choices)
+
+
+def top_route(weights: jax.Array, num_choices: int, scores: jax.Array | None = None) -> Route:
+    """The experts with the highest `scores`, or else `weights`."""
+    experts = _top_indices(lax.stop_gradient(weights if scores is None else scores), num_choices)
+    return Route(experts, jnp.take_along_axis(weights, experts, axis=-1, mode="clip"))
+
+
+def _top_indices(scores: jax.Array, count: int) -> jax.Array:
+    """NaN comes first, so that it reaches the logits and is reported."""
+    scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
+    if scores.size * scores.shape[-1] > _MAX_COMPARISONS:
+        return lax.top_k(scores, count)[1]
+    # A GPU compares all pairs of a few rows sooner than it sorts them.
+    index = jnp.arange(scores.shape[-1])
+    own, other = scores[..., :, None], scores[..., None, :]
+    rank = ((other > own) | ((other == own) & (index < index[:, None]))).sum(-1)
+    return jnp.where(rank[..., None, :] == jnp.arange(count)[:, None], index, 0).sum(-1)

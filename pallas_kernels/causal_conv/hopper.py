@@ -1,0 +1,104 @@
+"""The convolution in Mosaic GPU. A block takes some channels of one tile of a sequence.
+
+Only a sequence's first tile reads its tail, so that tile also writes the new one.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import _mosaic as mosaic
+from pallas_kernels._mosaic import Ref
+from pallas_kernels._tiles import Tiles, plan_tiles
+
+_TILE_TOKENS = 16  # no shorter than a tail
+_MAX_CHANNELS = 512
+_THREADS = 128
+
+
+@partial(jax.jit, static_argnames="decode")
+def convolve(
+    x: jax.Array,
+    taps: jax.Array,
+    bias: jax.Array | None,
+    tails: jax.Array,
+    slots: jax.Array,
+    query_starts: jax.Array,
+    kv_lens: jax.Array,
+    *,
+    decode: bool,
+) -> tuple[jax.Array, jax.Array]:
+    num_tokens, num_channels = x.shape
+    width, tile_tokens = math.gcd(num_channels, _MAX_CHANNELS), 1 if decode else _TILE_TOKENS
+    tiles = None if decode else plan_tiles(query_starts, kv_lens, num_tokens, tile_tokens, decode)
+    tails_ref = jax.new_ref(tails)
+    out = plgpu.kernel(
+        partial(_kernel, width, tile_tokens, tails_ref),
+        out_type=jax.ShapeDtypeStruct(x.shape, x.dtype),
+        grid=(len(tiles.sequence if tiles else slots), num_channels // width),
+        grid_names=("tile", "channels"),
+        compiler_params=mosaic.FAST_MATH,
+        kernel_name="causal_conv",
+    )(x, taps, bias, slots, query_starts, kv_lens, tiles)
+    return out, jax.freeze(tails_ref)
+
+
+def _kernel(
+    width: int,
+    tile_tokens: int,
+    tails: Ref,
+    x: Ref,
+    taps: Ref,
+    bias: Ref | None,
+    slots: Ref,
+    query_starts: Ref,
+    kv_lens: Ref,
+    tiles: Tiles | None,
+    out: Ref,
+) -> None:
+    tile, channels = lax.axis_index("tile"), pl.ds(lax.axis_index("channels") * width, width)
+    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // _THREADS)
+    tail_len = tails.shape[1]
+    if tiles is None:  # decoding
+        sequence, first, start, stop = tile, tile, tile, tile + 1
+        count = jnp.minimum(kv_lens[tile], 1)
+    else:
+        sequence, first, count = (field[tile] for field in tiles[:3])
+        start, stop = query_starts[sequence], query_starts[sequence + 1]
+    tail, continues = tails.at[slots[sequence]], kv_lens[sequence] > stop - start
+
+    def load(ref: Ref, *index: jax.Array | int) -> jax.Array:
+        return plgpu.load(ref.at[(*index, channels)], layout=layout).astype(jnp.float32)
+
+    def input_at(token: jax.Array, reads_tail: bool) -> jax.Array:
+        new = load(x, jnp.clip(token, start, stop - 1))
+        if not reads_tail:
+            return new
+        old = load(tail, jnp.clip(token - start + tail_len, 0, tail_len - 1))
+        return mosaic.select(token >= start, new, mosaic.select(continues, old, 0))
+
+    def convolve_tile(is_first: bool) -> None:
+        # Every load comes before the first store, so that they are all in flight together.
+        lags = range(-tail_len, tile_tokens)
+        rows = [input_at(first + lag, is_first and lag < 0) for lag in lags]
+        weights = [load(taps, tap) for tap in range(tail_len + 1)]
+        base = 0 if bias is None else load(bias)
+        if is_first:
+            ends = (input_at(stop + lag, True) for lag in range(-tail_len, 0))
+            for index, row in enumerate(rows[1:] if tiles is None else list(ends)):
+                tail[index, channels] = row
+        for offset in range(tile_tokens):
+            total = sum((w * row for w, row in zip(weights, rows[offset:], strict=False)), base)
+
+            @pl.when(offset < count)
+            def _(offset: int = offset, total: jax.Array | int = total) -> None:
+                out[first + offset, channels] = (total * lax.logistic(total)).astype(out.dtype)
+
+    pl.when((count > 0) & (first == start))(partial(convolve_tile, True))
+    if tiles is not None:
+        pl.when((count > 0) & (first > start))(partial(convolve_tile, False))

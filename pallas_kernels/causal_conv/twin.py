@@ -1,0 +1,41 @@
+"""The convolution in plain JAX: the kernel's specification, and what CPUs and trainers run."""
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.jit
+def convolve(
+    x: jax.Array,
+    taps: jax.Array,
+    bias: jax.Array | None,
+    tails: jax.Array,
+    slots: jax.Array,
+    query_starts: jax.Array,
+    kv_lens: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    tail_len, lengths = len(taps) - 1, jnp.diff(query_starts)
+    old = jnp.where((kv_lens > lengths)[:, None, None], tails[slots], 0)
+
+    def inputs_at(sequence: jax.Array, offset: jax.Array) -> jax.Array:
+        """A negative offset reaches into the tail."""
+        new = x.at[query_starts[sequence] + offset].get(mode="clip")
+        return jnp.where(offset[..., None] >= 0, new, old[sequence, offset.clip(max=-1)])
+
+    token, sequence = jnp.arange(len(x)), jnp.arange(len(slots))
+    owner = jnp.searchsorted(query_starts[1:-1], token, side="right", method="compare_all")
+    window = [inputs_at(owner, token - query_starts[owner] + lag) for lag in range(-tail_len, 1)]
+    new_tails = inputs_at(sequence[:, None], lengths[:, None] + jnp.arange(-tail_len, 0))
+    return _activate(window, taps, bias).astype(x.dtype), tails.at[slots].set(new_tails)
+
+
+def convolve_from_zero(x: jax.Array, taps: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """The output for whole sequences, `x [..., position, channel]`. Differentiable."""
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(len(taps) - 1, 0), (0, 0)])
+    window = [padded[..., start : start + x.shape[-2], :] for start in range(len(taps))]
+    return _activate(window, taps, bias).astype(x.dtype)
+
+
+def _activate(window: list[jax.Array], taps: jax.Array, bias: jax.Array | None) -> jax.Array:
+    terms = (x.astype(jnp.float32) * tap for x, tap in zip(window, taps, strict=True))
+    return jax.nn.silu(sum(terms, 0 if bias is None else bias))

@@ -1,0 +1,260 @@
+"""The chunked scan in Mosaic GPU, on Hopper's tensor cores.
+
+Two kernels run. The first works on all chunks at once, and finds what does not depend on the
+state: how much each token reads of each earlier token's write and, for the delta rule, how those
+writes correct one another. The second walks each sequence's chunks with 64 rows of one head's
+state in registers. It works on transposed values, which makes the state a wgmma's left operand.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import _mosaic as mosaic
+from pallas_kernels._mosaic import BY_COLUMN, BY_ROW, Ref, load_untiled, per_column, per_row
+from pallas_kernels.recurrence import hopper_update
+from pallas_kernels.recurrence.chunks import (
+    CHUNK,
+    KEPT,
+    KEPT_TO_END,
+    LOG_KEPT,
+    STRENGTH,
+    Chunks,
+    Runs,
+    chunk_gates,
+    plan_chunks,
+)
+from pallas_kernels.recurrence.inputs import Inputs
+
+_ROWS = 64
+_STAGES = 3
+_LANES = 8  # sequences that are walked side by side
+_OPERAND = jnp.bfloat16  # also for float16 models, whose range a state can outgrow
+_SQUARE = (CHUNK, CHUNK)
+_READS, _CORRECTIONS = range(2)
+# The default semantics infer layouts, and find none for the transposed loads.
+_PARAMS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
+
+
+@partial(jax.jit, static_argnames="delta_rule")
+def scan(
+    inputs: Inputs,
+    states: jax.Array,
+    slots: jax.Array,
+    query_starts: jax.Array,
+    kv_lens: jax.Array,
+    *,
+    delta_rule: bool,
+) -> tuple[jax.Array, jax.Array]:
+    num_tokens, num_heads, value_dim = inputs.v.shape
+    _, num_groups, key_dim = inputs.k.shape
+    singles, states = hopper_update.update(
+        inputs, states, slots, query_starts, kv_lens, delta_rule=delta_rule, decode=False
+    )
+    chunks, runs, token_rows = plan_chunks(slots, query_starts, kv_lens, num_tokens)
+    padding = ((0, -num_tokens % CHUNK), (0, 0))
+    flat = Inputs(*(jnp.pad(x.reshape(num_tokens, -1), padding) for x in inputs))
+    q, k, v = (x.astype(_OPERAND) for x in flat[:3])
+    gates = chunk_gates(flat, chunks)
+    num_chunks, num_matrices = len(chunks.block), 1 + delta_rule
+    swizzled = partial(mosaic.swizzled, _OPERAND)
+    # Writes to similar keys nearly cancel, so they need float16's three extra bits. Unlike
+    # Mamba's, they stay about as large as the values.
+    fine = jnp.float16 if delta_rule else _OPERAND
+
+    matrices = plgpu.kernel(
+        partial(_relate_tokens, num_heads // num_groups),
+        out_type=jax.ShapeDtypeStruct((num_chunks, num_heads, num_matrices, *_SQUARE), fine),
+        scratch_types=(
+            swizzled(CHUNK, key_dim),
+            swizzled(CHUNK, key_dim),
+            mosaic.swizzled(fine, num_matrices, *_SQUARE),
+            mosaic.swizzled(jnp.float16, num_matrices, *_SQUARE),
+            plgpu.Barrier(num_arrivals=2),
+        ),
+        grid=(num_chunks, num_groups),
+        grid_names=("chunk", "group"),
+        compiler_params=_PARAMS,
+        kernel_name="recurrent_relate",
+    )(q, k, gates, chunks)
+
+    states_ref, num_lanes = jax.new_ref(states), min(_LANES, len(runs.slot))
+    out = plgpu.kernel(
+        partial(_walk_runs, states_ref, num_lanes),
+        out_type=jax.ShapeDtypeStruct((num_chunks * CHUNK, num_heads * value_dim), _OPERAND),
+        scratch_types=(
+            swizzled(_STAGES, CHUNK, key_dim),
+            swizzled(_STAGES, CHUNK, key_dim),
+            swizzled(_STAGES, CHUNK, _ROWS),
+            plgpu.SMEM((_STAGES, *gates.shape[2:]), jnp.float32),
+            mosaic.swizzled(fine, _STAGES, num_matrices, *_SQUARE),
+            swizzled(CHUNK, _ROWS),
+            plgpu.Barrier(num_arrivals=len(_Operands._fields), num_barriers=_STAGES),
+        ),
+        grid=(num_lanes, num_heads, value_dim // _ROWS),
+        grid_names=("lane", "head", "rows"),
+        compiler_params=_PARAMS,
+        kernel_name="recurrent_scan",
+    )(_Operands(q, k, v, gates, matrices), chunks, runs)
+    scanned = jnp.take(out, token_rows, axis=0, mode="clip").reshape(singles.shape)
+    out = jnp.where(token_rows[:, None, None] < 0, singles, scanned.astype(singles.dtype))
+    return out, jax.freeze(states_ref)
+
+
+def _relate_tokens(
+    group_size: int,
+    q_ref: Ref,
+    k_ref: Ref,
+    gates: Ref,
+    chunks: Chunks,
+    out: Ref,
+    q: Ref,
+    k: Ref,
+    staging: Ref,
+    workspace: Ref,
+    ready: Ref,
+) -> None:
+    chunk, group = lax.axis_index("chunk"), lax.axis_index("group")
+    block, start, stop = (x[chunk] for x in chunks)
+    delta_rule = out.shape[2] > _CORRECTIONS
+
+    @pl.when(start < stop)
+    def _() -> None:
+        window = (pl.ds(block * CHUNK, CHUNK), pl.ds(group * k.shape[1], k.shape[1]))
+        plgpu.copy_gmem_to_smem(q_ref.at[window], q, ready)
+        plgpu.copy_gmem_to_smem(k_ref.at[window], k, ready)
+        plgpu.barrier_wait(ready)
+        token, source = mosaic.iota(_SQUARE, 0), mosaic.iota(_SQUARE, 1)
+        causal = (start <= source) & (source <= token) & (token < stop)
+        scores = jnp.where(causal, mosaic.product(q, k.transpose((1, 0))), 0)
+        if delta_rule:
+            overlap = mosaic.product(k, k.transpose((1, 0)))
+            overlap = jnp.where(causal & (source < token), overlap, 0)
+
+        @pl.loop(0, group_size)
+        def _(member: jax.Array) -> None:
+            head = group * group_size + member
+            log_kept = gates.at[chunk, head, LOG_KEPT]
+            log_between = per_row(load_untiled(log_kept, BY_ROW), scores)
+            log_between -= per_column(load_untiled(log_kept, BY_COLUMN), scores)
+            between = jnp.exp(jnp.minimum(log_between, 0))
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            staging[_READS] = (scores * between).astype(staging.dtype)
+            if delta_rule:
+                strength = per_row(load_untiled(gates.at[chunk, head, STRENGTH], BY_ROW), scores)
+                inverse = _invert(overlap * between * strength, workspace.at[0], workspace.at[1])
+                staging[_CORRECTIONS] = inverse.astype(staging.dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(staging, out.at[chunk, head])
+
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _invert(lower: jax.Array, lower_ref: Ref, inverse_ref: Ref) -> jax.Array:
+    """`(I + lower) ** -1` by block substitution, with diagonal blocks that double in size.
+
+    Unlike a power series it stays accurate when keys repeat. Entries are at most 1, so the
+    operands can have float16's three extra bits.
+    """
+    # Row and column lie in one block of `2 * size`, but in different halves, if this is their
+    # highest differing bit.
+    differing = mosaic.iota(_SQUARE, 0) ^ mosaic.iota(_SQUARE, 1)
+    lower_ref[...] = lower.astype(jnp.float16)
+    inverse = jnp.where(differing == 1, -lower, (differing == 0).astype(jnp.float32))
+    for level in range(1, CHUNK.bit_length() - 1):
+        rounded = inverse.astype(jnp.float16)
+        inverse_ref[...] = rounded
+        plgpu.commit_smem()
+        joins = jnp.where(differing >> level == 1, -mosaic.product(rounded, lower_ref), 0)
+        inverse = mosaic.add_product(inverse, joins.astype(jnp.float16), inverse_ref)
+    return inverse
+
+
+class _Operands(NamedTuple):
+    q: Ref
+    k: Ref
+    v: Ref
+    gates: Ref
+    matrices: Ref
+
+
+def _walk_runs(
+    states: Ref,
+    num_lanes: int,
+    operands: _Operands,
+    chunks: Chunks,
+    runs: Runs,
+    out: Ref,
+    *scratch: Ref,
+) -> None:
+    *buffers, staging, ready = scratch
+    lane, head, part = (lax.axis_index(name) for name in ("lane", "head", "rows"))
+    _, num_heads, value_dim, key_dim = states.shape
+    group = mosaic.div(head, num_heads * key_dim // operands.k.shape[1])
+    key_channels = pl.ds(group * key_dim, key_dim)
+    value_channels = pl.ds(head * value_dim + part * _ROWS, _ROWS)
+
+    @pl.loop(0, mosaic.div(runs.total[0] - lane + num_lanes - 1, num_lanes))
+    def walk_run(turn: jax.Array) -> None:
+        first, end, slot, num_earlier_tokens = (x[lane + turn * num_lanes] for x in runs[1:])
+        first_block, start, stop = chunks.block[first], chunks.start[first], chunks.stop[end - 1]
+
+        def fetch(chunk: jax.Array) -> None:
+            stage = mosaic.rem(chunk, _STAGES)
+            tokens = pl.ds((first_block + chunk - first) * CHUNK, CHUNK)
+            windows = [(tokens, key_channels)] * 2 + [(tokens, value_channels)]
+
+            @pl.when(chunk < end)
+            def _() -> None:
+                for source, window, buffer in zip(
+                    operands, windows + [(chunk, head)] * 2, buffers, strict=True
+                ):
+                    plgpu.copy_gmem_to_smem(source.at[window], buffer.at[stage], ready.at[stage])
+
+        def visit(chunk: jax.Array, state: jax.Array) -> jax.Array:
+            stage = mosaic.rem(chunk, _STAGES)
+            staged = _Operands(*(buffer.at[stage] for buffer in buffers))
+            plgpu.barrier_wait(ready.at[stage])
+            own = jnp.where(chunk == first, start, 0), jnp.where(chunk == end - 1, stop, CHUNK)
+            mosaic.keep_rows(staged.k, *own)
+            state, result = _advance(state, staged)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            mosaic.store_transposed(staging, result)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(staging, out.at[pl.ds(chunk * CHUNK, CHUNK), value_channels])
+            fetch(chunk + _STAGES)
+            return state
+
+        for ahead in range(_STAGES):
+            fetch(first + ahead)
+        state_ref = states.at[slot, head, pl.ds(part * _ROWS, _ROWS)]
+        state = mosaic.select(num_earlier_tokens > 0, load_untiled(state_ref), 0)
+        mosaic.store_untiled(state_ref, lax.fori_loop(first, end, visit, state))
+
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _advance(state: jax.Array, chunk: _Operands) -> tuple[jax.Array, jax.Array]:
+    """The next state, and the output as `[value channel, token]`."""
+    rounded, delta_rule = state.astype(_OPERAND), chunk.matrices.shape[0] > _CORRECTIONS
+    written = mosaic.load_transposed(chunk.v).astype(jnp.float32)
+    kept, strength, kept_to_end = (
+        per_column(load_untiled(chunk.gates.at[row], BY_COLUMN), written)
+        for row in (KEPT, STRENGTH, KEPT_TO_END)
+    )
+    if delta_rule:
+        written -= kept * mosaic.product(rounded, chunk.k.transpose((1, 0)))
+    out = kept * mosaic.product(rounded, chunk.q.transpose((1, 0)))
+    written = jnp.where(strength == 0, 0, written * strength)  # other sequences' may be NaN
+    if delta_rule:
+        corrections = chunk.matrices.at[_CORRECTIONS].transpose((1, 0))
+        written = mosaic.product(written.astype(corrections.dtype), corrections)
+    reads = chunk.matrices.at[_READS].transpose((1, 0))
+    out = mosaic.add_product(out, written.astype(reads.dtype), reads)
+    state *= chunk.gates[KEPT, CHUNK - 1]
+    return mosaic.add_product(state, (written * kept_to_end).astype(_OPERAND), chunk.k), out

@@ -1,0 +1,106 @@
+"""The single-token update in Mosaic GPU.
+
+A block takes 64 rows of one head's state through shared memory into registers and back. Rows are
+independent, and every byte of the state is read once and written once.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import _mosaic as mosaic
+from pallas_kernels._mosaic import BY_COLUMN, BY_ROW, Ref, load_untiled, per_column, per_row
+from pallas_kernels.recurrence.inputs import Inputs
+
+_ROWS = 64
+# A mixed batch has room for many more sequences than it holds, and an idle block is not free.
+_MIXED_LANES = 16
+
+
+@partial(jax.jit, static_argnames=("delta_rule", "decode"))
+def update(
+    inputs: Inputs,
+    states: jax.Array,
+    slots: jax.Array,
+    query_starts: jax.Array,
+    kv_lens: jax.Array,
+    *,
+    delta_rule: bool,
+    decode: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """Advances the sequences that have exactly one token, and leaves the others alone."""
+    _, num_heads, value_dim = inputs.v.shape
+    num_lanes = len(slots) if decode else min(len(slots), _MIXED_LANES)
+    states_ref = jax.new_ref(states)
+
+    def kernel(
+        inputs: Inputs,
+        slots: Ref,
+        starts: Ref,
+        lengths: Ref,
+        num_live: Ref,
+        out: Ref,
+        staged: Ref,
+        ready: Ref,
+    ) -> None:
+        lane = lax.axis_index("lane")
+        advance = partial(_advance, inputs, states_ref, out, staged, ready, delta_rule)
+        if decode:
+            slot, length = slots[lane], lengths[lane]
+            pl.when(length > 0)(lambda: advance(lane, slot, length))
+            return
+
+        @pl.loop(0, mosaic.div(num_live[0] - lane + num_lanes - 1, num_lanes))
+        def _(turn: jax.Array) -> None:
+            sequence = lane + turn * num_lanes
+            token, slot, length = starts[sequence], slots[sequence], lengths[sequence]
+            pl.when(starts[sequence + 1] == token + 1)(lambda: advance(token, slot, length))
+
+    num_live = kv_lens if decode else jnp.count_nonzero(kv_lens, keepdims=True).astype(jnp.int32)
+    out = plgpu.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct(inputs.v.shape, inputs.v.dtype),
+        scratch_types=(mosaic.swizzled(jnp.float32, _ROWS, states.shape[3]), plgpu.Barrier()),
+        grid=(num_lanes, num_heads, value_dim // _ROWS),
+        grid_names=("lane", "head", "rows"),
+        compiler_params=mosaic.FAST_MATH,
+        kernel_name="recurrent_update",
+    )(inputs, slots, query_starts, kv_lens, num_live)
+    return out, jax.freeze(states_ref)
+
+
+def _advance(
+    inputs: Inputs,
+    states: Ref,
+    out: Ref,
+    staged: Ref,
+    ready: Ref,
+    delta_rule: bool,
+    token: jax.Array,
+    slot: jax.Array,
+    length: jax.Array,
+) -> None:
+    head, rows = lax.axis_index("head"), pl.ds(lax.axis_index("rows") * _ROWS, _ROWS)
+    group = mosaic.div(head, inputs.v.shape[1] // inputs.k.shape[1])
+    state_ref = states.at[slot, head, rows]
+    plgpu.copy_gmem_to_smem(state_ref, staged, ready)
+    q, k = (load_untiled(x.at[token, group], BY_COLUMN) for x in (inputs.q, inputs.k))
+    v = load_untiled(inputs.v.at[token, head, rows], BY_ROW).astype(jnp.float32)
+    decay, strength = jnp.exp(inputs.log_decay[token, head]), inputs.strength[token, head]
+
+    plgpu.barrier_wait(ready)
+    state = mosaic.select(length > 1, plgpu.load(staged, layout=mosaic.MATRIX) * decay, 0)
+    k = per_column(k.astype(jnp.float32), state)
+    if delta_rule:
+        v -= (state * k).sum(axis=1)
+    state += per_row(v * strength, state) * k
+    staged[...] = state
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(staged, state_ref)
+    result = (state * per_column(q.astype(jnp.float32), state)).sum(axis=1)
+    mosaic.store_untiled(out.at[token, head, rows], result.astype(out.dtype))
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -1,0 +1,110 @@
+"""The recurrences in plain JAX: the kernels' specification, and what CPUs and trainers run."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels._tiles import plan_tiles
+from pallas_kernels.recurrence.inputs import Inputs
+
+_CHUNK = 64
+
+_einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+@partial(jax.jit, static_argnames="delta_rule")
+def update(
+    inputs: Inputs,
+    states: jax.Array,
+    slots: jax.Array,
+    query_starts: jax.Array,
+    kv_lens: jax.Array,
+    *,
+    delta_rule: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """One token for each sequence."""
+    q, k, v, log_decay, strength = _by_head(inputs)
+    state = jnp.where((kv_lens > 1)[:, None, None, None], states[slots], 0)
+    state *= jnp.exp(log_decay)[..., None, None]
+    if delta_rule:
+        v -= (state * k[:, :, None]).sum(-1)
+    state += (strength[..., None] * v)[..., None] * k[:, :, None]
+    out = (state * q[:, :, None]).sum(-1)
+    return out.astype(inputs.v.dtype), states.at[slots].set(state)
+
+
+@partial(jax.jit, static_argnames="delta_rule")
+def scan(
+    inputs: Inputs,
+    states: jax.Array,
+    slots: jax.Array,
+    query_starts: jax.Array,
+    kv_lens: jax.Array,
+    *,
+    delta_rule: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """Any number of tokens for each sequence, one chunk of one sequence at a time."""
+    num_tokens = len(inputs.v)
+    offset = jnp.arange(min(_CHUNK, num_tokens))
+    tiles = plan_tiles(query_starts, kv_lens, num_tokens, offset.size, decode=False)
+
+    def visit(tile: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        out, states = carry
+        count, slot = tiles.num_tokens[tile], slots[tiles.sequence[tile]]
+        token = jnp.where(offset < count, tiles.first_token[tile] + offset, num_tokens)
+        # A token of zeros leaves the state as it is.
+        chunk = Inputs(*(x.at[token].get(mode="fill", fill_value=0) for x in inputs))
+        state = jnp.where(tiles.kv_end[tile] > count, states[slot], 0)
+        state, result = _advance(state, chunk, delta_rule)
+        return out.at[token].set(result, mode="drop"), states.at[slot].set(state)
+
+    num_tiles = jnp.count_nonzero(tiles.num_tokens)
+    return lax.fori_loop(0, num_tiles, visit, (jnp.zeros_like(inputs.v), states))
+
+
+@partial(jax.jit, static_argnames="delta_rule")
+def recur_from_zero(inputs: Inputs, delta_rule: bool) -> jax.Array:
+    """The output for whole sequences, whose inputs may have leading axes. Differentiable."""
+    if inputs.v.ndim > 3:
+        return jax.vmap(partial(recur_from_zero, delta_rule=delta_rule))(inputs)
+    num_tokens, *head_shape = inputs.v.shape
+
+    def in_chunks(x: jax.Array) -> jax.Array:
+        padded = jnp.pad(x, [(0, -num_tokens % _CHUNK)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(-1, _CHUNK, *x.shape[1:])
+
+    state = jnp.zeros((*head_shape, inputs.k.shape[-1]), jnp.float32)
+    advance = partial(_advance, delta_rule=delta_rule)
+    _, out = lax.scan(advance, state, Inputs(*map(in_chunks, inputs)))
+    return out.reshape(-1, *head_shape)[:num_tokens]
+
+
+def _advance(state: jax.Array, chunk: Inputs, delta_rule: bool) -> tuple[jax.Array, jax.Array]:
+    """All of a chunk's tokens at once. Axes: head, token, source token, key and value channel."""
+    q, k, v, log_decay, strength = (x.swapaxes(0, 1) for x in _by_head(chunk))
+    log_kept = jnp.cumsum(log_decay, axis=1)[..., None]  # of the incoming state
+    causal = jnp.tri(log_kept.shape[1], dtype=bool)
+    # Summed afresh from each source, since a difference of long sums would lose digits.
+    log_between = jnp.cumsum(jnp.where(causal.T, 0, log_decay[..., None]), axis=1)
+    between = jnp.where(causal, jnp.exp(log_between), 0)
+    strength = strength[..., None]
+    if delta_rule:  # each token's write depends on those before it
+        wanted = strength * (v - jnp.exp(log_kept) * _einsum("htk,hvk->htv", k, state))
+        overlap = strength * between * _einsum("htk,hsk->hts", k, k)
+        written = lax.linalg.triangular_solve(
+            jnp.tril(overlap, -1), wanted, left_side=True, lower=True, unit_diagonal=True
+        )
+    else:
+        written = strength * v
+    out = jnp.exp(log_kept) * _einsum("htk,hvk->htv", q, state)
+    out += _einsum("hts,hsv->htv", between * _einsum("htk,hsk->hts", q, k), written)
+    added = _einsum("hsv,hsk->hvk", written * between[:, -1, :, None], k)
+    return state * jnp.exp(log_kept[:, -1:]) + added, out.swapaxes(0, 1).astype(chunk.v.dtype)
+
+
+def _by_head(inputs: Inputs) -> Inputs:
+    q, k, v, log_decay, strength = (x.astype(jnp.float32) for x in inputs)
+    q, k = (x.repeat(v.shape[1] // x.shape[1], axis=1) for x in (q, k))
+    return Inputs(q, k, v, log_decay, strength)

@@ -1,0 +1,89 @@
+"""How memory is divided, for real models' shapes on a pretend GPU, and what length costs."""
+
+import re
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+
+from jaxllm import InvalidArgumentError
+from jaxllm.engine.batch_layout import BatchLayout
+from jaxllm.engine.memory_plan import abstract_state, plan_memory
+from jaxllm.engine.options import EngineOptions
+from jaxllm.models import build_model
+from jaxllm.models.config import HFConfig
+from jaxllm.weights.layout import named_shapes, total_bytes
+from pallas_kernels.window import NO_WINDOW, Window
+from tests.families import make_variant
+from tests.helpers import engine_of, generate, greedy, random_prompts, small_engine
+from tests.kernels.common import HOPPER
+from tests.real_widths import full_config
+
+GIB = 2**30
+
+
+@cache
+def model_of(shape):
+    return build_model(HFConfig(full_config(shape)), "bfloat16")
+
+
+def plan(shape, gpu_gib=79, **options):
+    size, model = gpu_gib * GIB, model_of(shape)
+    gpu = SimpleNamespace(allocatable_bytes=lambda: size, free_and_total_bytes=lambda: (size, size))
+    capacity = plan_memory(model, EngineOptions(**options), HOPPER, gpu)
+    cache_bytes = total_bytes(abstract_state(model.state_specs(), capacity, HOPPER))
+    assert cache_bytes <= options.get("kv_cache_memory_bytes", size)
+    assert cache_bytes + total_bytes(named_shapes(model)) < 0.9 * size
+    return capacity
+
+
+@pytest.mark.parametrize("shape", ["qwen3.6-27b", "nemotron-3-nano", "gemma-4-26b-a4b"])
+def test_262144_tokens_fit_and_add_nothing_to_a_steps_batch(shape):
+    short, long = (plan(shape, 139, max_model_len=length) for length in (1024, 262_144))
+    assert long.num_pages[NO_WINDOW] * long.page_size >= long.max_model_len == 262_144
+    assert long.max_num_seqs == short.max_num_seqs
+    assert len({BatchLayout(each, HOPPER, 64, decode=True).size for each in (short, long)}) == 1
+
+
+def test_a_window_needs_no_more_memory_for_a_longer_context():
+    capacity = plan("gemma-4-26b-a4b", max_model_len=262_144, kv_cache_memory_bytes=7 * GIB)
+    needed = {capacity.pages_held(Window(1024), length) for length in (16_384, 262_144)}
+    assert needed == {(1024 + 8192) // 64 + 1}  # the window and one step
+    assert min(needed) <= capacity.num_pages[Window(1024)] < capacity.num_pages[NO_WINDOW] // 20
+
+
+@pytest.mark.parametrize("shape", ["qwen3.6-27b", "gemma-4-26b-a4b", "nemotron-3-nano"])
+def test_the_length_that_an_error_offers_is_the_longest_that_fits(shape):
+    budget = {"kv_cache_memory_bytes": GIB}
+    with pytest.raises(InvalidArgumentError, match="does not fit") as error:
+        plan(shape, max_model_len=262_144, **budget)
+    longest = int(re.search(r"sequence of (\d+) tokens", str(error.value))[1])
+    assert plan(shape, max_model_len=longest, **budget).max_model_len == longest
+    with pytest.raises(InvalidArgumentError, match="does not fit"):
+        plan(shape, max_model_len=longest + 1, **budget)
+
+
+def test_the_default_length_leaves_room_for_many_sequences(caplog):
+    capacity = plan("qwen3.6-27b")
+    assert capacity.max_num_seqs > 20
+    assert f"max_model_len is {capacity.max_model_len}, not 262144" in caplog.text
+
+
+def test_start_up_says_how_the_cache_was_divided(tmp_path, caplog):
+    make_variant("qwen3_5").save_pretrained(tmp_path)
+    longer = {"max_position_embeddings": 262_144}
+    with small_engine(tmp_path, max_model_len=262_144, hf_overrides=longer) as llm:
+        assert len(generate(llm, random_prompts(5), greedy(3))[0].outputs[0].token_ids) == 3
+        assert engine_of(llm).capacity.max_model_len == 262_144
+    pages = r"[\d,]+ tokens for global attention \([\d.]+ MiB\)"
+    assert re.search(f"{pages}; the recurrent state of 4 sequences and 16 snapshots", caplog.text)
+
+
+def test_sequences_beyond_the_slots_share_still_leave_snapshots():
+    capacity = plan("qwen3.6-27b", 139, max_num_seqs=256, max_model_len=32_768)
+    assert (capacity.max_num_seqs, capacity.num_snapshots) == (256, 64)
+
+
+def test_sequences_whose_state_cannot_fit_are_named_as_the_cause():
+    with pytest.raises(InvalidArgumentError, match=r"max_num_seqs=256 needs 37\.\d+ GiB"):
+        plan("qwen3.6-27b", max_num_seqs=256)
