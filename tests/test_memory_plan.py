@@ -28,7 +28,7 @@ def model_of(shape):
 
 
 def plan(shape, gpu_gib=79, **options):
-    size, model = gpu_gib * GIB, model_of(shape)
+    size, model = int(gpu_gib * GIB), model_of(shape)
     gpu = SimpleNamespace(allocatable_bytes=lambda: size, free_and_total_bytes=lambda: (size, size))
     capacity = plan_memory(model, EngineOptions(**options), HOPPER, gpu)
     cache_bytes = total_bytes(abstract_state(model.state_specs(), capacity, HOPPER))
@@ -67,6 +67,18 @@ def test_the_default_length_leaves_room_for_many_sequences(caplog):
     capacity = plan("qwen3.6-27b")
     assert capacity.max_num_seqs > 20
     assert f"max_model_len is {capacity.max_model_len}, not 262144" in caplog.text
+
+
+def test_the_default_length_does_not_starve_the_windows():
+    capacity = plan("gemma-3-27b")
+    assert capacity.max_model_len < 131_072
+    assert capacity.num_pages[Window(1024)] > 2 * capacity.pages_held(Window(1024), 131_072)
+
+
+@pytest.mark.parametrize("shape", ["gemma-3-27b", "qwen3-30b-a3b"])
+def test_a_little_more_free_memory_gives_the_same_programs(shape):
+    plans = [plan(shape, 72 + mebibytes / 1024) for mebibytes in (0, 4, 8, 12)]
+    assert len({str(each) for each in plans}) <= 2
 
 
 def test_start_up_says_how_the_cache_was_divided(tmp_path, caplog):

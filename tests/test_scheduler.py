@@ -168,6 +168,16 @@ def test_a_long_answer_does_not_push_out_the_snapshots_of_prompts():
     assert [turn.num_cached_tokens for turn in turns] == [16, 16]
 
 
+def test_a_long_request_does_not_flush_other_conversations_from_a_windows_pool():
+    simulation = Simulation(Capacity(400, 1, 8, PAGE, {NO_WINDOW: 300, Window(6): 24}))
+    first = simulation.add([0] * 21, 100)
+    simulation.add([1] * 200, 400)
+    simulation.drain()
+    turns = [simulation.add([*stem, 2], 120) for stem in (first.token_ids, [0] * 19)]
+    simulation.drain()
+    assert [turn.num_cached_tokens for turn in turns] == [96, 16]
+
+
 def test_recurrent_requests_that_arrive_together_share_their_system_message():
     simulation = Simulation(Capacity(64, 8, 64, PAGE, **KINDS["recurrent"]))
     requests = [simulation.add([1] * 21 + [2 + index] * 20, 42) for index in range(5)]

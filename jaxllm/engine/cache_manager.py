@@ -5,7 +5,9 @@ import numpy as np
 from jaxllm.engine.capacity import Capacity
 from jaxllm.engine.pool import Pool
 from jaxllm.engine.sequence import Sequence
-from pallas_kernels.window import Window
+from pallas_kernels.window import NO_WINDOW, Window
+
+_SLACK_PAGES = 2
 
 
 class CacheManager:
@@ -44,10 +46,20 @@ class CacheManager:
 
     def count_cached_pages(self, keys: list[bytes]) -> int:
         """The longest prefix that every kind of state can serve."""
-        counts = self._prefixes_in_pages(keys)
-        if self._capacity.is_recurrent:
-            counts = [count for count in counts if self.snapshots.has(keys[count - 1])]
-        return max(counts, default=0)
+        longest = 0
+        after_last_miss = dict.fromkeys(self.pools, 0)
+        for count, key in enumerate(keys, start=1):
+            served = self.snapshots.has(key) or not self._capacity.is_recurrent
+            for window, pool in self.pools.items():
+                if not pool.has(key):
+                    if not window:
+                        return longest
+                    after_last_miss[window] = count
+                first_needed = self._first_visible_page(window, count * self._page_size)
+                served &= after_last_miss[window] <= first_needed
+            if served:
+                longest = count
+        return longest
 
     def can_admit(self, sequence: Sequence, cached: list[bytes]) -> bool:
         """Asks for room for all of the prompt, or it would only be preempted halfway."""
@@ -68,10 +80,9 @@ class CacheManager:
         for window, pool in self.pools.items():
             first = self._first_visible_page(window, sequence.num_computed)
             self._tables[window][slot, first : len(cached)] = list(map(pool.hold, cached[first:]))
-        if not (self.prefix_caching and self._capacity.is_recurrent):
-            return None
-        sequence.anchors = self._choose_anchors(sequence)
-        if not cached:
+        if self.prefix_caching:
+            sequence.anchors = self._choose_anchors(sequence, len(cached))
+        if not (cached and self._capacity.is_recurrent):
             return None
         # It need not stay held: a step reads snapshots before it writes any.
         snapshot = self.snapshots.hold(cached[-1])
@@ -93,7 +104,7 @@ class CacheManager:
 
     def chunk_end(self, sequence: Sequence, wanted: int) -> int:
         """Recurrent state cannot be rewound, so a prefill pauses at its anchors."""
-        for anchor in sequence.anchors:
+        for anchor in sequence.anchors if self._capacity.is_recurrent else ():
             if sequence.num_scheduled < anchor < wanted:
                 return anchor
         return wanted
@@ -119,9 +130,11 @@ class CacheManager:
         for window, pool in self.pools.items():
             for index, key in enumerate(keys, start):
                 pool.publish(int(self._tables[window][sequence.slot, index]), key)
-            if window:
-                first, last = (self._first_visible_page(window, n) for n in (previous, length))
+            first, last = (self._first_visible_page(window, n) for n in (previous, length))
+            if first < last:
                 self._release_pages(window, sequence.slot, first, last)
+                if self.prefix_caching:
+                    self._demote_pages(window, sequence, first, last)
 
     def release(self, sequence: Sequence) -> None:
         """Safe with a step in flight: whoever gets these next runs after it."""
@@ -135,36 +148,33 @@ class CacheManager:
         for pool in (*self.pools.values(), self.snapshots):
             pool.forget_keys()
 
-    def _prefixes_in_pages(self, keys: list[bytes]) -> list[int]:
-        """The lengths, in pages, of the prefixes that every pool can serve."""
-        counts: list[int] = []
-        after_last_miss = dict.fromkeys(self.pools, 0)
-        for count, key in enumerate(keys, start=1):
-            served = True
-            for window, pool in self.pools.items():
-                if not pool.has(key):
-                    if not window:
-                        return counts
-                    after_last_miss[window] = count
-                first_needed = self._first_visible_page(window, count * self._page_size)
-                served &= after_last_miss[window] <= first_needed
-            if served:
-                counts.append(count)
-        return counts
-
-    def _choose_anchors(self, sequence: Sequence) -> tuple[int, ...]:
+    def _choose_anchors(self, sequence: Sequence, num_cached_pages: int) -> tuple[int, ...]:
         # A page short of the last boundary, since chat templates rewrite a prompt's last tokens.
         for_next_turn = (len(sequence.token_ids) - 1) // self._page_size - 1
         # Where it parts from an earlier prompt, as after a system message, others will too.
-        fork = max(self._prefixes_in_pages(self.reusable_keys(sequence)), default=0)
+        fork, keys, pool = num_cached_pages, self.reusable_keys(sequence), self.pools.get(NO_WINDOW)
+        while pool and fork < len(keys) and pool.has(keys[fork]):
+            fork += 1
         counts = [fork, for_next_turn] if fork < for_next_turn else [for_next_turn]
-        return tuple(count * self._page_size for count in counts)
+        return tuple(count * self._page_size for count in counts if count > 0)
 
     def _release_pages(self, window: Window, slot: int, start: int, stop: int) -> None:
         row = self._tables[window][slot, start:stop]
         for page in reversed(row.tolist()):  # so that a prefix is evicted from its end
             self.pools[window].release(page)
         row[:] = 0
+
+    def _demote_pages(self, window: Window, sequence: Sequence, start: int, stop: int) -> None:
+        """Those that no anchor sees are evicted first, or one long sequence would flush a pool."""
+        # The next turn may resume a little before the end of this one.
+        start, stop = (max(0, index - _SLACK_PAGES) for index in (start, stop))
+        for index, key in enumerate(sequence.page_keys(start, stop, self._page_size), start):
+            if not any(
+                self._first_visible_page(window, anchor) <= index
+                and index < anchor // self._page_size + _SLACK_PAGES
+                for anchor in sequence.anchors
+            ):
+                self.pools[window].evict_next(key)
 
     def _first_visible_page(self, window: Window, position: int) -> int:
         return window.first_visible(position) // self._page_size

@@ -108,6 +108,9 @@ def plan_memory(
             f"max_model_len={max_len} does not fit: {shortfall}. Lower max_model_len to that, "
             f"or raise {knob}kv_cache_memory_bytes"
         )
+    is_shared = not options.max_model_len and len(costs.page_bytes) + bool(costs.slot_bytes) > 1
+    if is_shared:
+        shortfall, knob = f"{shortfall} beside others", f"max_model_len, {knob}"
     logger.warning(
         "max_model_len is %d, not %d: %s. For more, raise %skv_cache_memory_bytes",
         *(longest, max_len, shortfall, knob),
@@ -168,7 +171,11 @@ def _divide(
     budget -= costs.of_slots(capacity)
     if costs.of_pages(least) > budget:
         return None
-    return replace(capacity, num_pages=_plan_pages(capacity, options, costs, budget, least))
+    # Only a length that the user asked for may take pages from the windows.
+    floors = {window: n if window or options.max_model_len else 0 for window, n in least.items()}
+    pools = _plan_pages(capacity, options, costs, budget, floors)
+    fits = all(pools[window] >= count for window, count in least.items())
+    return replace(capacity, num_pages=pools) if fits else None
 
 
 def _plan_slots(capacity: Capacity, options: EngineOptions, share: int, most: int) -> Capacity:
@@ -186,7 +193,7 @@ def _plan_pages(
     options: EngineOptions,
     costs: StateCosts,
     budget: int,
-    least: dict[Window, int],
+    floors: dict[Window, int],
 ) -> dict[Window, int]:
     """Pools grow so as to hold equally many sequences of a typical length."""
     typical_len = min(_TYPICAL_LENGTH, capacity.max_model_len)
@@ -207,7 +214,7 @@ def _plan_pages(
         whole = held(NO_WINDOW, typical_len)
         return {
             window: max(floor, min(count * held(window, typical_len) // whole, ceiling(window)))
-            for window, floor in least.items()
+            for window, floor in floors.items()
         }
 
     count = bisect.bisect_right(range(2**31), budget, key=lambda n: costs.of_pages(pools(n))) - 1

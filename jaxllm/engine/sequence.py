@@ -18,7 +18,7 @@ class Sequence:
     num_cached_tokens: int | None = None  # at the first admission
     slot: int = 0  # 0 unless running
     is_finished: bool = False
-    anchors: tuple[int, ...] = ()  # lengths at which its recurrent state is worth keeping
+    anchors: tuple[int, ...] = ()  # lengths from which a later request is likely to resume
     passing_snapshot: bytes = b""  # the key of its latest snapshot that is not at an anchor
     _page_keys: list[bytes] = field(default_factory=list)
 
