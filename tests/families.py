@@ -34,11 +34,9 @@ _DELTA = {
     "layer_types": [LINEAR, FULL],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
-    "linear_key_head_dim": 8,
+    "linear_key_head_dim": 24,
     "linear_value_head_dim": 12,
     "head_dim": 32,
-    # Heads this small give outputs near zero, whose norm would magnify float32's rounding.
-    "rms_norm_eps": 1e-3,
 }
 _DELTA_MOE = _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 28}
 _NEMOTRON = {
@@ -179,7 +177,12 @@ def randomize(model):
                 tensor.copy_(torch.linspace(-4, 0.5, len(tensor)))
             elif tensor.ndim <= 1:
                 is_gain = name.endswith(("weight", "scale", "scalar"))
-                tensor.normal_(float(is_gain), 0.2, generator=generator)
+                # Around 1, or around 0 where the model adds the 1.
+                tensor.normal_(tensor.mean().round().item() * is_gain, 0.2, generator=generator)
             else:
                 tensor.normal_(0, tensor.shape[-1] ** -0.5, generator=generator)
+            if model.config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+                # Its scores are not scaled, and nearly one-hot attention would magnify rounding
+                # errors until they hid real ones.
+                tensor *= len(tensor) ** -0.5
     return model

@@ -173,7 +173,10 @@ def test_leaving_a_stream_aborts_it(llm, steps):
     assert steps.count < 10
 
 
-def test_ctrl_c_leaves_a_working_engine(llm, steps):
+def test_ctrl_c_leaves_a_working_engine(llm, steps, request):
+    # A shell starts background jobs with the signal ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     expected, interrupted = tokens_of(generate(llm, "abc")), threading.Event()
 
     def interrupt():
