@@ -55,6 +55,7 @@ def logits(folder, **keywords):
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type must be.*longrope"),
         ({"rope_scaling": {"type": "llama3"}}, "factor is missing"),
         ({"rope_parameters": ..., "rope_theta": None}, "rope_theta must be"),
+        ({"rope_scaling": {"factor": 8.0}}, "rope_type must be.*None"),
         ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "by layer type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

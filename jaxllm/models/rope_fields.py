@@ -56,7 +56,9 @@ def _rope_fields(config: HFConfig) -> tuple[str, HFConfig]:
         raise InvalidArgumentError(
             "rope parameters by layer type are not supported for this family"
         )
-    kind = fields.get("rope_type", fields.get("type", "default"))
+    # A factor without a type would otherwise be dropped in silence.
+    untyped = "default" if fields.get("factor", 1) == 1 else None
+    kind = fields.get("rope_type", fields.get("type", untyped))
     return check.choice("rope_type", kind, _ROPE_TYPES), fields
 
 
