@@ -25,10 +25,10 @@ install_into() {
   echo "Installing into $folder ..." >&2
   if "$python" -c "import ensurepip" 2>/dev/null; then
     "$python" -m venv --clear "$folder"
-    "$folder/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check "$@" >&2
+    "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
   elif "$python" -m pip --version >/dev/null 2>&1; then # Debian ships ensurepip separately
     "$python" -m venv --clear --without-pip "$folder"
-    "$python" -m pip --python "$folder/bin/python" install --quiet --no-compile "$@" >&2
+    "$python" -m pip --python "$folder/bin/python" install --quiet "$@" >&2
   else
     echo "$python has no pip. On Debian and Ubuntu: apt install python3-venv" >&2
     return 1
