@@ -23,6 +23,7 @@ _ENGINE_FLAGS: dict[str, tuple[Callable[[str], Any], str]] = {
     "max_num_batched_tokens": (int, "the most tokens in a step"),
     "gpu_memory_utilization": (float, "the share of the GPU's memory to use"),
     "kv_cache_memory_bytes": (int, "the size of the cache, in place of that share"),
+    "kv_cache_dtype": (str, "auto, or fp8 to hold keys and values in one byte each"),
     "enable_prefix_caching": (bool, "reuse the cache of a shared prefix"),
     "enable_sleep_mode": (bool, "prepare for a fast first sleep"),
     "sleep_level": (int, "1 or 2: the level of a sleep that names none"),

@@ -19,6 +19,7 @@ _IGNORED = {
     "async_scheduling": (False, "a step is always scheduled ahead"),
     "mm_encoder_tp_mode": (None, "only text models run"),
 }
+_FP8_NAMES = ("fp8", "fp8_e4m3")
 _MIN_STEP_TIMEOUT_S = 0.1
 _MAX_SEQS = 2**16
 _MAX_BATCHED_TOKENS = 2**20
@@ -38,6 +39,7 @@ class EngineOptions:
     max_num_batched_tokens: int | None = None
     gpu_memory_utilization: float = 0.92
     kv_cache_memory_bytes: int | None = None
+    kv_cache_dtype: str = "auto"
     enable_prefix_caching: bool = True
     enable_sleep_mode: bool = False
     sleep_level: int = 1
@@ -88,3 +90,8 @@ class EngineOptions:
         check.choice("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
         if not isinstance(self.tokenizer, str | os.PathLike | None):
             check.refuse("tokenizer", "a hub id or a folder", self.tokenizer)
+
+    def page_dtype(self, model_dtype: str) -> str | None:
+        """What the cache holds keys and values in, if not in the model's dtype."""
+        check.choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", *_FP8_NAMES, model_dtype))
+        return "float8_e4m3fn" if self.kv_cache_dtype in _FP8_NAMES else None
