@@ -27,8 +27,7 @@ from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.chat_template import compile_template, read_template
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.tokenizer import Tokenizer
-from jaxllm.weights.checkpoint import Checkpoint
-from jaxllm.weights.folder import ModelFolder
+from jaxllm.weights.checkpoint import Checkpoint, find_folder
 from jaxllm.weights.layout import total_bytes
 from jaxllm.weights.saving import check_target, small_files
 from jaxllm.weights.updates import prepare_update
@@ -49,7 +48,7 @@ class Frontend:
         tokenizer, templates, folder, own_template = None, {}, checkpoint.folder, None
         if not options.skip_tokenizer_init:
             if options.tokenizer not in (None, model):
-                folder = ModelFolder(options.tokenizer or "")
+                folder = find_folder(options.tokenizer or "")
             tokenizer = defaults.read_tokenizer(folder)
             if options.chat_template is None:
                 templates = defaults.read_chat_templates(folder)

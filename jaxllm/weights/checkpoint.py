@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,12 +20,13 @@ from jaxllm.models.decoder import CausalLM
 from jaxllm.weights import orbax_files, safetensors_files
 from jaxllm.weights.dummy import random_tensors
 from jaxllm.weights.folder import ModelFolder
+from jaxllm.weights.gguf import GGUFFolder, is_gguf
 from jaxllm.weights.layout import WeightLayout
 from jaxllm.weights.loader import WeightLoader, equal_on_host
 from jaxllm.weights.naming import Naming
-from jaxllm.weights.source import TensorSource
+from jaxllm.weights.source import StoredTensor, TensorSource
 
-_LOAD_FORMATS = ("auto", "safetensors", "dummy")
+_LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
 _DTYPES = {
     "bfloat16": jnp.bfloat16,
     "float16": jnp.float16,
@@ -53,7 +55,7 @@ class Checkpoint:
         self._is_dummy = check.choice("load_format", load_format, _LOAD_FORMATS) == "dummy"
         self.device = jax.local_devices()[0]
         self.dtype = _resolve_dtype(dtype, self.device)
-        self.folder = ModelFolder(name, revision)
+        self.folder = find_folder(name, revision)
         self.folder.is_orbax()  # a newer format is refused before its config is misread
         config = HFConfig(self.folder.read_json("config.json", required=True))
         self.config = config.with_overrides(hf_overrides or {})
@@ -87,12 +89,23 @@ class Checkpoint:
             raise CheckpointError(f"{problem} (hf_quant_config.json)")
 
 
-def open_folder(folder: ModelFolder, naming: Naming) -> TensorSource:
+def find_folder(name: str | os.PathLike[str], revision: str | None = None) -> ModelFolder:
+    return GGUFFolder(name) if is_gguf(name) else ModelFolder(name, revision)
+
+
+def stored_tensors(folder: ModelFolder) -> tuple[list[StoredTensor], list[Path]]:
+    """With the files that hold them."""
+    if isinstance(folder, GGUFFolder):
+        return folder.list_tensors(), folder.weight_files()
     if folder.is_orbax():
-        files = orbax_files.files_of(folder.path)
-        return TensorSource(orbax_files.list_tensors(folder.path), naming, files)
+        files = list(orbax_files.files_of(folder.path))
+        return list(orbax_files.list_tensors(folder.path)), files
     files = folder.weight_files()
-    tensors = (tensor for file in files for tensor in safetensors_files.list_tensors(file))
+    return [tensor for file in files for tensor in safetensors_files.list_tensors(file)], files
+
+
+def open_folder(folder: ModelFolder, naming: Naming) -> TensorSource:
+    tensors, files = stored_tensors(folder)
     return TensorSource(tensors, naming, files)
 
 
@@ -106,9 +119,9 @@ def load_model(
     seed: int = 0,
     use_tqdm_on_load: bool = True,
 ) -> CausalLM:
-    """Loads a hub id or folder as a Flax NNX module: `model(token_ids)` gives float32 logits.
+    """Loads a hub id, folder or GGUF file as a Flax NNX module: `model(token_ids)` gives logits.
 
-    The call is differentiable. Parameters have transformers' names and shapes, as in
+    They are float32, and differentiable. Parameters have transformers' names and shapes, as in
     `model.model.layers[0].self_attn.q_proj.weight`. The keywords are those of `LLM`.
     """
     checkpoint = Checkpoint(

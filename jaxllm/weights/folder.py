@@ -50,7 +50,9 @@ class ModelFolder:
         if not self._on_hub:
             self.path = Path(local).resolve()
         elif os.path.exists(local):
-            raise CheckpointError(f"{self.name!r} is a file; give the model's folder or hub id")
+            raise CheckpointError(
+                f"{self.name!r} is a file, and not GGUF; give the model's folder or hub id"
+            )
         elif os.path.isabs(local) or self.name.startswith(".") or self.name.count("/") > 1:
             raise CheckpointError(f"there is no folder {self.name!r}")
         else:
@@ -60,7 +62,7 @@ class ModelFolder:
         path = self.path / file_name
         if not path.exists():
             if required:
-                raise CheckpointError(f"{self.name!r} has no {file_name}")
+                raise CheckpointError(f"{self.name!r} has no {file_name}{self._gguf_hint()}")
             return {}
         try:
             if path.stat().st_size > _MAX_JSON_BYTES:
@@ -103,6 +105,12 @@ class ModelFolder:
                     "checkpoints can be loaded; load_format='dummy' makes random ones"
                 )
         return [self.path / name for name in names]
+
+    def _gguf_hint(self) -> str:
+        if found := min(self.path.glob("*.gguf"), default=None):
+            return f". To load a GGUF file, give its own path, such as {found}"
+        is_published_gguf = self._on_hub and "gguf" in self.name.lower()
+        return ". To load a GGUF file, download it and give its path" * is_published_gguf
 
     def _weight_file_names(self) -> list[str]:
         # As in transformers, the single file wins over an index that an earlier save left.

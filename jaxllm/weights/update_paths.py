@@ -9,6 +9,7 @@ from jaxllm.errors import CheckpointError
 from jaxllm.weights import orbax_files, safetensors_files
 from jaxllm.weights.checkpoint import open_folder
 from jaxllm.weights.folder import ModelFolder
+from jaxllm.weights.gguf import GGUFFolder, is_gguf
 from jaxllm.weights.naming import Naming, without_variable_suffix
 from jaxllm.weights.source import StoredTensor, TensorSource, some_of
 
@@ -21,6 +22,10 @@ _OPTIMIZER_KEYS, _MODEL_KEYS = ("opt", "optimizer"), ("model", "target")
 
 def open_path(path: Path, naming: Naming) -> TensorSource:
     try:
+        if is_gguf(path):
+            source = open_folder(GGUFFolder(path), naming)
+            source.require_all()
+            return source
         if path.is_file():
             if path.suffix in (".pt", ".pth", ".bin"):
                 raise CheckpointError(f"{path} is a pickle; give what torch.load makes of it")

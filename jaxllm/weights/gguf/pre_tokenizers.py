@@ -1,0 +1,51 @@
+"""What `tokenizer.ggml.pre` stands for: the parts of a byte-level tokenizer that GGUF omits.
+
+They follow each model's own `tokenizer.json`, which llama.cpp only approximates.
+"""
+
+from typing import Any, NamedTuple
+
+BYTE_LEVEL = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": False,
+    "use_regex": False,
+}
+
+
+class PreTokenizer(NamedTuple):
+    steps: list[dict[str, Any]]
+    prefers_whole_words: bool = False  # a word in the vocabulary is one token, whatever the merges
+    adds_bos: bool = False
+    composes_unicode: bool = False
+
+
+def _split(*alternatives: str) -> list[dict[str, Any]]:
+    pattern = {"Regex": "|".join([*alternatives, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])}
+    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+    return [split, BYTE_LEVEL]
+
+
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORDS = (r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", _LEAD + r"\p{L}+")
+_CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_GPT2_STEP = BYTE_LEVEL | {"use_regex": True}
+
+_LLAMA3 = PreTokenizer(
+    _split(*_WORDS, r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*"), prefers_whole_words=True, adds_bos=True
+)
+_TEKKEN = PreTokenizer(
+    _split(*_CASED_WORDS, r"\p{N}", _SYMBOLS + r"[\r\n/]*"), prefers_whole_words=True, adds_bos=True
+)
+_QWEN2 = PreTokenizer(_split(*_WORDS, r"\p{N}", _SYMBOLS + r"[\r\n]*"), composes_unicode=True)
+_SINGLE_DIGITS = PreTokenizer([{"type": "Digits", "individual_digits": True}, _GPT2_STEP])
+
+PRE_TOKENIZERS = {
+    "tekken": _TEKKEN,
+    **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _LLAMA3),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _QWEN2),
+    **dict.fromkeys(["smollm", "starcoder", "refact"], _SINGLE_DIGITS),
+    "gpt-2": PreTokenizer([_GPT2_STEP]),
+}
