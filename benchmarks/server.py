@@ -21,7 +21,7 @@ import numpy as np
 import jaxllm
 from jaxllm.cli.flags import add_engine_flags, engine_keywords
 
-RUNS, SWITCHES = 3, 10
+RUNS = 3
 
 
 def make_prompts(arguments, run):
@@ -47,21 +47,25 @@ def measure_offline(arguments):
 
 @contextmanager
 def server(arguments, engine_flags):
-    command = [sys.executable, "-m", "jaxllm", "serve", *["--model", arguments.model] * 2]
-    command += ["--served-model-name", "a", "b", "--max-awake-models", "1", "--port", "0"]
+    names = "ab" if arguments.switches else "a"
+    command = [sys.executable, "-m", "jaxllm", "serve", *["--model", arguments.model] * len(names)]
+    command += ["--served-model-name", *names, "--max-awake-models", "1", "--port", "0"]
     command += ["--warm-up", "--no-use-tqdm-on-load", *engine_flags]
     command += [] if arguments.tokenizer else ["--skip-tokenizer-init"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        log = Thread(target=sys.stderr.writelines, args=(process.stderr,))
         try:
             for line in process.stderr:
                 if found := re.search(r"serving on \S+:(\d+)", line):
                     break
             else:
                 sys.exit(f"the server did not start: {line}")
-            Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
+            log.start()
             yield int(found[1])
         finally:
             process.terminate()
+            if log.is_alive():
+                log.join()
 
 
 async def stream(port, model, prompt, max_tokens):
@@ -88,7 +92,7 @@ async def measure_server(arguments, port):
             *(stream(port, "a", x, arguments.output_len) for x in prompts)
         )
         rates.append(sum(counts) / (time.perf_counter() - start))
-    for switch in range(2 + SWITCHES):
+    for switch in range(arguments.switches and 2 + arguments.switches):
         start = time.perf_counter()
         await stream(port, "ba"[switch % 2], list(range(8)), 1)
         switches.append(time.perf_counter() - start)
@@ -100,6 +104,7 @@ def main():
     parser.add_argument("model")
     for name, default in (("--streams", 128), ("--input-len", 128), ("--output-len", 512)):
         parser.add_argument(name, type=int, default=default)
+    parser.add_argument("--switches", type=int, default=10, help="0 starts only one model")
     _, engine_flags = parser.parse_known_args()
     add_engine_flags(parser)
     arguments = parser.parse_args()
@@ -110,8 +115,9 @@ def main():
         rates, switches = asyncio.run(measure_server(arguments, port))
     served = statistics.median(rates)
     print(f"offline {offline:,.0f} tokens/s; served {served:,.0f}, or {served / offline:.1%}")
-    spread = f"{min(switches):.2f} to {max(switches):.2f}"
-    print(f"first token after a switch: {statistics.median(switches):.2f} s ({spread})")
+    if switches:
+        spread = f"{min(switches):.2f} to {max(switches):.2f}"
+        print(f"first token after a switch: {statistics.median(switches):.2f} s ({spread})")
 
 
 if __name__ == "__main__":

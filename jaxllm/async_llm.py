@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -112,21 +113,22 @@ class AsyncLLM(Frontend):
     ) -> list[AsyncGenerator[RequestOutput, None]]:
         """A stream for each prompt, once all have passed their checks.
 
-        With `merges`, a reader who has fallen behind gets all that is new in one output.
+        With `merges`, an output may hold several tokens: when there are many streams, or when its
+        reader has fallen behind.
         """
         if isinstance(params, list | tuple):
             check.refuse("sampling_params", "one SamplingParams", params)
         kind = getattr(params, "output_kind", None)
         requests = self._inputs.requests(prompts, params, kind is not RequestOutputKind.FINAL_ONLY)
-        return [
-            self._run(x, str(x.id) if name is None else name, on_sent, merges) for x in requests
-        ]
+        if merges:
+            requests = [replace(x, is_paced=x.streams) for x in requests]
+        return [self._run(x, str(x.id) if name is None else name, on_sent) for x in requests]
 
     async def _call(self, name: str, *arguments: Any) -> None:
         await asyncio.wrap_future(self._thread.call(name, *arguments))
 
     async def _run(
-        self, request: Request, name: str, on_sent: Callable[[], None], merges: bool
+        self, request: Request, name: str, on_sent: Callable[[], None]
     ) -> AsyncGenerator[RequestOutput, None]:
         loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[list[Update] | JaxLLMError] = asyncio.Queue()
@@ -141,7 +143,7 @@ class AsyncLLM(Frontend):
             on_sent()
             await asyncio.wrap_future(added)
             while not collector.is_finished:
-                for updates in [await inbox.get(), *(_take_all(inbox) if merges else ())]:
+                for updates in [await inbox.get(), *(_take_all(inbox) if request.is_paced else ())]:
                     if isinstance(updates, JaxLLMError):
                         raise updates
                     for update in updates:

@@ -149,3 +149,40 @@ def test_updates_keep_their_order_and_one_that_is_given_up_never_runs(llm, tiny_
 def test_bad_input_is_refused_before_the_stream_starts(llm):
     with pytest.raises(InvalidArgumentError, match="a prompt must be"):
         llm.generate(["a", "b"])
+
+
+def test_many_paced_streams_take_turns_and_a_pause_holds_no_token_back(tiny_folder, monkeypatch):
+    monkeypatch.setattr("jaxllm.engine.pacer._MIN_TURNS_IN_STEP", 1)
+    monkeypatch.setattr("jaxllm.engine.pacer._ROUND_S", 1e9)
+    prompts, params = ["ab", "cd", "ef", "gh"], replace(SEEDED, n=1, max_tokens=300)
+
+    async def run(llm):
+        engine, received = llm._thread.engine, [[] for _ in prompts]
+
+        async def read(stream, into):
+            async for output in stream:
+                into.extend(output.outputs)
+
+        def count_tokens():
+            return sum(len(piece.token_ids) for pieces in received for piece in pieces)
+
+        deltas = replace(params, output_kind=RequestOutputKind.DELTA)
+        streams = llm._generate_all(prompts, deltas, None, merges=True)
+        reading = asyncio.gather(*map(read, streams, received))
+        while count_tokens() < 40:
+            await asyncio.sleep(0)
+        await llm.sleep(0, "keep")
+        await asyncio.sleep(0.01)
+        assert count_tokens() == engine.stats.generated_tokens
+        await llm.wake_up()
+        await reading
+        return received, [(await collect(llm.generate(x, params)))[-1].outputs[0] for x in prompts]
+
+    llm = small_engine(tiny_folder, engine=AsyncLLM)
+    received, expected = asyncio.run(run(llm))
+    llm.close()
+    for pieces, whole in zip(received, expected, strict=True):
+        assert len(pieces) < 300 / 2
+        assert [id_ for piece in pieces for id_ in piece.token_ids] == whole.token_ids
+        assert "".join(piece.text for piece in pieces) == whole.text
+        assert sum(len(piece.logprobs) for piece in pieces) == 300

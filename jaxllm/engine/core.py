@@ -13,6 +13,7 @@ from jaxllm.engine.compiler import Compiler
 from jaxllm.engine.completion import Completion
 from jaxllm.engine.memory_plan import StateCosts, plan_memory, working_bytes
 from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.pacer import Pacer
 from jaxllm.engine.programs import Programs
 from jaxllm.engine.request import Request, Update
 from jaxllm.engine.runner import Runner, StepResult
@@ -67,7 +68,8 @@ class Engine:
         self.is_draining = False
         self.device_bytes = total_bytes((layout.shapes, self.programs.state_shapes))
         self.device_bytes += working_bytes(model, capacity) if self.gpu else 0
-        self._report_start(device, total_bytes(layout.shapes), StateCosts(model, self.backend))
+        costs = StateCosts(model, self.backend, capacity.page_dtype)
+        self._report_start(device, total_bytes(layout.shapes), costs)
 
     @property
     def has_work(self) -> bool:
@@ -122,6 +124,11 @@ class Engine:
         if previous:
             self._complete(*previous)
 
+    def pause(self) -> None:
+        """Reads the step in flight, and holds back no token."""
+        self.settle()
+        self._updates += map(Completion.take_update, self._pacer.take_all())
+
     def describe_batch(self) -> str:
         """The latest step's, without what users wrote."""
         plan = self._latest_plan
@@ -160,6 +167,7 @@ class Engine:
         self._completions: dict[Sequence, Completion] = {}
         self._live_samples: dict[int, dict[Sequence, Completion]] = {}
         self._updates.clear()
+        self._pacer = Pacer()
         self._in_flight = None
 
     def _samples(self, request: Request) -> list[Completion]:
@@ -206,8 +214,11 @@ class Engine:
                 self.stats.note_token(completion.times, now, num_prompt, num_cached)
                 if completion.is_finished:
                     self._retire(completion)
+                elif completion.request.is_paced and completion.num_generated > 1:
+                    self._pacer.hold(completion)
                 elif completion.request.streams:
                     self._updates.append(completion.take_update())
+        self._updates += map(Completion.take_update, self._pacer.take_due(now))
 
     def _fail_non_finite(self, completion: Completion, chunk: Chunk) -> None:
         advice = "try bfloat16" if self._dtype == "float16" else "check the weights"
@@ -218,6 +229,7 @@ class Engine:
     def _retire(self, completion: Completion) -> None:
         sequence, request_id = completion.sequence, completion.request.id
         self.scheduler.finish(sequence)
+        self._pacer.forget(completion)
         del self._completions[sequence], self._live_samples[request_id][sequence]
         if not self._live_samples[request_id]:
             del self._live_samples[request_id]

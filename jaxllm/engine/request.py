@@ -17,6 +17,7 @@ class Request:
     params: SamplingParams
     streams: bool
     grammar: Grammar | None = None
+    is_paced: bool = False  # among many streams, an update may hold several tokens
 
 
 @dataclass(slots=True)

@@ -186,7 +186,7 @@ class EngineThread:
             self.engine.is_draining = self._changes[0].is_sleep("wait") and self.engine.has_work
             if self.engine.is_draining:
                 return
-            self._advance(self.engine.settle)
+            self._advance(self.engine.pause)
             self._execute(self._changes.popleft())
 
     def _execute(self, command: _Command) -> None:

@@ -32,15 +32,12 @@ _UNSUPPORTED = (
     *("function_call", "functions", "prompt_embeds", "suffix", "use_beam_search"),
 )
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-# A chunk holds the GIL that steps need. With many streams, each sends fewer and larger ones.
-_SECONDS_PER_CHUNK, _MAX_PAUSE_S = 4e-4, 0.1
 
 
 @dataclass
 class Service:
     fleet: Fleet
     settings: Settings
-    num_streams: int = 0
     # Their own, so that slow grammars hold up only each other.
     grammar_threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(4))
 
@@ -120,15 +117,9 @@ class Job:
             async with aclosing(_merge(streams)) as outputs:
                 async with fleet.entering(self.model, inside):
                     first = await anext(outputs)
-                self._service.num_streams += bool(self._body.stream)
-                try:
-                    yield self._account(*first)
-                    async for index, output in outputs:
-                        yield self._account(index, output)
-                        if self._body.stream and len(streams) == 1 and not output.finished:
-                            await self._pause()
-                finally:
-                    self._service.num_streams -= bool(self._body.stream)
+                yield self._account(*first)
+                async for index, output in outputs:
+                    yield self._account(index, output)
 
     def envelope(self, kind: str, choices: list[dict[str, Any]], is_last: bool) -> dict[str, Any]:
         name, options = self.model.names[0], self._body.stream_options
@@ -163,10 +154,6 @@ class Job:
         if entry and entry.decoded_token is not None:
             return entry.decoded_token
         return self.model.llm._inputs.require_tokenizer("logprobs").decode([token_id])
-
-    async def _pause(self) -> None:
-        if (seconds := self._service.num_streams * _SECONDS_PER_CHUNK) > 0.005:
-            await asyncio.sleep(min(seconds, _MAX_PAUSE_S))
 
     def _account(self, index: int, output: RequestOutput) -> tuple[int, RequestOutput]:
         self._prompts_seen[index] = len(output.prompt_token_ids), output.num_cached_tokens
