@@ -1,5 +1,6 @@
 """What sleep and `offload` do to real GPU memory, by the driver's count."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -86,6 +87,23 @@ def test_a_wake_without_memory_stays_asleep_and_can_be_retried(tiny_folder):
             torch.cuda.empty_cache()
         assert llm.wake_up().freed_bytes < -7.9 * GIB
         assert tokens_of(generate(llm, PROMPTS)) == expected
+
+
+def test_level_1_cycles_take_no_more_host_memory(tiny_folder):
+    class Heap(ctypes.Structure):  # glibc's struct mallinfo2
+        _fields_ = [(f"field_{index}", ctypes.c_size_t) for index in range(10)]
+
+    read_heap = ctypes.CDLL("libc.so.6").mallinfo2
+    read_heap.restype = Heap
+    deep = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": 32}}
+    with small_engine(tiny_folder, enable_sleep_mode=True, **deep) as llm:
+        in_use = []
+        for _ in range(120):
+            llm.sleep(1)
+            in_use.append(read_heap().field_7)
+            llm.wake_up()
+    # A KiB for each array in each wake would add up to 15 MiB.
+    assert min(in_use[-40:]) - min(in_use[:40]) < 3 * 2**20
 
 
 def test_dropping_an_engine_frees_the_gpu_again_and_again(tiny_folder):

@@ -1,6 +1,6 @@
 """Moves the arrays of any pytree to host memory and back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -99,7 +99,7 @@ def copy_to_host(
     return jax.block_until_ready(copies)
 
 
-def start_copy_to_device(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def start_copy_to_device(arrays: Iterable[jax.Array]) -> list[jax.Array]:
     """Returns while the copies are under way."""
     copies: list[jax.Array] = []
     try:

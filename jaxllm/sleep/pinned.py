@@ -21,7 +21,8 @@ _MIN_BYTES = 2**21  # one huge page
 _CU_MEMHOSTREGISTER_PORTABLE = 1
 _DEFAULT_STREAM = None  # XLA's streams do not wait for it
 _DL_CUDA_HOST = 3
-_DL_TYPE_CODES = {np.dtype(jnp.bfloat16): 4}  # those that NumPy cannot export
+# Those that NumPy cannot export.
+_DL_TYPE_CODES = {np.dtype(jnp.bfloat16): 4, np.dtype(jnp.float8_e4m3fn): 10}
 _NUMPY_TYPES = frozenset(map(np.dtype, ["i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]))
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -30,16 +31,18 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def can_pin(array: jax.Array) -> bool:
-    """Whether it is large, and its bytes on the GPU are those of a NumPy array."""
-    if array.nbytes < _MIN_BYTES or not all(map(cuda.is_cuda, array.devices())):
-        return False
-    layout = array.format.layout  # type: ignore[attr-defined]
-    return (
-        (array.dtype in _NUMPY_TYPES or array.dtype in _DL_TYPE_CODES)
-        and array.is_fully_addressable
-        and not array.weak_type
-        and layout.major_to_minor == tuple(range(array.ndim))
-    )
+    return array.nbytes >= _MIN_BYTES and _is_plain(array)
+
+
+def new_view(host_array: jax.Array) -> jax.Array:
+    """Another array over the same memory, to copy from.
+
+    For each copy, XLA keeps about 1 KiB with the source array until that is deleted.
+    """
+    if not _is_plain(host_array):
+        return host_array
+    shards = [jax.dlpack.from_dlpack(x.data, copy=False) for x in host_array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(host_array.shape, host_array.sharding, shards)
 
 
 def start_copy(array: jax.Array, earlier_copy: jax.Array | None) -> jax.Array:
@@ -69,6 +72,19 @@ def wait_for_copies(devices: Iterable[jax.Device]) -> None:
     for device in devices:
         with cuda.context_of(device):
             cuda.call("cuStreamSynchronize", _DEFAULT_STREAM)
+
+
+def _is_plain(array: jax.Array) -> bool:
+    """Whether it belongs to a GPU, and its bytes are those of a NumPy array."""
+    if not all(map(cuda.is_cuda, array.devices())):
+        return False
+    layout = array.format.layout  # type: ignore[attr-defined]
+    return (
+        (array.dtype in _NUMPY_TYPES or array.dtype in _DL_TYPE_CODES)
+        and array.is_fully_addressable
+        and not array.weak_type
+        and layout.major_to_minor == tuple(range(array.ndim))
+    )
 
 
 class _DLTensor(ctypes.Structure):

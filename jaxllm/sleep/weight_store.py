@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.errors import WeightsMissingError
-from jaxllm.sleep import moves
+from jaxllm.sleep import moves, pinned
 from jaxllm.sleep.host_memory import release_host_memory
 from jaxllm.weights.layout import total_bytes
 from jaxllm.weights.loader import WeightLoader
@@ -164,7 +164,7 @@ class WeightStore:
 
     def _start_restore(self, indices: list[int]) -> int:
         wanted = [i for i in indices if i in self._current_on_host and self.on_device[i] is None]
-        copies = moves.start_copy_to_device([self._on_host[index] for index in wanted])
+        copies = moves.start_copy_to_device(pinned.new_view(self._on_host[i]) for i in wanted)
         for index, copy in zip(wanted, copies, strict=True):
             self.on_device[index] = copy
         return total_bytes(copies)
