@@ -1,6 +1,7 @@
 """Causal attention of a ragged batch over a paged KV cache.
 
-Pages are one array, `[page, kv_head, 2, page_size, stored_head_dim]`: keys, then values.
+Pages are one array, `[page, kv_head, 2, page_size, stored_head_dim]`: keys, then values. Their
+dtype is that of the queries, or `float8_e4m3fn`.
 """
 
 import jax
@@ -9,9 +10,10 @@ from jax import lax
 
 from pallas_kernels.backend import MOSAIC_PART_DIM, Backend
 from pallas_kernels.paged_attention import twin
+from pallas_kernels.paged_attention.fp8 import FP8, KVScales, to_fp8
 from pallas_kernels.window import NO_WINDOW, Window
 
-__all__ = ["kernel_obstacle", "paged_attention", "pages_shape", "write_pages"]
+__all__ = ["FP8", "KVScales", "kernel_obstacle", "paged_attention", "pages_shape", "write_pages"]
 
 _MAX_HEAD_DIM = 2 * MOSAIC_PART_DIM
 
@@ -30,20 +32,22 @@ def pages_shape(
 
 
 def write_pages(
-    pages: jax.Array, k: jax.Array, v: jax.Array, page_ids: jax.Array, offsets: jax.Array
+    pages: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    page_ids: jax.Array,
+    offsets: jax.Array,
+    kv_scales: KVScales | None = None,
 ) -> jax.Array:
     """Stores `k` and `v`, each `[token, kv_head, dim]`, at each token's page and offset."""
-    _, num_kv_heads, _, page_size, width = pages.shape
-    update = _widen(jnp.stack([k, v], axis=2), width).astype(pages.dtype)
-    if len(update) == 1:  # takes half the time of a scatter
-        zero = jnp.zeros_like(offsets[0])
-        start = (page_ids[0].astype(zero.dtype), zero, zero, offsets[0], zero)
-        return lax.dynamic_update_slice(pages, update[:, :, :, None], start)
-    # As a scatter of whole rows, XLA does it in place and transposes nothing.
-    planes = page_ids[:, None] * (2 * num_kv_heads) + jnp.arange(2 * num_kv_heads)
-    rows = planes * page_size + offsets[:, None]
-    flat = pages.reshape(-1, width).at[rows.ravel()]
-    return flat.set(update.reshape(-1, width), mode="promise_in_bounds").reshape(pages.shape)
+    _check_scales(pages, kv_scales)
+    update = _widen(jnp.stack([k, v], axis=2), pages.shape[-1])
+    update = to_fp8(update, kv_scales) if pages.dtype == FP8 else update.astype(pages.dtype)
+    arrays = pages, update, page_ids, offsets
+    write = _write_token if len(update) == 1 else _scatter  # which takes twice as long
+    if pages.dtype == FP8:
+        return lax.platform_dependent(*arrays, cpu=_write_bytes, default=write)
+    return write(*arrays)
 
 
 def paged_attention(
@@ -57,6 +61,7 @@ def paged_attention(
     backend: Backend,
     window: Window = NO_WINDOW,
     sinks: jax.Array | None = None,
+    kv_scales: KVScales | None = None,
     decode: bool = False,
 ) -> jax.Array:
     """Attends each query to the keys at or before its own position.
@@ -72,6 +77,7 @@ def paged_attention(
       backend: kernel or twin.
       window: how far back a query sees.
       sinks: `[head]`. Each adds its exponential, unscaled, to the softmax's denominator.
+      kv_scales: those that FP8 pages were written with, if any.
       decode: a promise that token s is the only query of sequence s.
 
     Returns:
@@ -82,7 +88,9 @@ def paged_attention(
     """
     if q.shape[1] % pages.shape[1]:
         raise ValueError(f"{q.shape[1]} query heads cannot share {pages.shape[1]} KV heads")
-    arrays = (_widen(q, pages.shape[-1]), pages, page_table, query_starts, kv_lens, sinks)
+    _check_scales(pages, kv_scales)
+    widened = _widen(q, pages.shape[-1])
+    arrays = (widened, pages, page_table, query_starts, kv_lens, sinks, kv_scales)
     if backend.mosaic:
         if obstacle := kernel_obstacle(q.shape[-1]):
             raise ValueError(obstacle)
@@ -95,6 +103,42 @@ def paged_attention(
     else:
         out = twin.attend(*arrays, scale=scale, window=window, decode=decode)
     return out[..., : q.shape[-1]]
+
+
+def _write_token(
+    pages: jax.Array, update: jax.Array, page_ids: jax.Array, offsets: jax.Array
+) -> jax.Array:
+    zero = jnp.zeros_like(offsets[0])
+    start = (page_ids[0].astype(zero.dtype), zero, zero, offsets[0], zero)
+    return lax.dynamic_update_slice(pages, update[:, :, :, None], start)
+
+
+def _write_bytes(pages: jax.Array, *by_token: jax.Array) -> jax.Array:
+    """On a CPU, XLA would convert the whole array to write FP8, and copy it to scatter bytes."""
+
+    def write(pages: jax.Array, token: list[jax.Array]) -> tuple[jax.Array, None]:
+        as_bytes = (lax.bitcast_convert_type(x, jnp.uint8) for x in (pages, token[0]))
+        return lax.bitcast_convert_type(_write_token(*as_bytes, *token[1:]), FP8), None
+
+    if len(by_token[0]) == 1:  # without a loop around it, the write would not be in place
+        by_token = tuple(x.repeat(2, axis=0) for x in by_token)
+    return lax.scan(write, pages, [x[:, None] for x in by_token])[0]
+
+
+def _scatter(
+    pages: jax.Array, update: jax.Array, page_ids: jax.Array, offsets: jax.Array
+) -> jax.Array:
+    """As a scatter of whole rows, XLA does it in place and transposes nothing."""
+    _, num_kv_heads, _, page_size, width = pages.shape
+    planes = page_ids[:, None] * (2 * num_kv_heads) + jnp.arange(2 * num_kv_heads)
+    rows = planes * page_size + offsets[:, None]
+    flat = pages.reshape(-1, width).at[rows.ravel()]
+    return flat.set(update.reshape(-1, width), mode="promise_in_bounds").reshape(pages.shape)
+
+
+def _check_scales(pages: jax.Array, kv_scales: KVScales | None) -> None:
+    if kv_scales is not None and pages.dtype != FP8:
+        raise ValueError(f"only {FP8} pages have scales, not {pages.dtype} ones")
 
 
 def _widen(x: jax.Array, width: int) -> jax.Array:

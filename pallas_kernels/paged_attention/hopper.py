@@ -5,6 +5,9 @@ tile's pages. Tokens times heads fill the 64 rows of a wgmma, so a page is read 
 them. When tiles are too few to fill the GPU, their pages are split among several blocks and XLA
 merges the partial results; no block waits on another. Heads wider than 256 would not fit in
 registers, so two blocks each take half of their value channels.
+
+FP8 pages pass through one float16 buffer, keys and values in turn. The queries are float16 too,
+with every scale folded in: what is then outside its range adds nothing to a score, or thousands.
 """
 
 import itertools
@@ -23,6 +26,8 @@ from pallas_kernels import _mosaic as mosaic
 from pallas_kernels._mosaic import BY_ROW, MATRIX, Ref, div, iota, per_row, store_untiled
 from pallas_kernels._tiles import Tiles, plan_tiles
 from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, MOSAIC_PAGE_SIZE, MOSAIC_PART_DIM
+from pallas_kernels.paged_attention import hopper_fp8
+from pallas_kernels.paged_attention.fp8 import FP8, KVScales
 from pallas_kernels.window import Window
 
 _ROWS = 64
@@ -55,6 +60,7 @@ class _Scratch(NamedTuple):
     q_ready: Ref
     k_ready: Ref
     v_ready: Ref
+    converted: Ref | None  # for FP8 pages: the values, or one part of the keys
 
 
 @partial(jax.jit, static_argnames=("scale", "window", "decode", "num_sms"))
@@ -65,6 +71,7 @@ def attend(
     query_starts: jax.Array,
     kv_lens: jax.Array,
     sinks: jax.Array | None,
+    kv_scales: KVScales | None,
     *,
     scale: float,
     window: Window,
@@ -74,8 +81,8 @@ def attend(
     num_tokens, num_heads, dim = q.shape
     if pages.shape[3] != _PAGE or dim % MOSAIC_CHANNEL_MULTIPLE:
         raise ValueError(f"pages of shape {pages.shape} were not laid out by pages_shape()")
-    if q.dtype != pages.dtype or q.dtype.itemsize != 2:
-        raise ValueError(f"need one 16-bit dtype, got {q.dtype} queries and {pages.dtype} pages")
+    if q.dtype.itemsize != 2 or pages.dtype not in (q.dtype, FP8):
+        raise ValueError(f"no kernel takes {q.dtype} queries with {pages.dtype} pages")
 
     group = num_heads // pages.shape[1]
     tile_heads = max(n for n in range(1, _ROWS + 1) if group % n == 0)
@@ -100,6 +107,9 @@ def attend(
     if sinks is not None:  # by row, in base 2
         by_head = sinks.astype(jnp.float32).reshape(head_blocks, tile_heads) * math.log2(math.e)
         sinks = jnp.tile(by_head, math.ceil(_ROWS / tile_heads))[:, :_ROWS]
+    is_fp8 = pages.dtype == FP8
+    operand = partial(mosaic.swizzled, hopper_fp8.OPERAND_DTYPE if is_fp8 else q.dtype)
+    staging = partial(hopper_fp8.staging, part_dim) if is_fp8 else operand
 
     partials, log_totals = plgpu.kernel(
         partial(_kernel, plan),
@@ -109,18 +119,19 @@ def attend(
         ),
         scratch_types=_Scratch(
             rows=plgpu.SMEM((num_parts, _ROWS, part_dim), q.dtype),
-            q=mosaic.swizzled(q.dtype, _ROWS, dim),
-            k=mosaic.swizzled(q.dtype, num_stages, _PAGE, dim),
-            v=mosaic.swizzled(q.dtype, num_stages, _PAGE, part_dim),
+            q=operand(_ROWS, dim),
+            k=staging(num_stages, _PAGE, dim),
+            v=staging(num_stages, _PAGE, part_dim),
             q_ready=plgpu.Barrier(num_arrivals=tile_tokens * num_parts),
             k_ready=plgpu.Barrier(num_barriers=num_stages),
             v_ready=plgpu.Barrier(num_barriers=num_stages),
+            converted=operand(_PAGE, part_dim) if is_fp8 else None,
         ),
         grid=(*grid[::-1], num_parts),
         grid_names=("tile", "heads", "split", "part"),
         compiler_params=mosaic.FAST_MATH,
         kernel_name="paged_attention",
-    )(q, pages, page_table, sinks, tiles)
+    )(q, pages, page_table, sinks, jax.tree.map(jnp.atleast_1d, kv_scales), tiles)
     if plan.num_splits == 1:
         return partials[0]
     return _merge_splits(partials, _by_token(log_totals, tiles, plan, num_tokens))
@@ -132,6 +143,7 @@ def _kernel(
     pages_ref: Ref,
     table_ref: Ref,
     sinks: Ref | None,
+    kv_scales: KVScales | None,
     tiles: Tiles,
     out_ref: Ref,
     log_total_ref: Ref,
@@ -162,6 +174,7 @@ def _kernel(
             source = q_ref.at[token, heads, pl.ds(index * part_dim, part_dim)]
             plgpu.copy_gmem_to_smem(source, rows_of(index, offset), smem.q_ready)
 
+        k_scale, v_scale = (1, 1) if kv_scales is None else (kv_scales.k[0], kv_scales.v[0])
         channels = pl.ds(lax.axis_index("part") * part_dim, part_dim)
         acc, peak, total = _walk_pages(
             plan,
@@ -169,6 +182,7 @@ def _kernel(
             pages_ref,
             table_ref.at[sequence],
             _empty_softmax(part_dim, None if sinks is None else sinks.at[head_block], split),
+            k_scale=k_scale,
             kv_head=div(head_block, plan.blocks_per_kv_head),
             value_channels=channels,
             split=split,
@@ -177,7 +191,8 @@ def _kernel(
         )
 
         total = jnp.maximum(total, 1e-30)
-        store_untiled(smem.rows.at[0], (acc * per_row(1 / total, acc)).astype(smem.rows.dtype))
+        out = acc * per_row(v_scale / total, acc)
+        store_untiled(smem.rows.at[0], out.astype(smem.rows.dtype))
         plgpu.commit_smem()
 
         @pl.loop(0, 1 if plan.decode else num_tokens)
@@ -208,6 +223,7 @@ def _walk_pages(
     table_row: Ref,
     softmax: _Softmax,
     *,
+    k_scale: jax.Array | int,
     kv_head: jax.Array,
     value_channels: Any,
     split: jax.Array,
@@ -243,8 +259,12 @@ def _walk_pages(
 
     plgpu.barrier_wait(smem.q_ready)
     num_parts, _, part_dim = smem.rows.shape
-    for part in range(num_parts):
-        smem.q[:, pl.ds(part * part_dim, part_dim)] = mosaic.load_untiled(smem.rows.at[part])
+    parts = [pl.ds(part * part_dim, part_dim) for part in range(num_parts)]
+    for part, channels in enumerate(parts):
+        q = mosaic.load_untiled(smem.rows.at[part])
+        if smem.converted is not None:
+            q = (q.astype(jnp.float32) * (k_scale * plan.log2_scale)).astype(smem.q.dtype)
+        smem.q[:, channels] = q
     plgpu.commit_smem()
 
     def visit(index: jax.Array, softmax: _Softmax, masked: bool) -> _Softmax:
@@ -253,7 +273,10 @@ def _walk_pages(
         next_page = look_up(index + num_stages)  # early, to hide the load behind the waits
 
         plgpu.barrier_wait(smem.k_ready.at[stage])
-        scores = mosaic.product(smem.q, smem.k.at[stage].transpose((1, 0))) * plan.log2_scale
+        if smem.converted is None:
+            scores = mosaic.product(smem.q, smem.k.at[stage].transpose((1, 0))) * plan.log2_scale
+        else:
+            scores = reduce(jnp.add, [_fp8_scores(smem, stage, channels) for channels in parts])
         fetch(index + num_stages, next_page, stage, values=False)
         if masked:
             scores = jnp.where(_visible(plan, index * _PAGE, first_position), scores, -jnp.inf)
@@ -262,10 +285,14 @@ def _walk_pages(
         weights = jnp.exp2(scores - per_row(new_peak, scores))
 
         plgpu.barrier_wait(smem.v_ready.at[stage])
+        v = smem.v.at[stage]
+        if smem.converted is not None:
+            hopper_fp8.convert(v, smem.converted)
+            v = smem.converted
         if masked:
-            mosaic.keep_rows(smem.v.at[stage], 0, kv_end - index * _PAGE)
-        rounded = weights.astype(smem.v.dtype)
-        acc = mosaic.add_product(acc * per_row(decay, acc), rounded, smem.v.at[stage])
+            mosaic.keep_rows(v, 0, kv_end - index * _PAGE)
+        rounded = weights.astype(v.dtype)
+        acc = mosaic.add_product(acc * per_row(decay, acc), rounded, v)
         fetch(index + num_stages, next_page, stage, values=True)
         return acc, new_peak, total * decay + weights.sum(axis=1)
 
@@ -274,6 +301,13 @@ def _walk_pages(
         first_masked = jnp.clip(div(first_position + 1, _PAGE), start, stop)
         softmax = lax.fori_loop(start, first_masked, partial(visit, masked=False), softmax)
     return lax.fori_loop(first_masked, stop, partial(visit, masked=True), softmax)
+
+
+def _fp8_scores(smem: _Scratch, stage: jax.Array, channels: Any) -> jax.Array:
+    """What one part of the channels adds to the scores."""
+    keys: Ref = smem.converted
+    hopper_fp8.convert(smem.k.at[stage, :, channels], keys)
+    return mosaic.product(smem.q.at[:, channels], keys.transpose((1, 0)))
 
 
 def _visible(plan: _Plan, page_start: jax.Array, first_position: jax.Array) -> jax.Array:

@@ -9,8 +9,10 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_kernels._tiles import Tiles, plan_tiles
+from pallas_kernels.paged_attention.fp8 import FP8, KVScales
 from pallas_kernels.window import Window
 
 _BLOCK_KEYS = 128
@@ -29,6 +31,7 @@ def attend(
     query_starts: jax.Array,
     kv_lens: jax.Array,
     sinks: jax.Array | None,
+    kv_scales: KVScales | None,
     *,
     scale: float,
     window: Window,
@@ -38,7 +41,9 @@ def attend(
     tile_tokens = 1 if decode else min(_PREFILL_TILE_TOKENS, num_tokens)
     tiles = plan_tiles(query_starts, kv_lens, num_tokens, tile_tokens, decode)
     pass_tiles = min(_MAX_PASS_TILES, max(1, min(num_tokens, _PASS_TOKENS) // tile_tokens))
-    attend_tiles = partial(_attend_tiles, pages, page_table, sinks, scale=scale, window=window)
+    attend_tiles = partial(
+        _attend_tiles, pages, page_table, sinks, kv_scales, scale=scale, window=window
+    )
     if decode and pass_tiles == num_tokens:
         return attend_tiles(q[:, None], tiles)[:, 0]
 
@@ -59,6 +64,7 @@ def _attend_tiles(
     pages: jax.Array,
     page_table: jax.Array,
     sinks: jax.Array | None,
+    kv_scales: KVScales | None,
     q: jax.Array,
     tiles: Tiles,
     *,
@@ -74,6 +80,7 @@ def _attend_tiles(
     einsum = partial(
         jnp.einsum, preferred_element_type=jnp.float32, precision=lax.Precision.HIGHEST
     )
+    score_scale = scale if kv_scales is None else scale * kv_scales.k
 
     first_position = tiles.kv_end - tiles.num_tokens
     position = first_position[:, None] + jnp.arange(tile_tokens)
@@ -83,7 +90,7 @@ def _attend_tiles(
         acc, peak, total = softmax
         page_index = first_page[:, None] + block * block_pages + jnp.arange(block_pages)
         page_ids = page_table.at[tiles.sequence[:, None], page_index].get(mode="clip")
-        kv = pages.at[page_ids].get(mode="clip")
+        kv = _read_pages(pages, page_ids, q.dtype)
         k, v = kv.transpose(3, 0, 2, 1, 4, 5).reshape(2, num_tiles, num_kv_heads, block_keys, dim)
         key = first_page[:, None] * page_size + block * block_keys + jnp.arange(block_keys)
         # Select, because 0 * NaN would let a reused page's leftovers through.
@@ -91,7 +98,7 @@ def _attend_tiles(
 
         visible = window.sees(position[:, :, None], key[:, None, :])
         visible &= (key < tiles.kv_end[:, None])[:, None, :]
-        scores = einsum("nthgd,nhkd->nhtgk", grouped, k) * scale
+        scores = einsum("nthgd,nhkd->nhtgk", grouped, k) * score_scale
         scores = jnp.where(visible[:, None, :, None, :], scores, -jnp.inf)
 
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
@@ -111,4 +118,13 @@ def _attend_tiles(
     num_blocks = (jnp.max(tiles.kv_end - first_page * page_size) + block_keys - 1) // block_keys
     acc, _, total = lax.fori_loop(0, num_blocks, visit, empty)
     out = acc / jnp.maximum(total, 1e-30)
+    out = out if kv_scales is None else out * kv_scales.v
     return out.transpose(0, 2, 1, 3, 4).reshape(q.shape).astype(q.dtype)
+
+
+def _read_pages(pages: jax.Array, page_ids: jax.Array, dtype: DTypeLike) -> jax.Array:
+    if pages.dtype != FP8:
+        return pages.at[page_ids].get(mode="clip")
+    # Or on a CPU, XLA would convert all of the pages ahead of the loop.
+    pages, page_ids = lax.optimization_barrier((pages, page_ids))
+    return pages.at[page_ids].get(mode="clip").astype(dtype)

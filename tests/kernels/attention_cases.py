@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.paged_attention import paged_attention, pages_shape, write_pages
+from pallas_kernels.paged_attention import FP8, KVScales, paged_attention, pages_shape, write_pages
 from pallas_kernels.window import Window
 
 
@@ -20,6 +20,8 @@ class Case:
     sinks: bool = False
     padding: int = 1  # spare sequences; prefill also gets as many spare tokens
     dtype: str = "bfloat16"
+    fp8: bool = False
+    kv_scales: tuple | None = None
 
     @property
     def decode(self):
@@ -29,7 +31,8 @@ class Case:
         kind = "decode" if self.decode else "mixed"
         shape = f"{self.heads}over{self.kv_heads}x{self.dim}"
         reach = f"{'chunk' if self.chunked else 'window'}{self.window}{'-sinks' * self.sinks}"
-        return f"{kind}{len(self.lengths)}-{shape}-{reach}-{self.dtype}"
+        pages = "-fp8" * self.fp8 + "-scaled" * bool(self.kv_scales)
+        return f"{kind}{len(self.lengths)}-{shape}-{reach}-{self.dtype}{pages}"
 
     def visible(self, queries, keys):
         query, key = np.arange(keys - queries, keys)[:, None], np.arange(keys)
@@ -57,6 +60,11 @@ class Problem:
         self.q[self.num_tokens :] = np.nan
         self.kv = [normal(2, keys, case.kv_heads, case.dim) for _, keys in case.lengths]
 
+        self.kv_scales = case.kv_scales and KVScales(*map(jnp.float32, case.kv_scales))
+        if case.fp8:  # numbers that the pages hold exactly, so that no tolerance has to grow
+            scales = np.array(case.kv_scales or (1, 1), np.float32).reshape(2, 1, 1, 1)
+            self.kv = [(kv / scales).astype(FP8).astype(np.float32) * scales for kv in self.kv]
+
         self.sinks = 2 * normal(case.heads) if case.sinks else None
 
         counts = -(-kv_lens // page_size)
@@ -68,10 +76,11 @@ class Problem:
         page_ids = [self.table[s, position // page_size] for s, position in enumerate(positions)]
         shape = pages_shape(first_page + int(counts.sum()), case.kv_heads, case.dim, backend)
         self.pages = write_pages(
-            jnp.full(shape, jnp.nan, case.dtype),
+            jnp.full(shape, jnp.nan, FP8 if case.fp8 else case.dtype),
             *np.concatenate(self.kv, axis=1),
             np.concatenate(page_ids),
             np.concatenate(positions) % page_size,
+            self.kv_scales,
         )
         if case.window:
             for row, (queries, keys) in zip(self.table, case.lengths, strict=False):
@@ -87,6 +96,7 @@ class Problem:
             scale=self.case.dim**-0.5,
             window=Window(self.case.window, self.case.chunked),
             sinks=self.sinks,
+            kv_scales=self.kv_scales,
             decode=self.case.decode,
             backend=backend or self.backend,
         )

@@ -1,8 +1,10 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from pallas_kernels.backend import Backend, choose_backend
+from pallas_kernels.paged_attention import FP8, KVScales, paged_attention, pages_shape, write_pages
 from tests.kernels.attention_cases import Case, Problem, random_case
 from tests.kernels.common import HOPPER, TWIN, assert_lowers, assert_rows_close, needs_mosaic
 
@@ -24,6 +26,7 @@ SHAPES = [
     {"heads": 96, "kv_heads": 1, "dim": 64},
 ]
 REAL_SHAPES = [Case(lengths, **shape) for shape in SHAPES for lengths in (DECODE, MIXED)]
+SCALED = {"fp8": True, "kv_scales": (0.013, 0.3)}
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -99,3 +102,86 @@ def test_highest_pages_of_a_pool_beyond_32_bit_offsets():
     problem = Problem(Case(MIXED, heads=32, kv_heads=8, dim=128), HOPPER, first_page=33_000)
     assert problem.pages.size > 2**32
     check_on_gpu(problem)
+
+
+def check_fp8_writes():
+    given = [1.0, 1.06, 1.07, 17, 19, 2**-9, 2**-11, 448, 470, -1e30, np.inf, -np.inf, np.nan]
+    stored = [1.0, 1.0, 1.125, 16, 20, 2**-9, 0, 448, 448, -448, np.nan, np.nan, np.nan]
+    for count in (1, 3):  # one token takes another path
+        x, offsets = jnp.tile(jnp.array(given), (count, 1, 1)), jnp.arange(count)
+        pages = jnp.zeros(pages_shape(4, 1, len(given), HOPPER), FP8)
+        scales = KVScales(jnp.float32(0.25), jnp.float32(2))
+        pages = jax.jit(write_pages)(pages, x / 4, x * 2, offsets + 1, offsets, scales)
+        rows = np.asarray(pages)[count, 0, :, count - 1, : len(given)]
+        np.testing.assert_array_equal(rows.astype(np.float32), [stored, stored])
+
+
+def check_fp8_infinities(backend):
+    """One in a key or a value spoils its own sequence, and no other."""
+    problem = Problem(Case(((1, 3),) * 3, heads=1, kv_heads=1, fp8=True), backend)
+    kv = np.ones((2, 2, 1, 64), np.float32)
+    kv[0, 0, 0, 5] = kv[1, 1, 0, 5] = -np.inf
+    problem.pages = write_pages(problem.pages, *kv, problem.table[:2, 0], np.array([1, 1]))
+    assert np.isfinite(problem.run()).all(axis=(1, 2)).tolist() == [False, False, True]
+
+
+def test_fp8_writes_round_and_saturate():
+    check_fp8_writes()
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_fp8_pages_are_never_copied_or_converted_whole(count):
+    def step(pages, x, ids):
+        pages = write_pages(pages, x, x, ids, ids % TWIN.page_size)
+        ragged = ids[:, None], jnp.arange(count + 1), ids + 1
+        return pages, paged_attention(x, pages, *ragged, scale=1, backend=TWIN, decode=count == 1)
+
+    pages = jax.ShapeDtypeStruct(pages_shape(100_000, 1, 8, TWIN), FP8)
+    lowered = jax.jit(step, donate_argnums=0).lower(pages, np.ones((count, 1, 8)), np.arange(count))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < pages.size / 10
+
+
+def test_fp8_twin_matches_numpy():
+    case = Case(MIXED, dim=8, window=100, sinks=True, dtype="float32", **SCALED)
+    problem = Problem(case, TWIN)
+    assert_rows_close(problem.run(), problem.expected(), "float32")
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    "case", [Case(DECODE, dim=64, fp8=True), Case(MIXED, dim=512, window=100, **SCALED)], ids=str
+)
+def test_fp8_kernel_lowers_for_cuda(case):
+    problem = Problem(case, HOPPER)
+    assert_lowers(problem.attend, *problem.arrays)
+
+
+@needs_mosaic
+def test_interpreted_fp8_kernel_matches_numpy(interpreter):
+    case = Case(((3, 130),), heads=2, kv_heads=1, dim=320, sinks=True, padding=0, **SCALED)
+    problem = Problem(case, UNSPLIT)
+    assert_rows_close(problem.run(), problem.expected(), case.dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [
+        (Case((*DECODE, *[(1, 1000)] * 40), 32, 8, 128, fp8=True), UNSPLIT),  # blocks share SMs
+        (Case(MIXED, 32, 8, 128, window=200, chunked=True, **SCALED), SPLIT),
+        (Case(DECODE, 64, 8, 64, window=128, sinks=True, **SCALED), SPLIT),
+        (Case(MIXED, 7, 1, 192, dtype="float16", **SCALED), UNSPLIT),
+        (Case(MIXED, 12, 2, 256, fp8=True), UNSPLIT),
+        (Case(DECODE, 4, 2, 320, **SCALED), SPLIT),
+        (Case(MIXED, 16, 2, 512, **SCALED), UNSPLIT),
+    ],
+    ids=lambda value: {SPLIT: "split", UNSPLIT: "whole"}.get(value, str(value)),
+)
+def test_fp8_kernel_matches_twin(case, backend):
+    check_on_gpu(Problem(case, backend))
+
+
+@pytest.mark.gpu
+def test_fp8_extremes_on_gpu():
+    check_fp8_writes()
+    check_fp8_infinities(HOPPER)
