@@ -92,11 +92,12 @@ def run(arguments: argparse.Namespace) -> None:
     with start_engine(arguments, shape) as llm:
         print(f"device copy rate: {copy_rate / 1e9:,.1f} GB/s, read plus written")
         print("sequences  context  step ms  (min to max)  floor ms  of floor speed  tokens/s")
+        page_dtype = llm._thread.engine.capacity.page_dtype
         for case in cases:
             runs = [_time_decode(llm, case, num_steps, model, rng) for _ in range(1 + num_runs)][1:]
             times, context = [run.seconds_per_step for run in runs], runs[0].context
             step, experts = statistics.median(times), statistics.mean(r.experts_read for r in runs)
-            floor = step_bytes(model, case.num_seqs, context, experts) / copy_rate
+            floor = step_bytes(model, case.num_seqs, context, experts, page_dtype) / copy_rate
             spread = f"({min(times) * 1e3:.2f} to {max(times) * 1e3:.2f})"
             print(
                 f"{case.num_seqs:9} {context:8.0f} {step * 1e3:8.2f} {spread:>16} "
@@ -106,7 +107,13 @@ def run(arguments: argparse.Namespace) -> None:
             _report_experts(model, case.num_seqs, experts)
 
 
-def step_bytes(model: CausalLM, num_seqs: int, context: float, experts_read: float = 0) -> float:
+def step_bytes(
+    model: CausalLM,
+    num_seqs: int,
+    context: float,
+    experts_read: float = 0,
+    page_dtype: str | None = None,
+) -> float:
     """What a decode step must read: the state, and the weights that its tokens use."""
     weights: float = total_bytes(nnx.state(model))
     head = getattr(model.model, model.model.embedding_name) if model.tied_weights() else None
@@ -118,7 +125,8 @@ def step_bytes(model: CausalLM, num_seqs: int, context: float, experts_read: flo
     per_sequence = 0.0
     for spec in jax.tree.leaves(model.state_specs()):
         if isinstance(spec, PageSpec):
-            token_bytes = 2 * spec.num_kv_heads * spec.head_dim * jnp.dtype(spec.dtype).itemsize
+            itemsize = jnp.dtype(page_dtype or spec.dtype).itemsize
+            token_bytes = 2 * spec.num_kv_heads * spec.head_dim * itemsize
             per_sequence += token_bytes * (context - spec.window.first_visible(context - 1))
         else:
             per_sequence += total_bytes(spec.array(1))

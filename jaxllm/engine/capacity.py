@@ -18,6 +18,7 @@ class Capacity:
     num_pages: dict[Window, int]
     is_recurrent: bool = False
     num_snapshots: int = 0  # slots after the sequences' own
+    page_dtype: str | None = None  # if not the model's
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)

@@ -31,7 +31,7 @@ _TYPICAL_LENGTH = 4096
 def abstract_state(specs: StateTree, capacity: Capacity, backend: Backend) -> StateTree:
     def array(spec: PageSpec | SlotSpec) -> jax.ShapeDtypeStruct:
         if isinstance(spec, PageSpec):
-            return spec.array(1 + capacity.num_pages[spec.window], backend)
+            return spec.array(1 + capacity.num_pages[spec.window], backend, capacity.page_dtype)
         return spec.array(1 + capacity.max_num_seqs + capacity.num_snapshots)
 
     return jax.tree.map(array, specs)
@@ -40,12 +40,12 @@ def abstract_state(specs: StateTree, capacity: Capacity, backend: Backend) -> St
 class StateCosts:
     """The bytes of one page in each pool, and of one slot, over all layers."""
 
-    def __init__(self, model: CausalLM, backend: Backend) -> None:
+    def __init__(self, model: CausalLM, backend: Backend, page_dtype: str | None = None) -> None:
         self.page_bytes: Counter[Window] = Counter()
         self.slot_bytes = 0
         for spec in jax.tree.leaves(model.state_specs()):
             if isinstance(spec, PageSpec):
-                self.page_bytes[spec.window] += total_bytes(spec.array(1, backend))
+                self.page_bytes[spec.window] += total_bytes(spec.array(1, backend, page_dtype))
             else:
                 self.slot_bytes += total_bytes(spec.array(1))
 
@@ -56,8 +56,9 @@ class StateCosts:
         return (1 + capacity.max_num_seqs + capacity.num_snapshots) * self.slot_bytes
 
     def describe(self, capacity: Capacity) -> str:
+        held_as = f" in {capacity.page_dtype}" if capacity.page_dtype else ""
         parts = [
-            f"{count * capacity.page_size:,} tokens for {window} "
+            f"{count * capacity.page_size:,} tokens{held_as} for {window} "
             f"({format_bytes(self.of_pages({window: count}))})"
             for window, count in capacity.num_pages.items()
         ]
@@ -84,9 +85,12 @@ def plan_memory(
             "through hf_overrides"
         )
     max_tokens = min(max_tokens, max_seqs * max_len)
-    capacity = Capacity(max_len, max_seqs, max_tokens, backend.page_size, num_pages={})
+    page_dtype = options.page_dtype(model.dtype.name)
+    capacity = Capacity(
+        max_len, max_seqs, max_tokens, backend.page_size, num_pages={}, page_dtype=page_dtype
+    )
     budget = _cache_budget(model, options, capacity, gpu)
-    costs = StateCosts(model, backend)
+    costs = StateCosts(model, backend, page_dtype)
     if options.max_num_seqs and costs.of_slots(capacity) > budget:
         raise InvalidArgumentError(
             f"max_num_seqs={max_seqs} needs {format_bytes(costs.of_slots(capacity))} of recurrent "

@@ -1,7 +1,7 @@
 """Grouped-query causal attention: global, windowed or chunked."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,12 @@ class AttentionConfig:
     gated: bool = False  # each head's query is followed by a gate for its output
     sinks: bool = False
     keys_as_values: bool = False  # one projection gives both
-    borrows_kv: bool = False  # it has no state, and is called with the new state of another layer
+    borrows_kv: bool = False  # it has no state, and is called with what another layer lends
+
+
+class _Cache(NamedTuple):
+    kv: Any  # pages; without a batch, keys and values
+    scales: kernel.KVScales | None
 
 
 class Attention(ParallelProjections):
@@ -54,6 +59,17 @@ class Attention(ParallelProjections):
             setattr(self, name, norm and RMSNorm(config.head_dim, norm, dtype))
         self.o_proj = Linear(q_size, config.hidden_size, dtype, config.bias)
         self.sinks = declare((config.num_heads,), jnp.float32) if config.sinks else None
+        self.kv_scale_names: tuple[str, ...] = ()
+
+    def declare_kv_scales(self, k_name: str, v_name: str, spec: jax.ShapeDtypeStruct) -> None:
+        """Adds a checkpoint's two scales as parameters. Only FP8 pages use them."""
+        self.kv_scale_names = (k_name, v_name)
+        for name in self.kv_scale_names:
+            setattr(self, name, declare(spec.shape, spec.dtype))
+
+    def lend(self, state: Any) -> _Cache:
+        """This layer's new state, as a layer that borrows it must be given it."""
+        return _Cache(state, self._kv_scales(state))
 
     def state_spec(self) -> PageSpec | None:
         config = self.config
@@ -77,7 +93,7 @@ class Attention(ParallelProjections):
             k = self._encode(split_heads(kv[0], config.head_dim), "k_norm", positions, config.rope)
             v = self._encode(split_heads(kv[-1], config.head_dim), "v_norm", positions)
             state = (k, v) if batch is None else self._write(state, k, v, batch)
-        out = self._attend(q, state, batch)
+        out = self._attend(q, state if config.borrows_kv else self.lend(state), batch)
         if gate:
             out = (out * jax.nn.sigmoid(gate[0].astype(jnp.float32))).astype(x.dtype)
         return self.o_proj(out.reshape(*x.shape[:-1], -1)), state
@@ -91,24 +107,32 @@ class Attention(ParallelProjections):
             x = encoding(x, positions)
         return x
 
+    def _kv_scales(self, state: Any) -> kernel.KVScales | None:
+        if not self.kv_scale_names or isinstance(state, tuple) or state.dtype != kernel.FP8:
+            return None
+        scales = (getattr(self, name)[...] for name in self.kv_scale_names)
+        return kernel.KVScales(*(scale.astype(jnp.float32).reshape(()) for scale in scales))
+
     def _write(self, pages: jax.Array, k: jax.Array, v: jax.Array, batch: Batch) -> jax.Array:
         page_ids = batch.page_tables[self.config.window].by_token
-        return kernel.write_pages(pages, k, v, page_ids, batch.positions % batch.backend.page_size)
+        offsets = batch.positions % batch.backend.page_size
+        return kernel.write_pages(pages, k, v, page_ids, offsets, self._kv_scales(pages))
 
-    def _attend(self, q: jax.Array, state: Any, batch: Batch | None) -> jax.Array:
+    def _attend(self, q: jax.Array, cache: _Cache, batch: Batch | None) -> jax.Array:
         window, scale = self.config.window, self.config.scale or self.config.head_dim**-0.5
         sinks = None if self.sinks is None else self.sinks[...]
         if batch is None:
-            return _dense_attention(q, state[0], state[1], sinks, scale, window)
+            return _dense_attention(q, cache.kv[0], cache.kv[1], sinks, scale, window)
         return kernel.paged_attention(
             q,
-            state,
+            cache.kv,
             batch.page_tables[window].by_sequence,
             batch.query_starts,
             batch.kv_lens,
             scale=scale,
             window=window,
             sinks=sinks,
+            kv_scales=cache.scales,
             decode=batch.decode,
             backend=batch.backend,
         )

@@ -25,9 +25,12 @@ class PageSpec:
     dtype: DTypeLike
     window: Window = NO_WINDOW
 
-    def array(self, num_pages: int, backend: Backend) -> jax.ShapeDtypeStruct:
+    def array(
+        self, num_pages: int, backend: Backend, page_dtype: str | None = None
+    ) -> jax.ShapeDtypeStruct:
+        """`page_dtype` is the engine's choice, where it has one, in place of the layer's."""
         shape = pages_shape(num_pages, self.num_kv_heads, self.head_dim, backend)
-        return jax.ShapeDtypeStruct(shape, self.dtype)
+        return jax.ShapeDtypeStruct(shape, page_dtype or self.dtype)
 
 
 @dataclass(frozen=True)

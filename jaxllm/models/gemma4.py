@@ -113,7 +113,9 @@ class Model(Decoder):
             if donor is None:
                 x, state[index] = layer(x, state[index], batch)
             else:
-                x, _ = layer(x, state[donor], batch)
+                lender = self.layers[donor]
+                assert isinstance(lender, Layer)
+                x, _ = layer(x, lender.self_attn.lend(state[donor]), batch)
             x = layer.finish(x, None if inputs is None else inputs[..., index, :])
         return x, state
 
