@@ -60,6 +60,11 @@ def add_product(acc: jax.Array, left: jax.Array, right: Ref) -> jax.Array:
     return pl.run_state(lambda acc_ref: plgpu.wgmma(acc_ref, left, right))(plgpu.ACC.init(acc))
 
 
+def start_product(acc: Ref, left: jax.Array, right: Ref) -> None:
+    """Adds `left @ right` to `acc` without waiting."""
+    plgpu.wgmma(acc, left, right)
+
+
 def keep_rows(ref: Ref, start: jax.Array | int, stop: jax.Array) -> None:
     """Zeroes the other rows, since a zero weight does not cancel a NaN."""
 

@@ -11,6 +11,7 @@ from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, Backend
 from pallas_kernels.grouped_matmul import twin
 from pallas_kernels.grouped_matmul.groups import Groups, group_by_expert
 from pallas_kernels.grouped_matmul.twin import Activation
+from pallas_kernels.packed_matmul import Packed
 
 __all__ = ["Activation", "Groups", "group_by_expert", "grouped_matmul", "kernel_obstacle"]
 
@@ -24,7 +25,7 @@ def kernel_obstacle(in_size: int, out_size: int) -> str | None:
 
 def grouped_matmul(
     x: jax.Array,
-    weights: jax.Array,
+    weights: jax.Array | Packed,
     bias: jax.Array | None,
     tile_experts: jax.Array,
     *,
@@ -35,7 +36,7 @@ def grouped_matmul(
 
     Args:
       x: `[row, in]`, in as many equal tiles as `tile_experts` has entries.
-      weights: `[expert, part, out, in]`. A gated expert has two parts, gate and up.
+      weights: `[expert, part, out, in]`, plain or packed. The parts are gate and up, or just up.
       bias: `[expert, part, out]`, or None.
       tile_experts: `[tile]`. Unused tiles come last, and name the number of experts.
       backend: kernel or twin.
@@ -49,7 +50,10 @@ def grouped_matmul(
         return twin.multiply(x, weights, bias, tile_experts, activation=activation)
     if obstacle := kernel_obstacle(weights.shape[3], weights.shape[2]):
         raise ValueError(obstacle)
-    # Imported late: the module needs a newer JAX than the twin does.
+    # Imported late: the modules need a newer JAX than the twin does.
     from pallas_kernels.grouped_matmul import hopper
+    from pallas_kernels.packed_matmul.hopper import multiply_grouped
 
+    if isinstance(weights, Packed):
+        return multiply_grouped(x, weights, bias, tile_experts, activation=activation)
     return hopper.multiply(x, weights, bias, tile_experts, activation=activation)

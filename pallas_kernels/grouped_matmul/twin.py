@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.packed_matmul import Packed
+
 Activation = Callable[..., jax.Array]
 
 
 @partial(jax.jit, static_argnames="activation")
 def multiply(
     x: jax.Array,
-    weights: jax.Array,
+    weights: jax.Array | Packed,
     bias: jax.Array | None,
     tile_experts: jax.Array,
     *,
@@ -24,10 +26,11 @@ def multiply(
 
     def visit(tile: jax.Array, out: jax.Array) -> jax.Array:
         expert = tile_experts[tile]
+        own = weights[expert]
         parts = jnp.einsum(
             "rk,pnk->prn",
             tiles[tile],
-            weights[expert],
+            own.dequantize(x.dtype) if isinstance(own, Packed) else own,
             precision=lax.Precision.HIGHEST,
             preferred_element_type=jnp.float32,
         )

@@ -1,0 +1,237 @@
+"""The packed matmul in Mosaic GPU, for Hopper: dense, or with an expert for each tile of tokens.
+
+A block streams bands of 64 rows of weights past one tile of tokens. The weights are the wgmma's
+left operand, which can come from registers. A dense matrix has too few bands to keep every SM
+unpacking, so its columns are split among blocks too, and XLA adds the results.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels import _mosaic as mosaic
+from pallas_kernels._mosaic import Ref
+from pallas_kernels.packed_matmul import registers
+from pallas_kernels.packed_matmul.packed import BY_GROUP, Packed
+from pallas_kernels.packed_matmul.packed import ROW_MULTIPLE as BAND
+from pallas_kernels.packed_matmul.words import RUN
+
+_MIN_TILE, _MAX_TILE = 8, 128
+_TALL_TILE = 64  # from here, the limit is how often the tokens are read again
+_MAX_SPLITS = 16
+_WORDS = ("words", "high_words")
+_PARAMS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    tile_rows: int
+    depth: int  # columns in a stage
+    num_bands: int  # in a block, for each part
+    num_stages: int
+    num_splits: int = 1
+    chunk: int = 64  # columns in a wgmma
+    in_flight: int = 1
+
+
+@partial(jax.jit, static_argnames=("out_dtype", "num_sms"))
+def multiply(x: jax.Array, weights: Packed, *, out_dtype: DTypeLike, num_sms: int) -> jax.Array:
+    tile_rows = min(_MAX_TILE, max(_MIN_TILE, pl.next_power_of_2(len(x))))
+    weights = replace(weights, order=None)[None, None]
+    plan = _split(_plan(weights, tile_rows), weights, pl.cdiv(len(x), tile_rows), num_sms)
+    sum_dtype = out_dtype if plan.num_splits == 1 else jnp.float32
+    first, *others = _launch(plan, x, weights, None, None, None, sum_dtype)[:, : len(x)]
+    # Unlike a reduction, this fuses with whatever reads it.
+    return sum(others, first).astype(out_dtype)
+
+
+@partial(jax.jit, static_argnames="activation")
+def multiply_grouped(
+    x: jax.Array,
+    weights: Packed,
+    bias: jax.Array | None,
+    tile_experts: jax.Array,
+    *,
+    activation: Callable[..., jax.Array] | None,
+) -> jax.Array:
+    plan = _plan(weights, len(x) // len(tile_experts))
+    return _launch(plan, x, weights, bias, tile_experts, activation, x.dtype)[0]
+
+
+def _plan(weights: Packed, tile_rows: int) -> _Plan:
+    (_, num_parts, out_size, _), width = weights.shape, weights.encoding.width
+    if out_size % BAND:
+        raise ValueError(f"the weights' rows must be a multiple of {BAND}, got {out_size}")
+    is_tall, word_bytes = tile_rows >= _TALL_TILE, 2 * weights.words.shape[-1] / width
+    depth = 128 if is_tall or width % 256 or word_bytes == 1 else 256
+    num_bands = 2 if is_tall and num_parts == 1 and out_size > BAND else 1
+    stage_bytes = depth * (num_parts * num_bands * BAND * word_bytes + 2 * tile_rows)
+    # So that four blocks share an SM, or two with tall tiles.
+    num_stages = max(2, min(6, int(49_152 * (1 + (tile_rows >= 32)) // stage_bytes)))
+    return _Plan(tile_rows, depth, num_bands, num_stages)
+
+
+def _split(plan: _Plan, weights: Packed, num_tiles: int, num_sms: int) -> _Plan:
+    num_blocks = num_tiles * pl.cdiv(weights.shape[2], plan.num_bands * BAND)
+    num_steps = weights.encoding.width // plan.depth
+    # An SM needs this many blocks to hide their waits, and a block costs this many steps more.
+    fewest, overhead = (2 if plan.tile_rows >= 32 else 3), 1 + plan.tile_rows / 16
+
+    def duration(count: int) -> float:
+        on_one_sm = max(fewest, pl.cdiv(num_blocks * count, num_sms))
+        return on_one_sm * (pl.cdiv(num_steps, count) + overhead)
+
+    return replace(plan, num_splits=min(range(1, 1 + min(num_steps, _MAX_SPLITS)), key=duration))
+
+
+def _launch(
+    plan: _Plan,
+    x: jax.Array,
+    weights: Packed,
+    bias: jax.Array | None,
+    tile_experts: jax.Array | None,
+    activation: Callable[..., jax.Array] | None,
+    out_dtype: DTypeLike,
+) -> jax.Array:
+    """Gives `[split, row, out]`."""
+    (_, num_parts, out_size, in_size), encoding = weights.shape, weights.encoding
+    padding = (0, -len(x) % plan.tile_rows), (0, encoding.width - in_size)
+    x = jnp.pad(x.astype(jnp.bfloat16), padding)
+    lead, buffers = (plan.num_stages, num_parts * plan.num_bands), {}
+    for name in (*_WORDS, *BY_GROUP):
+        if (array := getattr(weights, name)) is None:
+            continue
+        if name in _WORDS:
+            count = array.shape[-1] * plan.depth // encoding.width
+            swizzle = plgpu.TilingTransform((8, count)), plgpu.SwizzleTransform(2 * count)
+            buffers[name] = plgpu.SMEM((*lead, BAND, count), array.dtype, transforms=swizzle)
+        else:
+            count = pl.cdiv(plan.depth, encoding.columns_in_group(name))
+            buffers[name] = plgpu.SMEM((*lead, count, BAND), array.dtype)
+    stages = mosaic.swizzled(x.dtype, plan.num_stages, plan.tile_rows, plan.depth)
+    results = mosaic.swizzled(out_dtype, plan.num_bands, plan.tile_rows, BAND)
+    return plgpu.kernel(
+        partial(_kernel, plan, activation),
+        out_type=jax.ShapeDtypeStruct((plan.num_splits, len(x), out_size), out_dtype),
+        scratch_types=(
+            plgpu.RefUnion(stages, results),
+            buffers,
+            plgpu.Barrier(num_arrivals=1 + len(buffers) * lead[1], num_barriers=plan.num_stages),
+        ),
+        grid=(plan.num_splits, pl.cdiv(out_size, plan.num_bands * BAND), len(x) // plan.tile_rows),
+        grid_names=("split", "band", "tile"),
+        compiler_params=_PARAMS,
+        kernel_name="packed_matmul",
+    )(x, weights, bias, tile_experts)
+
+
+def _kernel(
+    plan: _Plan,
+    activation: Callable[..., jax.Array] | None,
+    x_ref: Ref,
+    weights: Packed,
+    bias: Ref | None,
+    tile_experts: Ref | None,
+    out: Ref,
+    shared: tuple[Ref, Ref],
+    buffers: dict[str, Ref],
+    ready: Ref,
+) -> None:
+    (num_experts, num_parts, out_size, _), encoding = weights.shape, weights.encoding
+    (x, results), depth, num_stages = shared, plan.depth, plan.num_stages
+    tile, split = lax.axis_index("tile"), lax.axis_index("split")
+    expert = 0 if tile_experts is None else tile_experts[tile]
+    tokens = pl.ds(tile * plan.tile_rows, plan.tile_rows)
+    first_step, end = (
+        mosaic.div(n * (encoding.width // depth), plan.num_splits) for n in (split, split + 1)
+    )
+    # The last block may overlap its neighbour, and then writes the same values again.
+    first = jnp.minimum(lax.axis_index("band") * plan.num_bands, out_size // BAND - plan.num_bands)
+    bands = [pl.ds((first + index) * BAND, BAND) for index in range(plan.num_bands)]
+    lanes = [(part, rows) for rows in bands for part in range(num_parts)]
+
+    def fetch(step: jax.Array, stage: jax.Array | int) -> None:
+        barrier = ready.at[stage]
+        for lane, (part, rows) in enumerate(lanes):
+            for name, buffer in buffers.items():
+                if name in _WORDS:
+                    span = rows, pl.ds(step * buffer.shape[3], buffer.shape[3])
+                else:
+                    group = mosaic.div(step * depth, encoding.columns_in_group(name))
+                    span = pl.ds(group, buffer.shape[2]), rows
+                source = getattr(weights, name).at[(expert, part, *span)]
+                plgpu.copy_gmem_to_smem(source, buffer.at[stage, lane], barrier)
+        plgpu.copy_gmem_to_smem(x_ref.at[tokens, pl.ds(step * depth, depth)], x.at[stage], barrier)
+
+    def accumulate(*accs: Ref) -> list[jax.Array]:
+        @pl.loop(first_step, end)
+        def multiply_stage(step: jax.Array) -> None:
+            stage = mosaic.rem(step - first_step, num_stages)
+            plgpu.barrier_wait(ready.at[stage])
+            for lane, acc in enumerate(accs):
+                own = {name: buffer.at[stage, lane] for name, buffer in buffers.items()}
+                operands, chunk = (
+                    registers.operands(Packed(encoding, **own), depth),
+                    min(plan.chunk, depth),
+                )
+                for start in range(0, depth, chunk):
+                    left = jnp.concatenate(list(islice(operands, chunk // RUN)), axis=1)
+                    right = x.at[stage, :, pl.ds(start, chunk)].transpose((1, 0))
+                    mosaic.start_product(acc, left, right)
+                    plgpu.wgmma_wait(plan.in_flight)
+            plgpu.wgmma_wait(0)
+
+            @pl.when(step + num_stages < end)
+            def refill() -> None:
+                plgpu.commit_smem()
+                fetch(step + num_stages, stage)
+
+        return [acc[...] for acc in accs]
+
+    def load_by_row(ref: Any, *index: Any) -> Any:
+        if ref is None:
+            return None
+        return mosaic.load_untiled(ref.at[(expert, *index)], mosaic.BY_ROW).astype(jnp.float32)
+
+    def compute() -> None:
+        @pl.loop(first_step, jnp.minimum(first_step + num_stages, end))
+        def fill(step: jax.Array) -> None:
+            fetch(step, step - first_step)
+
+        by_row = weights.row_scales, weights.row_divisors
+        terms = [
+            (*(load_by_row(ref, part, 0, rows) for ref in by_row), load_by_row(bias, part, rows))
+            for part, rows in lanes
+        ]
+        accs = [plgpu.ACC((BAND, plan.tile_rows), jnp.float32)] * len(lanes)
+        sums = pl.run_scoped(accumulate, *accs)
+        sums = [_finish(acc, encoding.kind, *own) for acc, own in zip(sums, terms, strict=True)]
+        plgpu.commit_smem()  # every warp has finished with `x`, whose place the results take
+        for index, rows in enumerate(bands):
+            parts = sums[index * num_parts : (index + 1) * num_parts]
+            mosaic.store_transposed(
+                results.at[index], activation(*parts) if activation else parts[0]
+            )
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(results.at[index], out.at[split, tokens, rows])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    pl.when(expert < num_experts)(compute)
+
+
+def _finish(acc: jax.Array, kind: str, scale: Any, divisor: Any, bias: Any) -> jax.Array:
+    acc *= registers.result_factor(kind)
+    if scale is not None:
+        acc *= mosaic.per_row(scale, acc)
+    if divisor is not None:
+        acc *= mosaic.per_row(1 / divisor, acc)
+    return acc if bias is None else acc + mosaic.per_row(bias, acc)

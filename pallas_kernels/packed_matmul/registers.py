@@ -1,0 +1,132 @@
+"""Turns packed words in shared memory into bfloat16 in registers, two values at a time.
+
+A float's bits are moved into a bfloat16 as they are, subnormals included, which leaves it too small
+by the difference of the exponents' biases; its scale makes up for that. An integer becomes the
+mantissa of 128.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith
+
+from pallas_kernels import _mosaic as mosaic
+from pallas_kernels.packed_matmul.packed import ROW_MULTIPLE, Packed
+from pallas_kernels.packed_matmul.words import FIELDS, RUN, Bits, moves
+
+_OPERAND = (ROW_MULTIPLE, RUN)
+_MISSING_BIAS = {"e4m3": 127 - 7, "e2m1": 127 - 1}
+_HEADROOM = 32  # of that bias is made up only after the matmul, or a large scale would overflow
+_128, _2048 = 0x4300, 0x4500  # as bfloat16, whose last place is then 1 and 16
+
+_Moves = tuple[tuple[int, int], ...]
+
+
+def result_factor(kind: str) -> float:
+    """What a product with `operands` must be multiplied by."""
+    return 2.0**_HEADROOM if kind in _MISSING_BIAS else 1.0
+
+
+def operands(tile: Packed, num_columns: int) -> Iterator[jax.Array]:
+    """The weights, 16 columns at a time. `tile` holds references to 64 rows in shared memory."""
+    encoding, kind = tile.encoding, tile.encoding.kind
+    words = plgpu.load(tile.words, layout=mosaic.MATRIX)
+    high = None if tile.high_words is None else plgpu.load(tile.high_words, layout=mosaic.MATRIX)
+    group_terms = cache(lambda group: _group_terms(tile, group))
+    for index in range(num_columns // RUN):
+        zero, scale, minimum = group_terms(index * RUN // encoding.columns_in_group("scales"))
+        run, bits = _field(words, kind, index)
+        if kind in _MISSING_BIAS:
+            values = _as_bfloat16([(run, moves(bits, FIELDS[kind][0]))], 0)
+        elif kind == "uint8":  # too many bits for one mantissa
+            upper, lower = ([(run, moves(half, range(4)))] for half in (bits[4:], bits[:4]))
+            values = _as_bfloat16(upper, _2048) - (2048 + 256) + _as_bfloat16(lower, _128)
+            values = values - zero
+        else:
+            sources = [(run, moves(bits, range(4)))]
+            if high is not None:
+                high_run, high_bits = _field(high, "uint2", index)
+                sources.append((high_run, moves(high_bits, (4, 5))))
+            values = _as_bfloat16(sources, _128) - zero
+        values = values if scale is None else _times(values, scale)
+        yield values if minimum is None else values - minimum
+
+
+def _field(words: jax.Array, kind: str, index: int) -> tuple[jax.Array, Bits]:
+    run, field = divmod(index, len(FIELDS[kind]))
+    return words[:, run * RUN : (run + 1) * RUN], FIELDS[kind][field]
+
+
+def _group_terms(tile: Packed, group: int) -> tuple[Any, Any, Any]:
+    """What to subtract, then multiply by, then subtract. The last two may be None."""
+
+    def load(ref: mosaic.Ref, index: int = group) -> jax.Array:
+        return mosaic.load_untiled(ref.at[index], mosaic.BY_ROW)
+
+    def spread(by_row: jax.Array) -> jax.Array:
+        # Rounding a pair at once is four times as fast.
+        wide = lax.broadcast_in_dim(by_row.astype(jnp.float32), _OPERAND, [0])
+        return plgpu.layout_cast(wide, mosaic.MATRIX).astype(jnp.bfloat16)
+
+    kind = tile.encoding.kind
+    offset = -128 if kind == "uint8" else 128
+    zero: Any = tile.encoding.zero + offset
+    if tile.zeros is not None:
+        zero = spread(load(tile.zeros) + offset)
+    factor = 2.0 ** (_MISSING_BIAS.get(kind, _HEADROOM) - _HEADROOM)
+    if tile.scales is None:
+        return zero, None if factor == 1 else factor, None
+    stored, minimum = load(tile.scales), None
+    if tile.super_mins is not None:
+        mins = (stored >> 8).astype(jnp.float32)
+        minimum, stored = spread(mins * load(tile.super_mins, 0).astype(jnp.float32)), stored & 0xFF
+    scales = _scales_as_float32(stored, factor)
+    if tile.super_scales is not None:
+        scales *= load(tile.super_scales, 0).astype(jnp.float32)
+    return zero, spread(scales), minimum
+
+
+def _scales_as_float32(stored: jax.Array, factor: float) -> jax.Array:
+    if stored.dtype == jnp.uint8:
+        stored = lax.bitcast_convert_type(stored.astype(jnp.int32) << 23, jnp.float32)
+    elif stored.dtype == jnp.float8_e4m3fn:  # Hopper's own conversion is slow
+        bits = lax.bitcast_convert_type(stored, jnp.int8).astype(jnp.int16) << 7
+        stored, factor = lax.bitcast_convert_type(bits & ~0x4000, jnp.float16), factor * 2**8
+    return stored.astype(jnp.float32) * factor if factor != 1 else stored.astype(jnp.float32)
+
+
+def _times(values: jax.Array, scale: Any) -> jax.Array:
+    """On a GPU this keeps subnormals."""
+    return values * scale
+
+
+def _as_bfloat16(sources: list[tuple[jax.Array, _Moves]], set_bits: int) -> jax.Array:
+    """Shifts, masks and ORs. Pallas would shift the two halves of a register one by one."""
+    result = plgpu.ShapeDtypeStruct(_OPERAND, jnp.bfloat16, layout=mosaic.MATRIX)
+
+    def combine(*registers: ir.Value) -> ir.Value:
+        int32 = ir.IntegerType.get_signless(32)
+
+        def constant(value: int) -> ir.Value:
+            return mgpu.c(value - (value >> 31 << 32), int32)
+
+        pair = constant(set_bits * 0x10001)
+        for register, (_, own_moves) in zip(registers, sources, strict=True):
+            for shift, mask in own_moves:
+                move: Callable[..., ir.Value] = arith.shli if shift > 0 else arith.shrui
+                moved = move(mgpu.utils.bitcast(register, int32), constant(abs(shift)))
+                pair = arith.ori(pair, arith.andi(moved, constant(mask * 0x10001)))
+        return mgpu.utils.bitcast(pair, ir.VectorType.get((2,), ir.BF16Type.get()))
+
+    @plgpu.inline_mgpu(arg_types=[mosaic.MATRIX] * len(sources), return_type=result)
+    def on_registers(_: Any, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        return arrays[0]._pointwise(combine, *arrays[1:])
+
+    return on_registers(*(run for run, _ in sources))

@@ -1,0 +1,23 @@
+"""The packed matmul in plain JAX: the kernel's specification. CPUs and long prompts run it."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.packed_matmul.packed import Packed
+
+MAX_DEQUANTIZED = 2**28  # values at once
+
+
+def multiply(x: jax.Array, weights: Packed, out_dtype: DTypeLike) -> jax.Array:
+    num_rows, in_size = weights.shape
+    band, results = max(1, MAX_DEQUANTIZED // in_size), list[jax.Array]()
+    for start in range(0, num_rows, band):
+        # Or XLA could dequantize many matrices ahead of their inputs, and hold them all.
+        x, weights, results = lax.optimization_barrier((x, weights, results))
+        rows = jnp.arange(start, min(start + band, num_rows))
+        matrix = (weights.take_rows(rows) if band < num_rows else weights).dequantize(x.dtype)
+        exact = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+        results.append(jnp.matmul(x, matrix.T, precision=exact, preferred_element_type=out_dtype))
+    return jnp.concatenate(results, axis=-1)

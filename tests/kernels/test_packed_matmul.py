@@ -1,0 +1,169 @@
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.grouped_matmul import group_by_expert, grouped_matmul
+from pallas_kernels.packed_matmul import packed_matmul, twin, words
+from tests.kernels.common import (
+    HOPPER,
+    TWIN,
+    assert_lowers,
+    assert_rows_close,
+    needs_mosaic,
+    normal,
+)
+from tests.kernels.packed_cases import FORMS, random_packed
+
+
+class Dense:
+    def __init__(self, form, num_tokens, out_size, in_size, dtype="bfloat16"):
+        weights, values = random_packed(form, (out_size, in_size))
+        x = normal(np.random.default_rng(1), dtype, num_tokens, in_size)
+        self.arrays, self.expected = (x, weights), x.astype(np.float32) @ values.T
+
+    def apply(self, backend, x, weights):
+        return packed_matmul(x, weights, backend=backend)
+
+    def run(self, backend):
+        return np.asarray(jax.jit(partial(self.apply, backend))(*self.arrays))
+
+
+class Grouped(Dense):
+    def __init__(self, form, num_tokens, out_size, in_size, num_parts, dtype="bfloat16"):
+        rng, shape = np.random.default_rng(1), (3, num_parts, out_size)
+        weights, values = random_packed(form, (*shape, in_size))
+        x = normal(rng, dtype, num_tokens, in_size)
+        bias = normal(rng, dtype, *shape, scale=np.abs(values).mean() * in_size**0.5)
+        ids = rng.random((num_tokens, 3)).argsort()[:, :2].astype(np.int32)
+        parts = x.astype(np.float32) @ values.mT + bias.astype(np.float32)[:, :, None]
+        by_expert = parts[:, 0] - 2 * parts[:, 1] if num_parts == 2 else parts[:, 0]
+        self.arrays = x, weights, bias, ids
+        self.expected = by_expert[ids, np.arange(num_tokens)[:, None]]
+
+    def apply(self, backend, x, weights, bias, ids):
+        groups, mix = group_by_expert(ids, 3, backend), (None, mix_parts)[weights.shape[1] - 1]
+        inputs = groups.spread(x), weights, bias, groups.tile_experts
+        return grouped_matmul(*inputs, backend=backend, activation=mix)[groups.rows]
+
+
+def mix_parts(first, second):
+    return first - 2 * second
+
+
+@pytest.fixture
+def packed_interpreter(interpreter, monkeypatch):
+    """Stands in for what the interpreter lacks: inline code, subnormals, operands in registers."""
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from pallas_kernels import _mosaic
+    from pallas_kernels.packed_matmul import registers
+
+    def as_bfloat16(sources, bits):
+        for run, moves in sources:
+            for shift, mask in moves:
+                bits |= (run << shift if shift > 0 else run >> -shift) & np.uint16(mask)
+        return jax.lax.bitcast_convert_type(bits, jnp.bfloat16)
+
+    def times(values, scale):
+        bits = jax.lax.bitcast_convert_type(values, jnp.uint16)
+        mantissa = jnp.where(bits >> 15, -1.0, 1.0) * (bits & 0x7F) / 128
+        factors = jax.lax.optimization_barrier((mantissa, jnp.float32(scale) * 2.0**-126))
+        tiny = jnp.multiply(*factors).astype(values.dtype)
+        return jnp.where(bits & 0x7F80, values * scale, tiny)
+
+    def start_product(acc, left, right):
+        def through(buffer):
+            buffer[...] = left
+            plgpu.commit_smem()
+            plgpu.wgmma(acc, buffer, right)
+            plgpu.wgmma_wait(0)
+
+        pl.run_scoped(through, _mosaic.swizzled(left.dtype, *left.shape))
+
+    monkeypatch.setattr(registers, "_as_bfloat16", as_bfloat16)
+    monkeypatch.setattr(registers, "_times", times)
+    monkeypatch.setattr(_mosaic, "start_product", start_product)
+
+
+@pytest.mark.parametrize("kind", words.FIELDS)
+def test_twin_words_hold_every_code_and_use_every_bit(kind):
+    fields = words.FIELDS[kind]
+    assert sorted(bit for bits in fields for bit in bits) == list(range(16))
+    every_word = np.arange(2**16, dtype=np.uint16).reshape(-1, 64)
+    codes = jax.jit(words.unpack, static_argnums=1)(every_word, kind)
+    assert np.asarray(codes).max() == 2 ** len(fields[0]) - 1
+    np.testing.assert_array_equal(jax.jit(words.pack, static_argnums=1)(codes, kind), every_word)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_twin_matches_numpy(form):
+    problem = Dense(form, 3, 21, 512 if "_k" in form else 320, "float32")
+    assert_rows_close(problem.run(TWIN), problem.expected, "float32")
+
+
+def test_twin_takes_shuffled_columns_and_large_matrices_in_bands(monkeypatch):
+    monkeypatch.setattr(twin, "MAX_DEQUANTIZED", 8 * 256)
+    problem, order = Dense("int4-zeros", 3, 21, 256, "float32"), np.arange(256) * 3 % 256
+    x, weights = problem.arrays
+    problem.arrays = x[:, order.argsort()], replace(weights, order=order)
+    assert_rows_close(problem.run(TWIN), problem.expected, "float32")
+
+
+def test_twin_takes_experts():
+    problem = Grouped("nvfp4", 9, 20, 48, 2, "float32")
+    assert_rows_close(problem.run(TWIN), problem.expected, "float32")
+
+
+@needs_mosaic
+@pytest.mark.parametrize("form", FORMS)
+def test_kernel_lowers_for_cuda(form):
+    problem = Dense(form, 200 if list(FORMS).index(form) % 2 else 1, 192, 512)
+    assert_lowers(partial(problem.apply, HOPPER), *problem.arrays)
+
+
+@needs_mosaic
+@pytest.mark.parametrize("form", ["fp8-blocks", "nvfp4", "int8-zeros", "q4_k", "q6_k"])
+def test_interpreted_kernel_matches_numpy(form, packed_interpreter):
+    problem = Dense(form, 3, 64, 512 if "_k" in form else 320)
+    assert_rows_close(problem.run(HOPPER), problem.expected, "bfloat16")
+
+
+@needs_mosaic
+def test_interpreted_kernel_takes_experts_and_refills_its_stages(packed_interpreter):
+    problem = Grouped("mxfp4", 1, 64, 640, 2)
+    assert_rows_close(problem.run(HOPPER), problem.expected, "bfloat16")
+
+
+def assert_runs_as_its_twin(problem):
+    actual = problem.run(HOPPER)
+    assert_rows_close(actual, problem.expected, "bfloat16")
+    assert_rows_close(actual, problem.run(TWIN), "bfloat16")
+    assert (actual == problem.run(HOPPER)).all(), "a result that moves is a race"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("num_tokens", "in_size"), [(1, 5376), (24, 1856), (200, 2880)])
+@pytest.mark.parametrize("form", FORMS)
+def test_kernel_matches_twin(form, num_tokens, in_size):
+    assert_runs_as_its_twin(Dense(form, num_tokens, 2112, 5120 if "_k" in form else in_size))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [1, 400])
+@pytest.mark.parametrize(
+    ("form", "shape"),
+    [
+        ("mxfp4", (2880, 2880, 2)),
+        ("nvfp4", (2816, 704, 1)),
+        ("nvfp4", (1856, 2688, 1)),
+        ("fp8-blocks", (512, 2048, 2)),
+    ],
+    ids=str,
+)
+def test_kernel_matches_twin_for_experts(form, shape, num_tokens):
+    assert_runs_as_its_twin(Grouped(form, num_tokens, *shape))
