@@ -48,6 +48,13 @@ CUT_DOWN = {
         {"num_local_experts": 2, "attention_chunk_size": 200, "no_rope_layer_interval": 2},
     ),
 }
+QUANTIZED = {
+    "gpt_oss": "gpt-oss-20b-mxfp4",
+    "qwen3_5": "qwen3.6-27b-fp8",
+    "gemma3": "gemma-3-27b-w4a16",
+    "qwen3_next": "qwen3-coder-next-nvfp4",
+    "llama4": "llama-4-scout-nvfp4",
+}
 
 
 def full_config(shape):
@@ -55,5 +62,7 @@ def full_config(shape):
 
 
 def cut_down_config(family):
-    shape, changes = CUT_DOWN[family]
+    plain = family.removesuffix("-quantized")
+    shape, changes = CUT_DOWN[plain]
+    shape = shape if plain == family else QUANTIZED[plain]
     return full_config(shape) | {"num_hidden_layers": 2, "vocab_size": VOCAB_SIZE} | changes

@@ -1,7 +1,6 @@
 """FP8 pages, against transformers with its keys and values rounded through FP8."""
 
 from functools import partial
-from unittest import mock
 
 import jax
 import numpy as np
@@ -12,11 +11,11 @@ from transformers.models.gemma4 import modeling_gemma4
 from jaxllm import InvalidArgumentError
 from jaxllm.cli.bench import step_bytes
 from jaxllm.engine.memory_plan import StateCosts
-from jaxllm.layers.attention import Attention
 from pallas_kernels.window import NO_WINDOW
 from tests.families import FULL, SLIDING, VARIANTS, make_reference
 from tests.helpers import (
     assert_matches,
+    edit_json,
     engine_of,
     generate,
     greedy,
@@ -62,17 +61,10 @@ def oracle(reference, monkeypatch):
 
 @pytest.fixture(scope="module")
 def llm(reference, tmp_path_factory):
-    folder, build = tmp_path_factory.mktemp("model"), Attention.__init__
-    reference.save_pretrained(folder)
-
-    def build_with_scales(layer, config, dtype):
-        build(layer, config, dtype)
-        if config.window and not config.borrows_kv:
-            layer.declare_kv_scales(*SCALES, jax.ShapeDtypeStruct((1,), np.float32))
-
-    with mock.patch.object(Attention, "__init__", build_with_scales):
-        llm = small_engine(folder, kv_cache_dtype="fp8", max_num_seqs=1, max_num_batched_tokens=16)
-    with llm:
+    reference.save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    edit_json(folder / "config.json", quantization_config={"quant_method": "compressed-tensors"})
+    options = {"kv_cache_dtype": "fp8", "max_num_seqs": 1, "max_num_batched_tokens": 16}
+    with small_engine(folder, **options) as llm:
         poison_state(llm)
         yield llm
 

@@ -59,7 +59,7 @@ def logits(folder, **keywords):
         ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "by layer type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized.*awq"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq, but none"),
         ({"eos_token_id": "</s>"}, "eos_token_id in config.json"),
         ({"intermediate_size": 96}, r"mlp.*has shape .*80.*implies .*96"),
         ({"num_hidden_layers": 3}, r"lacks 'model\.layers\.2"),
@@ -98,7 +98,7 @@ def test_a_bad_file_names_itself(own_folder, file_name, content, message):
 
 def test_truncated_or_packed_weights_are_refused(own_folder):
     edit_tensors(own_folder, lambda tensors: {NORM: tensors[NORM].to(torch.int8)})
-    with pytest.raises(CheckpointError, match=r"model\.norm\.weight' is I8"):
+    with pytest.raises(CheckpointError, match=r"model\.norm\.weight' is int8"):
         logits(own_folder)
     file = own_folder / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-10])

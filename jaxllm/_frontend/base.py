@@ -44,6 +44,7 @@ class Frontend:
             revision=options.revision,
             hf_overrides=options.hf_overrides,
             load_format=options.load_format,
+            quantization=options.quantization,
         )
         tokenizer, templates, folder, own_template = None, {}, checkpoint.folder, None
         if not options.skip_tokenizer_init:

@@ -65,7 +65,7 @@ def open_shape(arguments: argparse.Namespace) -> Checkpoint:
 
 
 def start_engine(arguments: argparse.Namespace, shape: Checkpoint) -> LLM:
-    has_tokenizer = arguments.tokenizer or (shape.folder.path / "tokenizer.json").exists()
+    has_tokenizer = arguments.tokenizer or shape.folder.read_files(["tokenizer.json"])
     llm = LLM(arguments.model, skip_tokenizer_init=not has_tokenizer, **engine_keywords(arguments))
     print(f"{arguments.model}, {shape.dtype}, {shape.device.device_kind}, JAX {jax.__version__}")
     return llm

@@ -16,7 +16,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub id or a folder")
+    parser.add_argument("model", help="a hub id, folder or GGUF file")
     add_flag(parser, "prompt", str, "answer this and exit; with --sleep-level, sleep and repeat it")
     add_flag(parser, "system_prompt", str, "a system message to start with")
     add_flag(parser, "temperature", float, "0 is greedy; the default is the model's")

@@ -17,6 +17,7 @@ _ENGINE_FLAGS: dict[str, tuple[Callable[[str], Any], str]] = {
     "tokenizer": (str, "a hub id or folder to take the tokenizer from"),
     "revision": (str, "a branch, tag or commit on the hub"),
     "dtype": (str, "auto, bfloat16, float16 or float32"),
+    "quantization": (str, "vLLM's name for the checkpoint's scheme, to check it against"),
     "seed": (int, "seeds sampling and dummy weights"),
     "max_model_len": (int, "the most tokens in a sequence, prompt included"),
     "max_num_seqs": (int, "the most sequences in a step"),

@@ -29,7 +29,9 @@ _FLAGS: dict[str, tuple[Any, str]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("first_model", metavar="MODEL", nargs="?", help="a hub id or a folder")
+    parser.add_argument(
+        "first_model", metavar="MODEL", nargs="?", help="a hub id, folder or GGUF file"
+    )
     add_flag(parser, "model", str, "in place of MODEL; repeat it for several", action="append")
     add_flag(parser, "host", str, "the address to listen on", default="127.0.0.1")
     add_flag(parser, "port", int, "0 picks a free one (default: 8000)", default=8000)

@@ -52,7 +52,7 @@ class Engine:
             self.gpu.keep_until_released()
         self.capacity = capacity = plan_memory(model, options, self.backend, self.gpu)
 
-        layout, show_progress = WeightLayout(model, for_engine=True), options.use_tqdm_on_load
+        layout, show_progress = WeightLayout(model, self.backend), options.use_tqdm_on_load
         loader = WeightLoader(layout, checkpoint.naming, sharding)
         self.weights = WeightStore(loader, checkpoint.open_tensors(options.seed), show_progress)
         self.weight_version = "default"

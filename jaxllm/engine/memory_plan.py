@@ -17,7 +17,7 @@ from jaxllm.models.census import activation_bytes
 from jaxllm.models.decoder import CausalLM
 from jaxllm.sleep.device_memory import GpuMemory
 from jaxllm.sleep.host_memory import available_host_bytes
-from jaxllm.weights.layout import named_shapes, total_bytes
+from jaxllm.weights.layout import WeightLayout, total_bytes
 from pallas_kernels.backend import Backend
 from pallas_kernels.window import NO_WINDOW, Window
 
@@ -89,7 +89,7 @@ def plan_memory(
     capacity = Capacity(
         max_len, max_seqs, max_tokens, backend.page_size, num_pages={}, page_dtype=page_dtype
     )
-    budget = _cache_budget(model, options, capacity, gpu)
+    budget = _cache_budget(model, options, capacity, backend, gpu)
     costs = StateCosts(model, backend, page_dtype)
     if options.max_num_seqs and costs.of_slots(capacity) > budget:
         raise InvalidArgumentError(
@@ -123,9 +123,13 @@ def plan_memory(
 
 
 def _cache_budget(
-    model: CausalLM, options: EngineOptions, capacity: Capacity, gpu: GpuMemory | None
+    model: CausalLM,
+    options: EngineOptions,
+    capacity: Capacity,
+    backend: Backend,
+    gpu: GpuMemory | None,
 ) -> int:
-    weight_bytes = total_bytes(named_shapes(model))
+    weight_bytes = total_bytes(WeightLayout(model, backend).shapes)
     requested = options.kv_cache_memory_bytes
     if gpu is None:
         usable, working = available_host_bytes(), 0

@@ -33,6 +33,7 @@ class EngineOptions:
     skip_tokenizer_init: bool = False
     revision: str | None = None
     dtype: Any = "auto"
+    quantization: str | None = None
     seed: int = 0
     max_model_len: int | None = None
     max_num_seqs: int | None = None

@@ -12,9 +12,15 @@ from jax.typing import DTypeLike
 from jaxllm.layers.activations import swiglu
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.linear import declare, precision_for
+from jaxllm.layers.packing import Format
+from jaxllm.layers.quantized import PackedArrays, declare_fields, delete_fields, pack_fields
 from jaxllm.layers.rearranged import Arrangement, Rearranged
 from jaxllm.layers.routing import Route
 from pallas_kernels import grouped_matmul as kernel
+from pallas_kernels.backend import Backend
+from pallas_kernels.packed_matmul import Packed
+
+_Matrices = jax.Array | Packed
 
 
 @dataclass(frozen=True)
@@ -33,19 +39,20 @@ class ExpertsConfig:
 
 
 class Piece(NamedTuple):
-    """Where one expert's `[out, in]` matrix lies in a stacked parameter."""
+    """Where a tensor of one expert's matrix lies in a stacked parameter."""
 
     parameter: str
-    arrangement: Arrangement  # takes the parameter to `[expert, part, out, in]`
+    arrangement: Arrangement  # takes the parameter to `[expert, part, ...]`
     expert: int
     part: int
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
 
 
 class Experts(Rearranged):
     def __init__(self, config: ExpertsConfig, dtype: DTypeLike) -> None:
         self.config = config
-        for name, parts, out_size, in_size in self._projections():
+        self.formats: tuple[tuple[str, Format], ...] = ()  # of the projections that are quantized
+        for name, parts, out_size, in_size in self.projections():
             matrix = len(parts) * out_size, in_size
             shape = matrix[::-1] if config.input_first else matrix
             setattr(self, name, declare((config.num_experts, *shape), dtype))
@@ -63,14 +70,26 @@ class Experts(Rearranged):
         out = out.astype(jnp.float32) if self.config.weighs_input else out * weights[..., None]
         return out.sum(axis=1).reshape(x.shape)
 
+    def quantize(self, name: str, format_: Format) -> None:
+        delattr(self, name)
+        self.formats += ((name, format_),)
+        declare_fields(self, format_)
+
+    def pack(self, backend: Backend) -> None:
+        """For the engine's private copy."""
+        for name, format_ in self.formats:
+            delete_fields(self, format_)
+            setattr(self, f"{name}_packed", PackedArrays([("", format_)], backend))
+
     def kernel_obstacle(self) -> str | None:
         return kernel.kernel_obstacle(self.config.hidden_size, self.config.width)
 
     def arrangements(self) -> dict[str, Arrangement]:
         """To `[expert, part, out, in]`, and biases to `[expert, part, out]`."""
         config, table = self.config, dict[str, Arrangement]()
-        for name, parts, _, _ in self._projections():
-            table[name] = _IntoParts(len(parts), config.interleaved, config.input_first)
+        for name, parts, _, _ in self.projections():
+            if name not in dict(self.formats):
+                table[name] = _IntoParts(len(parts), config.interleaved, config.input_first)
             if config.bias:
                 table[f"{name}_bias"] = _IntoParts(len(parts), config.interleaved, False)
         return table
@@ -78,13 +97,22 @@ class Experts(Rearranged):
     def pieces(self) -> Iterator[tuple[str, Piece]]:
         """The tensors of a checkpoint that stores each expert as a module of its own."""
         arrangements = self.arrangements()
-        for name, parts, out_size, in_size in self._projections():
-            for index, part in enumerate(parts):
+        for name, parts, out_size, in_size in self.projections():
+            tensors: dict[str, tuple[str, Arrangement, tuple[int, ...]]] = {}
+            if format_ := dict(self.formats).get(name):
+                for field in format_.fields:
+                    if field.stacking and not field.stacking.joined:
+                        suffix = field.name.removeprefix(f"{name}_")
+                        tensors[suffix] = field.name, _as_it_is, field.matrix_shape
+            else:
+                tensors["weight"] = name, arrangements[name], (out_size, in_size)
+            for suffix, (parameter, arrangement, shape) in tensors.items():
                 for expert in range(self.config.num_experts):
-                    piece = Piece(name, arrangements[name], expert, index, (out_size, in_size))
-                    yield f"{expert}.{part}.weight", piece
+                    for index, part in enumerate(parts):
+                        piece = Piece(parameter, arrangement, expert, index, shape)
+                        yield f"{expert}.{part}.{suffix}", piece
 
-    def _projections(self) -> list[tuple[str, tuple[str, ...], int, int]]:
+    def projections(self) -> list[tuple[str, tuple[str, ...], int, int]]:
         """Each one's name, its parts, and a part's output and input size."""
         config = self.config
         parts = ("gate_proj", "up_proj") if config.gated else ("up_proj",)
@@ -94,11 +122,17 @@ class Experts(Rearranged):
             ("down_proj", ("down_proj",), config.hidden_size, config.width),
         ]
 
-    def _stages(self) -> Iterator[tuple[jax.Array, jax.Array | None, kernel.Activation | None]]:
+    def _stages(self) -> Iterator[tuple[_Matrices, jax.Array | None, kernel.Activation | None]]:
         activations = (self.config.activation, None)
-        for (name, *_), activation in zip(self._projections(), activations, strict=True):
+        for (name, *_), activation in zip(self.projections(), activations, strict=True):
             bias = self.arranged(f"{name}_bias") if self.config.bias else None
-            yield self.arranged(name), bias, activation
+            yield self._matrices(name), bias, activation
+
+    def _matrices(self, name: str) -> _Matrices:
+        if not (format_ := dict(self.formats).get(name)):
+            return self.arranged(name)
+        packed = getattr(self, f"{name}_packed", None)
+        return packed.matrix() if packed else pack_fields(self, format_)
 
     def _run_grouped(
         self, x: jax.Array, experts: jax.Array, weights: jax.Array, batch: Batch
@@ -125,6 +159,7 @@ class Experts(Rearranged):
         if self.config.weighs_input:
             rows = (rows * weights.ravel()[order, None]).astype(x.dtype)
         for matrices, bias, activation in self._stages():
+            matrices = matrices.dequantize(x.dtype) if isinstance(matrices, Packed) else matrices
             merged = matrices.reshape(len(matrices), -1, matrices.shape[-1]).mT
             product = lax.ragged_dot(rows, merged, sizes, precision=precision_for(merged))
             parts = product.astype(jnp.float32).reshape(-1, *matrices.shape[1:3])
@@ -134,6 +169,10 @@ class Experts(Rearranged):
                 x.dtype
             )
         return rows[jnp.argsort(order)].reshape(*experts.shape, -1)
+
+
+def _as_it_is(stacked: jax.Array) -> jax.Array:
+    return stacked
 
 
 @dataclass(frozen=True)

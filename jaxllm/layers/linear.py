@@ -1,12 +1,18 @@
 """Linear and embedding layers. Weights have the names and shapes of Hugging Face checkpoints."""
 
 import itertools
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
+
+from jaxllm.layers.packing import Format
+from jaxllm.layers.quantized import PackedArrays, declare_fields, delete_fields, pack_fields
+from pallas_kernels.backend import Backend
+from pallas_kernels.packed_matmul import ROW_MULTIPLE, Packed, packed_matmul
 
 
 def declare(shape: tuple[int, ...], dtype: DTypeLike) -> nnx.Param:
@@ -23,41 +29,77 @@ def precision_for(weight: jax.Array) -> lax.Precision | None:
     return lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
 
 
-def _multiply(x: jax.Array, weight: jax.Array, out_dtype: DTypeLike | None) -> jax.Array:
-    return jnp.einsum(
-        "...k,nk->...n",
-        x,
-        weight,
-        precision=precision_for(weight),
-        preferred_element_type=out_dtype,
-    )
+class Matrix(nnx.Module):
+    """`weight [out, in]`, or the tensors of a quantized format in its place."""
 
-
-class Linear(nnx.Module):
-    def __init__(self, in_size: int, out_size: int, dtype: DTypeLike, bias: bool = False) -> None:
+    def __init__(self, in_size: int, out_size: int, dtype: DTypeLike) -> None:
         self.in_size, self.out_size, self.dtype = in_size, out_size, dtype
+        self.format: Format | None = None
         self.weight = declare((out_size, in_size), dtype)
+
+    def quantize(self, format_: Format) -> None:
+        del self.weight
+        self.format = format_
+        declare_fields(self, format_)
+
+    def pack(self, backend: Backend, parts: Sequence[tuple[str, Format]] = ()) -> None:
+        """For the engine's private copy. `parts` are quantized matrices that take its place."""
+        if self.format:
+            delete_fields(self, self.format)
+            parts = [("", self.format)]
+        else:
+            del self.weight
+        self.packed = PackedArrays(parts, backend, self.out_size + -self.out_size % ROW_MULTIPLE)
+
+    def _weights(self) -> jax.Array | Packed:
+        if hasattr(self, "packed"):
+            return self.packed.matrix()
+        return pack_fields(self, self.format) if self.format else self.weight[...]
+
+    def _multiply(self, x: jax.Array, out_dtype: DTypeLike | None) -> jax.Array:
+        if isinstance(weights := self._weights(), Packed):
+            backend = self.packed.backend if hasattr(self, "packed") else Backend()
+            rows = x.reshape(-1, self.in_size)
+            y = packed_matmul(rows, weights, backend=backend, out_dtype=out_dtype)
+            return y[:, : self.out_size].reshape(*x.shape[:-1], -1)
+        return jnp.einsum(
+            "...k,nk->...n",
+            x,
+            weights,
+            precision=precision_for(weights),
+            preferred_element_type=out_dtype,
+        )
+
+
+class Linear(Matrix):
+    def __init__(self, in_size: int, out_size: int, dtype: DTypeLike, bias: bool = False) -> None:
+        super().__init__(in_size, out_size, dtype)
         self.bias = declare((out_size,), dtype) if bias else None
 
     def __call__(self, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
-        y = _multiply(x, self.weight[...], out_dtype)
+        y = self._multiply(x, out_dtype)
         return y if self.bias is None else y + self.bias[...]
 
 
-class Embedding(nnx.Module):
+class Embedding(Matrix):
     def __init__(self, vocab_size: int, size: int, dtype: DTypeLike, scale: float = 1.0) -> None:
+        super().__init__(size, vocab_size, dtype)
         self.scale = scale
-        self.weight = declare((vocab_size, size), dtype)
 
     def __call__(self, token_ids: jax.Array) -> jax.Array:
         # An id outside the vocabulary gives NaN, where plain indexing would pick another token.
-        rows = jnp.asarray(self.weight[...]).at[token_ids]
-        embedded = rows.get(mode="fill", wrap_negative_indices=False)
+        if isinstance(weights := self._weights(), Packed):
+            rows = weights.take_rows(token_ids.ravel()).dequantize(self.dtype)
+            is_known = (token_ids >= 0) & (token_ids < self.out_size)
+            embedded = jnp.where(is_known[..., None], rows.reshape(*token_ids.shape, -1), jnp.nan)
+        else:
+            at_ids = jnp.asarray(weights).at[token_ids]
+            embedded = at_ids.get(mode="fill", wrap_negative_indices=False)
         # Gemma was trained with its scale rounded like this.
         return embedded if self.scale == 1 else embedded * jnp.asarray(self.scale, embedded.dtype)
 
     def attend(self, x: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
-        return _multiply(x, self.weight[...], out_dtype)
+        return self._multiply(x, out_dtype)
 
 
 class ParallelProjections(nnx.Module):
@@ -66,24 +108,37 @@ class ParallelProjections(nnx.Module):
     Users always see them apart. Only the engine's private copy of a model calls `fuse`.
     """
 
+    fused_names: tuple[tuple[str, ...], ...] = ()
+
     def declare_projections(
         self, in_size: int, dtype: DTypeLike, bias: bool, /, **out_sizes: int
     ) -> None:
-        self.projections = tuple(out_sizes)
+        self.projections = tuple(out_sizes.items())
         for name, out_size in out_sizes.items():
             setattr(self, name, Linear(in_size, out_size, dtype, bias))
 
     def project(self, x: jax.Array) -> list[jax.Array]:
-        if hasattr(self, "fused"):
-            return jnp.split(self.fused(x), self.fused_splits, axis=-1)
-        return [getattr(self, name)(x) for name in self.projections]
+        sizes, results = dict(self.projections), dict[str, jax.Array]()
+        for index, names in enumerate(self.fused_names):
+            splits = list(itertools.accumulate(sizes[name] for name in names[:-1]))
+            fused = getattr(self, f"fused_{index}")
+            results.update(zip(names, jnp.split(fused(x), splits, axis=-1), strict=True))
+        return [results[name] if results else getattr(self, name)(x) for name in sizes]
 
-    def fuse(self) -> None:
-        """Replaces the projections by `fused`, whose rows are theirs in order."""
-        parts: list[Linear] = [getattr(self, name) for name in self.projections]
-        *splits, out_size = itertools.accumulate(part.out_size for part in parts)
-        first = parts[0]
-        self.fused: Linear = Linear(first.in_size, out_size, first.dtype, first.bias is not None)
-        self.fused_splits: tuple[int, ...] = tuple(splits)
-        for name in self.projections:
+    def fuse(self, backend: Backend) -> None:
+        """Replaces the projections of each form by one `fused_<n>`, with their rows in order."""
+        by_form: dict[Hashable, dict[str, Linear]] = {}
+        for name, _ in self.projections:
+            form: Hashable = None
+            if format_ := (part := getattr(self, name)).format:
+                dtypes = tuple((role, x.dtype) for role, x in format_.device_shapes().items())
+                form = name if format_.order_field else (format_.encoding, dtypes)
+            by_form.setdefault(form, {})[name] = part
             delattr(self, name)
+        self.fused_names = tuple(map(tuple, by_form.values()))
+        for index, parts in enumerate(by_form.values()):
+            first, out_size = next(iter(parts.values())), sum(x.out_size for x in parts.values())
+            fused = Linear(first.in_size, out_size, first.dtype, first.bias is not None)
+            if formats := [(name, x.format) for name, x in parts.items() if x.format]:
+                fused.pack(backend, formats)
+            setattr(self, f"fused_{index}", fused)

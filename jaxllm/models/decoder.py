@@ -106,8 +106,9 @@ class CausalLM(nnx.Module):
 
     def tied_weights(self) -> dict[str, str]:
         """Tensors that a checkpoint may hold as a copy of, or in place of, another."""
-        embedding = f"model.{self.model.embedding_name}.weight"
-        return {"lm_head.weight": embedding} if self.lm_head is None else {}
+        embedding = self.model.embedding_name
+        names = nnx.state(getattr(self.model, embedding)) if self.lm_head is None else ()
+        return {f"lm_head.{name}": f"model.{embedding}.{name}" for name in names}
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         decoder, cap = self.model, self.logit_cap

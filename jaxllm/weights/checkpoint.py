@@ -19,11 +19,13 @@ from jaxllm.models.config import HFConfig
 from jaxllm.models.decoder import CausalLM
 from jaxllm.weights import orbax_files, safetensors_files
 from jaxllm.weights.dummy import random_tensors
-from jaxllm.weights.folder import ModelFolder
+from jaxllm.weights.folder import MODELOPT_FILE, ModelFolder
 from jaxllm.weights.gguf import GGUFFolder, is_gguf
 from jaxllm.weights.layout import WeightLayout
 from jaxllm.weights.loader import WeightLoader, equal_on_host
 from jaxllm.weights.naming import Naming
+from jaxllm.weights.quantization.detection import quantize_model
+from jaxllm.weights.quantization.scheme import Scheme, check_requested, read_scheme, zero_offset
 from jaxllm.weights.source import StoredTensor, TensorSource
 
 _LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
@@ -45,9 +47,10 @@ class Checkpoint:
         revision: str | None,
         hf_overrides: Mapping[str, Any] | None,
         load_format: str,
+        quantization: str | None = None,
     ) -> None:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
-            check.refuse("model", "a hub id or a folder", name)
+            check.refuse("model", "a hub id, a folder or a GGUF file", name)
         if not isinstance(revision, str | None):
             check.refuse("revision", "a branch, tag or commit", revision)
         if not isinstance(hf_overrides, Mapping | None):
@@ -60,7 +63,13 @@ class Checkpoint:
         config = HFConfig(self.folder.read_json("config.json", required=True))
         self.config = config.with_overrides(hf_overrides or {})
         self.model = build_model(self.config, self.dtype)
-        self._refuse_quantized()
+        self.scheme = read_scheme(self.config, HFConfig(self.folder.read_json(MODELOPT_FILE)))
+        if quantization is not None:
+            check_requested(quantization, self.scheme)
+        self._constants: dict[str, np.ndarray] = {}
+        self._stored: tuple[list[StoredTensor], list[Path]] | None = None
+        if self.scheme:
+            self._quantize(self.scheme)
 
     @property
     def sharding(self) -> NamedSharding:
@@ -69,24 +78,28 @@ class Checkpoint:
 
     @cached_property
     def naming(self) -> Naming:
-        return Naming(self.model, find_family(self.config).skipped)
+        return Naming(
+            self.model, find_family(self.config).skipped, self._constants, zero_offset(self.scheme)
+        )
 
     def open_tensors(self, seed: int) -> TensorSource:
         if self._is_dummy:
-            return TensorSource(random_tensors(self.model, seed), self.naming, files=[])
-        source = open_folder(self.folder, self.naming)
+            return TensorSource(
+                random_tensors(self.model, self.naming, seed), self.naming, files=[]
+            )
+        tensors, files = self._stored or stored_tensors(self.folder)
+        source = TensorSource(tensors, self.naming, files)
         source.require_all()
         source.check_ties(equal_on_host)
         return source
 
-    def _refuse_quantized(self) -> None:
-        problem = "quantized checkpoints are not supported"
-        for config in (self.config, self.config.language_model()):
-            if scheme := config.get("quantization_config"):
-                method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-                raise CheckpointError(f"{problem} (quant_method {method!r})")
-        if self.folder.read_json("hf_quant_config.json"):
-            raise CheckpointError(f"{problem} (hf_quant_config.json)")
+    def _quantize(self, scheme: Scheme) -> None:
+        """Dummy weights follow the files too, where there are any, so that those can follow."""
+        if not self._is_dummy or self.folder.has_weights():
+            self._stored = stored_tensors(self.folder)
+        plain = Naming(self.model, find_family(self.config).skipped, {})
+        stored = self._stored[0] if self._stored else None
+        self._constants = quantize_model(self.model, scheme, plain, stored)
 
 
 def find_folder(name: str | os.PathLike[str], revision: str | None = None) -> ModelFolder:
@@ -105,6 +118,11 @@ def stored_tensors(folder: ModelFolder) -> tuple[list[StoredTensor], list[Path]]
 
 
 def open_folder(folder: ModelFolder, naming: Naming) -> TensorSource:
+    """For an update."""
+    if naming.fields and (config := folder.read_json("config.json")):
+        scheme = read_scheme(HFConfig(config), HFConfig(folder.read_json(MODELOPT_FILE)))
+        if scheme and scheme.method == "gptq" and zero_offset(scheme) != naming.zero_offset:
+            raise CheckpointError(f"{folder.name!r} has another checkpoint_format than the model")
     tensors, files = stored_tensors(folder)
     return TensorSource(tensors, naming, files)
 
@@ -127,7 +145,7 @@ def load_model(
     checkpoint = Checkpoint(
         path, dtype=dtype, revision=revision, hf_overrides=hf_overrides, load_format=load_format
     )
-    layout = WeightLayout(checkpoint.model, for_engine=False)
+    layout = WeightLayout(checkpoint.model, backend=None)
     # Left uncommitted, the arrays can join a computation on any of a trainer's devices.
     loader = WeightLoader(layout, checkpoint.naming, sharding=None)
     weights: list[Any] = [None] * len(layout.shapes)

@@ -15,6 +15,7 @@ from jaxllm.weights.atomic_folder import surviving_folder
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 GENERATION_FILE = "generation_config.json"
+MODELOPT_FILE = "hf_quant_config.json"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -27,7 +28,7 @@ FORMAT_VERSION = 1
 
 _SMALL_FILES = [
     "config.json",
-    "hf_quant_config.json",
+    MODELOPT_FILE,
     GENERATION_FILE,
     INDEX_FILE,
     *TOKENIZER_FILES,
@@ -92,6 +93,10 @@ class ModelFolder:
                 f"to {FORMAT_VERSION}; a newer one may have saved it"
             )
         return True
+
+    def has_weights(self) -> bool:
+        """Without downloading any."""
+        return self.is_orbax() or all((self.path / x).is_file() for x in self._weight_file_names())
 
     def weight_files(self) -> list[Path]:
         names = self._weight_file_names()

@@ -4,22 +4,23 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Sharding
 
 from jaxllm._jax_settings import default_jax_settings
 from jaxllm._reporting import progress_bar
 from jaxllm._threads import Workers
-from jaxllm.layers.rearranged import Arrangement
+from jaxllm.layers.packing import Field
+from jaxllm.weights import placement
 from jaxllm.weights.layout import WeightLayout, total_bytes
 from jaxllm.weights.naming import Naming
-from jaxllm.weights.source import ALL_ROWS, StoredTensor
+from jaxllm.weights.source import ALL_ROWS, StoredTensor, stack_experts
 
 _BLOCK_BYTES = 2**25
 _BYTES_IN_TRANSIT = 2**29
@@ -36,7 +37,7 @@ class _Block(NamedTuple):
 
     @property
     def num_bytes(self) -> int:
-        rows = range(self.tensor.shape[0])
+        rows = range(math.prod(self.tensor.shape[:1]))
         return self.tensor.num_bytes * len(rows[self.rows]) // len(rows)
 
 
@@ -53,7 +54,11 @@ class WeightLoader:
         self, arrays: list[Any], tensors: Mapping[str, StoredTensor], show_progress: bool = False
     ) -> int:
         """Replaces the entries of `arrays`, making those that are None. Returns the bytes read."""
-        blocks = [_Block(name, x, rows) for name, x in tensors.items() for rows in _split(x)]
+        blocks = [
+            _Block(name, tensor, rows)
+            for name, tensor in self._with_experts_stacked(tensors).items()
+            for rows in (_split(tensor) if self._takes_blocks(name) else [ALL_ROWS])
+        ]
         total, written, unwaited_bytes = sum(block.num_bytes for block in blocks), set(), 0
         # Few are different, and each transfer costs as much as a write.
         put_position = cache(lambda pair: jax.device_put(np.array(pair, np.int32), self._sharding))
@@ -63,9 +68,10 @@ class WeightLoader:
                 index = self.array_index(block.name)
                 if arrays[index] is None:
                     target = self.layout.shapes[index]
-                    arrays[index] = _compile(_zeros, (target,), (), self._sharding)()
+                    arrays[index] = _compile(placement.zeros, (target,), (), self._sharding)()
                 writer = _compile(*self._writer_key(block.name, _spec(values)))
-                arrays[index] = writer(arrays[index], values, put_position(self._position(block)))
+                position = put_position(self._position(block))
+                arrays[index] = writer(arrays[index], values, position, *self._order(block.name))
                 written.add(index)
                 bar.update(block.num_bytes)
                 unwaited_bytes += block.num_bytes
@@ -78,14 +84,16 @@ class WeightLoader:
     def read(self, array: jax.Array, name: str) -> jax.Array:
         """A new array for the logical tensor `name`, which `array` holds."""
         place, spec = self.layout.places[name], self.naming.shapes[name]
-        options = (place.first_row, spec, place.arrangement)
-        return _compile(_read_rows, options, (_spec(array),), self._sharding)(array)
+        arguments: list[Any] = [array, *self._order(name)]
+        reader = placement.read_packed if place.field else placement.read_rows
+        options = (place.first_row, spec, place.field or place.arrangement)
+        return _compile(reader, options, tuple(map(_spec, arguments)), self._sharding)(*arguments)
 
     def are_equal(self, first: StoredTensor, second: StoredTensor) -> bool:
         if not (first.on_device or second.on_device):
             return equal_on_host(first, second)
         pair = self._put(first, ALL_ROWS), self._put(second, ALL_ROWS)
-        return bool(_compile(_equal, (), tuple(map(_spec, pair)), self._sharding)(*pair))
+        return bool(_compile(placement.equal, (), tuple(map(_spec, pair)), self._sharding)(*pair))
 
     def warm_up(self) -> None:
         """Compiles what an update needs, for tensors in float32, bfloat16 or the model's dtype."""
@@ -94,13 +102,15 @@ class WeightLoader:
         for name in [*naming.shapes, *pieces]:
             shape, parameter = naming.shape_of(name) or (), naming.shapes[naming.parameter_of(name)]
             target = self.layout.shapes[self.array_index(name)]
-            for dtype in {parameter.dtype, np.dtype(np.float32), np.dtype(jnp.bfloat16)}:
-                part = (_rows_in_block(shape, dtype), *shape[1:])
+            floats = () if naming.field_of(name) else map(np.dtype, (np.float32, jnp.bfloat16))
+            for dtype in {parameter.dtype, *floats}:
+                is_split = shape and self._takes_blocks(name)
+                part = (_rows_in_block(shape, dtype), *shape[1:]) if is_split else shape
                 for spec in (_Spec(shape, dtype), _Spec(part, dtype)):
                     jobs.add(self._writer_key(name, spec))
                 if name in naming.tied.values():
-                    jobs.add((_equal, (), (_Spec(shape, dtype),) * 2, self._sharding))
-            jobs.add((_zeros, (target,), (), self._sharding))
+                    jobs.add((placement.equal, (), (_Spec(shape, dtype),) * 2, self._sharding))
+            jobs.add((placement.zeros, (target,), (), self._sharding))
         with Workers(_MAX_THREADS) as workers:
             for finish in [workers.start(partial(_compile, *key)) for key in jobs]:
                 finish()
@@ -133,6 +143,31 @@ class WeightLoader:
             values = values.astype(np.float32)
         return jax.device_put(values, self._sharding).block_until_ready()
 
+    def _with_experts_stacked(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """Quantized experts can be 300,000 tensors, most of a few bytes."""
+        naming, merged = self.naming, dict(tensors)
+        for parameter in dict.fromkeys(map(naming.parameter_of, tensors)):
+            pieces = naming.pieces_of.get(parameter) if parameter in naming.fields else None
+            if pieces and all(x in tensors and not tensors[x].on_device for x in pieces):
+                merged[parameter] = stack_experts(parameter, tensors, naming)
+                for piece in pieces:
+                    del merged[piece]
+        return merged
+
+    def _takes_blocks(self, name: str) -> bool:
+        field = self._field(name)
+        return field is None or field.takes_blocks
+
+    def _field(self, name: str) -> Field | None:
+        field = self.layout.places[self.naming.parameter_of(name)].field
+        return replace(field, stacking=None) if field and name in self.naming.pieces else field
+
+    def _order(self, name: str) -> tuple[np.ndarray, ...]:
+        """One more argument, for a matrix whose columns are shuffled."""
+        if not (order_name := self.layout.places[self.naming.parameter_of(name)].order_name):
+            return ()
+        return (np.argsort(self.naming.constants[order_name], stable=True).astype(np.int32),)
+
     def _position(self, block: _Block) -> tuple[int, int]:
         if piece := self.naming.pieces.get(block.name):
             return piece.expert, block.rows.start or 0
@@ -142,10 +177,14 @@ class WeightLoader:
     def _writer_key(self, name: str, values: _Spec) -> tuple[Any, ...]:
         place = self.layout.places[self.naming.parameter_of(name)]
         arguments = (self.layout.shapes[place.array_index], values, _INDEX)
+        if field := self._field(name):
+            part = self.naming.pieces[name].part if name in self.naming.pieces else None
+            order = tuple(map(_spec, self._order(name)))
+            return placement.write_packed, (field, part), (*arguments, *order), self._sharding
         if piece := self.naming.pieces.get(name):
             still_to_apply = None if place.arrangement else piece.arrangement
-            return _write_piece, (piece.part, still_to_apply), arguments, self._sharding
-        return _write_rows, (place.arrangement,), arguments, self._sharding
+            return placement.write_piece, (piece.part, still_to_apply), arguments, self._sharding
+        return placement.write_rows, (place.arrangement,), arguments, self._sharding
 
 
 def equal_on_host(first: StoredTensor, second: StoredTensor) -> bool:
@@ -156,9 +195,9 @@ def equal_on_host(first: StoredTensor, second: StoredTensor) -> bool:
 
 def _split(tensor: StoredTensor) -> list[slice]:
     """The last block overlaps the one before, so that all have one shape and one program."""
-    num_rows, step = tensor.shape[0], _rows_in_block(tensor.shape, tensor.dtype)
-    if step == num_rows or not tensor.reads_in_parts:
+    if tensor.num_bytes <= _BLOCK_BYTES or not tensor.reads_in_parts:
         return [ALL_ROWS]
+    num_rows, step = tensor.shape[0], _rows_in_block(tensor.shape, tensor.dtype)
     starts = [min(start, num_rows - step) for start in range(0, num_rows, step)]
     return [slice(start, start + step) for start in starts]
 
@@ -167,7 +206,7 @@ def _rows_in_block(shape: tuple[int, ...], dtype: np.dtype) -> int:
     return math.ceil(shape[0] / math.ceil(total_bytes(_Spec(shape, dtype)) / _BLOCK_BYTES))
 
 
-def _spec(array: jax.Array) -> _Spec:
+def _spec(array: jax.Array | np.ndarray) -> _Spec:
     return _Spec(array.shape, array.dtype)
 
 
@@ -179,58 +218,12 @@ def _compile(
     sharding: Sharding | None,
 ) -> Callable[..., Any]:
     """Ahead of time, since warm-up has no memory to spare for running them."""
-    donated = (0,) if function in (_write_rows, _write_piece) else ()
+    donated = (
+        (0,)
+        if function in (placement.write_rows, placement.write_piece, placement.write_packed)
+        else ()
+    )
     jitted = jax.jit(partial(function, *options), donate_argnums=donated, out_shardings=sharding)
     with default_jax_settings():
         placed = [_Spec(x.shape, x.dtype, sharding=sharding) for x in arguments]
         return jitted.lower(*placed).compile()
-
-
-def _zeros(spec: _Spec) -> jax.Array:
-    return jnp.zeros(spec.shape, spec.dtype)
-
-
-def _equal(first: jax.Array, second: jax.Array) -> jax.Array:
-    return jnp.array_equal(first, second, equal_nan=True)
-
-
-def _write_rows(
-    arrangement: Arrangement | None, target: jax.Array, rows: jax.Array, position: jax.Array
-) -> jax.Array:
-    rows = rows.astype(target.dtype)
-    if arrangement is None:
-        return lax.dynamic_update_slice_in_dim(target, rows, position[0], axis=0)
-    # An arrangement may move the first axis, but does not divide it.
-    longer = jax.eval_shape(arrangement, _Spec((len(rows) + 1, *rows.shape[1:]), rows.dtype))
-    rows = arrangement(rows)
-    [axis] = np.flatnonzero(np.not_equal(longer.shape, rows.shape))
-    return lax.dynamic_update_slice_in_dim(target, rows, position[0], int(axis))
-
-
-def _write_piece(
-    part: int,
-    arrangement: Arrangement | None,
-    target: jax.Array,
-    rows: jax.Array,
-    position: jax.Array,
-) -> jax.Array:
-    """Without an arrangement, `target` is `[expert, part, out, in]` already."""
-    (expert, first_row), rows = position, rows.astype(target.dtype)[None, None]
-    if arrangement is None:
-        return lax.dynamic_update_slice(target, rows, (expert, part, first_row, 0))
-    own = lax.dynamic_slice_in_dim(target, expert, 1)
-    parts = lax.dynamic_update_slice(arrangement(own), rows, (0, part, first_row, 0))
-    return lax.dynamic_update_slice_in_dim(target, _undo(arrangement, own, parts), expert, axis=0)
-
-
-def _read_rows(
-    first_row: int, spec: _Spec, arrangement: Arrangement | None, array: jax.Array
-) -> jax.Array:
-    if arrangement:
-        return jnp.copy(_undo(arrangement, spec, array))
-    return jnp.copy(array[first_row : first_row + spec.shape[0]])
-
-
-def _undo(arrangement: Arrangement, original: Any, arranged: jax.Array) -> jax.Array:
-    """A permutation's transpose is its inverse."""
-    return jax.linear_transpose(arrangement, original)(arranged)[0]

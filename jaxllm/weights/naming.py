@@ -1,10 +1,14 @@
 """From the name that a checkpoint gives a tensor to its place among a model's parameters."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+
+import numpy as np
 
 from jaxllm.layers.experts import Piece
-from jaxllm.models.census import expert_layers
+from jaxllm.layers.packing import Field
+from jaxllm.models.census import expert_layers, quantized_formats
 from jaxllm.models.decoder import CausalLM
 from jaxllm.weights.layout import named_shapes
 
@@ -14,14 +18,27 @@ _RENAMED_PREFIXES = {
     "language_model.": "",
     "backbone.": "model.",
 }
-# Older transformers saved this table, which follows from the config.
-_DERIVED_SUFFIX = ".rotary_emb.inv_freq"
+# A table that follows from the config, and scales for attention that computes in FP8.
+_UNUSED_SUFFIXES = (".rotary_emb.inv_freq", ".q_scale", ".prob_scale")
+_KV_SCALE_OWNER = re.compile(r"\.(?:[kv]_proj|attn)(?=\.(?:k|v|kv)_scale$)")
 
 
 class Naming:
     """A *unit* is the least that can be supplied alone: a parameter, or one expert's matrix."""
 
-    def __init__(self, model: CausalLM, skipped: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        model: CausalLM,
+        skipped: tuple[str, ...],
+        constants: Mapping[str, np.ndarray],
+        zero_offset: int = 0,
+    ) -> None:
+        """`constants` are tensors that may hold only one value. Most are no parameters."""
+        self.constants, self.zero_offset = constants, zero_offset
+        self.fields: dict[str, Field] = {}  # of quantized parameters
+        self._formats = dict(quantized_formats(model))
+        for prefix, format_ in quantized_formats(model):
+            self.fields |= {f"{prefix}.{field.name}": field for field in format_.fields}
         self.shapes, self.tied = named_shapes(model), model.tied_weights()
         self._skipped = skipped + model.model.unused_tensors()
         self.pieces: dict[str, Piece] = {}
@@ -38,12 +55,18 @@ class Naming:
         for old, new in _RENAMED_PREFIXES.items():
             if name.startswith(old):
                 name = new + name.removeprefix(old)
-        return None if name.startswith(self._skipped) or name.endswith(_DERIVED_SUFFIX) else name
+        if name.endswith("_scale"):
+            name = _KV_SCALE_OWNER.sub("", name)
+        return None if name.startswith(self._skipped) or name.endswith(_UNUSED_SUFFIXES) else name
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         """None if the model has no place for the tensor."""
         entry = self.pieces.get(name) or self.shapes.get(self.tied.get(name, name))
         return None if entry is None else entry.shape
+
+    def field_of(self, name: str) -> Field | None:
+        """None unless the tensor is quantized."""
+        return self.fields.get(self.parameter_of(self.tied.get(name, name)))
 
     def parameter_of(self, name: str) -> str:
         return self.pieces[name].parameter if name in self.pieces else name
@@ -60,7 +83,17 @@ class Naming:
                 names.add(parameter)
         return sorted(names)
 
+    def format_hint(self, name: str) -> str:
+        """Empty unless the tensor's module is quantized."""
+        module = re.sub(r"(\.\d+\.\w+_proj)?\.\w+$", "", name[:200])
+        if not (format_ := self._formats.get(module) or self._formats.get(name.rpartition(".")[0])):
+            return ""
+        names = ", ".join(field.name for field in format_.fields)
+        return f"; that module is in {format_.title}, and takes only that format ({names})"
+
     def hint_for(self, unknown_name: str) -> str:
+        if hint := self.format_hint(unknown_name):
+            return hint
         close = difflib.get_close_matches(unknown_name[:200], self.shapes, n=1, cutoff=0.8)
         return f"; the nearest name is {close[0]!r}" if close else ""
 

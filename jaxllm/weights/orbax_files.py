@@ -51,12 +51,11 @@ def list_tensors(folder: Path) -> Iterator[StoredTensor]:
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise _unreadable(folder, error) from None
     for name, store in zip(names, stores, strict=True):
-        if store.rank:
-            dtype, chunk = store.dtype.numpy_dtype, store.chunk_layout.read_chunk.shape or (1,)
-            band_bytes = (chunk[0] or 1) * math.prod(store.shape[1:]) * dtype.itemsize
-            read = partial(_read_rows, folder, store)
-            in_parts = band_bytes <= _MAX_BAND_BYTES
-            yield StoredTensor(name, store.shape, dtype, read, str(folder), in_parts)
+        dtype, chunk = store.dtype.numpy_dtype, store.chunk_layout.read_chunk.shape or (1,)
+        band_bytes = (chunk[0] or 1) * math.prod(store.shape[1:]) * dtype.itemsize
+        read = partial(_read_rows, folder, store)
+        in_parts = band_bytes <= _MAX_BAND_BYTES
+        yield StoredTensor(name, store.shape, dtype, read, str(folder), in_parts)
 
 
 def files_of(folder: Path) -> list[Path]:
@@ -148,7 +147,7 @@ def _spec(folder: Path, name: str, metadata: dict[str, Any]) -> dict[str, Any]:
 
 def _read_rows(folder: Path, store: Any, rows: slice) -> np.ndarray:
     try:
-        return store[rows].read().result()
+        return (store[rows] if store.rank else store).read().result()
     except ValueError as error:
         raise _unreadable(folder, error) from None
 

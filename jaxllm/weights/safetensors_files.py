@@ -15,7 +15,10 @@ from jaxllm.errors import CheckpointError
 from jaxllm.weights.folder import INDEX_FILE, SINGLE_FILE
 from jaxllm.weights.source import ALL_ROWS, StoredTensor
 
-_DTYPES = {"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+_DTYPES = {
+    **{"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"},
+    **{"F8_E4M3": jnp.float8_e4m3fn, "U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8"},
+}
 _HEADER_LENGTH = struct.Struct("<Q")
 _SHARD_BYTES = 2**31  # a shard is in memory while it is written
 
@@ -52,7 +55,7 @@ def write_tensors(folder: Path, tensors: Sequence[StoredTensor]) -> None:
     file_of: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE_FILE
-        values = {tensor.name: np.ascontiguousarray(tensor.read(ALL_ROWS)) for tensor in shard}
+        values = {tensor.name: np.asarray(tensor.read(ALL_ROWS), order="C") for tensor in shard}
         try:
             save_file(values, folder / name, metadata={"format": "pt"})
         except SafetensorError as error:
@@ -70,7 +73,7 @@ def _read_rows(
     path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, rows: slice
 ) -> np.ndarray:
     """Not through a memory map, which would kill the process if the file were cut short."""
-    start, stop, _ = rows.indices(shape[0])
+    start, stop, _ = rows.indices(shape[0] if shape else 1)
     values = np.empty((stop - start, *shape[1:]), dtype)
     try:
         with path.open("rb") as file:
@@ -79,4 +82,4 @@ def _read_rows(
                 raise OSError("it ends too soon")
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from None
-    return values
+    return values if shape else values.reshape(())

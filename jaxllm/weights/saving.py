@@ -3,7 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,12 @@ from jaxllm.weights.folder import (
     FORMAT_FILE,
     FORMAT_VERSION,
     GENERATION_FILE,
+    MODELOPT_FILE,
     TOKENIZER_FILES,
     ModelFolder,
 )
 from jaxllm.weights.naming import Naming
-from jaxllm.weights.source import ALL_ROWS, StoredTensor, TensorSource
+from jaxllm.weights.source import ALL_ROWS, StoredTensor, TensorSource, array_tensor, stack_experts
 
 SmallFiles = Mapping[str, bytes]
 
@@ -35,7 +37,8 @@ def small_files(
     checkpoint: Checkpoint, tokenizer: ModelFolder, chat_template: str | None = None
 ) -> SmallFiles:
     """Read now, since the folders may have changed by the time of a save."""
-    files = checkpoint.folder.read_files([GENERATION_FILE]) | tokenizer.read_files(TOKENIZER_FILES)
+    files = checkpoint.folder.read_files([GENERATION_FILE, MODELOPT_FILE])
+    files = files | tokenizer.read_files(TOKENIZER_FILES)
     if chat_template is not None:
         files["chat_template.jinja"] = chat_template.encode()
     return files | {"config.json": _to_json(checkpoint.config.fields)}
@@ -85,7 +88,9 @@ def convert(name: str, path: str, revision: str | None, overwrite: bool) -> Path
         if to_orbax:
             save_orbax(target, tensors, files)
         else:
-            config = _to_json(_text_only(checkpoint.config, tensors))
+            plain = [tensor for tensor in tensors if tensor.name not in naming.fields]
+            config = _to_json(_text_only(checkpoint.config, plain))
+            tensors = list(_as_published(tensors, naming))
 
             def write(draft: Path) -> None:
                 draft.mkdir()
@@ -127,24 +132,39 @@ def _whole(
     name: str, source: TensorSource, naming: Naming, on_read: Callable[[], Any]
 ) -> StoredTensor:
     """With its experts stacked, if they are stored apart."""
-    shape, pieces = naming.shapes[name].shape, naming.pieces_of.get(name, [])
-    first = source.tensors.get(name) or source.tensors[pieces[0]]
-
-    def stack() -> np.ndarray:
-        stacked: Any = np.empty(shape, first.dtype)
-        parts: Any = naming.pieces[pieces[0]].arrangement(stacked)  # a view
-        for piece_name in pieces:
-            piece = naming.pieces[piece_name]
-            parts[piece.expert, piece.part] = source.tensors[piece_name].read(ALL_ROWS)
-        return stacked
-
-    read = partial(first.read, ALL_ROWS) if name in source.tensors else stack
+    tensor = source.tensors.get(name) or stack_experts(name, source.tensors, naming)
 
     def read_and_count(_rows: slice) -> np.ndarray:
         on_read()
-        return read()
+        return tensor.read(ALL_ROWS)
 
-    return StoredTensor(name, shape, first.dtype, read_and_count, first.origin, False)
+    return StoredTensor(name, tensor.shape, tensor.dtype, read_and_count, tensor.origin, False)
+
+
+def _as_published(tensors: Sequence[StoredTensor], naming: Naming) -> Iterator[StoredTensor]:
+    """Other readers know quantized experts only apart, and want the constants too."""
+    for tensor in tensors:
+        pieces = naming.pieces_of.get(tensor.name) if tensor.name in naming.fields else None
+        if pieces:
+            yield from _unstack(tensor, pieces, naming)
+        else:
+            yield tensor
+    for name, value in naming.constants.items():
+        if name not in naming.shapes:
+            yield array_tensor(name, value, "the config")
+
+
+def _unstack(stacked: StoredTensor, pieces: list[str], naming: Naming) -> Iterator[StoredTensor]:
+    held: list[np.ndarray] = []
+
+    def read(name: str, _rows: slice) -> np.ndarray:
+        """They are written in order."""
+        held[:] = held or [stacked.read(ALL_ROWS)]
+        piece, values = naming.pieces[name], held.pop() if name == pieces[-1] else held[0]
+        return values[piece.expert, piece.part]
+
+    for name in pieces:
+        yield replace(stacked, name=name, shape=stacked.shape[2:], read=partial(read, name))
 
 
 def _text_only(config: HFConfig, tensors: Sequence[StoredTensor]) -> dict[str, Any]:
@@ -152,8 +172,8 @@ def _text_only(config: HFConfig, tensors: Sequence[StoredTensor]) -> dict[str, A
     family, inner = find_family(config), config.language_model()
     fields = dict(inner.fields)
     if inner is not config:
-        token_ids = ("bos_token_id", "eos_token_id", "pad_token_id")
-        fields |= {name: config.get(name) for name in token_ids if config.get(name) is not None}
+        shared = ("bos_token_id", "eos_token_id", "pad_token_id", "quantization_config")
+        fields |= {name: config.get(name) for name in shared if config.get(name) is not None}
         text_types = (name for name in family.model_types if name.endswith("_text"))
         fields["model_type"] = next(text_types, family.model_types[0])
     fields["architectures"] = [name for name in family.architectures if name.endswith("CausalLM")]

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from jaxllm.weights.naming import Naming
 
 ALL_ROWS = slice(None)
 
-_FLOAT_TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
+FLOAT_TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
 _NUM_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
@@ -26,7 +26,7 @@ class StoredTensor:
     name: str  # as its origin spells it
     shape: tuple[int, ...]
     dtype: Any  # the origin's name for it, if it is none of NumPy's
-    read: Callable[[slice], Any]  # takes a range of the first axis; any thread may call it
+    read: Callable[[slice], Any]  # takes a range of the first axis, if any; any thread may call it
     origin: str  # for messages
     reads_in_parts: bool = True  # false if a few rows would cost as much as all
     on_device: bool = False
@@ -79,6 +79,12 @@ class TensorSource:
     def _index(self, stored: Iterable[StoredTensor]) -> None:
         naming = self._naming
         named = [(name, x) for x in stored if (name := naming.plain_name(x.name)) is not None]
+        for name, tensor in named:
+            if name in naming.constants:
+                self._check_constant(name, tensor)
+        named = [
+            (name, x) for name, x in named if name not in naming.constants or naming.field_of(name)
+        ]
         if unexpected := [(name, x) for name, x in named if naming.shape_of(name) is None]:
             name, first = unexpected[0]
             raise self._error(
@@ -86,9 +92,13 @@ class TensorSource:
                 f"has no place for{naming.hint_for(name)}"
             )
         for name, tensor in named:
-            if not (isinstance(tensor.dtype, np.dtype) and tensor.dtype in _FLOAT_TYPES):
+            field = naming.field_of(name)
+            dtypes = (field.dtype,) if field else FLOAT_TYPES
+            if not (isinstance(tensor.dtype, np.dtype) and tensor.dtype in dtypes):
+                hint = naming.format_hint(name) or ", since the model does not have it quantized"
                 raise self._error(
-                    f"tensor {tensor.name!r} is {tensor.dtype}; quantized weights are not supported"
+                    f"tensor {tensor.name!r} is {tensor.dtype}, but must be "
+                    f"{field.dtype if field else 'a float of 16 bits or more'}{hint}"
                 )
             if tensor.shape != naming.shape_of(name):
                 raise self._error(
@@ -100,14 +110,42 @@ class TensorSource:
                 raise self._error(f"tensor {name!r} comes twice, in {places}")
             self.tensors[name] = tensor
 
+    def _check_constant(self, name: str, tensor: StoredTensor) -> None:
+        value = self._naming.constants[name]
+        is_readable = tensor.shape == value.shape and isinstance(tensor.dtype, np.dtype)
+        if not (is_readable and np.array_equal(tensor.read(ALL_ROWS), value)):
+            rule = "Groups must be of equal size, and an update must keep their columns"
+            raise self._error(
+                f"tensor {tensor.name!r} is not what the model was built for. "
+                f"{rule if name.endswith('g_idx') else f'It must be {value.tolist()}'}"
+            )
+
 
 def array_tensor(name: str, array: np.ndarray | jax.Array, origin: str) -> StoredTensor:
     if isinstance(array, np.ndarray):
-        return StoredTensor(name, array.shape, array.dtype, array.__getitem__, origin)
+        read = array.__getitem__ if array.ndim else lambda _: array
+        return StoredTensor(name, array.shape, array.dtype, read, origin)
     device = next(iter(array.devices()))
     on_device = device.platform == jax.default_backend()
     on_device &= array.sharding.memory_kind == device.default_memory().kind
     return StoredTensor(name, array.shape, array.dtype, lambda _: array, origin, False, on_device)
+
+
+def stack_experts(name: str, tensors: Mapping[str, StoredTensor], naming: Naming) -> StoredTensor:
+    """The parameter `name`, from `tensors` that hold each of its experts apart."""
+    shape, pieces = naming.shapes[name].shape, naming.pieces_of[name]
+    first = tensors[pieces[0]]
+
+    def read(experts: slice) -> np.ndarray:
+        wanted = range(shape[0])[experts]
+        stacked: Any = np.empty((len(wanted), *shape[1:]), first.dtype)
+        parts: Any = naming.pieces[pieces[0]].arrangement(stacked)  # a view
+        for piece_name in pieces:
+            if (piece := naming.pieces[piece_name]).expert in wanted:
+                parts[piece.expert - wanted.start, piece.part] = tensors[piece_name].read(ALL_ROWS)
+        return stacked
+
+    return StoredTensor(name, shape, first.dtype, read, first.origin)
 
 
 def some_of(names: Iterable[str]) -> str:

@@ -68,8 +68,8 @@ def _open_step(step: Path, items: list[Path], naming: Naming) -> TensorSource:
                 continue
             if root is not None:
                 roots.add(root)
-            elif not jnp.issubdtype(tensor.dtype, jnp.floating):  # a random key or a counter
-                continue
+            elif not (tensor.shape and jnp.issubdtype(tensor.dtype, jnp.floating)):
+                continue  # a random key, a counter or a metric
             leaves[keys] = item, tensor
     if not roots:
         found = some_of(map(".".join, leaves)) or "no other weights"

@@ -21,6 +21,10 @@ from jaxllm.weights.update_paths import open_path
 _EXPECTED = "a mapping or iterable of names and arrays, an NNX module or state, or a path"
 _MAX_DEPTH = 32
 _XLA_ALIGNMENT = 16
+_TORCH_DTYPES = (
+    *("float64", "float32", "float16", "bfloat16"),
+    *("float8_e4m3fn", "uint8", "int8", "int32", "int64"),
+)
 _TORCH_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_checkpoint_wrapped_module)\.")
 
 
@@ -101,16 +105,12 @@ def _from_torch(name: str, tensor: Any) -> np.ndarray | jax.Array:
         raise InvalidArgumentError(
             f"tensor {name!r} is distributed, sparse or on the meta device; give its full value"
         )
-    if tensor.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
-        raise InvalidArgumentError(
-            f"tensor {name!r} is {tensor.dtype}; quantized weights are not supported"
-        )
-    tensor = tensor.detach()
-    if tensor.is_cuda and jax.default_backend() == "gpu":
-        tensor = (tensor.float() if tensor.dtype == torch.float64 else tensor).contiguous()
+    dtype_name, tensor = str(tensor.dtype).removeprefix("torch."), tensor.detach()
+    check.choice(f"the dtype of tensor {name!r}", dtype_name, _TORCH_DTYPES)
+    if tensor.is_cuda and jax.default_backend() == "gpu" and dtype_name != "int64":
+        tensor = (tensor.float() if dtype_name == "float64" else tensor).contiguous()
         return jax.dlpack.from_dlpack(
             tensor.clone() if tensor.data_ptr() % _XLA_ALIGNMENT else tensor
         )
-    if tensor.dtype == torch.bfloat16:
-        return tensor.cpu().view(torch.int16).numpy().view(jnp.bfloat16)
-    return tensor.cpu().numpy()
+    as_integers = tensor.cpu().view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    return as_integers.numpy().view(jnp.dtype(dtype_name))  # NumPy lacks some of them

@@ -27,7 +27,7 @@ def lower(family, key, folder):
     assert kernel_obstacle(model) is None
     pools = dict.fromkeys(StateCosts(model, HOPPER).page_bytes, 6000)
     capacity = Capacity(131_072, 256, 8192, HOPPER.page_size, pools)
-    table = Programs(model, WeightLayout(model, for_engine=True), capacity, HOPPER).table
+    table = Programs(model, WeightLayout(model, HOPPER), capacity, HOPPER).table
     text = Compiler(table, checkpoint.sharding, show_progress=False).lower(key, "cuda").as_text()
     # The state and the page tables are updated in place, and so are a decode step's results.
     results = 2 + bool(expert_layers(model)) if key[0] == "decode" else 0
@@ -46,7 +46,9 @@ def test_layers_share_one_copy_of_a_kernel(key, tmp_path):
 
 
 @pytest.mark.parametrize("key", [("decode", 1), ("mixed", 512)], ids=str)
-@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "gemma4", "gpt_oss", "llama4"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_next", "nemotron_h", "gemma4", "gpt_oss", "llama4", "gpt_oss-quantized"]
+)
 def test_every_kind_of_layer_lowers_to_its_kernel(family, key, tmp_path):
     text = lower(family, key, tmp_path)
     assert text.count("custom_call @mosaic_gpu") >= 4

@@ -73,6 +73,9 @@ class GGUFFolder(ModelFolder):
     def is_orbax(self) -> bool:
         return False
 
+    def has_weights(self) -> bool:
+        return True
+
     def weight_files(self) -> list[Path]:
         return list(self._header.paths)
 

@@ -1,0 +1,56 @@
+"""SmolLM2, quantized by the formats' own tools: jaxllm's perplexity against that of transformers
+on the same weights dequantized.
+
+python -m benchmarks.quantized_perplexity [MODEL.gguf ...]
+"""
+
+import math
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import transformers
+
+from jaxllm import LLM, SamplingParams
+from tests import quantizers
+
+MODEL, NUM_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+QUANTIZERS = {
+    "FP8, per channel": quantizers.compressed_fp8(strategy="channel"),
+    "NVFP4": quantizers.compressed_nvfp4,
+    "W4A16, groups of 32": quantizers.compressed_int(num_bits=4, strategy="group", group_size=32),
+}
+
+
+def compare(title, path, reference, token_ids):
+    with torch.no_grad():
+        inputs = torch.tensor([token_ids])
+        theirs = math.exp(reference(inputs, labels=inputs).loss)
+    with LLM(path, max_model_len=NUM_TOKENS + 1, use_tqdm_on_load=False) as llm:
+        scoring = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        [scored] = llm.generate({"prompt_token_ids": token_ids}, scoring, use_tqdm=False)
+        [answer] = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=24), use_tqdm=False)
+    rows = zip(token_ids[1:], scored.prompt_logprobs[1:], strict=True)
+    ours = math.exp(-sum(row[id_].logprob for id_, row in rows) / (len(token_ids) - 1))
+    print(f"{title}: {ours:.4f} against {theirs:.4f}; {answer.outputs[0].text!r}", flush=True)
+
+
+def load(*arguments, **keywords):
+    auto = transformers.AutoModelForCausalLM
+    return auto.from_pretrained(*arguments, dtype=torch.float32, **keywords)
+
+
+if __name__ == "__main__":
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    token_ids = tokenizer.encode(topics["compound"][:20_000])[:NUM_TOKENS]
+    compare("unquantized", MODEL, load(MODEL), token_ids)
+    for title, quantize in QUANTIZERS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            quantizers.save_quantized(model := load(MODEL), Path(folder), quantize, quantize.config)
+            tokenizer.save_pretrained(folder)
+            compare(title, folder, model, token_ids)
+    for path in map(Path, sys.argv[1:]):
+        compare(path.name, path, load(path.parent, gguf_file=path.name), token_ids)

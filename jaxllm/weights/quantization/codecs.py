@@ -1,0 +1,91 @@
+"""The ways in which checkpoints store codes and scales, each with its inverse."""
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Unsigned codes, several to a word from its lowest bits up."""
+
+    bits: int
+    transposed: bool = False  # stored `[column, row]`
+    along_rows: bool = False  # a word holds neighbouring rows, not columns
+    run: int = 1  # this many words hold consecutive codes in one field, before the next field
+    fields: tuple[int, ...] = ()  # the field of each code, if not in order
+    offset: int = 0  # added to what is stored, in the word's own width
+
+    @property
+    def keeps_rows(self) -> bool:
+        return not (self.transposed or self.along_rows)
+
+    def decode(self, stored: jax.Array) -> jax.Array:
+        words = stored.reshape(len(stored), -1)
+        words = words.T if self.transposed != self.along_rows else words
+        runs = lax.bitcast_convert_type(words, _unsigned(words.dtype))
+        runs = runs.reshape(len(words), -1, 1, self.run)
+        codes = (runs >> self._shifts(words.dtype)) & (2**self.bits - 1)
+        codes = codes.reshape(len(words), -1) + self.offset
+        return codes.T if self.along_rows else codes
+
+    def encode(self, plain: jax.Array, dtype: np.dtype) -> jax.Array:
+        codes, shifts = plain.T if self.along_rows else plain, self._shifts(dtype)
+        codes = (codes.astype(_unsigned(dtype)) - self.offset) & (2**self.bits - 1)
+        codes = jnp.pad(codes, ((0, 0), (0, -codes.shape[1] % (shifts.size * self.run))))
+        placed = codes.reshape(len(codes), -1, shifts.size, self.run) << shifts
+        words = reduce(or_, (placed[:, :, index] for index in range(shifts.size)))
+        words = lax.bitcast_convert_type(words.reshape(len(codes), -1), dtype)
+        return words.T if self.transposed != self.along_rows else words
+
+    def _shifts(self, dtype: np.dtype) -> np.ndarray:
+        fields = self.fields or range(8 * dtype.itemsize // self.bits)
+        return (self.bits * np.array(fields)).astype(_unsigned(dtype)).reshape(1, 1, -1, 1)
+
+
+@dataclass(frozen=True)
+class Values:
+    """Numbers as they are, one for each group of columns and block of rows."""
+
+    num_blocks: int
+    block_rows: int = 1
+    transposed: bool = False
+    keeps_rows = False
+
+    def decode(self, stored: jax.Array) -> jax.Array:
+        by_block = (stored.T if self.transposed else stored).reshape(self.num_blocks, -1)
+        return jnp.repeat(by_block, self.block_rows, axis=0)
+
+    def encode(self, plain: jax.Array, dtype: np.dtype) -> jax.Array:
+        by_block = plain[:: self.block_rows].astype(dtype)
+        return by_block.T if self.transposed else by_block
+
+
+@dataclass(frozen=True)
+class SixBitPairs:
+    """A K-quant's 12 bytes for eight scales and eight mins. Plain, a min lies above its scale."""
+
+    keeps_rows = True
+
+    def decode(self, stored: jax.Array) -> jax.Array:
+        scales, mins, rest = jnp.split(stored.reshape(len(stored), -1, 12), 3, axis=-1)
+        scales, mins = (
+            jnp.concatenate([own & 63, low | (own >> 6) << 4], axis=-1).astype(jnp.uint16)
+            for own, low in ((scales, rest & 15), (mins, rest >> 4))
+        )
+        return (scales | mins << 8).reshape(len(stored), -1)
+
+    def encode(self, plain: jax.Array, dtype: np.dtype) -> jax.Array:
+        first, last = jnp.split(plain.reshape(len(plain), -1, 8), 2, axis=-1)
+        both = first | (last & 0x3030) << 2
+        parts = both & 0xFF, both >> 8, last & 15 | (last >> 8 & 15) << 4
+        return jnp.concatenate(parts, axis=-1).astype(dtype)
+
+
+def _unsigned(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"u{dtype.itemsize}")
