@@ -21,14 +21,14 @@ _Stream = Generator[RequestOutput, None, None]
 
 
 class LLM(Frontend):
-    """An engine for one model: a Hugging Face hub id, or a folder.
+    """An engine for one model: a Hugging Face hub id, a folder or a GGUF file.
 
     The keywords are vLLM's, described in `docs/python-api.md`: `tokenizer`,
-    `skip_tokenizer_init`, `revision`, `dtype`, `seed`, `max_model_len`, `max_num_seqs`,
-    `max_num_batched_tokens`, `gpu_memory_utilization`, `kv_cache_memory_bytes`, `kv_cache_dtype`,
-    `enable_prefix_caching`, `enable_sleep_mode`, `sleep_level`, `logprobs_mode`, `step_timeout`,
-    `chat_template`, `hf_overrides`, `load_format` and `use_tqdm_on_load`. Any thread may call any
-    method.
+    `skip_tokenizer_init`, `revision`, `dtype`, `quantization`, `seed`, `max_model_len`,
+    `max_num_seqs`, `max_num_batched_tokens`, `gpu_memory_utilization`, `kv_cache_memory_bytes`,
+    `kv_cache_dtype`, `enable_prefix_caching`, `enable_sleep_mode`, `sleep_level`, `logprobs_mode`,
+    `step_timeout`, `chat_template`, `hf_overrides`, `load_format` and `use_tqdm_on_load`. Any
+    thread may call any method.
     """
 
     _paused_by: int | None = None

@@ -1,14 +1,16 @@
 """Quantized checkpoints, against transformers running their exactly dequantized weights."""
 
+import json
 from functools import partial
 
+import jax
 import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
-from jaxllm import InvalidArgumentError
+from jaxllm import InvalidArgumentError, load_model
 from jaxllm.weights import loader
 from jaxllm.weights.saving import convert
 from tests import quantizers as q
@@ -24,6 +26,7 @@ from tests.helpers import (
     reference_logprobs,
     small_engine,
 )
+from tests.real_widths import SHAPES
 
 PROMPTS = random_prompts(30)
 # Scales come in groups of up to 32.
@@ -173,6 +176,14 @@ def test_tensors_come_back_from_the_device_and_orbax_bit_for_bit(name, tmp_path,
     text_only = {k: x for k, x in as_bytes(tensors).items() if "vis" not in k and "modal" not in k}
     assert back == text_only
     assert_same_logits(tmp_path / "saved", reference)
+
+
+def test_a_quantized_checkpoint_of_format_1_opens():
+    folder = SHAPES / "format-1-quantized"
+    expected = json.loads((folder / "expected.json").read_text())
+    run = jax.jit(lambda model: jax.nn.log_softmax(model(expected["token_ids"])[-1]))
+    logprobs = run(load_model(folder, dtype="float32"))
+    np.testing.assert_allclose(logprobs, expected["last_logprobs"], atol=1e-4)
 
 
 def test_updates_take_the_checkpoints_own_format_and_refuse_others(tmp_path):

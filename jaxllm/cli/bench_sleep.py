@@ -73,7 +73,8 @@ def run(arguments: argparse.Namespace) -> None:
         _print_times("wake to first token", wakes, floor)
         print(
             f"growth over {num_cycles} cycles: {format_bytes(last.gpu_bytes - first.gpu_bytes)} on "
-            f"the GPU, {format_bytes(last.host_bytes - first.host_bytes)} on the host"
+            f"the GPU, {format_bytes(last.host_bytes - first.host_bytes)} on the host, "
+            f"of which {format_bytes(cycles[1].host_bytes - first.host_bytes)} in the first"
         )
         llm.sleep(1)
         if gpu:

@@ -28,8 +28,12 @@ from pallas_kernels.packed_matmul.words import RUN
 _MIN_TILE, _MAX_TILE = 8, 128
 _TALL_TILE = 64  # from here, the limit is how often the tokens are read again
 _MAX_SPLITS = 16
+_CHUNK = 64  # columns that are unpacked while the tensor cores take those before
 _WORDS = ("words", "high_words")
-_PARAMS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
+# Each `commit_smem` has a barrier. Pallas would add one for every copy, of which a stage has many.
+_PARAMS = plgpu.CompilerParams(
+    approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+)
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,6 @@ class _Plan:
     num_bands: int  # in a block, for each part
     num_stages: int
     num_splits: int = 1
-    chunk: int = 64  # columns in a wgmma
-    in_flight: int = 1
 
 
 @partial(jax.jit, static_argnames=("out_dtype", "num_sms"))
@@ -84,7 +86,7 @@ def _split(plan: _Plan, weights: Packed, num_tiles: int, num_sms: int) -> _Plan:
     num_blocks = num_tiles * pl.cdiv(weights.shape[2], plan.num_bands * BAND)
     num_steps = weights.encoding.width // plan.depth
     # An SM needs this many blocks to hide their waits, and a block costs this many steps more.
-    fewest, overhead = (2 if plan.tile_rows >= 32 else 3), 1 + plan.tile_rows / 16
+    fewest, overhead = 2, 1 + plan.tile_rows / 16
 
     def duration(count: int) -> float:
         on_one_sm = max(fewest, pl.cdiv(num_blocks * count, num_sms))
@@ -179,15 +181,12 @@ def _kernel(
             plgpu.barrier_wait(ready.at[stage])
             for lane, acc in enumerate(accs):
                 own = {name: buffer.at[stage, lane] for name, buffer in buffers.items()}
-                operands, chunk = (
-                    registers.operands(Packed(encoding, **own), depth),
-                    min(plan.chunk, depth),
-                )
-                for start in range(0, depth, chunk):
-                    left = jnp.concatenate(list(islice(operands, chunk // RUN)), axis=1)
-                    right = x.at[stage, :, pl.ds(start, chunk)].transpose((1, 0))
+                operands = registers.operands(Packed(encoding, **own), depth)
+                for start in range(0, depth, _CHUNK):
+                    left = jnp.concatenate(list(islice(operands, _CHUNK // RUN)), axis=1)
+                    right = x.at[stage, :, pl.ds(start, _CHUNK)].transpose((1, 0))
                     mosaic.start_product(acc, left, right)
-                    plgpu.wgmma_wait(plan.in_flight)
+                    plgpu.wgmma_wait(1)
             plgpu.wgmma_wait(0)
 
             @pl.when(step + num_stages < end)

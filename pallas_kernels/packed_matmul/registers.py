@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import arith
+from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels.packed_matmul.packed import ROW_MULTIPLE, Packed
@@ -25,6 +25,7 @@ _OPERAND = (ROW_MULTIPLE, RUN)
 _MISSING_BIAS = {"e4m3": 127 - 7, "e2m1": 127 - 1}
 _HEADROOM = 32  # of that bias is made up only after the matmul, or a large scale would overflow
 _128, _2048 = 0x4300, 0x4500  # as bfloat16, whose last place is then 1 and 16
+_MASK_AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"  # ptxas would make two of it
 
 _Moves = tuple[tuple[int, int], ...]
 
@@ -117,12 +118,13 @@ def _as_bfloat16(sources: list[tuple[jax.Array, _Moves]], set_bits: int) -> jax.
         def constant(value: int) -> ir.Value:
             return mgpu.c(value - (value >> 31 << 32), int32)
 
-        pair = constant(set_bits * 0x10001)
+        pair: Any = constant(set_bits * 0x10001)
         for register, (_, own_moves) in zip(registers, sources, strict=True):
             for shift, mask in own_moves:
                 move: Callable[..., ir.Value] = arith.shli if shift > 0 else arith.shrui
                 moved = move(mgpu.utils.bitcast(register, int32), constant(abs(shift)))
-                pair = arith.ori(pair, arith.andi(moved, constant(mask * 0x10001)))
+                inputs = [moved, constant(mask * 0x10001), pair]
+                pair = llvm.inline_asm(int32, inputs, _MASK_AND_OR, "=r,r,r,r")
         return mgpu.utils.bitcast(pair, ir.VectorType.get((2,), ir.BF16Type.get()))
 
     @plgpu.inline_mgpu(arg_types=[mosaic.MATRIX] * len(sources), return_type=result)
