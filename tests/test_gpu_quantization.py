@@ -41,14 +41,20 @@ def assert_as_close_to_float32_as_the_twins(output, folder):
     token_ids = output.prompt_token_ids + output.outputs[0].token_ids
     run = jax.jit(lambda model: jax.nn.log_softmax(model(token_ids)))
     truth, twins = (np.asarray(run(load_model(folder, dtype=x))) for x in ("float32", "bfloat16"))
-    errors = [
-        (entry.logprob - truth[row, id_], twins[row, id_] - truth[row, id_])
-        for row, entries in enumerate(output.prompt_logprobs[1:] + output.outputs[0].logprobs)
-        for id_, entry in entries.items()
-    ]
-    ours, theirs = np.sqrt(np.square(errors).mean(axis=0))
-    print(f"rms error {ours:.4f}, the twins' {theirs:.4f}")
-    assert ours <= 1.5 * theirs
+    phases = (
+        (0, output.prompt_logprobs[1:]),
+        (len(output.prompt_token_ids) - 1, output.outputs[0].logprobs),
+    )
+    for first_row, rows in phases:
+        errors = [
+            (entry.logprob - truth[row, id_], twins[row, id_] - truth[row, id_])
+            for row, entries in enumerate(rows, first_row)
+            for id_, entry in entries.items()
+        ]
+        # A mean would be decided by the few tokens that rounding sends to another expert.
+        ours, theirs = np.median(np.abs(errors), axis=0)
+        print(f"median error {ours:.4f}, the twins' {theirs:.4f}")
+        assert ours <= 1.5 * theirs
 
 
 @pytest.mark.parametrize("family", QUANTIZED)

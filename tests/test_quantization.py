@@ -5,8 +5,10 @@ from functools import partial
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import torch
+from flax import nnx
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
@@ -163,6 +165,8 @@ def test_gguf_matches_transformers_through_sleep_and_orbax(variant, types, tmp_p
         assert_right_through_sleep(llm, reference)
         llm.save_checkpoint(tmp_path / "saved")
     assert_same_logits(tmp_path / "saved", reference)
+    with pytest.raises(InvalidArgumentError, match="GGUF's blocks"):
+        convert(str(tmp_path / "saved"), tmp_path / "back", revision=None, overwrite=False)
 
 
 @pytest.mark.parametrize("name", ["gptq-desc-act", "modelopt-mixed", "modelopt-scout", "mxfp4"])
@@ -220,3 +224,26 @@ def test_an_update_cannot_change_what_the_codes_mean(tmp_path):
             llm.update_weights(tmp_path / "1")
         with pytest.raises(ValueError, match="another checkpoint_format"):
             llm.update_weights(tmp_path / "v2")
+        with pytest.raises(ValueError, match=r"qweight' without .*g_idx"):
+            llm.update_weights(load_model(tmp_path / "v2"))
+    save(tmp_path / "v1", "llama", q.gptq, *DESC_ACT[1:], num_hidden_layers=1)
+    with small_engine(tmp_path / "v1") as llm:
+        with pytest.raises(ValueError, match="quantized otherwise"):
+            llm.update_weights(load_model(tmp_path / "v2"))
+        with pytest.raises(ValueError, match="must keep their columns"):
+            llm.update_weights(save_as_a_trainer(tmp_path / "0"))
+
+
+def save_as_a_trainer(folder):
+    with ocp.StandardCheckpointer() as checkpointer:
+        state = {"params": nnx.state(load_model(folder)), "loss": jax.numpy.float32(2)}
+        checkpointer.save(folder / "step", state)
+    return folder / "step"
+
+
+def test_scalar_scales_come_with_a_trainers_step(tmp_path):
+    save(tmp_path / "first", *PUBLISHED["fp8-tensors"])
+    reference, _ = save(tmp_path / "second", *PUBLISHED["fp8-tensors"], seed=1)
+    with small_engine(tmp_path / "first") as llm:
+        llm.update_weights(save_as_a_trainer(tmp_path / "second"))
+        assert_generates_as(llm, reference)

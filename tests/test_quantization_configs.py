@@ -15,6 +15,7 @@ from jaxllm import CheckpointError, InvalidArgumentError
 from jaxllm.models.census import quantized_formats
 from jaxllm.weights.checkpoint import Checkpoint
 from jaxllm.weights.layout import WeightLayout, named_shapes, total_bytes
+from jaxllm.weights.saving import convert
 from tests.helpers import edit_json
 from tests.kernels.common import HOPPER
 from tests.real_widths import QUANTIZED, full_config
@@ -158,6 +159,35 @@ def test_files_that_disagree_with_their_config_are_refused(stored, declared, pro
         open_model(tmp_path, "auto").open_tensors(0)
 
 
+def test_an_old_gptq_release_with_its_own_config_file_and_zero_biases(tmp_path):
+    _, tensors = save(tmp_path, "llama", *DESC_ACT, num_hidden_layers=1, mlp_bias=False)
+    edit_json(tmp_path / "config.json", quantization_config=...)
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
+    name, file = "model.layers.0.mlp.up_proj.bias", tmp_path / "model.safetensors"
+    save_file(tensors | {name: torch.zeros(96).half()}, file)
+    assert name not in open_model(tmp_path, "auto", quantization="gptq").open_tensors(0).tensors
+    save_file(tensors | {name: torch.ones(96).half()}, file)
+    with pytest.raises(CheckpointError, match=r"up_proj\.bias.*must be zero"):
+        open_model(tmp_path, "auto").open_tensors(0)
+
+
+def test_dummy_weights_follow_gptqs_exclusions(tmp_path):
+    config = GPTQ | {"dynamic": {"-:.*attn.*": {}}}
+    fields = full_config("llama-3.1-8b") | {"quantization_config": config, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    assert set(titles(open_model(tmp_path))) == {f"mlp.{x}_proj" for x in ("gate", "up", "down")}
+
+
+def test_converting_a_wrapped_model_renames_what_its_config_names(tmp_path):
+    ignored = ["model.language_model.layers.0.self_attn", "re:language_model.lm_head"]
+    config = NVFP4[1] | {"ignore": ignored}
+    save(tmp_path / "0", "gemma3-wrapped", NVFP4[0], config, {"only": "mlp"})
+    for step in range(2):
+        convert(tmp_path / str(step), tmp_path / str(step + 1), revision=None, overwrite=False)
+    converted = json.loads((tmp_path / "2/config.json").read_text())["quantization_config"]
+    assert converted == config | {"ignore": ["model.layers.0.self_attn", "re:lm_head"]}
+
+
 def test_shuffled_experts_are_refused(tmp_path):
     save(tmp_path, "qwen3_moe", *DESC_ACT)
     with pytest.raises(CheckpointError, match="desc_act is not supported for experts"):
@@ -167,7 +197,11 @@ def test_shuffled_experts_are_refused(tmp_path):
 def test_kv_scales_are_found_under_each_spelling(tmp_path):
     save(tmp_path, *PAIRINGS["fp8-tensors"])
     file, layer = tmp_path / "model.safetensors", "model.layers.{}.self_attn.{}"
-    scales = {(0, "k_proj.k_scale"): 0.02, (0, "v_proj.v_scale"): 0.03, (1, "attn.kv_scale"): 0.5}
+    scales = {
+        (0, "k_proj.k_scale"): 0.02,
+        (0, "v_proj.output_scale"): 0.03,
+        (1, "attn.kv_scale"): 0.5,
+    }
     added = {layer.format(*key): torch.tensor(value) for key, value in scales.items()}
     save_file(load_file(file) | added, file)
     first, second = (x.self_attn for x in jaxllm.load_model(tmp_path).model.layers)

@@ -19,7 +19,7 @@ from jaxllm.models.config import HFConfig
 from jaxllm.models.decoder import CausalLM
 from jaxllm.weights import orbax_files, safetensors_files
 from jaxllm.weights.dummy import random_tensors
-from jaxllm.weights.folder import MODELOPT_FILE, ModelFolder
+from jaxllm.weights.folder import MODELOPT_FILE, SIDECAR_FILES, ModelFolder
 from jaxllm.weights.gguf import GGUFFolder, is_gguf
 from jaxllm.weights.layout import WeightLayout
 from jaxllm.weights.loader import WeightLoader, equal_on_host
@@ -61,6 +61,9 @@ class Checkpoint:
         self.folder = find_folder(name, revision)
         self.folder.is_orbax()  # a newer format is refused before its config is misread
         config = HFConfig(self.folder.read_json("config.json", required=True))
+        for method, file_name in SIDECAR_FILES.items():
+            if not config.get("quantization_config") and (own := self.folder.read_json(file_name)):
+                config = config.with_fields(quantization_config={"quant_method": method} | own)
         self.config = config.with_overrides(hf_overrides or {})
         self.model = build_model(self.config, self.dtype)
         self.scheme = read_scheme(self.config, HFConfig(self.folder.read_json(MODELOPT_FILE)))
@@ -140,7 +143,8 @@ def load_model(
     """Loads a hub id, folder or GGUF file as a Flax NNX module: `model(token_ids)` gives logits.
 
     They are float32, and differentiable. Parameters have transformers' names and shapes, as in
-    `model.model.layers[0].self_attn.q_proj.weight`. The keywords are those of `LLM`.
+    `model.model.layers[0].self_attn.q_proj.weight`. The keywords are those of `LLM`. A quantized
+    module has its checkpoint's tensors instead, and its codes cannot be trained.
     """
     checkpoint = Checkpoint(
         path, dtype=dtype, revision=revision, hf_overrides=hf_overrides, load_format=load_format

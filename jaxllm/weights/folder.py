@@ -16,6 +16,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 GENERATION_FILE = "generation_config.json"
 MODELOPT_FILE = "hf_quant_config.json"
+SIDECAR_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}  # of older releases
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -29,6 +30,7 @@ FORMAT_VERSION = 1
 _SMALL_FILES = [
     "config.json",
     MODELOPT_FILE,
+    *SIDECAR_FILES.values(),
     GENERATION_FILE,
     INDEX_FILE,
     *TOKENIZER_FILES,
@@ -42,7 +44,7 @@ class _NoBar(tqdm):
 
 
 class ModelFolder:
-    """Weights are downloaded last and only on request, so that a bad config costs nothing."""
+    """Weights are downloaded only on request, so that a bad config costs nothing."""
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(name)

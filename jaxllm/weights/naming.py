@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from jaxllm.layers.experts import Piece
-from jaxllm.layers.packing import Field
+from jaxllm.layers.packing import UNUSED_ROLE, Field
 from jaxllm.models.census import expert_layers, quantized_formats
 from jaxllm.models.decoder import CausalLM
 from jaxllm.weights.layout import named_shapes
@@ -21,6 +21,7 @@ _RENAMED_PREFIXES = {
 # A table that follows from the config, and scales for attention that computes in FP8.
 _UNUSED_SUFFIXES = (".rotary_emb.inv_freq", ".q_scale", ".prob_scale")
 _KV_SCALE_OWNER = re.compile(r"\.(?:[kv]_proj|attn)(?=\.(?:k|v|kv)_scale$)")
+_KV_OUTPUT_SCALE = re.compile(r"\.([kv])_proj\.output_scale$")
 
 
 class Naming:
@@ -37,8 +38,11 @@ class Naming:
         self.constants, self.zero_offset = constants, zero_offset
         self.fields: dict[str, Field] = {}  # of quantized parameters
         self._formats = dict(quantized_formats(model))
+        self.companions: dict[str, list[str]] = {}  # of codes: all that gives them their meaning
         for prefix, format_ in quantized_formats(model):
-            self.fields |= {f"{prefix}.{field.name}": field for field in format_.fields}
+            own = {f"{prefix}.{field.name}": field for field in format_.fields}
+            self.fields |= own
+            self.companions[next(iter(own))] = [k for k, x in own.items() if x.role != UNUSED_ROLE]
         self.shapes, self.tied = named_shapes(model), model.tied_weights()
         self._skipped = skipped + model.model.unused_tensors()
         self.pieces: dict[str, Piece] = {}
@@ -51,12 +55,9 @@ class Naming:
 
     def plain_name(self, stored_name: str) -> str | None:
         """Without any wrapper's prefix. None for a tensor that is to be skipped."""
-        name = stored_name
-        for old, new in _RENAMED_PREFIXES.items():
-            if name.startswith(old):
-                name = new + name.removeprefix(old)
+        name = without_wrapper(stored_name).replace(".moe.experts.", ".experts.")  # some Gemma 4s
         if name.endswith("_scale"):
-            name = _KV_SCALE_OWNER.sub("", name)
+            name = _KV_SCALE_OWNER.sub("", _KV_OUTPUT_SCALE.sub(r".\1_scale", name))
         return None if name.startswith(self._skipped) or name.endswith(_UNUSED_SUFFIXES) else name
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
@@ -88,14 +89,23 @@ class Naming:
         module = re.sub(r"(\.\d+\.\w+_proj)?\.\w+$", "", name[:200])
         if not (format_ := self._formats.get(module) or self._formats.get(name.rpartition(".")[0])):
             return ""
-        names = ", ".join(field.name for field in format_.fields)
+        names = ", ".join(re.sub(r"^\w+_proj_", "", field.name) for field in format_.fields)
         return f"; that module is in {format_.title}, and takes only that format ({names})"
 
     def hint_for(self, unknown_name: str) -> str:
         if hint := self.format_hint(unknown_name):
             return hint
+        if self.tied and unknown_name.startswith("lm_head."):
+            return "; for a head of its own, load with hf_overrides={'tie_word_embeddings': False}"
         close = difflib.get_close_matches(unknown_name[:200], self.shapes, n=1, cutoff=0.8)
         return f"; the nearest name is {close[0]!r}" if close else ""
+
+
+def without_wrapper(name: str) -> str:
+    for old, new in _RENAMED_PREFIXES.items():
+        if name.startswith(old):
+            name = new + name.removeprefix(old)
+    return name
 
 
 def without_variable_suffix(name: str) -> str:

@@ -27,7 +27,7 @@ from jaxllm.weights.folder import (
     TOKENIZER_FILES,
     ModelFolder,
 )
-from jaxllm.weights.naming import Naming
+from jaxllm.weights.naming import Naming, without_wrapper
 from jaxllm.weights.source import ALL_ROWS, StoredTensor, TensorSource, array_tensor, stack_experts
 
 SmallFiles = Mapping[str, bytes]
@@ -79,6 +79,8 @@ def convert(name: str, path: str, revision: str | None, overwrite: bool) -> Path
     )
     to_orbax = not checkpoint.folder.is_orbax()
     target = check_target(path, may_replace=to_orbax and overwrite)
+    if not to_orbax and checkpoint.scheme and checkpoint.scheme.method == "gguf":
+        raise InvalidArgumentError(f"{name!r} holds GGUF's blocks, which transformers cannot load")
     source, naming = checkpoint.open_tensors(0), checkpoint.naming
     files = small_files(checkpoint, checkpoint.folder)
     if checkpoint.config.language_model() is not checkpoint.config:
@@ -89,14 +91,16 @@ def convert(name: str, path: str, revision: str | None, overwrite: bool) -> Path
             save_orbax(target, tensors, files)
         else:
             plain = [tensor for tensor in tensors if tensor.name not in naming.fields]
-            config = _to_json(_text_only(checkpoint.config, plain))
+            files = {**files, "config.json": _to_json(_text_only(checkpoint.config, plain))}
+            if modelopt := checkpoint.folder.read_json(MODELOPT_FILE):
+                files[MODELOPT_FILE] = _to_json(_with_plain_names(modelopt))
             tensors = list(_as_published(tensors, naming))
 
             def write(draft: Path) -> None:
                 draft.mkdir()
                 safetensors_files.write_tensors(draft, tensors)
 
-            _save(target, tensors, write, {**files, "config.json": config})
+            _save(target, tensors, write, files)
     return target
 
 
@@ -178,7 +182,21 @@ def _text_only(config: HFConfig, tensors: Sequence[StoredTensor]) -> dict[str, A
         fields["model_type"] = next(text_types, family.model_types[0])
     fields["architectures"] = [name for name in family.architectures if name.endswith("CausalLM")]
     fields.pop("torch_dtype", None)
+    if fields.get("quantization_config"):
+        fields["quantization_config"] = _with_plain_names(fields["quantization_config"])
     return fields | {"dtype": max(tensors, key=lambda x: x.num_bytes).dtype.name}
+
+
+def _with_plain_names(value: Any) -> Any:
+    """A quantization config names modules, and they have lost their wrapper's prefix."""
+    if isinstance(value, dict):
+        return {_with_plain_names(key): _with_plain_names(x) for key, x in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_plain_names, value))
+    if isinstance(value, str):
+        kind = "re:" if value.startswith("re:") else ""
+        return kind + without_wrapper(value.removeprefix(kind))
+    return value
 
 
 def _to_json(fields: Mapping[str, Any]) -> bytes:

@@ -64,6 +64,14 @@ class TensorSource:
         if missing := naming.units(naming.shapes) - naming.units(self.tensors):
             raise self._error(f"the checkpoint lacks {some_of(naming.summarise(missing))}")
 
+    def require_scales(self) -> None:
+        """For a whole model, in which codes that come without them are in another format."""
+        naming, given = self._naming, set(map(self._naming.parameter_of, self.tensors))
+        for codes in given & naming.companions.keys():
+            if missing := set(naming.companions[codes]) - given:
+                hint = naming.format_hint(codes)
+                raise self._error(f"the update has {codes!r} without {some_of(missing)}{hint}")
+
     def check_ties(self, are_equal: Callable[[StoredTensor, StoredTensor], bool]) -> None:
         for copy, original in self.twins:
             if not are_equal(copy, original):
@@ -114,11 +122,10 @@ class TensorSource:
         value = self._naming.constants[name]
         is_readable = tensor.shape == value.shape and isinstance(tensor.dtype, np.dtype)
         if not (is_readable and np.array_equal(tensor.read(ALL_ROWS), value)):
-            rule = "Groups must be of equal size, and an update must keep their columns"
-            raise self._error(
-                f"tensor {tensor.name!r} is not what the model was built for. "
-                f"{rule if name.endswith('g_idx') else f'It must be {value.tolist()}'}"
-            )
+            rule = f"It must be {value.tolist() if value.any() else 'zero'}"
+            if name.endswith("g_idx"):
+                rule = "Groups must be of equal size, and an update must keep their columns"
+            raise self._error(f"tensor {tensor.name!r} is not what the model was built for. {rule}")
 
 
 def array_tensor(name: str, array: np.ndarray | jax.Array, origin: str) -> StoredTensor:

@@ -68,7 +68,7 @@ def _open_step(step: Path, items: list[Path], naming: Naming) -> TensorSource:
                 continue
             if root is not None:
                 roots.add(root)
-            elif not (tensor.shape and jnp.issubdtype(tensor.dtype, jnp.floating)):
+            elif not _may_be_a_weight(keys, tensor, naming):
                 continue  # a random key, a counter or a metric
             leaves[keys] = item, tensor
     if not roots:
@@ -84,14 +84,22 @@ def _open_step(step: Path, items: list[Path], naming: Naming) -> TensorSource:
     tensors = [replace(tensor, name=".".join(keys)) for keys, (_, tensor) in inside.items()]
     folders = {item for item, _ in inside.values()}
     files = [file for item in folders for file in orbax_files.files_of(item)]
-    return TensorSource(tensors, naming, files)
+    source = TensorSource(tensors, naming, files)
+    source.require_scales()
+    return source
+
+
+def _may_be_a_weight(keys: _Keys, tensor: StoredTensor, naming: Naming) -> bool:
+    names = (naming.plain_name(".".join(keys[depth:])) for depth in range(len(keys)))
+    is_float_array = tensor.shape and jnp.issubdtype(tensor.dtype, jnp.floating)
+    return bool(is_float_array) or any(naming.format_hint(name) for name in names if name)
 
 
 def _model_root(keys: _Keys, naming: Naming) -> _Keys | None:
     """The shortest start of a path after which it names a parameter."""
     for depth in range(len(keys)):
         name = naming.plain_name(".".join(keys[depth:]))
-        if name and naming.shape_of(name):
+        if name and naming.shape_of(name) is not None:
             return keys[:depth]
     return None
 

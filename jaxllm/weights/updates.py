@@ -14,6 +14,8 @@ from flax import nnx
 
 from jaxllm import _checks as check
 from jaxllm.errors import InvalidArgumentError
+from jaxllm.models.census import quantized_formats
+from jaxllm.models.decoder import CausalLM
 from jaxllm.weights.naming import Naming, without_variable_suffix
 from jaxllm.weights.source import TensorSource, array_tensor
 from jaxllm.weights.update_paths import open_path
@@ -41,7 +43,17 @@ def prepare_update(weights: Any, naming: Naming) -> Callable[[], TensorSource]:
     wanted = ((name, value) for name, value in named if naming.plain_name(name) is not None)
     tensors = [array_tensor(name, _as_array(name, value), "the update") for name, value in wanted]
     source = TensorSource(tensors, naming)
+    if isinstance(weights, nnx.Module | nnx.State):
+        source.require_scales()
+    if isinstance(weights, CausalLM) and naming.fields:
+        _require_same_formats(weights, naming)
     return lambda: source
+
+
+def _require_same_formats(model: CausalLM, naming: Naming) -> None:
+    for prefix, format_ in quantized_formats(model):
+        if any(naming.fields.get(f"{prefix}.{field.name}") != field for field in format_.fields):
+            raise InvalidArgumentError(f"{prefix} is quantized otherwise than in the engine")
 
 
 def _named_values(weights: Any) -> Iterator[tuple[str, Any]]:

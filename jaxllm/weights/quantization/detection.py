@@ -1,6 +1,6 @@
 """Finds each module's format, and makes the abstract model expect that format's tensors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import jax
@@ -27,7 +27,7 @@ _ROUTERS = (".gate", ".router", ".router.proj", ".shared_expert_gate")
 
 
 def quantize_model(
-    model: CausalLM, scheme: Scheme, naming: Naming, stored: Iterable[StoredTensor] | None
+    model: CausalLM, scheme: Scheme, naming: Naming, stored: Sequence[StoredTensor] | None
 ) -> dict[str, np.ndarray]:
     """By the stored tensors, or else by the config. Returns the tensors whose values are fixed."""
     detector = _Detector(scheme, naming, stored)
@@ -40,7 +40,10 @@ def quantize_model(
                 detector.visit_experts(name, layer, *projection)
         elif isinstance(layer, Attention):
             detector.visit_attention(name, layer)
-    if stored is not None and scheme.rules and not any(quantized_formats(model)):
+    # Unknown tensors get a better error later.
+    names = filter(None, (naming.plain_name(tensor.name) for tensor in stored or ()))
+    is_plain = stored and all(naming.shape_of(name) is not None for name in names)
+    if is_plain and scheme.rules and not any(quantized_formats(model)):
         raise CheckpointError(
             f"the config says that the weights are quantized with {scheme.method}, but none is "
             "stored so. If they are plain, remove that from the config"
@@ -50,7 +53,7 @@ def quantize_model(
 
 class _Detector:
     def __init__(
-        self, scheme: Scheme, naming: Naming, stored: Iterable[StoredTensor] | None
+        self, scheme: Scheme, naming: Naming, stored: Sequence[StoredTensor] | None
     ) -> None:
         self._scheme, self._has_files = scheme, stored is not None
         self.constants: dict[str, np.ndarray] = {}
@@ -67,6 +70,8 @@ class _Detector:
             if isinstance(layer, Embedding) and built[0].order_field:
                 raise CheckpointError(f"{name}: desc_act is not supported for an embedding")
             layer.quantize(built[0])
+            if getattr(layer, "bias", None) is None:
+                built[1].update(_idle_bias(found, layer.out_size))
             self.constants |= {f"{name}.{suffix}": value for suffix, value in built[1].items()}
 
     def visit_experts(
@@ -97,6 +102,7 @@ class _Detector:
             format_, constants = built
             if format_.order_field:
                 raise CheckpointError(f"{prefix}: desc_act is not supported for experts")
+            constants |= {} if config.bias else _idle_bias(found, rows)
             names = {field.name: f"{name}_{field.name}" for field in format_.fields}
             layer.quantize(name, format_.stacked(names, stacking))
             modules = [f"{prefix}.{n}.{part}" for n in range(config.num_experts) for part in parts]
@@ -173,6 +179,11 @@ class _Detector:
                 "does not declare"
             )
         return rules
+
+
+def _idle_bias(found: _Found, size: int) -> dict[str, np.ndarray]:
+    """AutoGPTQ gave zeros to layers that have no bias."""
+    return {"bias": np.zeros(size, np.float16)} if "bias" in found else {}
 
 
 def _one_of(stacked: StoredTensor, num_axes: int) -> StoredTensor:

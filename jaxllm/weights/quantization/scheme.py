@@ -189,7 +189,8 @@ def _gptq(fields: HFConfig) -> Scheme:
         )
         for own in (fields, *overridden)
     )
-    return Scheme("gptq", rules, () if fields.get("lm_head") else ("lm_head",))
+    ignored = [f"re:{name[2:]}" for name in changes.fields if name.startswith("-:")]
+    return Scheme("gptq", rules, (*ignored, *([] if fields.get("lm_head") else ["lm_head"])))
 
 
 def _awq(fields: HFConfig) -> Scheme:
@@ -249,6 +250,7 @@ def _ignored(fields: HFConfig, *names: str) -> tuple[str, ...]:
 def _matches(pattern: str, names: Iterable[str]) -> bool:
     """Other than as a regular expression, a pattern may name any run of a module's ancestors."""
     if not pattern.startswith("re:"):
+        pattern = pattern.strip(".")
         if "*" in pattern:
             return any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names)
         return any(f".{pattern}." in f".{name}." for name in names)
