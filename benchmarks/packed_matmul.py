@@ -34,7 +34,7 @@ FORMS = {
 
 def make_packed(form: str, out_size: int = OUT_SIZE, in_size: int = IN_SIZE) -> Packed:
     kind, group_size, typical = FORMS[form]
-    encoding = Encoding(kind, in_size, group_size, zero=8)
+    encoding = Encoding(kind, in_size, group_size, zero=0 if "super_mins" in typical else 8)
     run = np.random.default_rng(0).integers(2**16, size=2**20 + 7, dtype=np.uint16)
     run &= 0xFFEE if kind == "e4m3" else 0xFFFF  # an even mantissa is never NaN
     shape = out_size, encoding.width // (2 if kind == "e4m3" else 4)

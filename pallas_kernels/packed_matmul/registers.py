@@ -84,14 +84,16 @@ def _group_terms(tile: Packed, group: int) -> tuple[Any, Any, Any]:
     factor = 2.0 ** (_MISSING_BIAS.get(kind, _HEADROOM) - _HEADROOM)
     if tile.scales is None:
         return zero, None if factor == 1 else factor, None
-    stored, minimum = load(tile.scales), None
-    if tile.super_mins is not None:
-        mins = (stored >> 8).astype(jnp.float32)
-        minimum, stored = spread(mins * load(tile.super_mins, 0).astype(jnp.float32)), stored & 0xFF
-    scales = _scales_as_float32(stored, factor)
+    stored = load(tile.scales)
+    scales = _scales_as_float32(stored if tile.super_mins is None else stored & 0xFF, factor)
     if tile.super_scales is not None:
         scales *= load(tile.super_scales, 0).astype(jnp.float32)
-    return zero, spread(scales), minimum
+    if tile.super_mins is None:
+        return zero, spread(scales), None
+    # A min nearly cancels the middle code, which is therefore taken off before anything rounds.
+    middle = 8 if tile.high_words is None else 16
+    mins = (stored >> 8).astype(jnp.float32) * load(tile.super_mins, 0).astype(jnp.float32)
+    return zero + middle, spread(scales), spread(mins - middle * scales)
 
 
 def _scales_as_float32(stored: jax.Array, factor: float) -> jax.Array:

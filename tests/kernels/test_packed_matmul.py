@@ -139,6 +139,20 @@ def test_interpreted_kernel_takes_experts_and_refills_its_stages(packed_interpre
     assert_rows_close(problem.run(HOPPER), problem.expected, "bfloat16")
 
 
+@needs_mosaic
+def test_interpreted_kernel_loses_no_bits_to_a_min_that_cancels_its_codes(packed_interpreter):
+    """As in real K-quants, whose mins centre the codes on zero."""
+    weights, _ = random_packed("q4_k", (64, 256))
+    scales, mins = (weights.scales & 0xFF) * np.uint16(0x101), weights.super_scales * 7.5
+    encoding = replace(weights.encoding, zero=0)
+    weights = replace(weights, encoding=encoding, scales=scales, super_mins=mins)
+    exact = np.asarray(weights.dequantize("float32"))
+    kernel = packed_matmul(jnp.eye(256, dtype="bfloat16")[:64], weights, backend=HOPPER).T
+    rounded = exact.astype(jnp.bfloat16)
+    ours, least = (np.std(np.float32(x)[:, :64] - exact[:, :64]) for x in (kernel, rounded))
+    assert ours < 2 * least  # three roundings: of the scale, the product and the difference
+
+
 def assert_runs_as_its_twin(problem):
     actual = problem.run(HOPPER)
     assert_rows_close(actual, problem.expected, "bfloat16")
