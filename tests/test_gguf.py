@@ -184,7 +184,7 @@ def test_types_have_their_names():
 def test_split_files(tiny_folder, tmp_path, path):
     exact = write_gguf(tiny_folder, path, split_max_tensors=8)
     parts = sorted(tmp_path.glob("*.gguf"))
-    assert stored_tensors(find_folder(parts[1]))[1] == parts
+    assert list(stored_tensors(find_folder(parts[1]))[1]) == parts
     np.testing.assert_equal(_read_all(parts[0]), exact)
     parts[2].rename(path)
     _assert_refused(parts[0], "cannot read .*model-00003-of-00003.gguf")

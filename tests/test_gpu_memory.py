@@ -102,7 +102,7 @@ def test_level_1_cycles_take_no_more_host_memory(tiny_folder):
             llm.sleep(1)
             in_use.append(read_heap().field_7)
             llm.wake_up()
-    # A KiB for each array in each wake would add up to 15 MiB.
+    # A KiB for each array in each wake would add up to more than 15 MiB.
     assert min(in_use[-40:]) - min(in_use[:40]) < 3 * 2**20
 
 

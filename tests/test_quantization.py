@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from jaxllm import InvalidArgumentError, load_model
 from jaxllm.weights import loader
+from jaxllm.weights.checkpoint import Checkpoint
 from jaxllm.weights.saving import convert
 from tests import quantizers as q
 from tests.families import VARIANTS, make_reference
@@ -21,6 +22,7 @@ from tests.gguf_files import write_gguf
 from tests.helpers import (
     assert_matches,
     assert_same_logits,
+    edit_json,
     engine_of,
     generate,
     greedy,
@@ -182,6 +184,14 @@ def test_tensors_come_back_from_the_device_and_orbax_bit_for_bit(name, tmp_path,
     assert_same_logits(tmp_path / "saved", reference)
 
 
+def test_a_file_replaced_during_start_up_is_not_read_by_its_old_header(tmp_path):
+    save(tmp_path, *PUBLISHED["fp8-tensors"])
+    options = {"dtype": "float32", "revision": None, "hf_overrides": None, "load_format": "auto"}
+    checkpoint = Checkpoint(tmp_path, **options)
+    save(tmp_path, "llama", *W4A16)
+    assert checkpoint.open_tensors(0).changed_file() == tmp_path / "model.safetensors"
+
+
 def test_a_quantized_checkpoint_of_format_1_opens():
     folder = SHAPES / "format-1-quantized"
     expected = json.loads((folder / "expected.json").read_text())
@@ -222,6 +232,10 @@ def test_an_update_cannot_change_what_the_codes_mean(tmp_path):
     with small_engine(tmp_path / "0") as llm:
         with pytest.raises(ValueError, match="must keep their columns"):
             llm.update_weights(tmp_path / "1")
+        with pytest.raises(ValueError, match="another checkpoint_format"):
+            llm.update_weights(tmp_path / "v2")
+        edit_json(tmp_path / "v2/config.json", quantization_config=...)
+        (tmp_path / "v2/quantize_config.json").write_text(json.dumps(OTHERS["gptq-v2"][1]))
         with pytest.raises(ValueError, match="another checkpoint_format"):
             llm.update_weights(tmp_path / "v2")
         with pytest.raises(ValueError, match=r"qweight' without .*g_idx"):

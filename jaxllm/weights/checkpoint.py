@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -26,7 +25,7 @@ from jaxllm.weights.loader import WeightLoader, equal_on_host
 from jaxllm.weights.naming import Naming
 from jaxllm.weights.quantization.detection import quantize_model
 from jaxllm.weights.quantization.scheme import Scheme, check_requested, read_scheme, zero_offset
-from jaxllm.weights.source import StoredTensor, TensorSource
+from jaxllm.weights.source import Stamps, StoredTensor, TensorSource, stamp_files
 
 _LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
 _DTYPES = {
@@ -60,17 +59,13 @@ class Checkpoint:
         self.dtype = _resolve_dtype(dtype, self.device)
         self.folder = find_folder(name, revision)
         self.folder.is_orbax()  # a newer format is refused before its config is misread
-        config = HFConfig(self.folder.read_json("config.json", required=True))
-        for method, file_name in SIDECAR_FILES.items():
-            if not config.get("quantization_config") and (own := self.folder.read_json(file_name)):
-                config = config.with_fields(quantization_config={"quant_method": method} | own)
-        self.config = config.with_overrides(hf_overrides or {})
+        self.config = _read_config(self.folder, required=True).with_overrides(hf_overrides or {})
         self.model = build_model(self.config, self.dtype)
         self.scheme = read_scheme(self.config, HFConfig(self.folder.read_json(MODELOPT_FILE)))
         if quantization is not None:
             check_requested(quantization, self.scheme)
         self._constants: dict[str, np.ndarray] = {}
-        self._stored: tuple[list[StoredTensor], list[Path]] | None = None
+        self._stored: tuple[list[StoredTensor], Stamps] | None = None
         if self.scheme:
             self._quantize(self.scheme)
 
@@ -87,11 +82,9 @@ class Checkpoint:
 
     def open_tensors(self, seed: int) -> TensorSource:
         if self._is_dummy:
-            return TensorSource(
-                random_tensors(self.model, self.naming, seed), self.naming, files=[]
-            )
-        tensors, files = self._stored or stored_tensors(self.folder)
-        source = TensorSource(tensors, self.naming, files)
+            return TensorSource(random_tensors(self.model, self.naming, seed), self.naming, {})
+        tensors, stamps = self._stored or stored_tensors(self.folder)
+        source = TensorSource(tensors, self.naming, stamps)
         source.require_all()
         source.check_ties(equal_on_host)
         return source
@@ -109,25 +102,35 @@ def find_folder(name: str | os.PathLike[str], revision: str | None = None) -> Mo
     return GGUFFolder(name) if is_gguf(name) else ModelFolder(name, revision)
 
 
-def stored_tensors(folder: ModelFolder) -> tuple[list[StoredTensor], list[Path]]:
-    """With the files that hold them."""
+def stored_tensors(folder: ModelFolder) -> tuple[list[StoredTensor], Stamps]:
+    """With the stamps of the files that hold them."""
+    stamps = stamp_files(
+        orbax_files.files_of(folder.path) if folder.is_orbax() else folder.weight_files()
+    )
     if isinstance(folder, GGUFFolder):
-        return folder.list_tensors(), folder.weight_files()
+        return folder.list_tensors(), stamps
     if folder.is_orbax():
-        files = list(orbax_files.files_of(folder.path))
-        return list(orbax_files.list_tensors(folder.path)), files
-    files = folder.weight_files()
-    return [tensor for file in files for tensor in safetensors_files.list_tensors(file)], files
+        return list(orbax_files.list_tensors(folder.path)), stamps
+    return [tensor for file in stamps for tensor in safetensors_files.list_tensors(file)], stamps
 
 
 def open_folder(folder: ModelFolder, naming: Naming) -> TensorSource:
     """For an update."""
-    if naming.fields and (config := folder.read_json("config.json")):
-        scheme = read_scheme(HFConfig(config), HFConfig(folder.read_json(MODELOPT_FILE)))
+    if naming.fields:
+        config = _read_config(folder, required=False)
+        scheme = read_scheme(config, HFConfig(folder.read_json(MODELOPT_FILE)))
         if scheme and scheme.method == "gptq" and zero_offset(scheme) != naming.zero_offset:
             raise CheckpointError(f"{folder.name!r} has another checkpoint_format than the model")
-    tensors, files = stored_tensors(folder)
-    return TensorSource(tensors, naming, files)
+    tensors, stamps = stored_tensors(folder)
+    return TensorSource(tensors, naming, stamps)
+
+
+def _read_config(folder: ModelFolder, required: bool) -> HFConfig:
+    config = HFConfig(folder.read_json("config.json", required))
+    for method, file_name in SIDECAR_FILES.items():
+        if not config.get("quantization_config") and (own := folder.read_json(file_name)):
+            config = config.with_fields(quantization_config={"quant_method": method} | own)
+    return config
 
 
 def load_model(

@@ -16,6 +16,7 @@ from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.weights.naming import Naming
 
 ALL_ROWS = slice(None)
+Stamps = Mapping[Path, object]
 
 FLOAT_TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
 _NUM_SAMPLES, _SAMPLE_BYTES = 16, 4096
@@ -40,12 +41,12 @@ class TensorSource:
     """`tensors` are by plain name: whole parameters, or single experts' matrices."""
 
     def __init__(
-        self, stored: Iterable[StoredTensor], naming: Naming, files: Iterable[Path] | None = None
+        self, stored: Iterable[StoredTensor], naming: Naming, stamps: Stamps | None = None
     ) -> None:
-        """`files` is None for a caller's arrays, which cannot be read again later."""
-        self._naming, self.is_lasting = naming, files is not None
+        """`stamps` is None for a caller's arrays, which cannot be read again later."""
+        self._naming, self.is_lasting = naming, stamps is not None
         self._error = CheckpointError if self.is_lasting else InvalidArgumentError
-        self._stamps = {path: _stamp(path) for path in files or ()}
+        self._stamps = stamps or {}
         self.tensors: dict[str, StoredTensor] = {}
         self._index(stored)
         # Tensors that the config ties together, and that came under both names.
@@ -159,6 +160,11 @@ def some_of(names: Iterable[str]) -> str:
     ordered = sorted(names)
     more = f" and {len(ordered) - 3} more" if len(ordered) > 3 else ""
     return ", ".join(map(repr, ordered[:3])) + more
+
+
+def stamp_files(paths: Iterable[Path]) -> Stamps:
+    """Call it before reading their headers, so that a change in between shows."""
+    return {path: _stamp(path) for path in paths}
 
 
 def _stamp(path: Path) -> tuple[int, int, bytes] | None:

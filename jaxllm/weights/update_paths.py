@@ -11,7 +11,7 @@ from jaxllm.weights.checkpoint import open_folder
 from jaxllm.weights.folder import ModelFolder
 from jaxllm.weights.gguf import GGUFFolder, is_gguf
 from jaxllm.weights.naming import Naming, without_variable_suffix
-from jaxllm.weights.source import StoredTensor, TensorSource, some_of
+from jaxllm.weights.source import StoredTensor, TensorSource, some_of, stamp_files
 
 _Keys = tuple[str, ...]
 
@@ -29,7 +29,8 @@ def open_path(path: Path, naming: Naming) -> TensorSource:
         if path.is_file():
             if path.suffix in (".pt", ".pth", ".bin"):
                 raise CheckpointError(f"{path} is a pickle; give what torch.load makes of it")
-            return TensorSource(safetensors_files.list_tensors(path), naming, [path])
+            stamps = stamp_files([path])
+            return TensorSource(safetensors_files.list_tensors(path), naming, stamps)
         folder = ModelFolder(path)
         path = folder.path
         is_model = folder.is_orbax() or any(path.glob("*.safetensors"))
@@ -84,7 +85,7 @@ def _open_step(step: Path, items: list[Path], naming: Naming) -> TensorSource:
     tensors = [replace(tensor, name=".".join(keys)) for keys, (_, tensor) in inside.items()]
     folders = {item for item, _ in inside.values()}
     files = [file for item in folders for file in orbax_files.files_of(item)]
-    source = TensorSource(tensors, naming, files)
+    source = TensorSource(tensors, naming, stamp_files(files))
     source.require_scales()
     return source
 

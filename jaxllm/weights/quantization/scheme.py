@@ -183,10 +183,9 @@ def _gptq(fields: HFConfig) -> Scheme:
         check.refuse("is_marlin_format", "false", True)
     changes = fields.section("dynamic")
     overridden = [fields.with_fields(**changes.section(name).fields) for name in changes.fields]
+    rule = Rule("gptq", zero_offset=int(version == "gptq"))
     rules = tuple(
-        Rule("gptq", (), _bits(own, 4, 8), _group_size(own.get("group_size", 128)))._replace(
-            targets=("Linear",), zero_offset=int(version == "gptq")
-        )
+        rule._replace(bits=_bits(own, 4, 8), group_size=_group_size(own.get("group_size", 128)))
         for own in (fields, *overridden)
     )
     ignored = [f"re:{name[2:]}" for name in changes.fields if name.startswith("-:")]
