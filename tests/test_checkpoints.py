@@ -205,6 +205,7 @@ def test_a_save_that_fails_leaves_the_earlier_one_whole(llm, trained_folder, tmp
     if moment == "full disk":
         assert done.returncode == 1
         assert f"\njaxllm: error: cannot save to {path}" in done.stderr
+        assert "Traceback" not in done.stderr
     else:
         assert done.returncode == -signal.SIGKILL, done.stderr
     assert_same_logits(path, BASE)

@@ -85,13 +85,24 @@ def write_tensors(folder: Path, tensors: Sequence[StoredTensor]) -> None:
 def _save_with_orbax(folder: Path, tensors: Sequence[StoredTensor]) -> None:
     import orbax.checkpoint as ocp  # takes half a second, and only saving needs it
 
+    failures: list[ValueError] = []
+
     class InBatches(ocp.type_handlers.NumpyHandler):
+        async def _open_and_write(self, *arguments: Any, **keywords: Any) -> None:
+            """At the first failure orbax would abandon the other writes, and each would log."""
+            try:
+                await super()._open_and_write(*arguments, **keywords)
+            except ValueError as error:
+                failures.append(error)
+
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
             """Reads tensors as they are written, so that the model is never in memory at once."""
             for span in _batches(values):
                 arrays = [np.asarray(tensor.read(ALL_ROWS)) for tensor in values[span]]
                 for commit in await super().serialize(arrays, infos[span], args[span]):
                     commit.result()
+                if failures:
+                    raise failures[0]
                 del arrays
             return []
 
