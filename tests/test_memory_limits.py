@@ -1,9 +1,10 @@
 import os
 
 import pytest
+from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 from jaxllm.sleep.device_memory import select_allocator
-from jaxllm.sleep.host_memory import available_host_bytes
+from jaxllm.sleep.host_memory import available_host_bytes, cgroup_limit_bytes
 
 
 @pytest.mark.parametrize(
@@ -27,8 +28,25 @@ from jaxllm.sleep.host_memory import available_host_bytes
                 "memory/memory.stat": "total_inactive_file 300",
             },
         ),
+        (
+            "0::/",
+            {
+                "memory.max": "20000",
+                "memory.high": "9000",
+                "memory.current": "8000",
+                "memory.stat": "anon 4700\ninactive_file 300\nactive_file 3000",
+            },
+        ),
+        (
+            "4:memory:/pod/unseen",
+            {
+                "memory/memory.limit_in_bytes": "9223372036854771712",
+                "memory/memory.usage_in_bytes": "8000",
+                "memory/memory.stat": "hierarchical_memory_limit 9000\ntotal_active_file 3300",
+            },
+        ),
     ],
-    ids=["v2", "v1"],
+    ids=["v2", "v1", "v2 throttled, with a warm cache", "v1 limited by an unseen parent"],
 )
 def test_host_memory_respects_cgroups(tmp_path, cgroup, files):
     paths = {"proc/self/cgroup": cgroup} | {f"sys/fs/cgroup/{k}": v for k, v in files.items()}
@@ -36,18 +54,31 @@ def test_host_memory_respects_cgroups(tmp_path, cgroup, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert available_host_bytes(tmp_path) == 4300
+    assert cgroup_limit_bytes(tmp_path) == 9000
 
 
 @pytest.mark.parametrize(
     ("given", "allocator", "fraction"),
     [
-        ({}, "cuda_async", "0.95"),
+        ({}, "cuda_async", 0.95),
         ({"XLA_PYTHON_CLIENT_ALLOCATOR": "bfc"}, "bfc", None),
-        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, "cuda_async", None),
+        ({"XLA_PYTHON_CLIENT_ALLOCATOR": "CUDA_ASYNC"}, "cuda_async", 0.95),
+        ({"XLA_PYTHON_CLIENT_ALLOCATOR": "", "XLA_CLIENT_MEM_FRACTION": ""}, "cuda_async", 0.95),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, "cuda_async", 0.5),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, "cuda_async", 0.5),
     ],
 )
 def test_the_allocator_yields_to_the_user(monkeypatch, given, allocator, fraction):
     monkeypatch.setattr(os, "environ", dict(given))
     select_allocator()
-    assert os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] == allocator
-    assert os.environ.get("XLA_CLIENT_MEM_FRACTION") == fraction
+    options = generate_pjrt_gpu_plugin_options()
+    assert options["allocator"] == allocator
+    assert options.get("preallocate", True) == (allocator == "bfc")
+    assert options.get("memory_fraction") == fraction
+
+
+def test_a_memory_fraction_may_be_set_after_the_import(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    select_allocator()
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = ".5"
+    assert generate_pjrt_gpu_plugin_options()["memory_fraction"] == 0.5

@@ -16,18 +16,27 @@ from jaxllm._jax_settings import default_jax_settings
 from jaxllm.errors import EngineError
 from jaxllm.sleep import cuda_driver as cuda
 
+ALLOCATOR, PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"
+# Given both, JAX falls back to the CPU. Ours is the one in its docs, which a user may yet set.
+FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+
 _CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17
 _CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4
 
 
 def select_allocator() -> None:
     """Has an effect only before JAX starts its backend, and yields to the user's settings."""
-    if os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async") == "cuda_async":
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both spellings at once
-            os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")
+    os.environ[ALLOCATOR] = chosen_allocator()
+    if chosen_allocator() == "cuda_async":
+        os.environ[PREALLOCATE] = os.environ.get(PREALLOCATE) or "false"
+        if not any(map(os.environ.get, FRACTIONS)):
+            os.environ[FRACTIONS[0]] = "0.95"
     # Pinned host memory stops at 64 GB by default. We check the host's real limits ourselves.
     os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "4096")
+
+
+def chosen_allocator() -> str:
+    return os.environ.get(ALLOCATOR, "").lower() or "cuda_async"
 
 
 class GpuMemory:
