@@ -4,12 +4,13 @@ import argparse
 import sys
 
 from jaxllm import JaxLLMError, __version__
-from jaxllm.cli import bench, bench_sleep, chat, convert, serve
+from jaxllm.cli import bench, bench_sleep, chat, convert, doctor, serve
 
 _COMMANDS = {
     "chat": chat,
     "serve": serve,
     "convert": convert,
+    "doctor": doctor,
     "bench": bench,
     "bench sleep": bench_sleep,
 }

@@ -15,6 +15,16 @@ def is_cuda(device: jax.Device) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
 
 
+def newest_cuda() -> tuple[int, int] | None:
+    """The major and minor version that the driver supports, if there is one. Starts no GPU."""
+    version = ctypes.c_int()
+    try:
+        call("cuDriverGetVersion", ctypes.byref(version))
+    except EngineError:
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
 def call(function: str, *arguments: Any) -> None:
     if status := getattr(_library(), function)(*arguments):
         name = ctypes.c_char_p()
@@ -40,4 +50,9 @@ def context_of(device: jax.Device) -> Iterator[None]:
 
 @cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise EngineError(
+            f"a GPU needs NVIDIA's driver ({error}). To use the CPU, set JAX_PLATFORMS=cpu"
+        ) from None
