@@ -14,6 +14,13 @@ def default_jax_settings() -> Iterator[None]:
         jax.enable_x64(False),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision(None),
+        jax.default_prng_impl("threefry2x32"),
+        jax.threefry_partitionable(True),
         jax.transfer_guard("allow"),
+        jax.disable_jit(False),
+        jax.no_tracing(False),
+        jax.debug_infs(False),  # a banned token's logit is -inf
+        jax.debug_nans(False),  # NaN ends its own request, and free pages may hold it
     ):
         yield

@@ -3,6 +3,8 @@ import os
 import pytest
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
+from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.topology import choose_devices
 from jaxllm.sleep.device_memory import select_allocator
 from jaxllm.sleep.host_memory import available_host_bytes, cgroup_limit_bytes
 
@@ -77,8 +79,10 @@ def test_the_allocator_yields_to_the_user(monkeypatch, given, allocator, fractio
     assert options.get("memory_fraction") == fraction
 
 
-def test_a_memory_fraction_may_be_set_after_the_import(monkeypatch):
+@pytest.mark.parametrize("name", ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"])
+def test_a_memory_fraction_may_be_set_after_the_import(monkeypatch, name):
     monkeypatch.setattr(os, "environ", {})
     select_allocator()
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = ".5"
+    os.environ[name] = ".5"
+    choose_devices(EngineOptions())
     assert generate_pjrt_gpu_plugin_options()["memory_fraction"] == 0.5

@@ -16,7 +16,7 @@ def start():
         sys.argv[1], dtype="float32", max_model_len=512, max_num_seqs=4, max_num_batched_tokens=32
     )
 def answer(llm):
-    params = jaxllm.SamplingParams(temperature=0, max_tokens=12, logprobs=5)
+    params = jaxllm.SamplingParams(seed=1, top_k=20, min_tokens=2, max_tokens=12, logprobs=5)
     print(llm.generate("abc", params)[0].outputs[0].token_ids)
 """
 SCRIPTS = {
@@ -25,6 +25,9 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_transfer_guard", "disallow")
+jax.config.update("jax_threefry_partitionable", False)
+jax.config.update("jax_debug_infs", True)
+jax.config.update("jax_disable_jit", True)
 with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu"))):
     llm = start()
     model = jax.device_put(jaxllm.load_model(sys.argv[1]), jax.P("data"))
@@ -63,7 +66,8 @@ answer(llm)
 @pytest.fixture(scope="module")
 def expected(tiny_folder):
     with small_engine(tiny_folder) as llm:
-        return f"{tokens_of(generate(llm, 'abc', greedy()))[0]}\n"
+        params = greedy(temperature=1, seed=1, top_k=20, min_tokens=2)
+        return f"{tokens_of(generate(llm, 'abc', params))[0]}\n"
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -10,6 +10,7 @@ import jax
 from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.hosts.team import Team
+from jaxllm.sleep.device_memory import yield_memory_fraction
 from jaxllm.weights.checkpoint import Checkpoint
 from jaxllm.weights.devices import Devices
 
@@ -21,6 +22,7 @@ _MAY_DIFFER = frozenset(
 
 def choose_devices(options: EngineOptions) -> Devices:
     """Of a mesh, a process uses only its own."""
+    yield_memory_fraction()  # JAX may start here
     size, mesh = options.tensor_parallel_size, options.mesh
     if mesh is not None:
         return Devices(

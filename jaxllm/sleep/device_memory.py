@@ -17,8 +17,9 @@ from jaxllm.errors import EngineError
 from jaxllm.sleep import cuda_driver as cuda
 
 ALLOCATOR, PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"
-# Given both, JAX falls back to the CPU. Ours is the one in its docs, which a user may yet set.
+# Given both, JAX falls back to the CPU. We set the older, which most scripts would set after us.
 FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_OWN_FRACTION = "0.95"
 
 _CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17
 _CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4
@@ -30,9 +31,16 @@ def select_allocator() -> None:
     if chosen_allocator() == "cuda_async":
         os.environ[PREALLOCATE] = os.environ.get(PREALLOCATE) or "false"
         if not any(map(os.environ.get, FRACTIONS)):
-            os.environ[FRACTIONS[0]] = "0.95"
+            os.environ[FRACTIONS[0]] = _OWN_FRACTION
+    yield_memory_fraction()  # ours may come from a parent process
     # Pinned host memory stops at 64 GB by default. We check the host's real limits ourselves.
     os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "4096")
+
+
+def yield_memory_fraction() -> None:
+    """Withdraws ours, if the user has since set the other spelling."""
+    if os.environ.get(FRACTIONS[1]) and os.environ.get(FRACTIONS[0]) == _OWN_FRACTION:
+        del os.environ[FRACTIONS[0]]
 
 
 def chosen_allocator() -> str:
