@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.engine.cache_manager import CacheManager
@@ -106,5 +107,7 @@ def _scatter(
 ) -> Any:
     arrays, tree = jax.tree.flatten(state)
     for leaf, rows in zip(leaves, values, strict=True):
-        arrays[leaf] = arrays[leaf].at[ids].set(rows)
+        # Padding is dropped, since a GPU's stores are slow unless their places are unique.
+        places = jnp.where(ids > 0, ids, len(arrays[leaf]) + jnp.arange(len(ids)))
+        arrays[leaf] = arrays[leaf].at[places].set(rows, mode="drop", unique_indices=True)
     return jax.tree.unflatten(tree, arrays)

@@ -39,7 +39,10 @@ def write_pages(
     offsets: jax.Array,
     kv_scales: KVScales | None = None,
 ) -> jax.Array:
-    """Stores `k` and `v`, each `[token, kv_head, dim]`, at each token's page and offset."""
+    """Stores `k` and `v`, each `[token, kv_head, dim]`, at each token's page and offset.
+
+    Page 0 is for padding, which may or may not be stored. No other tokens may share a place.
+    """
     _check_scales(pages, kv_scales)
     update = _widen(jnp.stack([k, v], axis=2), pages.shape[-1])
     update = to_fp8(update, kv_scales) if pages.dtype == FP8 else update.astype(pages.dtype)
@@ -136,9 +139,13 @@ def _scatter(
     """As a scatter of whole rows, XLA does it in place and transposes nothing."""
     _, num_kv_heads, _, page_size, width = pages.shape
     planes = page_ids[:, None] * (2 * num_kv_heads) + jnp.arange(2 * num_kv_heads)
-    rows = planes * page_size + offsets[:, None]
-    flat = pages.reshape(-1, width).at[rows.ravel()]
-    return flat.set(update.reshape(-1, width), mode="promise_in_bounds").reshape(pages.shape)
+    rows, flat = planes * page_size + offsets[:, None], pages.reshape(-1, width)
+    # Unless rows are unique, a GPU stores 16 bits in a compare-and-swap loop, in which thousands
+    # of padding tokens would fight over one place for a second. So each gets its own, out of range.
+    beyond = len(flat) + jnp.arange(rows.size).reshape(rows.shape)
+    target = flat.at[jnp.where(page_ids[:, None] > 0, rows, beyond).ravel()]
+    written = target.set(update.reshape(-1, width), mode="drop", unique_indices=True)
+    return written.reshape(pages.shape)
 
 
 def _check_scales(pages: jax.Array, kv_scales: KVScales | None) -> None:

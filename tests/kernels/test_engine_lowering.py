@@ -1,6 +1,7 @@
 """The engine's whole step, kernels included, lowers for CUDA at real widths."""
 
 import json
+import re
 
 import jax
 import pytest
@@ -35,6 +36,9 @@ def lower(family, key, folder, size=1):
     assert (
         text.count("tf.aliasing_output") == len(jax.tree.leaves(model.state_specs())) + 1 + results
     )
+    # Any other scatter of 16 bits is a compare-and-swap loop, which padding makes very slow.
+    for attributes, dtype in re.findall(r'stablehlo.scatter"(.*)\n.*?tensor<(\w+)>', text):
+        assert dtype in ("i32", "f32") or "unique_indices = true" in attributes
     return text
 
 
