@@ -1,6 +1,7 @@
 """Compiles a table of programs ahead of time, lazily or all at once, and runs them."""
 
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -89,6 +90,7 @@ def enable_disk_cache() -> None:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxllm"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()  # or JAX would warn for every program
     except OSError as error:
         logger.warning("compiled programs will not be kept between runs: %s", error)
         return
