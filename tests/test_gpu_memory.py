@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import jaxllm
+from jaxllm.cli.bench_sleep import _fill_from_another_process
 from jaxllm.sleep.device_memory import GpuMemory
 from tests.helpers import generate, random_prompts, small_engine, tokens_of
 
@@ -89,7 +90,17 @@ def test_a_wake_without_memory_stays_asleep_and_can_be_retried(tiny_folder):
         assert tokens_of(generate(llm, PROMPTS)) == expected
 
 
-def test_level_1_cycles_take_no_more_host_memory(tiny_folder):
+def test_another_process_can_take_the_gpu_from_a_sleeping_engine(tiny_folder):
+    available = free_bytes()
+    with start(tiny_folder, int(0.8 * available)) as llm:
+        expected = tokens_of(generate(llm, PROMPTS))
+        llm.sleep()
+        assert _fill_from_another_process() > 0.95 * available
+        llm.wake_up()
+        assert tokens_of(generate(llm, PROMPTS)) == expected
+
+
+def test_sleep_cycles_take_no_more_memory_on_the_gpu_or_the_host(tiny_folder):
     class Heap(ctypes.Structure):  # glibc's struct mallinfo2
         _fields_ = [(f"field_{index}", ctypes.c_size_t) for index in range(10)]
 
@@ -97,13 +108,15 @@ def test_level_1_cycles_take_no_more_host_memory(tiny_folder):
     read_heap.restype = Heap
     deep = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": 32}}
     with small_engine(tiny_folder, enable_sleep_mode=True, **deep) as llm:
-        in_use = []
+        gpu, readings = GpuMemory(jax.devices()[0]), []
         for _ in range(120):
             llm.sleep(1)
-            in_use.append(read_heap().field_7)
+            readings.append((read_heap().field_7, resident_bytes(), -gpu.free_and_total_bytes()[0]))
             llm.wake_up()
-    # A KiB for each array in each wake would add up to more than 15 MiB.
-    assert min(in_use[-40:]) - min(in_use[:40]) < 3 * 2**20
+    heap, resident, on_gpu = np.min(readings[-40:], axis=0) - np.min(readings[:40], axis=0)
+    assert heap < 3 * 2**20  # a KiB for each array in each wake would add up to more than 15 MiB
+    assert resident < 64 * 2**20
+    assert on_gpu < 16 * 2**20
 
 
 def test_dropping_an_engine_frees_the_gpu_again_and_again(tiny_folder):

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -143,6 +144,19 @@ def test_kernels_match_twin(model, lengths):
 )
 def test_kernels_on_extreme_batches(lengths, delta_rule):
     check_on_gpu(Problem(lengths, (2, 4, 128, 64, delta_rule)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("portable", [False, True], ids=["hopper", "portable"])
+def test_highest_slots_of_a_pool_beyond_32_bit_offsets(portable):
+    problem, first = Problem(MIXED, REAL_SHAPES["qwen3.6-27b"]), 2800
+    inputs, states, slots, *ragged = problem.arrays
+    states = jax.numpy.pad(states, [(first, 0), (0, 0), (0, 0), (0, 0)])
+    assert states[0].size * first > 2**31
+    step = jax.jit(problem.function(replace(HOPPER, portable=portable)), donate_argnums=1)
+    out, states = step(inputs, states, slots + first, *ragged)
+    used = np.asarray(states[first:])[problem.batch.used_slots]
+    problem.assert_close((np.asarray(out)[: problem.batch.num_owned], used), problem.expected())
 
 
 @pytest.mark.gpu
