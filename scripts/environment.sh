@@ -2,17 +2,18 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
-# find_python MINOR: prints the first Python that is 3.MINOR or newer.
+# find_python MINOR [LAST]: prints the first Python that is 3.MINOR or newer, up to 3.LAST.
 find_python() {
   local candidate
   for candidate in "${PYTHON:-python3}" python3.{12,13,14,11} \
     "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[1-9]*/bin/python; do
-    if "$candidate" -c "import sys; sys.exit(sys.version_info < (3, $1))" 2>/dev/null; then
+    if "$candidate" -c "import sys; sys.exit(not (3, $1) <= sys.version_info[:2] <= (3, ${2:-99}))" \
+      2>/dev/null; then
       echo "$candidate"
       return
     fi
   done
-  echo "Python 3.$1 or newer was not found. Install it, or name it in \$PYTHON." >&2
+  echo "Python 3.$1$([ $# -gt 1 ] || echo " or newer") was not found. Install it, or name it in \$PYTHON." >&2
   return 1
 }
 
