@@ -18,6 +18,18 @@ _INTERRUPTED = 130
 
 
 def main(argv: list[str] | None = None) -> int:
+    arguments = parse(sys.argv[1:] if argv is None else argv)
+    try:
+        arguments.run(arguments)
+    except JaxLLMError as error:
+        print(f"jaxllm: error: {error}", file=sys.stderr)
+        return 1
+    except (KeyboardInterrupt, BrokenPipeError):
+        return _INTERRUPTED
+    return 0
+
+
+def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="jaxllm", description="LLM inference in JAX.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -28,15 +40,6 @@ def main(argv: list[str] | None = None) -> int:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    words = sys.argv[1:] if argv is None else argv
     if " ".join(words[:2]) in _COMMANDS:
         words = [" ".join(words[:2]), *words[2:]]
-    arguments = parser.parse_args(words)
-    try:
-        arguments.run(arguments)
-    except JaxLLMError as error:
-        print(f"jaxllm: error: {error}", file=sys.stderr)
-        return 1
-    except (KeyboardInterrupt, BrokenPipeError):
-        return _INTERRUPTED
-    return 0
+    return parser.parse_args(words)
