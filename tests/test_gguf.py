@@ -11,8 +11,9 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 
 from jaxllm import LLM, load_model
-from jaxllm._frontend.defaults import read_chat_templates, read_default_sampling
+from jaxllm._frontend.defaults import read_default_sampling
 from jaxllm.errors import CheckpointError
+from jaxllm.text.tokenizer_files import read_chat_templates
 from jaxllm.weights.checkpoint import find_folder, stored_tensors
 from jaxllm.weights.gguf import blocks, tensors
 from jaxllm.weights.saving import convert

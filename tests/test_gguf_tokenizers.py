@@ -1,8 +1,6 @@
 """Tokenizers rebuilt from GGUF metadata, against the ones that the metadata came from."""
 
-import io
 import json
-import random
 
 import pytest
 import sentencepiece
@@ -10,31 +8,11 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import pre_tokenizers
 
-from jaxllm._frontend.defaults import read_tokenizer
 from jaxllm.errors import CheckpointError
+from jaxllm.text.tokenizer_files import read_tokenizer
 from jaxllm.weights.checkpoint import find_folder
 from tests.gguf_files import byte_level_vocabulary, write_raw
-
-_BITS = [
-    *(" ", " ", "  ", "    ", "\n", "\r\n", "\t", "\u00a0", "/", ".", "====", "#", "'s", "'LL"),
-    *("the", "The", "camelCase", "HTTPServer", "aaa", "1234", "7", "٣", "²", "é", "e\u0301"),
-    *("Жук", "日本語", "नमस्ते", "🦙"),
-]
-# As the models' own `tokenizer.json` files spell them.
-_PATTERNS = {
-    "tekken": r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    "llama-bpe": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    "qwen2": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-}
-
-
-def _texts(seed):
-    rng = random.Random(seed)
-    return ["".join(rng.choices(_BITS, k=rng.randint(0, 12))) for _ in range(300)]
+from tests.vocabularies import PATTERNS, awkward_texts, train_sentencepiece
 
 
 def _rebuilt(tmp_path, metadata):
@@ -49,14 +27,14 @@ def _byte_level(pre):
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=900, special_tokens=["<s>"], initial_alphabet=to_bytes.alphabet()
     )
-    tokenizer.train_from_iterator(_texts(0), trainer)
+    tokenizer.train_from_iterator(awkward_texts(0), trainer)
     definition = json.loads(tokenizer.to_str())
     definition["model"]["vocab"]["unmerged"] = tokenizer.get_vocab_size()
     definition["model"]["ignore_merges"] = pre in ("tekken", "llama-bpe")
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
     tokenizer.add_tokens([tokenizers.AddedToken("<think>", normalized=False)])
-    if pre in _PATTERNS:
-        steps = [pre_tokenizers.Split(tokenizers.Regex(_PATTERNS[pre]), "isolated"), to_bytes]
+    if pre in PATTERNS:
+        steps = [pre_tokenizers.Split(tokenizers.Regex(PATTERNS[pre]), "isolated"), to_bytes]
     else:
         steps = [pre_tokenizers.Digits(True)] * (pre == "smollm") + [
             pre_tokenizers.ByteLevel(False)
@@ -73,7 +51,7 @@ def test_byte_level(pre, tmp_path):
     original = _byte_level(pre)
     metadata = byte_level_vocabulary(json.loads(original.to_str()), pre, size=1000)
     tokenizer = _rebuilt(tmp_path, metadata | {"tokenizer.ggml.bos_token_id": 0})
-    for text in [*_texts(1), "unmerged", "<s> a<think>\n<s>", "[PAD999]"]:
+    for text in [*awkward_texts(1), "unmerged", "<s> a<think>\n<s>", "[PAD999]"]:
         expected = original.encode(text).ids
         assert tokenizer.encode(text, False) == expected, text
         assert tokenizer.decode(expected) == original.decode(expected, skip_special_tokens=False)
@@ -84,19 +62,8 @@ def test_byte_level(pre, tmp_path):
 
 @pytest.mark.parametrize("adds_space", [True, False])
 def test_sentencepiece(adds_space, tmp_path):
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=(text for text in _texts(0) if "🦙" not in text),
-        model_writer=(model := io.BytesIO()),
-        model_type="bpe",
-        vocab_size=500,
-        byte_fallback=True,
-        add_dummy_prefix=adds_space,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        allow_whitespace_only_pieces=True,
-        minloglevel=2,
-    )
-    original = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    model = train_sentencepiece(add_dummy_prefix=adds_space)
+    original = sentencepiece.SentencePieceProcessor(model_proto=model)
     types = [TokenType.UNKNOWN, *[TokenType.CONTROL] * 2, *[TokenType.BYTE] * 256]
     metadata = {
         "tokenizer.ggml.model": "llama",
@@ -107,7 +74,7 @@ def test_sentencepiece(adds_space, tmp_path):
         "tokenizer.ggml.add_eos_token": True,
     }
     tokenizer = _rebuilt(tmp_path, metadata)
-    for text in _texts(1):
+    for text in awkward_texts(1):
         expected = original.encode(text)
         assert tokenizer.encode(text, True) == [1, *expected, 2], text
         assert tokenizer.decode(expected) == text

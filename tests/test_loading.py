@@ -7,13 +7,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 import jaxllm
 from jaxllm import CheckpointError, EngineError, InvalidArgumentError
-from jaxllm._frontend.defaults import read_tokenizer
-from jaxllm.weights.folder import ModelFolder
 from pallas_kernels.window import NO_WINDOW
 from tests.helpers import edit_json, engine_of, generate, random_prompts, small_engine
 from tests.scripted import TOKENIZER
@@ -96,13 +93,9 @@ def test_a_bad_file_names_itself(own_folder, file_name, content, message):
         small_engine(own_folder, skip_tokenizer_init=False)
 
 
-def test_truncated_or_packed_weights_are_refused(own_folder):
+def test_packed_weights_that_the_config_does_not_declare_are_refused(own_folder):
     edit_tensors(own_folder, lambda tensors: {NORM: tensors[NORM].to(torch.int8)})
     with pytest.raises(CheckpointError, match=r"model\.norm\.weight' is int8"):
-        logits(own_folder)
-    file = own_folder / "model.safetensors"
-    file.write_bytes(file.read_bytes()[:-10])
-    with pytest.raises(CheckpointError, match="incomplete"):
         logits(own_folder)
 
 
@@ -126,16 +119,6 @@ def test_tied_weights_may_be_stored_under_either_name_or_both(own_folder):
     np.testing.assert_array_equal(logits(own_folder), expected)
     edit_tensors(own_folder, lambda _: {EMBEDDING: None})
     np.testing.assert_array_equal(logits(own_folder), expected)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows(own_folder, tiny_folder, encoding):
-    (own_folder / "chat_template.jinja").write_text("é\n{{ messages[0].content }}\n")
-    for path in [*own_folder.glob("*.json"), own_folder / "chat_template.jinja"]:
-        path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
-    np.testing.assert_array_equal(logits(own_folder), logits(tiny_folder))
-    with small_engine(own_folder) as llm:
-        assert llm.chat(HELLO)[0].prompt == "é\nhi"
 
 
 def test_a_tokenizer_saved_with_truncation_and_padding(own_folder):
@@ -221,19 +204,3 @@ def test_a_length_that_cannot_fit_is_refused_with_one_that_can(tiny_folder, capl
         outputs = generate(llm, random_prompts(120, 5), endless)
         assert [len(output.outputs[0].token_ids) for output in outputs] == [8, 123]
         assert engine_of(llm).capacity.num_pages == {NO_WINDOW: 8}
-
-
-@pytest.mark.parametrize(
-    "declared",
-    [
-        {"added_tokens_decoder": {"268": {"content": "<tool>", "special": False}}},
-        {"additional_special_tokens": ["<tool>"]},
-        {"pad_token": "<tool>"},
-    ],
-    ids=lambda declared: next(iter(declared)),
-)
-def test_tokens_declared_only_in_the_tokenizer_config(own_folder, declared):
-    edit_json(own_folder / "tokenizer_config.json", eos_token="</s>", **declared)
-    expected = transformers.PreTrainedTokenizerFast.from_pretrained(own_folder).encode("a<tool>b")
-    assert 268 in expected
-    assert read_tokenizer(ModelFolder(own_folder)).encode("a<tool>b", True) == expected

@@ -32,12 +32,15 @@ def read_template(template: Any) -> str:
     if not isinstance(template, str | os.PathLike):
         check.refuse("chat_template", "a Jinja template or a path", template)
     try:
-        data = Path(os.path.expanduser(template)).read_bytes()
-        return data.decode(json.detect_encoding(data))
+        return decode_template(Path(os.path.expanduser(template)).read_bytes())
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(
             f"chat_template is neither a Jinja template nor a readable file: {error}"
         ) from None
+
+
+def decode_template(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data))
 
 
 def render_chat(

@@ -8,25 +8,30 @@ from typing import Any
 import tokenizers
 
 from jaxllm.errors import CheckpointError, InvalidArgumentError
+from jaxllm.weights.vocabulary.pre_tokenizers import LETTER_OF_BYTE
 
-_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
-# Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
+_BYTE_OF_LETTER = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
 
 
 class Tokenizer:
-    def __init__(self, definition: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        definition: Mapping[str, Any],
+        config: Mapping[str, Any],
+        origin: str = "tokenizer.json",
+    ) -> None:
         try:
             self._backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        except Exception as error:  # the library raises nothing more specific
-            raise CheckpointError(f"tokenizer.json is not a tokenizer: {error}") from None
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in the library is no Exception
+            raise CheckpointError(f"{origin} is not a tokenizer: {error}") from None
         # Training scripts often leave these switched on in the file.
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.special_tokens = _named_tokens(config)
+        self.special_tokens = named_tokens(config)
         self._register_declared_tokens(config)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
@@ -70,34 +75,58 @@ class Tokenizer:
         return self._backend.id_to_token(token_id) is not None
 
     def _register_declared_tokens(self, config: Mapping[str, Any]) -> None:
-        """A fine-tune may declare its new tokens in the config alone."""
-        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
-        try:
-            by_id = sorted(
-                (config.get("added_tokens_decoder") or {}).items(), key=lambda x: int(x[0])
-            )
-            declared = [
-                tokenizers.AddedToken(**{k: t[k] for k in _TOKEN_FIELDS if k in t})
-                for _, t in by_id
-            ]
-            listed = [
-                token["content"] if isinstance(token, dict) else token
-                for name in ("additional_special_tokens", "extra_special_tokens")
-                if isinstance(config.get(name), list)
-                for token in config[name]
-            ]
-            self._backend.add_tokens([token for token in declared if token.content not in known])
-            known.update(token.content for token in declared)
-            special = [*self.special_tokens.values(), *listed]
-            self._backend.add_special_tokens([token for token in special if token not in known])
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise CheckpointError(f"tokenizer_config.json has a bad added token: {error}") from None
+        """A fine-tune may declare new tokens in the config alone, or make known ones special."""
+        known = {x.content: x for x in self._backend.get_added_tokens_decoder().values()}
+        changed = []
+        for _, token in sorted(declared_tokens(config).items()):
+            if not (earlier := known.get(token.content)):
+                token.special |= token.content in self.special_tokens.values()
+                changed.append(known.setdefault(token.content, token))
+            elif token.special and not earlier.special:
+                earlier.special = True
+                changed.append(earlier)
+        self._backend.add_tokens(changed)
+        self._backend.add_special_tokens([x for x in all_special_tokens(config) if x not in known])
 
 
-def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    tokens = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name.endswith("_token")
+def all_special_tokens(config: Mapping[str, Any]) -> list[str]:
+    listed = [
+        _read_token(name, token).content
+        for name in _TOKEN_LISTS
+        if isinstance(config.get(name), list)
+        for token in config[name]
+    ]
+    return [*named_tokens(config).values(), *listed]
+
+
+def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """Such as `eos_token`. Multimodal models name more of them under `extra_special_tokens`."""
+    extra = config.get("extra_special_tokens")
+    fields = {**config, **extra} if isinstance(extra, dict) else config
+    return {
+        name: _read_token(name, value).content
+        for name, value in fields.items()
+        if name.endswith("_token") and value and isinstance(value, str | dict)
     }
-    return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+
+def declared_tokens(config: Mapping[str, Any]) -> dict[int, tokenizers.AddedToken]:
+    name = "added_tokens_decoder"
+    by_id = config.get(name) or {}
+    if not isinstance(by_id, dict) or not all(re.fullmatch("[0-9]{1,9}", id_) for id_ in by_id):
+        raise CheckpointError(f"tokenizer_config.json: {name} must map ids to tokens")
+    return {int(id_): _read_token(name, token) for id_, token in by_id.items()}
+
+
+def _read_token(name: str, given: Any) -> tokenizers.AddedToken:
+    """From a string, or an object with the string as its `content`."""
+    fields = given if isinstance(given, dict) else {"content": given}
+    flags = {flag: fields[flag] for flag in _TOKEN_FLAGS if fields.get(flag) is not None}
+    try:
+        fields["content"].encode()
+        return tokenizers.AddedToken(fields["content"], **flags)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise CheckpointError(
+            f"tokenizer_config.json or special_tokens_map.json: {name} has the bad token "
+            f"{given!r:.200}"
+        ) from None

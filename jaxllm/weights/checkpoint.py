@@ -18,7 +18,7 @@ from jaxllm.models.decoder import CausalLM
 from jaxllm.weights import orbax_files, safetensors_files
 from jaxllm.weights.devices import DefaultDevice
 from jaxllm.weights.dummy import random_tensors
-from jaxllm.weights.folder import MODELOPT_FILE, SIDECAR_FILES, ModelFolder
+from jaxllm.weights.folder import CONFIG_FILE, MODELOPT_FILE, SIDECAR_FILES, ModelFolder
 from jaxllm.weights.gguf import GGUFFolder, is_gguf
 from jaxllm.weights.layout import WeightLayout
 from jaxllm.weights.loader import WeightLoader, equal_on_host
@@ -122,7 +122,7 @@ def open_folder(folder: ModelFolder, naming: Naming) -> TensorSource:
 
 
 def _read_config(folder: ModelFolder, required: bool) -> HFConfig:
-    config = HFConfig(folder.read_json("config.json", required))
+    config = HFConfig(folder.read_json(CONFIG_FILE, required))
     for method, file_name in SIDECAR_FILES.items():
         if not config.get("quantization_config") and (own := folder.read_json(file_name)):
             config = config.with_fields(quantization_config={"quant_method": method} | own)

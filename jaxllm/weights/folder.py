@@ -6,41 +6,41 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils import tqdm
-
 from jaxllm.errors import CheckpointError
+from jaxllm.weights import shards
 from jaxllm.weights.atomic_folder import surviving_folder
+from jaxllm.weights.files import is_present, read_small_file, unreadable
+from jaxllm.weights.hub import HubRepo
+from jaxllm.weights.shards import INDEX_FILE, SINGLE_FILE
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 MODELOPT_FILE = "hf_quant_config.json"
 SIDECAR_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}  # of older releases
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
+TOKENIZER_FILE, TEKKEN_FILE, MODEL_FILE = "tokenizer.json", "tekken.json", "tokenizer.model"
+VOCABULARY_FILES = (TOKENIZER_FILE, TEKKEN_FILE, MODEL_FILE)  # the first that is there counts
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+TOKENIZER_SIDE_FILES = (
+    TOKENIZER_CONFIG_FILE,
     "special_tokens_map.json",
-    "chat_template.jinja",
+    "added_tokens.json",
+    TEMPLATE_FILE,
+    TOOL_TEMPLATE_FILE,
     "chat_template.json",
 )
 FORMAT_FILE = "jaxllm.json"  # marks an orbax checkpoint of ours
 FORMAT_VERSION = 1
 
-_SMALL_FILES = [
-    "config.json",
+_SMALL_FILES = (
+    CONFIG_FILE,
     MODELOPT_FILE,
     *SIDECAR_FILES.values(),
     GENERATION_FILE,
     INDEX_FILE,
-    *TOKENIZER_FILES,
-]
-_MAX_JSON_BYTES = 256 * 2**20
-
-
-class _NoBar(tqdm):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+    *TOKENIZER_SIDE_FILES,
+)
 
 
 class ModelFolder:
@@ -48,30 +48,38 @@ class ModelFolder:
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(name)
-        local = str(surviving_folder(Path(os.path.expanduser(self.name))))
-        self._on_hub = not os.path.isdir(local)
-        if not self._on_hub:
-            self.path = Path(local).resolve()
-        elif os.path.exists(local):
+        self._hub: HubRepo | None = None
+        local = surviving_folder(Path(os.path.expanduser(self.name)))
+        if os.path.isdir(local):
+            self.path = _snapshot_within(local.resolve(), revision)
+        elif "://" in self.name:
+            raise CheckpointError(f"{self.name!r} is a URL; give a local path or a hub id")
+        elif is_present(local):
             raise CheckpointError(
                 f"{self.name!r} is a file, and not GGUF; give the model's folder or hub id"
             )
-        elif os.path.isabs(local) or self.name.startswith(".") or self.name.count("/") > 1:
+        elif local.is_absolute() or self.name.startswith(".") or self.name.count("/") > 1:
             raise CheckpointError(f"there is no folder {self.name!r}")
         else:
-            self.path = self._download(_SMALL_FILES, revision, tqdm_class=_NoBar)
+            self._hub = HubRepo(self.name, revision)
+            listed = (name for name in VOCABULARY_FILES if name in self._hub.file_names)
+            self.path = self._hub.open_snapshot([*_SMALL_FILES, next(listed, TOKENIZER_FILE)])
+
+    def has(self, file_name: str) -> bool:
+        return is_present(self.path / file_name)
+
+    def read_bytes(self, file_name: str) -> bytes:
+        return read_small_file(self.path / file_name)
 
     def read_json(self, file_name: str, required: bool = False) -> dict[str, Any]:
-        path = self.path / file_name
-        if not path.exists():
+        if not self.has(file_name):
             if required:
-                raise CheckpointError(f"{self.name!r} has no {file_name}{self._gguf_hint()}")
+                raise self.lacks(file_name, self._describe_contents())
             return {}
+        data, path = self.read_bytes(file_name), self.path / file_name
         try:
-            if path.stat().st_size > _MAX_JSON_BYTES:
-                raise ValueError(f"it is larger than {_MAX_JSON_BYTES >> 20} MiB")
-            fields = json.loads(path.read_bytes())  # from bytes, it takes a BOM and UTF-16
-        except (OSError, ValueError, RecursionError) as error:
+            fields = json.loads(data)  # from bytes, it takes a BOM and UTF-16
+        except (ValueError, RecursionError) as error:
             raise CheckpointError(f"cannot read {path} as JSON: {error}") from None
         if not isinstance(fields, dict):
             raise CheckpointError(f"{path} must hold a JSON object")
@@ -79,17 +87,18 @@ class ModelFolder:
 
     def read_files(self, file_names: Iterable[str]) -> dict[str, bytes]:
         """Those of them that exist."""
-        paths = (self.path / name for name in file_names)
-        try:
-            return {path.name: path.read_bytes() for path in paths if path.exists()}
-        except OSError as error:
-            raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from None
+        return {name: self.read_bytes(name) for name in file_names if self.has(name)}
+
+    def vocabulary_file(self) -> str | None:
+        return next(filter(self.has, VOCABULARY_FILES), None)
 
     def is_orbax(self) -> bool:
-        if not (self.path / FORMAT_FILE).exists():
+        if not self.has(FORMAT_FILE):
             return False
         version = self.read_json(FORMAT_FILE).get("format_version")
-        if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        if type(version) is not int or version < 1:
+            raise CheckpointError(f"{self.path / FORMAT_FILE} has no valid format_version")
+        if version > FORMAT_VERSION:
             raise CheckpointError(
                 f"{self.name!r} has format version {version!r}, and this jaxllm reads versions up "
                 f"to {FORMAT_VERSION}; a newer one may have saved it"
@@ -98,47 +107,67 @@ class ModelFolder:
 
     def has_weights(self) -> bool:
         """Without downloading any."""
-        return self.is_orbax() or all((self.path / x).is_file() for x in self._weight_file_names())
+        return self.is_orbax() or all(map(self.has, self._weight_file_names()))
 
     def weight_files(self) -> list[Path]:
         names = self._weight_file_names()
-        if self._on_hub and not all((self.path / name).exists() for name in names):
-            # A snapshot's folder is named after its commit, which pins weights to the config.
-            self._download(names, revision=self.path.name)
-        for name in names:
-            if not (self.path / name).is_file():
-                raise CheckpointError(
-                    f"{self.name!r} has no {name}. Only safetensors weights and jaxllm's orbax "
-                    "checkpoints can be loaded; load_format='dummy' makes random ones"
-                )
+        if self._hub and not all(map(self.has, names)):
+            self._hub.download(self.path, names)
+        if missing := [name for name in names if not self.has(name)]:
+            more = f", nor {len(missing) - 1} more" * (len(missing) > 1)
+            if len(missing) < len(names):
+                hint = f"It needs {len(names)} shards; was the download cut short?"
+            else:
+                hint = self._describe_contents() or "load_format='dummy' makes random weights"
+            raise self.lacks(missing[0] + more, hint)
         return [self.path / name for name in names]
 
-    def _gguf_hint(self) -> str:
-        if found := min(self.path.glob("*.gguf"), default=None):
-            return f". To load a GGUF file, give its own path, such as {found}"
-        is_published_gguf = self._on_hub and "gguf" in self.name.lower()
-        return ". To load a GGUF file, download it and give its path" * is_published_gguf
+    def lacks(self, what: str, hint: str | None) -> CheckpointError:
+        if self._hub and self._hub.obstacle:
+            return CheckpointError(
+                f"the cache of {self.name!r} has no {what}, and it could not be fetched: "
+                f"{self._hub.obstacle}"
+            )
+        return CheckpointError(f"{self.name!r} has no {what}" + (f". {hint}" if hint else ""))
 
     def _weight_file_names(self) -> list[str]:
+        file_names = self._file_names()
         # As in transformers, the single file wins over an index that an earlier save left.
-        if (self.path / SINGLE_FILE).exists():
+        if SINGLE_FILE in file_names:
             return [SINGLE_FILE]
-        if index := self.read_json(INDEX_FILE):
-            weight_map = index.get("weight_map")
-            names: list[Any] = list(weight_map.values()) if isinstance(weight_map, dict) else [None]
-            if not all(isinstance(name, str) and Path(name).name == name for name in names):
-                raise CheckpointError(f"{INDEX_FILE} must map tensors to files in its own folder")
-            return sorted(set(names))
-        return sorted(path.name for path in self.path.glob("[!.]*.safetensors")) or [SINGLE_FILE]
+        if self.has(INDEX_FILE):
+            return shards.indexed_files(self.read_json(INDEX_FILE))
+        return shards.unindexed_files([name for name in file_names if "/" not in name])
 
-    def _download(self, patterns: list[str], revision: str | None, **options: Any) -> Path:
+    def _file_names(self) -> set[str]:
+        """Also those that are only on the hub so far."""
         try:
-            path = snapshot_download(
-                self.name, revision=revision, allow_patterns=patterns, **options
-            )
-            return Path(path)
-        except Exception as error:  # the client also raises its HTTP library's errors
-            raise CheckpointError(
-                f"{self.name!r} is not a local folder, and could not be fetched from the "
-                f"Hugging Face Hub: {error}"
-            ) from error
+            return {*os.listdir(self.path), *(self._hub.file_names if self._hub else ())}
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+
+    def _describe_contents(self) -> str | None:
+        """For a folder that is not what its user took it for."""
+        file_names = self._file_names()
+        if gguf := min((name for name in file_names if name.endswith(".gguf")), default=None):
+            if self._hub:
+                return (
+                    f"To load a GGUF file, run `hf download {self.name} {gguf}` and give its path"
+                )
+            return f"To load a GGUF file, give its own path, such as {self.path / gguf}"
+        if other := shards.describe_other_weights(file_names):
+            return f"Its {other}"
+        inner = (x for x in sorted(file_names) if os.path.isfile(self.path / x / CONFIG_FILE))
+        return next((f"Did you mean {self.path / name}?" for name in inner), None)
+
+
+def _snapshot_within(folder: Path, revision: str | None) -> Path:
+    """The hub's cache keeps a model's files in `models--OWNER--NAME/snapshots/COMMIT`."""
+    if not (folder.name.startswith("models--") and os.path.isdir(folder / "snapshots")):
+        return folder
+    commit = revision or "main"
+    if is_present(reference := folder / "refs" / commit):
+        commit = read_small_file(reference).decode(errors="replace").strip()
+    if not os.path.isdir(snapshot := folder / "snapshots" / commit):
+        raise CheckpointError(f"{folder} has no revision {commit!r}; give one of its snapshots")
+    return snapshot

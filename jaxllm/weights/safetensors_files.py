@@ -12,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jaxllm.errors import CheckpointError
-from jaxllm.weights.folder import INDEX_FILE, SINGLE_FILE
+from jaxllm.weights.files import read_into, refuse_lfs_pointer, unreadable
+from jaxllm.weights.shards import INDEX_FILE, SINGLE_FILE
 from jaxllm.weights.source import ALL_ROWS, StoredTensor
 
 _DTYPES = {
@@ -26,13 +27,18 @@ _SHARD_BYTES = 2**31  # a shard is in memory while it is written
 def list_tensors(path: Path) -> Iterator[StoredTensor]:
     """The library checks the file. It reads under the GIL, so the values are read without it."""
     try:
-        with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
-            names = checked.offset_keys()
-            [length] = _HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))
+        with path.open("rb") as file:  # first, since the library takes any failure for absence
+            refuse_lfs_pointer(path, start := file.read(64))
+            with safe_open(path, framework="numpy") as checked:
+                names = checked.offset_keys()
+            [length] = _HEADER_LENGTH.unpack_from(start)
+            file.seek(_HEADER_LENGTH.size)
             header = json.loads(file.read(length))
-    except (SafetensorError, OSError) as error:
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except SafetensorError as error:
         raise CheckpointError(
-            f"cannot read {path} ({error}). Is it incomplete, or a Git LFS pointer?"
+            f"{path} is incomplete, or not a safetensors file ({error}). Download or copy it again"
         ) from None
     for name in names:
         shape, dtype = tuple(header[name]["shape"]), header[name]["dtype"]
@@ -72,14 +78,7 @@ def write_tensors(folder: Path, tensors: Sequence[StoredTensor]) -> None:
 def _read_rows(
     path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, rows: slice
 ) -> np.ndarray:
-    """Not through a memory map, which would kill the process if the file were cut short."""
     start, stop, _ = rows.indices(shape[0] if shape else 1)
     values = np.empty((stop - start, *shape[1:]), dtype)
-    try:
-        with path.open("rb") as file:
-            file.seek(offset + start * values.strides[0])
-            if file.readinto(values.reshape(-1).view(np.uint8).data) < values.nbytes:
-                raise OSError("it ends too soon")
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from None
+    read_into(values, path, offset + start * values.strides[0])
     return values if shape else values.reshape(())

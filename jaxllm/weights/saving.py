@@ -21,11 +21,14 @@ from jaxllm.weights import orbax_files, safetensors_files
 from jaxllm.weights.atomic_folder import replacing, surviving_folder
 from jaxllm.weights.checkpoint import Checkpoint
 from jaxllm.weights.folder import (
+    CONFIG_FILE,
     FORMAT_FILE,
     FORMAT_VERSION,
     GENERATION_FILE,
     MODELOPT_FILE,
-    TOKENIZER_FILES,
+    TEMPLATE_FILE,
+    TOKENIZER_SIDE_FILES,
+    TOOL_TEMPLATE_FILE,
     ModelFolder,
 )
 from jaxllm.weights.naming import Naming, without_wrapper
@@ -39,10 +42,13 @@ def small_files(
 ) -> SmallFiles:
     """Read now, since the folders may have changed by the time of a save."""
     files = checkpoint.folder.read_files([GENERATION_FILE, MODELOPT_FILE])
-    files = files | tokenizer.read_files(TOKENIZER_FILES)
+    files |= tokenizer.read_files(
+        filter(None, [tokenizer.vocabulary_file(), *TOKENIZER_SIDE_FILES])
+    )
     if chat_template is not None:
-        files["chat_template.jinja"] = chat_template.encode()
-    return files | {"config.json": _to_json(checkpoint.config.fields)}
+        files[TEMPLATE_FILE] = chat_template.encode()
+        files.pop(TOOL_TEMPLATE_FILE, None)
+    return files | {CONFIG_FILE: _to_json(checkpoint.config.fields)}
 
 
 def check_target(path: Any, may_replace: bool = True) -> Path:
@@ -95,7 +101,7 @@ def convert(name: str, path: str, revision: str | None, overwrite: bool) -> Path
             save_orbax(target, tensors, files)
         else:
             plain = [tensor for tensor in tensors if tensor.name not in naming.fields]
-            files = {**files, "config.json": _to_json(_text_only(checkpoint.config, plain))}
+            files = {**files, CONFIG_FILE: _to_json(_text_only(checkpoint.config, plain))}
             if modelopt := checkpoint.folder.read_json(MODELOPT_FILE):
                 files[MODELOPT_FILE] = _to_json(_with_plain_names(modelopt))
             tensors = list(_as_published(tensors, naming))
@@ -119,8 +125,8 @@ def _save(
     written_before = ModelFolder(target).read_json(FORMAT_FILE).get("files") if is_taken else None
 
     def is_ours(name: str) -> bool:
-        is_listed = isinstance(written_before, list) and name in written_before
-        return is_listed or orbax_files.is_orbax_entry(name)
+        listed = written_before if isinstance(written_before, list) else []
+        return orbax_files.is_orbax_entry(name) or any(str(x).split("/")[0] == name for x in listed)
 
     try:
         with replacing(target, is_ours) as draft:
@@ -131,6 +137,7 @@ def _save(
                 )
             write_tensors(draft)
             for name, content in files.items():
+                (draft / name).parent.mkdir(exist_ok=True)
                 (draft / name).write_bytes(content)
     except OSError as error:
         raise EngineError(f"cannot save to {target}: {error}") from error

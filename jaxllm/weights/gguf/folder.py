@@ -8,19 +8,25 @@ from typing import Any
 
 from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError
-from jaxllm.weights.folder import GENERATION_FILE, ModelFolder
+from jaxllm.weights.folder import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    TOKENIZER_CONFIG_FILE,
+    TOKENIZER_FILE,
+    ModelFolder,
+)
 from jaxllm.weights.gguf.config import generation_config, model_config
 from jaxllm.weights.gguf.header import MAGIC, read_header
 from jaxllm.weights.gguf.tensors import list_tensors
 from jaxllm.weights.gguf.tokenizer import tokenizer_config, tokenizer_definition
 from jaxllm.weights.source import StoredTensor
 
-_TOKENIZER_FILE = "tokenizer.json"
+_TOKENIZER_FILES = (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE)
 _BUILDERS = {
-    "config.json": model_config,
+    CONFIG_FILE: model_config,
     GENERATION_FILE: generation_config,
-    _TOKENIZER_FILE: tokenizer_definition,
-    "tokenizer_config.json": tokenizer_config,
+    TOKENIZER_FILE: tokenizer_definition,
+    TOKENIZER_CONFIG_FILE: tokenizer_config,
 }
 
 
@@ -49,11 +55,14 @@ class GGUFFolder(ModelFolder):
         self._header = read_header(self.path)
         self._built: dict[str, dict[str, Any]] = {}
 
+    def has(self, file_name: str) -> bool:
+        return file_name in _BUILDERS
+
     def read_json(self, file_name: str, required: bool = False) -> dict[str, Any]:
         try:
-            return self._build(file_name) if file_name in _BUILDERS or required else {}
+            return self._build(file_name) if self.has(file_name) or required else {}
         except CheckpointError as error:
-            if file_name != _TOKENIZER_FILE:
+            if file_name not in _TOKENIZER_FILES:
                 raise
             raise CheckpointError(
                 f"{error}. Name the original model's folder or hub id with tokenizer="
@@ -61,17 +70,14 @@ class GGUFFolder(ModelFolder):
 
     def read_files(self, file_names: Iterable[str]) -> dict[str, bytes]:
         files = {}
-        for name in filter(_BUILDERS.__contains__, file_names):
+        for name in filter(self.has, file_names):
             try:
                 files[name] = json.dumps(self._build(name), ensure_ascii=False).encode()
             except CheckpointError as error:
-                if name != _TOKENIZER_FILE:
+                if name not in _TOKENIZER_FILES:
                     raise
                 logger.warning("%s, so a checkpoint saved from it has no tokenizer", error)
         return files
-
-    def is_orbax(self) -> bool:
-        return False
 
     def has_weights(self) -> bool:
         return True
@@ -80,12 +86,12 @@ class GGUFFolder(ModelFolder):
         return list(self._header.paths)
 
     def list_tensors(self) -> list[StoredTensor]:
-        config = self._build("config.json")
+        config = self._build(CONFIG_FILE)
         paired_head_dim = config["head_dim"] if config["model_type"] == "llama" else None
         return list(list_tensors(self._header, paired_head_dim))
 
     def _build(self, file_name: str) -> dict[str, Any]:
-        if file_name not in _BUILDERS:
+        if not self.has(file_name):
             raise CheckpointError(f"{self.name!r} has no {file_name}")
         if file_name not in self._built:
             self._built[file_name] = _BUILDERS[file_name](self._header)

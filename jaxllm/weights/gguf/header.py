@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from jaxllm.errors import CheckpointError
+from jaxllm.weights.files import refuse_lfs_pointer, unreadable
 
 MAGIC = b"GGUF"
 
@@ -91,14 +92,13 @@ def _read_file(path: Path) -> Header:
         with path.open("rb") as file:
             return _parse(path, file)
     except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+        raise unreadable(path, error) from None
 
 
 def _parse(path: Path, file: BinaryIO) -> Header:
     header, size = Header([path], {}, {}), os.fstat(file.fileno()).st_size
     if (start := file.read(len(MAGIC))) != MAGIC:
-        if (start + file.read(40)).startswith(b"version https://git-lfs"):
-            raise header.error("is a Git LFS pointer; fetch the file itself with `git lfs pull`")
+        refuse_lfs_pointer(path, start + file.read(40))
         raise header.error("is not a GGUF file")
     cursor = _Cursor(header, file, size)
     if (version := cursor.number("I")) not in _VERSIONS:

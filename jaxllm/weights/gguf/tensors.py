@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from jaxllm.errors import CheckpointError
+from jaxllm.weights.files import read_into
 from jaxllm.weights.gguf.blocks import BLOCK_TYPES, OTHER_TYPE_NAMES
 from jaxllm.weights.gguf.header import Header, TensorEntry
 from jaxllm.weights.source import StoredTensor
@@ -122,14 +123,7 @@ def _spec(entry: TensorEntry, field: str | None) -> tuple[tuple[int, ...], np.dt
 
 
 def _read_blocks(entry: TensorEntry, start: int, stop: int) -> np.ndarray:
-    """Not through a memory map, which would kill the process if the file were cut short."""
     shape = (stop - start, *_shape_in_blocks(entry)[1:])
     blocks = np.empty(shape, BLOCK_TYPES[entry.type_id].dtype)
-    try:
-        with entry.path.open("rb") as file:
-            file.seek(entry.offset + start * blocks.strides[0])
-            if file.readinto(blocks.reshape(-1).view(np.uint8).data) < blocks.nbytes:
-                raise OSError("it ends too soon")
-    except OSError as error:
-        raise CheckpointError(f"cannot read {entry.path}: {error}") from None
+    read_into(blocks, entry.path, entry.offset + start * blocks.strides[0])
     return blocks

@@ -1,18 +1,23 @@
 """Rebuilds `tokenizer.json` and `tokenizer_config.json` from a GGUF file's vocabulary."""
 
-from collections import Counter
 from typing import Any
 
+from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.weights.gguf.header import Header
-from jaxllm.weights.gguf.pre_tokenizers import BYTE_LEVEL, PRE_TOKENIZERS
+from jaxllm.weights.vocabulary.definition import (
+    Definition,
+    TokenType,
+    byte_level_definition,
+    sentencepiece_definition,
+    surrounded,
+)
+from jaxllm.weights.vocabulary.pre_tokenizers import PRE_TOKENIZERS
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _TOKEN_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # Converters keep one EOS id where a model may have several, so llama.cpp goes by spelling too.
 _END_TOKENS = frozenset(
     ["<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"]
 )
-_SPACE = "\u2581"  # SentencePiece's spelling of a space
 
 
 def named_token_ids(header: Header) -> dict[str, int]:
@@ -47,102 +52,44 @@ def tokenizer_config(header: Header) -> dict[str, Any]:
     return fields
 
 
-def tokenizer_definition(header: Header) -> dict[str, Any]:
+def tokenizer_definition(header: Header) -> Definition:
     kind, tokens = header.get("tokenizer.ggml.model", str, "none"), _tokens(header)
     if kind not in ("gpt2", "llama") or not tokens:
         raise header.error(f"has no supported tokenizer: its tokenizer.ggml.model is {kind!r}")
-    types = _per_token(header, "token_type", int, _NORMAL)
+    types = _per_token(header, "token_type", int, TokenType.NORMAL.value)
     # Converters pad the vocabulary to the size of the embedding. Those ids have no text.
-    num_used = max((id_ + 1 for id_, type_ in enumerate(types) if type_ != _UNUSED), default=0)
-    vocab = {token: id_ for id_, token in enumerate(tokens[:num_used])}
-    if len(vocab) < num_used:
-        [(repeated, _)] = Counter(tokens[:num_used]).most_common(1)
-        raise header.error(f"has the token {repeated!r} twice")
-    if kind == "gpt2":
-        parts, adds_bos = _byte_level(header)
-    else:
-        parts, adds_bos = _sentencepiece(header, vocab, types), True
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    added = [
-        {"id": id_, "content": tokens[id_], "special": type_ != _USER_DEFINED, **flags}
-        for id_, type_ in enumerate(types)
-        if type_ in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-    ]
-    return parts | {
-        "version": "1.0",
-        "added_tokens": added,
-        "post_processor": _post_processor(header, adds_bos),
-        "model": {"type": "BPE", **parts["model"], "vocab": vocab},
-    }
+    size = max((id_ + 1 for id_, type_ in enumerate(types) if type_ != TokenType.UNUSED), default=0)
+    named = {name: tokens[id_] for name, id_ in named_token_ids(header).items()}
+    try:
+        build = _byte_level if kind == "gpt2" else _sentencepiece
+        definition, adds_bos = build(header, tokens[:size], types[:size])
+        adds_bos = header.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
+        adds_eos = header.get("tokenizer.ggml.add_eos_token", bool, False)
+        bos, eos = named.get("bos_token"), named.get("eos_token")
+        return surrounded(definition, bos if adds_bos else None, eos if adds_eos else None)
+    except CheckpointError:
+        raise
+    except InvalidArgumentError as error:
+        raise header.error(str(error)) from None
 
 
-def _byte_level(header: Header) -> tuple[dict[str, Any], bool]:
+def _byte_level(header: Header, tokens: list[str], types: list[int]) -> tuple[Definition, bool]:
     """Also says whether a text starts with BOS, where the file does not."""
     name = header.get("tokenizer.ggml.pre", str, "default")
-    if name not in PRE_TOKENIZERS:
+    if not (known := PRE_TOKENIZERS.get(name)):
         raise header.error(f"has the pre-tokenizer {name!r}, which is not supported")
-    known = PRE_TOKENIZERS[name]
     merges = [merge.split(" ") for merge in header.get_list("tokenizer.ggml.merges", str)]
-    parts = {
-        "normalizer": {"type": "NFC"} if known.composes_unicode else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": known.steps},
-        "decoder": BYTE_LEVEL,
-        "model": {"ignore_merges": known.prefers_whole_words, "merges": merges},
-    }
-    return parts, known.adds_bos
+    return byte_level_definition(tokens, types, known, merges), known.adds_bos
 
 
-def _sentencepiece(header: Header, vocab: dict[str, int], types: list[int]) -> dict[str, Any]:
-    """SentencePiece has no list of merges: it joins the neighbours that make the best piece."""
+def _sentencepiece(header: Header, tokens: list[str], types: list[int]) -> tuple[Definition, bool]:
     if header.get("tokenizer.ggml.remove_extra_whitespaces", bool, False):
         raise header.error("has tokenizer.ggml.remove_extra_whitespaces, which is not supported")
     scores = _per_token(header, "scores", float, 0.0)
-    pieces = {token: id_ for token, id_ in vocab.items() if types[id_] == _NORMAL}
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in pieces
-        for cut in range(1, len(piece))
-        if piece[:cut] in pieces and piece[cut:] in pieces
-    ]
-    # Runs of spaces share one score, and then the leftmost pair wins: the run grows from there.
-    merges.sort(key=lambda pair: (-scores[pieces[pair[0] + pair[1]]], -len(pair[0])))
-    normalizers: list[Any] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
-    decoders: list[Any] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
-    decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if header.get("tokenizer.ggml.add_space_prefix", bool, True):
-        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    unknown = tokenizer_config(header).get("unk_token")
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "decoder": {"type": "Sequence", "decoders": decoders},
-        "model": {"byte_fallback": True, "unk_token": unknown, "fuse_unk": True, "merges": merges},
-    }
-
-
-def _post_processor(header: Header, adds_bos: bool) -> dict[str, Any] | None:
-    ids, tokens = named_token_ids(header), _tokens(header)
-    wanted = {
-        "bos_token": header.get("tokenizer.ggml.add_bos_token", bool, adds_bos),
-        "eos_token": header.get("tokenizer.ggml.add_eos_token", bool, False),
-    }
-    added = {name: ids[name] for name, is_wanted in wanted.items() if is_wanted and name in ids}
-
-    def surround(text: str) -> list[dict[str, Any]]:
-        before, after = (
-            [{"SpecialToken": {"id": name, "type_id": 0}}] * (name in added) for name in wanted
-        )
-        return [*before, {"Sequence": {"id": text, "type_id": 0}}, *after]
-
-    template = {
-        "type": "TemplateProcessing",
-        "single": surround("A"),
-        "pair": surround("A") + surround("B"),
-        "special_tokens": {
-            name: {"id": name, "ids": [id_], "tokens": [tokens[id_]]} for name, id_ in added.items()
-        },
-    }
-    return template if added else None
+    adds_space = header.get("tokenizer.ggml.add_space_prefix", bool, True)
+    return sentencepiece_definition(
+        tokens, types, scores, "always" if adds_space else "never"
+    ), True
 
 
 def _tokens(header: Header) -> list[str]:

@@ -1,0 +1,98 @@
+"""Fetches a model's files from the Hugging Face Hub, or finds them in its cache."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, constants, errors, snapshot_download
+from huggingface_hub.utils import tqdm
+
+from jaxllm._reporting import logger
+from jaxllm.errors import CheckpointError
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
+class HubRepo:
+    def __init__(self, repo_id: str, revision: str | None) -> None:
+        self._id, self._revision = repo_id, revision
+        self.file_names: list[str] = []
+        self.obstacle: str | None = None  # why only the cache can be used
+        try:
+            # `snapshot_download` asks this too, but would wait for ever where packets are dropped.
+            timeout = constants.HF_HUB_ETAG_TIMEOUT
+            info = HfApi().model_info(repo_id, revision=revision, timeout=timeout)
+            self.file_names = [file.rfilename for file in info.siblings or ()]
+        except Exception as error:  # the client also raises its HTTP library's errors
+            self.obstacle = self._explain(error)
+
+    def open_snapshot(self, patterns: Sequence[str]) -> Path:
+        """The folder in the cache, with the files that match, as far as they can be had."""
+        if not self.obstacle:
+            try:
+                return self._snapshot(patterns, self._revision, tqdm_class=_NoBar)
+            except Exception as error:
+                self.obstacle = self._explain(error)
+                if not isinstance(error, errors.GatedRepoError):
+                    raise self._unavailable() from error
+        try:
+            path = self._snapshot(patterns, self._revision, local_files_only=True)
+        except (OSError, ValueError) as error:
+            # Newer clients know what the cache lacks. Other programs fetch fewer files than we do.
+            if not (partial := getattr(error, "snapshot_path", None)):
+                raise self._unavailable() from None
+            logger.warning("%s", str(error).partition(" Outgoing traffic")[0])
+            path = Path(partial)
+        if not constants.HF_HUB_OFFLINE:
+            logger.warning("using the cached copy of %r: %s", self._id, self.obstacle)
+        return path
+
+    def download(self, snapshot: Path, file_names: Sequence[str]) -> None:
+        """A failure becomes the `obstacle`."""
+        if self.obstacle:
+            return
+        try:
+            # A snapshot's folder is named after its commit, which pins weights to the config.
+            self._snapshot([name.replace("[", "[[]") for name in file_names], snapshot.name)
+        except Exception as error:
+            self.obstacle = self._explain(error)
+
+    def _snapshot(self, patterns: Sequence[str], revision: str | None, **options: Any) -> Path:
+        return Path(
+            snapshot_download(self._id, revision=revision, allow_patterns=[*patterns], **options)
+        )
+
+    def _unavailable(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self._id!r} is not a local folder, and could not be fetched: {self.obstacle}"
+        )
+
+    def _explain(self, error: Exception) -> str:
+        """The client's messages take several lines, and begin with a status code."""
+        match error:
+            case errors.HFValidationError():
+                return "it is not a valid id for the Hugging Face Hub, like Qwen/Qwen3-8B"
+            case errors.OfflineModeIsEnabled():
+                return "HF_HUB_OFFLINE is set"
+            case errors.GatedRepoError():
+                return (
+                    f"the model is gated. Ask for access at {constants.ENDPOINT}/{self._id}, then "
+                    "run `hf auth login` or set HF_TOKEN"
+                )
+            case errors.RepositoryNotFoundError():
+                return (
+                    "the Hugging Face Hub has no such model. Check the spelling; if it is private, "
+                    "run `hf auth login` or set HF_TOKEN"
+                )
+            case errors.RevisionNotFoundError():
+                return f"the model has no revision {self._revision!r}"
+            case errors.LocalEntryNotFoundError(__cause__=Exception() as cause):
+                return self._explain(cause)
+        detail = " ".join(str(error).split())
+        if isinstance(error, OSError):  # a status from the hub, or a full disk
+            return detail
+        hint = ". HF_HUB_ETAG_TIMEOUT sets the seconds to wait" * ("Timeout" in repr(error))
+        return f"{constants.ENDPOINT} could not be reached ({type(error).__name__}: {detail}){hint}"
