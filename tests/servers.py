@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import httpx2
 import openai
@@ -17,6 +18,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxllm import AsyncLLM
+from jaxllm.cli import main
 from jaxllm.server.app import make_app
 from jaxllm.server.fleet import Fleet, Model
 from jaxllm.server.settings import Settings
@@ -99,11 +101,34 @@ def server_thread(folders, budget_bytes=2**60, engine_options=None, **settings):
         config = uvicorn.Config(
             make_app(fleet, settings), log_config=None, ws="none", timeout_graceful_shutdown=5
         )
-        server = uvicorn.Server(config)
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield Server(f"http://127.0.0.1:{listener.getsockname()[1]}", fleet)
-        finally:
-            server.should_exit = True
-            thread.join()
+        with _running(uvicorn.Server(config), listener) as url:
+            yield Server(url, fleet)
+
+
+def run_serve_command(arguments, use):
+    """`jaxllm serve` without a process's seconds of imports. It ends once `use(server)` has."""
+    used = []
+
+    def run(server, sockets):
+        with _running(server, *sockets) as url:
+            used.append(use(Server(url)))
+
+    with (
+        mock.patch("jaxllm.server.process._Server.run", run),
+        mock.patch("jaxllm.server.process.signal"),  # both would outlast the test
+        mock.patch("jaxllm.server.process.gc"),
+    ):
+        assert main(["serve", *arguments, "--port", "0"]) == 0
+    assert used
+
+
+@contextmanager
+def _running(server, listener):
+    thread = threading.Thread(target=uvicorn.Server.run, args=(server, [listener]))
+    thread.start()
+    try:
+        wait_until(lambda: server.started)
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        server.should_exit = True
+        thread.join()
