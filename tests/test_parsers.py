@@ -130,6 +130,7 @@ def test_reasoning(tool_parser, prompt, text, reasoning, content):
         ),
         ("<|channel|>analysis to=python<|message|>1 + 1<|call|>", ("1 + 1", "", [])),
         ("<|channel|>commentary to=functions.f", ("", "to=functions.f", [])),
+        ("<|channel|>analysis<|start|>assistant" + FINAL + "Yes.", ("", "Yes.", [])),
         ("<|channel|>final No marker", ("", "No marker", [])),
         (" no header", ("", " no header", [])),
     ],
@@ -199,6 +200,7 @@ def test_text_is_not_held_back_without_need():
     for parser, text in [
         ("hermes", '<tool_call>{"name": "f", "arguments": {"text": "ab'),
         ("qwen3_xml", "<tool_call><function=f><parameter=text>ab"),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"text": "ab'),
         ("openai", TO_F + '{"text": "ab'),
     ]:
         assert new_parser(parser).push(text).tool_calls[0].arguments == '{"text": "ab'
@@ -211,6 +213,7 @@ def test_text_is_not_held_back_without_need():
         ("hermes", '<tool_call>{"arguments": {"a": "'),
         ("qwen3_xml", "<function=f><parameter=items>"),
         ("llama4_pythonic", "[f(a='"),
+        ("mistral", "[TOOL_CALLS]f[ARGS]"),
         ("openai", "<|channel|>"),
     ],
 )
@@ -230,6 +233,7 @@ def test_which_parsers_need_special_tokens():
     assert needs_special_tokens("openai_gptoss", None)
     assert needs_special_tokens(None, "openai")
     assert needs_special_tokens(None, "llama4_pythonic")
+    assert needs_special_tokens(None, "mistral")
     assert not needs_special_tokens("qwen3", "hermes")
 
 

@@ -1,4 +1,4 @@
-"""Whole and broken calls in the Hermes, XML and Llama formats."""
+"""Whole and broken calls in the Hermes, XML, Llama and Mistral formats."""
 
 import json
 
@@ -58,6 +58,11 @@ def test_hermes_among_text_and_broken(text, content, arguments):
         ("count", "many", None),
         ("count", "NaN", None),
         ("count", "1e999", None),
+        ("count", "10,000", None),
+        ("items", "1, 2", [1, 2]),
+        ("items", "[1] # and more", None),
+        ("undeclared", "1 #2 fan", None),
+        ("undeclared", "['#1', (2,)]", ["#1", [2]]),
         ("flag", "True", True),
         ("flag", "false", False),
         ("items", "['a', \"b\"]", ["a", "b"]),
@@ -118,6 +123,30 @@ def test_xml_among_text_and_broken(text, content, arguments):
 )
 def test_llama(text, content, calls):
     assert parse(text, "llama4_pythonic") == ("", text if content is None else content, calls)
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (
+            'Look.[TOOL_CALLS]f[ARGS]{"a": "[TOOL_CALLS]"}[TOOL_CALLS]get-time[ARGS]{}',
+            "Look.",
+            [("f", '{"a": "[TOOL_CALLS]"}'), ("get-time", "{}")],
+        ),
+        ('[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{"a": [1]}', "", [("f", '{"a": [1]}')]),
+        ("[TOOL_CALLS] f {}\nDone.", "Done.", [("f", "{}")]),
+        (
+            '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "x"}, {"name": "g"}]',
+            "",
+            [("f", '{"a": 1}'), ("g", "{}")],
+        ),
+        ('[TOOL_CALLS]f[ARGS]{"a": "cu', "", [("f", '{"a": "cu')]),
+        ("[TOOL_CALLS][TOOL_CALLS]f[ARGS]{}", "[TOOL_CALLS]", [("f", "{}")]),
+        ('[TOOL_CALLS]f[ARGS]no [TOOL_CALLS][ARGS]{} [TOOL_CALLS][{"name": "f', None, []),
+    ],
+)
+def test_mistral(text, content, calls):
+    assert parse(text, "mistral") == ("", text if content is None else content, calls)
 
 
 @pytest.mark.parametrize(

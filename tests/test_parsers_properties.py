@@ -1,7 +1,7 @@
 """Generated text: any split gives the same result, and whole calls come back as written."""
 
 import json
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 from hypothesis import given, settings
@@ -15,13 +15,14 @@ WRITERS = {
     "hermes": lambda value: hermes(json.dumps({"items": value})),
     "qwen3_xml": lambda value: xml(items=json.dumps(value)),
     "llama4_pythonic": lambda value: f"<|python_start|>[f(items={value!r})]<|python_end|>",
+    "mistral": lambda value: "[TOOL_CALLS]f[ARGS]" + json.dumps({"items": value}),
     "openai": lambda value: ANALYSIS + TO_F + json.dumps({"items": value}) + "<|call|>",
 }
 FRAGMENTS = [
     *" \n\"'\\{}[](),:=<>a1é",
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=f>", "</parameter>"),
     *("<parameter=text>", "<|end|>", "<|message|>", FINAL, "\\ud83d", "\udc00", "NaN", "'''"),
-    '[{"name": "f", "parameters": {',
+    *('[{"name": "f", "parameters": {', "[TOOL_CALLS]", "[ARGS]"),
 ]
 TEXT = st.text(" \n\0\"'\\{}[](),=<>aé😀", max_size=8)
 VALUES = st.recursive(
@@ -53,8 +54,17 @@ def test_damaged_text_is_parsed_alike_however_it_is_split(parser, random):
         whole = run([text], parser, **options)
         assert run(text, parser, **options) == whole
         assert run([text[a:b] for a, b in pairwise(cuts)], parser, **options) == whole
-        if parser in ("hermes", "qwen3_xml") and not whole[2] and not options["reasoning_parser"]:
+        keeps_markers = parser in ("hermes", "qwen3_xml", "mistral")
+        if keeps_markers and not whole[2] and not options["reasoning_parser"]:
             assert whole[1].strip() == text.replace("\udc00", "\ufffd").strip()
+
+
+@pytest.mark.parametrize("parser", [name for name in WRITERS if name != "openai"])
+def test_a_word_put_anywhere_in_a_call_is_not_lost(parser):
+    """gpt-oss's headers are left out, since they hold words that mean nothing to a client."""
+    text = WRITERS[parser](["a", {"b": 1}])
+    for word, at in product(["Ж", '"Ж"', ", Ж"], range(len(text) + 1)):
+        assert "Ж" in str(run([text[:at] + word + text[at:]], parser)), (word, at)
 
 
 @seeded

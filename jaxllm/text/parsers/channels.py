@@ -31,7 +31,7 @@ def read_channels(
             header, in_body = yield from _read_header(reader, output, header)
         marker = ""
         if in_body:
-            channel = match[1] if (match := _CHANNEL.search(header)) else "final"
+            channel = ["final", *_CHANNEL.findall(header)][-1]  # it may have begun again
             prose = output.reasoning if channel == "analysis" else output.content
             if allows_calls and (function := _FUNCTION.search(header)):
                 output.start_call(function[1])

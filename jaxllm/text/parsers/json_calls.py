@@ -1,4 +1,4 @@
-"""Calls written in JSON: between Hermes tags, or forced by a grammar."""
+"""Calls written in JSON: between Hermes tags, in an array, or forced by a grammar."""
 
 from collections.abc import Container
 
@@ -25,6 +25,12 @@ def take_closing_tag(reader: Reader) -> Reading[bool]:
 def read_required(reader: Reader, output: Output) -> Reading[None]:
     reader.mark()
     yield from reader.space()
+    if not (yield from read_call_array(reader, output)):
+        output.content.write(reader.since_mark())
+
+
+def read_call_array(reader: Reader, output: Output) -> Reading[bool]:
+    """Says if it was whole."""
     more = yield from reader.take("[")
     while more:
         yield from reader.space()
@@ -33,8 +39,8 @@ def read_required(reader: Reader, output: Output) -> Reading[None]:
         yield from reader.space()
         more = yield from reader.take(",")
         if not more and (yield from reader.take("]")):
-            return
-    output.content.write(reader.since_mark())
+            return True
+    return False
 
 
 def read_named(reader: Reader, output: Output, name: str) -> Reading[None]:

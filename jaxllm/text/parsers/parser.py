@@ -9,6 +9,7 @@ from jaxllm import _checks as check
 from jaxllm.text.parsers.channels import read_channels
 from jaxllm.text.parsers.json_calls import read_hermes, read_named, read_required
 from jaxllm.text.parsers.llama_calls import LLAMA_MARKERS, read_llama
+from jaxllm.text.parsers.mistral_calls import read_mistral
 from jaxllm.text.parsers.output import Delta, Output
 from jaxllm.text.parsers.reader import Reader, Reading
 from jaxllm.text.parsers.schemas import schemas_by_name
@@ -16,7 +17,7 @@ from jaxllm.text.parsers.thinking import read_thinking, thinking_state
 from jaxllm.text.parsers.xml_calls import read_xml
 
 REASONING_PARSERS = ("qwen3", "openai_gptoss")
-TOOL_PARSERS = ("hermes", "qwen3_xml", "qwen3_coder", "llama4_pythonic", "openai")
+TOOL_PARSERS = ("hermes", "qwen3_xml", "qwen3_coder", "llama4_pythonic", "mistral", "openai")
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -70,6 +71,8 @@ def make_parser(
             yield from read_hermes(reader, output)
         elif automatic and tool_parser == "llama4_pythonic":
             yield from read_llama(reader, output, schemas)
+        elif automatic and tool_parser == "mistral":
+            yield from read_mistral(reader, output)
         elif automatic:
             yield from read_xml(reader, output, schemas)
         markers = LLAMA_MARKERS if tool_parser == "llama4_pythonic" else ()
@@ -81,7 +84,8 @@ def make_parser(
 
 def needs_special_tokens(reasoning_parser: str | None, tool_parser: str | None) -> bool:
     """Whether to decode with `skip_special_tokens=False`. The parser removes the markers."""
-    return _has_channels(reasoning_parser, tool_parser) or tool_parser == "llama4_pythonic"
+    has_markers = tool_parser in ("llama4_pythonic", "mistral")
+    return has_markers or _has_channels(reasoning_parser, tool_parser)
 
 
 def _has_channels(reasoning_parser: str | None, tool_parser: str | None) -> bool:

@@ -51,7 +51,13 @@ def typed_json(text: str, types: set[str]) -> str | None:
     if dumped is None:
         return None
     found = _TYPES_BY_START.get(dumped[0], "number")
-    return None if found == "string" or ("string" in types and found not in types) else dumped
+    if found == "string" or ("string" in types and found not in types):
+        return None
+    # Python also reads "10,000" as a tuple, and "1 #2 fan" as a number and a comment.
+    bare = text.strip()
+    if bare[0] + bare[-1] in ("[]", "{}", "()"):
+        return dumped
+    return None if "#" in bare or (found == "array" and found not in types) else dumped
 
 
 def _alternatives(start: Any, root: Any) -> list[Mapping[str, Any]]:
