@@ -31,6 +31,7 @@ from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.chat_template import compile_template, read_template
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.text.tokenizer_files import read_chat_templates, read_tokenizer
 from jaxllm.weights.checkpoint import Checkpoint, find_folder
 from jaxllm.weights.devices import Devices
 from jaxllm.weights.layout import total_bytes
@@ -68,9 +69,9 @@ class Frontend:
         if not options.skip_tokenizer_init:
             if options.tokenizer not in (None, model):
                 folder = find_folder(options.tokenizer or "")
-            tokenizer = defaults.read_tokenizer(folder)
+            tokenizer = read_tokenizer(folder)
             if options.chat_template is None:
-                templates = defaults.read_chat_templates(folder)
+                templates = read_chat_templates(folder)
             else:
                 templates["default"] = own_template = read_template(options.chat_template)
                 compile_template(own_template)

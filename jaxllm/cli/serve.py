@@ -55,9 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         from jaxllm.server.process import serve
     except ModuleNotFoundError as error:
-        raise JaxLLMError(
-            f"{error.name} is missing; install jaxllm with its server extra"
-        ) from None
+        command = 'pip install fastapi prometheus-client "uvicorn[standard]"'
+        raise JaxLLMError(f"{error.name} is missing. Install the server extra: {command}") from None
     serve(names_of, address, keywords, settings, arguments.warm_up)
 
 
