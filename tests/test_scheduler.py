@@ -1,7 +1,6 @@
-"""The scheduler against a pretend device, which checks that every read finds the right data."""
+"""What the scheduler shares, keeps and evicts, on a pretend device."""
 
 import itertools
-import random
 
 import pytest
 
@@ -9,123 +8,7 @@ from jaxllm.engine.capacity import Capacity
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.sequence import Sequence
 from pallas_kernels.window import NO_WINDOW, Window
-from tests.helpers import assert_all_free
-
-PAGE = 4
-
-
-def next_token(prefix):
-    return hash(tuple(prefix)) % 2
-
-
-class Simulation:
-    """A page's row, or a slot, holds the whole prefix that it was computed from."""
-
-    def __init__(self, capacity, prefix_caching=True):
-        self.capacity, self.scheduler = capacity, Scheduler(capacity, prefix_caching)
-        self.rows, self.slots, self.last_token = {}, {}, {}
-        self.truth, self.in_flight, self.num_computed = {}, None, 0
-
-    def add(self, prompt, max_length):
-        sequence, truth = Sequence(list(prompt), max_length), list(prompt)
-        while len(truth) < max_length:
-            truth.append(next_token(truth))
-        self.truth[sequence] = tuple(truth)
-        self.scheduler.add(sequence)
-        return sequence
-
-    def step(self):
-        previous, self.in_flight = self.in_flight, None
-        if plan := self.scheduler.schedule():
-            assert plan.num_tokens <= self.capacity.max_num_batched_tokens
-            for sequence, snapshot in plan.admitted:
-                self.slots[sequence.slot] = self.slots.get(snapshot)
-                self.last_token.pop(sequence.slot, None)
-            self.in_flight = [(chunk, self.compute(chunk)) for chunk in plan.chunks]
-        else:
-            assert previous, "deadlock"
-        for chunk, token in previous or ():
-            sequence = chunk.sequence
-            self.scheduler.complete(chunk, token)
-            if len(sequence.token_ids) == sequence.max_length:
-                self.scheduler.finish(sequence)
-
-    def compute(self, chunk):
-        sequence, truth = chunk.sequence, self.truth[chunk.sequence]
-        tokens = sequence.token_ids[chunk.start : chunk.end] or [self.last_token[sequence.slot]]
-        assert tuple(tokens) == truth[chunk.start : chunk.end]
-        self.num_computed += len(tokens)
-        tables = self.scheduler.cache.page_tables
-        for window, table in zip(self.capacity.num_pages, tables, strict=True):
-            size = window.size or chunk.end
-            first = chunk.start // size * size if window.chunked else chunk.start - size + 1
-            for position in range(max(0, first), chunk.end):
-                page = table[sequence.slot, position // PAGE]
-                assert page != 0
-                if position >= chunk.start:
-                    self.rows[window, page, position % PAGE] = truth[: position + 1]
-                assert self.rows[window, page, position % PAGE] == truth[: position + 1]
-        if self.capacity.is_recurrent:
-            assert chunk.start == 0 or self.slots[sequence.slot] == truth[: chunk.start]
-            self.slots[sequence.slot] = truth[: chunk.end]
-            if chunk.snapshot is not None:
-                self.slots[chunk.snapshot] = truth[: chunk.end]
-        if chunk.samples:
-            self.last_token[sequence.slot] = truth[chunk.end]
-        return truth[chunk.end]
-
-    def drain(self):
-        for _ in range(20_000):
-            if not self.scheduler.has_work:
-                return assert_all_free(self.scheduler)
-            self.step()
-        raise AssertionError("livelock")
-
-
-def random_capacity(rng, max_len):
-    """Pools from the very smallest that the memory plan accepts."""
-    max_tokens = rng.choice([3, 7, 16, 64])
-    windows = rng.choice([[0], [0], [0, 5], [9], [0, 1, 12], []])
-    num_pages = {}
-    for size in windows:
-        window = Window(size, chunked=size > 0 and rng.random() < 0.4)
-        least = Capacity(max_len, 1, max_tokens, PAGE, {}).pages_held(window, max_len)
-        num_pages[window] = least + rng.choice([0, 0, 3, 40])
-    is_recurrent = not windows or rng.random() < 0.4
-    num_snapshots = rng.choice([0, 1, 8]) if is_recurrent else 0
-    max_seqs = rng.randint(1, min(6, max_tokens))
-    return Capacity(max_len, max_seqs, max_tokens, PAGE, num_pages, is_recurrent, num_snapshots)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_random_traffic_reads_right_data_finishes_and_frees_everything(seed):
-    rng, num_hits, num_preemptions = random.Random(seed), 0, 0
-    for _ in range(20):
-        max_len = rng.choice([9, 40, 41])
-        simulation = Simulation(random_capacity(rng, max_len), rng.random() < 0.9)
-        scheduler, truth, aborted = simulation.scheduler, simulation.truth, set()
-        for _ in range(250):
-            action = rng.random()
-            if action < 0.15 or not scheduler.has_work:
-                stem = list(rng.choice([(), *truth.values()]))[: rng.randrange(max_len - 1)]
-                prompt = stem + rng.choices([0, 1], k=rng.randint(1, max_len - 1 - len(stem)))
-                max_length = rng.randint(len(prompt) + 1, max_len)
-                for _ in range(rng.choice([1, 1, 3])):
-                    simulation.add(prompt, max_length)
-            elif action < 0.22 and (live := [s for s in truth if not s.is_finished]):
-                aborted.add(victim := rng.choice(live[:8]))
-                scheduler.finish(victim)
-            elif action < 0.225:
-                scheduler.cache.forget_prefixes()
-            else:
-                simulation.step()
-        simulation.drain()
-        assert all(tuple(s.token_ids) == tokens for s, tokens in truth.items() if s not in aborted)
-        num_hits += sum(bool(sequence.num_cached_tokens) for sequence in truth)
-        num_preemptions += scheduler.num_preemptions
-    assert num_hits > 0
-    assert num_preemptions > 0
-
+from tests.pretend_device import PAGE, Simulation
 
 KINDS = {
     "global": {"num_pages": {NO_WINDOW: 200}},
