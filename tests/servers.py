@@ -71,6 +71,18 @@ def wait_until(condition, seconds=200):
 
 
 @contextmanager
+def stepping_while(engine, condition):
+    """At other times the engine takes commands, but its requests stand still."""
+    step = engine.step
+
+    def gated_step():
+        step() if condition() else time.sleep(0.001)
+
+    with mock.patch.object(engine, "step", gated_step):
+        yield
+
+
+@contextmanager
 def server_process(log, *arguments, preamble=""):
     script = f"{preamble}\nimport sys, jaxllm.cli\nsys.exit(jaxllm.cli.main())"
     command = [sys.executable, "-c", script, "serve", *map(str, arguments), "--port", "0"]

@@ -1,23 +1,29 @@
 """The routes, through the official client, against the Python API and transformers."""
 
 import json
+import re
 import shutil
 from functools import partial
 
+import jax
 import numpy as np
 import openai
 import pytest
 import schemathesis
 import transformers
 from hypothesis import HealthCheck, Phase, given, settings
+from openai.types import Completion, ErrorObject, Model
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from jaxllm import SamplingParams
 from tests.families import make_reference
-from tests.helpers import generate, reference_logprobs, small_engine
+from tests.helpers import engine_of, generate, greedy, live_bytes, reference_logprobs, small_engine
 from tests.scripted import TOKENIZER
-from tests.servers import HEADERS, server_thread
+from tests.servers import HEADERS, server_thread, stepping_while
 
 HELLO = [{"role": "user", "content": "hi"}]
+IMAGE = [{"type": "image_url", "image_url": {"url": "http://example.invalid/a.png"}}]
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
 SEEDED = {"n": 3, "seed": 7, "max_tokens": 20, "frequency_penalty": 0.5, "top_p": 0.9}
 
 
@@ -99,10 +105,69 @@ def test_echo_scores_the_prompt(complete, tiny_folder, max_tokens):
     token_ids = [int(token.removeprefix("token_id:")) for token in choice.logprobs.tokens]
     expected = reference_logprobs(reference, token_ids)[range(len(token_ids) - 1), token_ids[1:]]
     assert choice.text.startswith("abcdef")
-    assert choice.logprobs.text_offset[:3] == [0, 3, 4]
+    assert choice.logprobs.text_offset[:7] == [0, 0, 1, 2, 3, 4, 5]  # BOS is not in the text
     assert (len(token_ids), reply.usage.completion_tokens) == (7 + max_tokens, max_tokens)
     assert choice.logprobs.token_logprobs[0] is choice.logprobs.top_logprobs[0] is None
     np.testing.assert_allclose(choice.logprobs.token_logprobs[1:], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("echo", [False, True])
+def test_offsets_count_the_characters_of_the_text(complete, echo):
+    options = {"echo": echo, "logprobs": 0, "extra_body": {"guided_choice": ["中b"]}}
+    expected = [0, 0, 0, 1, 6, 6, 6, 7] if echo else [0, 0, 0, 1]
+    [whole] = complete(prompt="é<eot>", **options).choices
+    assert (whole.text, whole.logprobs.text_offset) == ("é<eot>" * echo + "中b", expected)
+    pieces = [x.choices[0].logprobs for x in complete(prompt="é<eot>", **options, stream=True)]
+    assert [offset for piece in pieces for offset in piece.text_offset] == expected
+
+
+def assert_strictly(kind, text):
+    """The client itself checks nothing."""
+    json.loads(text, parse_constant=pytest.fail)
+    return kind.model_validate_json(text, strict=True)
+
+
+def test_replies_and_events_are_strictly_in_openais_schema(server):
+    def post(path, **fields):
+        return server.http.post(f"/v1/{path}", json={"max_tokens": 4, "top_k": 1, "n": 2} | fields)
+
+    asked = {"messages": HELLO, "logprobs": True, "top_logprobs": 5}
+    for more in ({}, {"tools": TOOLS, "tool_choice": TOOLS[0]}):
+        reply = assert_strictly(ChatCompletion, post("chat/completions", **asked, **more).text)
+        assert "refusal" in reply.choices[0].message.model_fields_set
+        assert "refusal" in reply.choices[0].logprobs.model_fields_set
+        streams = {"stream": True, "stream_options": {"include_usage": True}}
+        reply = post("chat/completions", **asked, **more, **streams)
+        assert reply.headers["content-type"] == "text/event-stream; charset=utf-8"
+        assert re.fullmatch(r"(data: [^\r\n]+\n\n)+data: \[DONE\]\n\n", reply.text)
+        events = re.findall(r"data: ({.*)", reply.text)
+        chunks = [assert_strictly(ChatCompletionChunk, event) for event in events]
+        assert len({(chunk.id, chunk.created) for chunk in chunks}) == 1
+        assert [json.loads(x)["usage"] for x in events[:-1]] == [None] * (len(events) - 1)
+    assert_strictly(Completion, post("completions", prompt="a", logprobs=5).text)
+    # OpenAI's types leave out the null that it sends itself for an echoed prompt's first token.
+    json.loads(
+        post("completions", prompt="a", logprobs=5, echo=True).text, parse_constant=pytest.fail
+    )
+    assert_strictly(Model, server.http.get("/v1/models/tiny").text)
+
+
+@pytest.mark.parametrize("start", ["{{ bos_token }}", ""])
+def test_both_apis_prompt_with_the_templates_own_bos(server, chat, llm, start, monkeypatch):
+    template = start + "{{ messages[0].content }}"
+    oracle = transformers.PreTrainedTokenizerFast(tokenizer_object=TOKENIZER, bos_token="<s>")
+    expected = oracle.apply_chat_template(HELLO, chat_template=template)["input_ids"]
+    monkeypatch.setitem(server.fleet.models[0].llm._inputs.chat_templates, "default", template)
+    assert chat(max_tokens=1, extra_body={"return_token_ids": True}).prompt_token_ids == expected
+    assert llm.chat(HELLO, greedy(1), chat_template=template)[0].prompt_token_ids == expected
+
+
+def test_no_reasoning_effort_switches_thinking_off(server, monkeypatch):
+    templates = server.fleet.models[0].llm._inputs.chat_templates
+    monkeypatch.setitem(templates, "default", "{{ enable_thinking }}.")
+    for effort, prompt in (("none", "False."), ("low", ".")):
+        reply = server.http.post("/tokenize", json={"messages": HELLO, "reasoning_effort": effort})
+        assert TOKENIZER.decode(reply.json()["tokens"]) == prompt
 
 
 def test_the_bytes_of_tokens_join_up_to_a_character(chat):
@@ -113,6 +178,9 @@ def test_the_bytes_of_tokens_join_up_to_a_character(chat):
 def test_the_small_routes(server, chat):
     post = server.http.post
     assert [(x.id, x.max_model_len) for x in server.client.models.list()] == [("tiny", 512)]
+    assert server.client.models.retrieve("tiny").id == "tiny"
+    with pytest.raises(openai.NotFoundError, match="no model 'org/other'"):
+        server.client.models.retrieve("org/other")
     assert server.http.get("/version").json()["version"]
     reply = post("/tokenize", json={"prompt": "a é", "return_token_strs": True}).json()
     encoded = TOKENIZER.encode("a é")
@@ -133,12 +201,21 @@ def test_metrics_count_what_was_served(server, complete):
     assert server.metric("num_requests_running") == server.metric("kv_cache_usage_perc") == 0
 
 
-@pytest.mark.parametrize("how", [{"params": {"level": 2}}, {"content": '{"level": 2}'}], ids=str)
-def test_sleep_and_wake(server, complete, how):
+@pytest.mark.parametrize(
+    ("how", "level", "state"),
+    [
+        ({}, 1, "weights_offloaded"),
+        ({"params": {"level": 2}}, 2, "discard_all"),
+        ({"content": '{"level": 2}'}, 2, "discard_all"),
+    ],
+)
+def test_a_sleeping_server_refuses_and_then_wakes_without_its_prefixes(
+    server, complete, how, level, state
+):
     post, ask = server.http.post, partial(complete, prompt=[5] * 40, temperature=0)
     expected = ask().choices[0].text
-    assert post("/sleep", **how).json()["level"] == 2
-    assert server.metric("engine_sleep_state", sleep_state="discard_all") == 1
+    assert post("/sleep", **how).json()["level"] == level
+    assert server.metric("engine_sleep_state", sleep_state=state) == 1
     assert post("/wake_up?tags=weights&tags=cache").status_code == 400
     assert post("/wake_up?tags=weights").json()["status"] == "sleeping"
     assert server.http.get("/is_sleeping").json() == {"is_sleeping": True}
@@ -156,12 +233,20 @@ def test_sleep_and_wake(server, complete, how):
 
 @pytest.mark.parametrize(("mode", "last_reason"), [("abort", "abort"), ("wait", "length")])
 def test_every_stream_gets_a_last_event_when_it_sleeps(server, complete, mode, last_reason):
-    options = {"n": 12, "max_tokens": 300, "extra_body": {"ignore_eos": True}}
-    stream = complete(prompt="a", stream=True, **options)
-    assert server.http.post("/sleep", params={"mode": mode}).status_code == 200
-    reasons = [x.finish_reason for chunk in stream for x in chunk.choices if x.finish_reason]
+    options = {"prompt": "a", "max_tokens": 100, "stream": True, "extra_body": {"ignore_eos": True}}
+    engine = engine_of(server.fleet.models[0].llm)
+    cache_bytes = sum(array.nbytes for array in jax.tree.leaves(engine.runner.state))
+
+    def has_a_new_stream():
+        return any(not sample.num_generated for sample in engine._completions.values())
+
+    with stepping_while(engine, lambda: engine.is_draining or has_a_new_stream()):
+        streams = [complete(**options) for _ in range(4)]
+        awake = live_bytes("device")
+        assert server.http.post("/sleep", params={"mode": mode}).status_code == 200
+        assert live_bytes("device") < awake - cache_bytes
     server.http.post("/wake_up")
-    assert (len(reasons), reasons[-1]) == (12, last_reason)
+    assert [list(stream)[-1].choices[0].finish_reason for stream in streams] == [last_reason] * 4
 
 
 def test_updates_come_only_from_the_named_folder(server, complete, tiny_folder, weights_dir):
@@ -184,10 +269,6 @@ def test_updates_come_only_from_the_named_folder(server, complete, tiny_folder, 
     assert ask().choices[0].text == before
 
 
-IMAGE = [{"type": "image_url", "image_url": {"url": "http://example.invalid/a.png"}}]
-TOOLS = [{"type": "function", "function": {"name": "f"}}]
-
-
 @pytest.mark.parametrize(
     ("fields", "status", "message"),
     [
@@ -196,6 +277,8 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
         ({"messages": [{"role": "user", "content": IMAGE}]}, 400, "text"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Unicode"),
         ({"messages": [{"role": "user", "content": "x" * 600}]}, 400, "max_model_len=512"),
+        ({"logit_bias": {"-1": 1}}, 400, "logit_bias"),
+        ({"web_search_options": {}}, 400, "not supported"),
         ({"seed": 2**64}, 400, "seed"),
         ({"top_k": 0.01}, 400, "top_k"),
         ({"temperature": float("nan")}, 400, "temperature"),
@@ -219,9 +302,32 @@ def test_a_bad_request_gets_an_error_in_openais_shape(server, fields, status, me
     headers = {"Content-Type": "application/json"}
     reply = server.http.post("/v1/chat/completions", content=body, headers=headers)
     error = reply.json()["error"]
-    assert reply.status_code == error["code"] == status
+    assert reply.status_code == status
+    assert_strictly(ErrorObject, json.dumps(error))
     assert error.keys() == {"message", "type", "param", "code"}
     assert message in error["message"]
+
+
+def test_errors_have_the_codes_and_words_that_agents_look_for(server, complete):
+    faults = {
+        "context_length_exceeded": (partial(complete, prompt=[1] * 512), "maximum context length"),
+        "model_not_found": (partial(complete, prompt="a", model="other"), "other"),
+        "invalid_api_key": (server.client.with_options(api_key="wrong").models.list, "API key"),
+        "400": (partial(complete, prompt="", temperature=3), "temperature"),
+    }
+    for code, (call, words) in faults.items():
+        with pytest.raises(openai.APIStatusError, match=words) as error:
+            call()
+        assert error.value.code == code
+
+
+@pytest.mark.parametrize("bad", [[300], [-1], [], [1] * 512], ids=len)
+def test_no_prompt_of_a_refused_batch_runs(server, complete, bad):
+    stats = engine_of(server.fleet.models[0].llm).stats
+    before = stats.finished.total()
+    with pytest.raises(openai.BadRequestError):
+        complete(prompt=[[1], bad])
+    assert engine_of(server.fleet.models[0].llm).stats.finished.total() == before
 
 
 def test_brackets_in_text_are_not_nesting_and_a_chunked_body_has_the_same_limit(server):

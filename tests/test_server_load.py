@@ -3,18 +3,15 @@
 import asyncio
 import json
 import random
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from unittest import mock
 
 import httpx2
 import pytest
 
 from tests.families import make_variant
 from tests.helpers import assert_all_free, engine_of, generate, greedy, small_engine, tokens_of
-from tests.servers import KEY, server_thread, wait_until
+from tests.servers import KEY, server_thread, stepping_while, wait_until
 
 LONG = {"prompt": [1] * 300, "n": 3, "max_tokens": 200, "ignore_eos": True}
 
@@ -39,18 +36,6 @@ def pair(tiny_folder, hybrid_folder):
         yield server
 
 
-@contextmanager
-def slowed(engine):
-    step = engine.step
-
-    def slow_step():
-        time.sleep(0.02)
-        step()
-
-    with mock.patch.object(engine, "step", slow_step):
-        yield
-
-
 def send(server, body):
     connection, content = server.connect(), json.dumps(body)
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
@@ -71,21 +56,20 @@ def awake(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
-def test_a_disconnect_aborts_every_sample(server, phase, stream):
+def test_a_disconnect_aborts_every_sample_before_another_step(server, phase, stream):
     llm = server.fleet.models[0].llm
     engine = engine_of(llm)
     server.http.post("/reset_prefix_cache")
-    aborted, generated = engine.stats.finished["abort"], engine.stats.generated_tokens
-    with slowed(engine):
-        others = [send(server, LONG | {"prompt": [2], "n": 4})] if phase == "queued" else []
-        wait_until(lambda: engine.scheduler.load()[0] == 4 * len(others))
+    aborted = engine.stats.finished["abort"]
+    length = {"queued": 0, "prefill": 100, "decode": 303}[phase]
+
+    def is_early():
+        return max((x.num_computed for x in engine.scheduler.running), default=0) < length
+
+    with stepping_while(engine, is_early):
         with send(server, LONG | {"stream": stream}):
-            wait_until(lambda: sum(engine.scheduler.load()[:2]) == 3 + 4 * len(others))
-            wait_until(lambda: phase != "decode" or engine.stats.generated_tokens > generated)
-        wait_until(lambda: sum(engine.scheduler.load()[:2]) <= 4 * len(others))
-        assert engine.stats.finished["abort"] == aborted + 3
-        for other in others:
-            other.close()
+            wait_until(lambda: sum(engine.scheduler.load()[:2]) == 3 and not is_early())
+        wait_until(lambda: engine.stats.finished["abort"] == aborted + 3)
     assert_all_free(engine_of(llm).scheduler)
 
 
@@ -183,7 +167,7 @@ def test_a_paused_model_makes_way_and_keeps_its_request(pair):
     [first, _], expected = pair.fleet.models, tokens(pair, "a", max_tokens=100, ignore_eos=True)
     engine = first.llm._thread.engine
     with ThreadPoolExecutor(1) as thread:
-        with slowed(engine):
+        with stepping_while(engine, lambda: not engine.scheduler.load()[0]):
             kept = thread.submit(tokens, pair, "a", max_tokens=100, ignore_eos=True)
             wait_until(lambda: engine.scheduler.load()[0])
             pair.http.post("/sleep?model=a&level=0&mode=keep")

@@ -1,6 +1,7 @@
 """Reasoning, tool calls and forced forms over HTTP, from a model with a script."""
 
 import json
+import re
 import shutil
 
 import jsonschema
@@ -18,6 +19,7 @@ THOUGHT = ["<think>", "\nHmm.\n", "</think>"]
 CALL = ["\n\nLook:\n", "<tool_call>", '\n{"name": "weather", "argu', 'ments": {"days": 2}}\n']
 CHANNELS = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
 WORDS = [*THOUGHT, *CALL, "</tool_call>"]
+MISTRAL = ["[TOOL_CALLS]", "ough", "[ARGS]", "{", "}"]
 TEMPLATE = "{{ messages[-1].content }}"
 
 
@@ -40,15 +42,16 @@ TOOLS = [{"type": "function", "function": {"name": k, "parameters": x}} for k, x
 def tokenizer():
     tokenizer = tokenizers.Tokenizer.from_str(TOKENIZER.to_str())
     tokenizer.add_tokens(WORDS)
-    tokenizer.add_special_tokens(CHANNELS)
+    tokenizer.add_special_tokens([*CHANNELS, "[TOOL_CALLS]", "[ARGS]"])
     return tokenizer
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, tokenizer):
     folder = tmp_path_factory.mktemp("scripted")
-    script = list(map(tokenizer.token_to_id, ["?", *WORDS, "</s>"]))
-    save_scripted(folder, [script], nan_token=tokenizer.token_to_id("Ā"))
+    scripts = [["?", *WORDS, "</s>"], ["!", *MISTRAL, "</s>"]]
+    scripts = [list(map(tokenizer.token_to_id, script)) for script in scripts]
+    save_scripted(folder, scripts, nan_token=tokenizer.token_to_id("Ā"))
     tokenizer.save(str(folder / "tokenizer.json"))
     edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
     return folder
@@ -99,6 +102,28 @@ def test_a_form_is_forced_only_after_the_reasoning(server, prompt, thought):
     reasoning, content, _, reason = ask(server, prompt, response_format=form)
     assert (reasoning, reason) == (thought, "stop")
     Forecast.model_validate_json(content)
+
+
+def test_only_allowed_tools_are_called(server):
+    def allowing(name):
+        tools = [{"type": "function", "function": {"name": name}}]
+        return {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools}}
+
+    for name in SCHEMAS:
+        options = {"tool_choice": allowing(name), "parallel_tool_calls": False}
+        assert [called for called, _ in ask(server, tools=TOOLS, **options)[2]] == [name]
+    with pytest.raises(openai.BadRequestError, match="'other', not in tools"):
+        ask(server, tools=TOOLS, tool_choice=allowing("other"))
+
+
+def test_mistrals_special_tokens_make_a_call_with_an_id_that_its_templates_take(folder):
+    flags = {"tool_call_parser": "mistral", "enable_auto_tool_choice": True}
+    with server_thread({"m": folder}, **flags) as server:
+        messages = [{"role": "user", "content": "!"}]
+        create = server.client.chat.completions.create
+        [choice] = create(model="m", messages=messages, tools=TOOLS, temperature=0).choices
+    assert summary(choice) == (None, None, [("ough", {})], "tool_calls")
+    assert re.fullmatch("[a-zA-Z0-9]{9}", choice.message.tool_calls[0].id)
 
 
 @pytest.mark.parametrize("choice", ["required", "weather", "time"])

@@ -76,6 +76,17 @@ def test_sentencepiece_keeps_its_spaces(token_ids, prompt):
     assert SENTENCEPIECE.decode(prompt) + streamed(BYTE_FALLBACK, prompt, token_ids) == expected
 
 
+def test_a_sentencepiece_token_keeps_its_space_beside_its_logprob():
+    text_of = Detokenizer(BYTE_FALLBACK, [257], True).text_of
+    assert [text_of(id_) for id_ in (258, 259, 256, 0xE4, 261)] == [
+        " cat",
+        "s",
+        " ",
+        "\ufffd",
+        "<s>",
+    ]
+
+
 def test_a_cut_character_does_not_void_the_one_before_it():
     assert streamed(BYTE_FALLBACK, [257], list("中文".encode()[:4])) == "中\ufffd"
 

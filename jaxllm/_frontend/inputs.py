@@ -20,6 +20,10 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 _MAX_CHARACTERS_PER_TOKEN = 256
 
 
+class PromptTooLongError(InvalidArgumentError):
+    """The server gives it a code of its own."""
+
+
 @dataclass
 class InputProcessor:
     tokenizer: Tokenizer | None
@@ -115,10 +119,11 @@ class InputProcessor:
             raise self._too_long(f"{len(text)} characters")
         return self.require_tokenizer("a text prompt").encode(text, add_special_tokens)
 
-    def _too_long(self, size: str) -> InvalidArgumentError:
-        return InvalidArgumentError(
-            f"a prompt of {size} leaves no room for output within max_model_len="
-            f"{self.max_model_len}"
+    def _too_long(self, size: str) -> PromptTooLongError:
+        # Agents look for OpenAI's words, and then shorten their history.
+        return PromptTooLongError(
+            f"a prompt of {size} leaves no room for output. This model's maximum context length "
+            f"is {self.max_model_len} tokens (max_model_len={self.max_model_len})"
         )
 
     def _check_params(self, params: Any) -> tuple[SamplingParams, Grammar | None]:

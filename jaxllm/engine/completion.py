@@ -41,10 +41,9 @@ class Completion:
         self.sampler_inputs = SamplerInputs(
             params, len(prompt), eos_ids | self._stop_ids, seed, index
         )
-        self._tokenizer = tokenizer if params.detokenize else None
         self._detokenizer = None
-        if self._tokenizer:
-            self._detokenizer = Detokenizer(self._tokenizer, prompt, params.skip_special_tokens)
+        if tokenizer and params.detokenize:
+            self._detokenizer = Detokenizer(tokenizer, prompt, params.skip_special_tokens)
         self._stop_strings = StopStrings(params.stop or (), params.include_stop_str_in_output)
         self.grammar = request.grammar and request.grammar.fork()
         self.times = Timeline(arrived=time.monotonic())
@@ -151,7 +150,7 @@ class Completion:
         for rank, top_id in enumerate(top_ids.tolist()):
             if top_logprobs[rank] > -np.inf:  # or the sampling settings ruled it out
                 entries[top_id] = Logprob(float(top_logprobs[rank]), rank + 1)
-        if self._tokenizer:
+        if self._detokenizer:
             for id_, entry in entries.items():
-                entry.decoded_token = self._tokenizer.decode([id_])
+                entry.decoded_token = self._detokenizer.text_of(id_)
         return entries

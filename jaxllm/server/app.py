@@ -96,16 +96,19 @@ def _status_routes(fleet: Fleet) -> APIRouter:
     async def health() -> Response:
         return Response(status_code=200 if is_healthy(fleet) else 503)
 
+    def card(name: str) -> dict[str, Any]:
+        llm = fleet.find(name).llm
+        openai = {"id": name, "object": "model", "created": started, "owned_by": "jaxllm"}
+        vllm: dict[str, Any] = {"root": llm._name, "parent": None, "permission": []}
+        return openai | vllm | {"max_model_len": llm._inputs.max_model_len}
+
     @router.get("/v1/models")
     async def models() -> dict[str, Any]:
-        shared = {"object": "model", "created": started, "owned_by": "jaxllm", "parent": None}
-        cards = [
-            {"id": name, **shared, "root": model.llm._name, "permission": []}
-            | {"max_model_len": model.llm._inputs.max_model_len}
-            for model in fleet.models
-            for name in model.names
-        ]
-        return {"object": "list", "data": cards}
+        return {"object": "list", "data": [card(x) for model in fleet.models for x in model.names]}
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        return card(name) if name else await models()
 
     @router.get("/version")
     async def version() -> dict[str, Any]:

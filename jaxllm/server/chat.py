@@ -1,7 +1,7 @@
 """POST /v1/chat/completions."""
 
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Container
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -13,13 +13,14 @@ from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
 from jaxllm.server import chat_structure, generation
 from jaxllm.server.fleet import Model
 from jaxllm.server.generation import Job, Service, finite
-from jaxllm.server.protocol import ChatRequest, Templated, Tool
+from jaxllm.server.protocol import AllowedToolsChoice, ChatRequest, Function, Templated, Tool
 from jaxllm.server.replies import ApiError
 from jaxllm.server.settings import Settings
 from jaxllm.text.parsers import Delta, OutputParser, make_parser, needs_special_tokens
 
 
 async def chat(service: Service, body: ChatRequest) -> AsyncGenerator[Any, None]:
+    body = _with_allowed_tools(body)
     job = Job(service, body, "chatcmpl")
     plan = _Plan(_settings_for(job.model, service.settings), body)
     writers: dict[int, _ChoiceWriter] = {}
@@ -28,7 +29,7 @@ async def chat(service: Service, body: ChatRequest) -> AsyncGenerator[Any, None]
             extras, choices = {} if writers else _prompt_extras(body, output), []
             for sample in output.outputs:
                 if sample.index not in writers:
-                    writers[sample.index] = _ChoiceWriter(job, body, plan.make_parser())
+                    writers[sample.index] = _ChoiceWriter(job, body, plan)
                 choices += await job.build(writers[sample.index].write, sample)
             for choice in choices if body.stream else ():
                 yield job.envelope("chat.completion.chunk", [choice], is_last=False) | extras
@@ -40,7 +41,11 @@ async def chat(service: Service, body: ChatRequest) -> AsyncGenerator[Any, None]
 
 
 def render(model: Model, body: Templated, messages: Any, adds_special: bool) -> dict[str, Any]:
-    variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+    variables: dict[str, Any] = {}
+    if body.reasoning_effort:
+        variables["reasoning_effort"] = body.reasoning_effort
+    if body.reasoning_effort == "none":  # Qwen's and Nemotron's templates know only this switch
+        variables["enable_thinking"] = False
     inputs = model.llm._inputs
     prompt: Any = inputs.chat_prompts(
         [messages],
@@ -52,6 +57,31 @@ def render(model: Model, body: Templated, messages: Any, adds_special: bool) -> 
     if adds_special:
         prompt["prompt_token_ids"] = inputs.encode(prompt["prompt"], add_special_tokens=True)
     return prompt
+
+
+def _with_allowed_tools(body: ChatRequest) -> ChatRequest:
+    """The model is not shown the others."""
+    if not isinstance(body.tool_choice, AllowedToolsChoice):
+        return body
+    allowed = body.tool_choice.allowed_tools
+    by_name = dict(zip((x.name for x in _functions(body)), body.tools or (), strict=True))
+    names = dict.fromkeys(tool.function.name for tool in allowed.tools)
+    for name in names:
+        _require_declared(name, by_name)
+    tools = [by_name[name] for name in names]
+    return body.model_copy(update={"tools": tools, "tool_choice": allowed.mode})
+
+
+def _functions(body: ChatRequest) -> list[Function]:
+    try:
+        return [Tool.model_validate(tool).function for tool in body.tools or ()]
+    except ValidationError:
+        raise ApiError(400, "each tool must be a function with a name", "tools") from None
+
+
+def _require_declared(name: str, declared: Container[str]) -> None:
+    if name not in declared:
+        raise ApiError(400, f"tool_choice names {name!r}, not in tools", "tool_choice")
 
 
 def _settings_for(model: Model, settings: Settings) -> Settings:
@@ -76,15 +106,12 @@ class _Plan:
 
     def __init__(self, settings: Settings, body: ChatRequest) -> None:
         self._settings, self._body, self._prompt = settings, body, ""
-        try:
-            self._functions = [Tool.model_validate(tool).function for tool in body.tools or ()]
-        except ValidationError:
-            raise ApiError(400, "each tool must be a function with a name", "tools") from None
+        self._functions = _functions(body)
         choice = body.tool_choice or ("auto" if self._functions else "none")
         self._named = choice.function.name if isinstance(choice, Tool) else None
-        self._choice = "named" if isinstance(choice, Tool) else choice
-        if self._named and all(function.name != self._named for function in self._functions):
-            raise ApiError(400, f"tool_choice names {self._named!r}, not in tools", "tool_choice")
+        self._choice = choice if isinstance(choice, str) else "named"
+        if self._named:
+            _require_declared(self._named, [function.name for function in self._functions])
         if self._choice == "required" and not self._functions:
             raise ApiError(400, "tool_choice 'required' needs tools", "tool_choice")
         if (
@@ -128,6 +155,11 @@ class _Plan:
             named_tool=self._named,
         )
 
+    def new_call_id(self) -> str:
+        if self._settings.tool_call_parser == "mistral":  # its templates refuse any other shape
+            return uuid.uuid4().hex[:9]
+        return f"call_{uuid.uuid4().hex[:24]}"
+
     def _form(self) -> StructuredOutputsParams | None:
         if self._choice == "named":
             function = next(x for x in self._functions if x.name == self._named)
@@ -142,8 +174,8 @@ class _Plan:
 class _ChoiceWriter:
     """Turns one sample, whole or piece by piece, into choices."""
 
-    def __init__(self, job: Job, body: ChatRequest, parser: OutputParser) -> None:
-        self._job, self._body, self._parser = job, body, parser
+    def __init__(self, job: Job, body: ChatRequest, plan: _Plan) -> None:
+        self._job, self._body, self._plan, self._parser = job, body, plan, plan.make_parser()
         self._is_first, self._has_calls = True, False
 
     def write(self, sample: CompletionOutput) -> list[dict[str, Any]]:
@@ -156,7 +188,9 @@ class _ChoiceWriter:
         extras = self._job.choice_extras(sample)
         if self._has_calls and sample.finish_reason == "stop":
             extras["finish_reason"] = "tool_calls"
-        logprobs = None if sample.logprobs is None else {"content": self._logprobs(sample)}
+        logprobs = None
+        if sample.logprobs is not None:
+            logprobs = {"content": self._logprobs(sample), "refusal": None}
         if not (message or logprobs or any(extras.values())):
             return []
         key = "delta" if self._body.stream else "message"
@@ -172,8 +206,10 @@ class _ChoiceWriter:
             message["reasoning"] = message["reasoning_content"] = reasoning
         if calls := self._calls(deltas):
             message["tool_calls"], self._has_calls = calls, True
-        if not self._body.stream and not content and (calls or reasoning):
-            message["content"] = None
+        if not self._body.stream:
+            message["refusal"] = None
+            if not content and (calls or reasoning):
+                message["content"] = None
         return message
 
     def _calls(self, deltas: list[Delta]) -> list[dict[str, Any]]:
@@ -184,7 +220,7 @@ class _ChoiceWriter:
             start = {"index": part.index} if self._body.stream else {}
             call = calls.setdefault(part.index, {**start, "function": {"arguments": ""}})
             if part.name is not None:
-                call |= {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+                call |= {"id": self._plan.new_call_id(), "type": "function"}
                 call["function"]["name"] = part.name
             call["function"]["arguments"] += part.arguments
         return list(calls.values())
@@ -193,7 +229,10 @@ class _ChoiceWriter:
         tokenizer = self._job.model.llm._inputs.require_tokenizer("chat")
 
         def entry(token_id: int, logprob: Logprob) -> dict[str, Any]:
-            token, data = self._job.token_name(token_id, logprob), tokenizer.token_bytes(token_id)
+            token, text = self._job.token_name(token_id, logprob), logprob.decoded_token
+            data = (
+                text.encode() if text and "\ufffd" not in text else tokenizer.token_bytes(token_id)
+            )
             return {"token": token, "logprob": finite(logprob.logprob), "bytes": list(data)}
 
         entries = []

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxllm import _checks as check
@@ -13,6 +13,8 @@ from jaxllm.server.generation import Job, Service, finite
 from jaxllm.server.protocol import CompletionRequest
 from jaxllm.server.replies import ApiError
 from jaxllm.server.settings import MAX_REPEATED_ENTRIES, MAX_SAMPLES
+from jaxllm.text.detokenizer import Detokenizer
+from jaxllm.text.tokenizer import Tokenizer
 
 _KIND = "text_completion"
 
@@ -79,7 +81,8 @@ class _ChoiceWriter:
 
     def __init__(self, job: Job, body: CompletionRequest) -> None:
         self._job, self._body = job, body
-        self._is_first, self._offset = True, 0
+        self._is_first = True
+        self._offsets: _Offsets | None = None
 
     def write(self, output: RequestOutput, sample: CompletionOutput) -> dict[str, Any]:
         body, inputs = self._body, self._job.model.llm._inputs
@@ -87,38 +90,63 @@ class _ChoiceWriter:
             self._job.num_generated -= len(sample.token_ids)
             sample = replace(sample, text="", token_ids=[], logprobs=[], finish_reason="length")
         text, token_ids, rows = sample.text, sample.token_ids, list[Any](sample.logprobs or ())
-        choice = self._job.choice_extras(sample)
+        choice, offsets = self._job.choice_extras(sample), []
         if self._is_first:
             self._is_first, prompt_ids = False, output.prompt_token_ids
+            echoed = ""
             if body.echo:
-                text = (output.prompt or inputs.require_tokenizer("echo").decode(prompt_ids)) + text
+                echoed = output.prompt or inputs.require_tokenizer("echo").decode(prompt_ids)
+                text = echoed + text
                 scored = output.prompt_logprobs or []  # short of the prompt, if it was aborted
                 rows = [*scored, *[None] * (len(prompt_ids) - len(scored)), *rows]
                 token_ids = prompt_ids + token_ids
+            if body.logprobs is not None:
+                tokenizer = inputs.require_tokenizer("logprobs")
+                offsets = _prompt_offsets(tokenizer, prompt_ids, echoed) if body.echo else []
+                skips = body.skip_special_tokens is not False
+                self._offsets = _Offsets(Detokenizer(tokenizer, prompt_ids, skips), len(echoed))
             if body.prompt_logprobs is not None:
                 choice["prompt_logprobs"] = generation.prompt_logprobs_body(output.prompt_logprobs)
             if body.return_token_ids:
                 choice["prompt_token_ids"] = prompt_ids
-        logprobs = None if body.logprobs is None else self._logprobs(token_ids, rows)
+        logprobs = None
+        if self._offsets:
+            offsets += self._offsets.of(sample.token_ids)
+            logprobs = self._logprobs(token_ids, rows) | {"text_offset": offsets}
         return {"text": text, "logprobs": logprobs} | choice
 
     def _logprobs(
         self, token_ids: list[int], rows: list[dict[int, Logprob] | None]
     ) -> dict[str, list[Any]]:
         name = self._job.token_name
-        tokens, offsets, logprobs, tops = [], [], [], []
+        tokens, logprobs, tops = [], [], []
         for token_id, row in zip(token_ids, rows, strict=True):
             entry = row[token_id] if row else None
             tokens.append(name(token_id, entry))
-            offsets.append(self._offset)
-            self._offset += len(self._job.token_text(token_id, entry))
             logprobs.append(finite(row[token_id].logprob) if row else None)
             # Several tokens may print alike, and then the likeliest must be the one that stays.
             ranked = sorted((row or {}).items(), key=lambda item: item[1].logprob)
             tops.append({name(id_, x): finite(x.logprob) for id_, x in ranked} or None)
-        return {
-            "tokens": tokens,
-            "text_offset": offsets,
-            "token_logprobs": logprobs,
-            "top_logprobs": tops,
-        }
+        return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops}
+
+
+@dataclass
+class _Offsets:
+    """Where tokens start in a text. Those that share a character all start at it."""
+
+    detokenizer: Detokenizer
+    length: int = 0
+
+    def of(self, token_ids: list[int]) -> list[int]:
+        starts = []
+        for token_id in token_ids:
+            starts.append(self.length)
+            self.length += len(self.detokenizer.push(token_id))
+        return starts
+
+
+def _prompt_offsets(tokenizer: Tokenizer, token_ids: list[int], text: str) -> list[int]:
+    """What the tokenizer added to the text, such as BOS, takes no room in it."""
+    num_added = max(0, tokenizer.decode(token_ids).rfind(text))
+    starts = _Offsets(Detokenizer(tokenizer, [], skip_special=False)).of(token_ids)
+    return [min(max(0, start - num_added), len(text)) for start in starts]

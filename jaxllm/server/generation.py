@@ -29,7 +29,9 @@ _LAYOUT_HINTS = ("disable_any_whitespace", "disable_fallback", "whitespace_patte
 # Ignoring these would give an answer that the client did not ask for.
 _UNSUPPORTED = (
     *("allowed_token_ids", "audio", "bad_words", "cache_salt", "chat_template", "documents"),
-    *("function_call", "functions", "prompt_embeds", "suffix", "use_beam_search"),
+    *("function_call", "functions", "logprob_token_ids", "moderation", "prompt_embeds"),
+    *("prompt_logprob_token_ids", "repetition_detection", "suffix", "thinking_token_budget"),
+    *("trace_decode_token_ids", "use_beam_search", "web_search_options"),
 )
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -45,7 +47,8 @@ class Service:
 def sampling_params(body: protocol.Generation, model: Model, **overrides: Any) -> SamplingParams:
     extra = body.model_extra or {}
     for name in _UNSUPPORTED:
-        if extra.get(name):
+        value = extra.get(name)
+        if not (value is None or value is False or value in ("", [])):  # {} and 0 ask for something
             raise ApiError(400, f"{name} is not supported", name)
     if extra.get("best_of") not in (None, body.n or 1):
         raise ApiError(400, "best_of is supported only when it equals n", "best_of")
@@ -63,9 +66,9 @@ def requested_structure(body: protocol.Generation) -> StructuredOutputsParams | 
     if (form := body.response_format) and form.type == "json_object":
         given["json_object"] = True
     elif form and form.type == "json_schema":
-        if form.json_schema is None or form.json_schema.definition is None:
-            raise ApiError(400, "response_format needs json_schema.schema", "response_format")
-        given["json"] = form.json_schema.definition
+        if form.json_schema is None:
+            raise ApiError(400, "response_format needs json_schema", "response_format")
+        given["json"] = form.json_schema.definition or {"type": "object"}
     given = {
         name: value for name, value in given.items() if value is not None and value is not False
     }
@@ -123,11 +126,18 @@ class Job:
 
     def envelope(self, kind: str, choices: list[dict[str, Any]], is_last: bool) -> dict[str, Any]:
         name, options = self.model.names[0], self._body.stream_options
-        body = {"id": self.id, "object": kind, "created": self._created, "model": name}
-        has_usage = is_last or (
-            options and options.include_usage and options.continuous_usage_stats
-        )
-        return body | {"choices": choices} | ({"usage": self._usage()} if has_usage else {})
+        body: dict[str, Any] = {
+            "id": self.id,
+            "object": kind,
+            "created": self._created,
+            "model": name,
+        }
+        body["choices"] = choices
+        if is_last:
+            body["usage"] = self._usage()
+        elif options and options.include_usage:
+            body["usage"] = self._usage() if options.continuous_usage_stats else None
+        return body
 
     @property
     def wants_usage_chunk(self) -> bool:
@@ -147,10 +157,8 @@ class Job:
         return await asyncio.to_thread(write, *arguments) if is_large else write(*arguments)
 
     def token_name(self, token_id: int, entry: Logprob | None) -> str:
-        by_id = self._body.return_tokens_as_token_ids
-        return f"token_id:{token_id}" if by_id else self.token_text(token_id, entry)
-
-    def token_text(self, token_id: int, entry: Logprob | None) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
         if entry and entry.decoded_token is not None:
             return entry.decoded_token
         return self.model.llm._inputs.require_tokenizer("logprobs").decode([token_id])

@@ -44,7 +44,8 @@ class Guard:
         scheme, _, given = header.encode("latin-1").partition(b" ")
         matches = [hmac.compare_digest(given.strip(), key) for key in self._keys]
         if self._keys and not (scheme.lower() == b"bearer" and any(matches)):
-            raise ApiError(401, "a valid API key is needed, as 'Authorization: Bearer KEY'")
+            message = "a valid API key is needed, as 'Authorization: Bearer KEY'"
+            raise ApiError(401, message, code="invalid_api_key")
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the client has left."""

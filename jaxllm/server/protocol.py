@@ -87,6 +87,16 @@ class Tool(_Body):
     function: Function
 
 
+class AllowedTools(_Body):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Tool], Field(fail_fast=True)]
+
+
+class AllowedToolsChoice(_Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class Templated(ForModel):
     tools: JsonObjects | None = None  # as sent, since templates print them in their own order
     add_generation_prompt: bool = True
@@ -100,7 +110,7 @@ class ChatRequest(Generation, Templated):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
     add_special_tokens: bool = False
 

@@ -9,6 +9,7 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from jaxllm._frontend.inputs import PromptTooLongError
 from jaxllm._reporting import logger
 from jaxllm.errors import (
     EngineClosedError,
@@ -40,15 +41,15 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    """`code` is OpenAI's name for the fault, where it has one."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str = "") -> None:
         super().__init__(message)
-        self.status, self.param = status, param
+        self.status, self.param, self.code = status, param, code or str(status)
 
     def body(self) -> dict[str, Any]:
         kind, message = _TYPES.get(self.status, _TYPES[400]), str(self)[:_MAX_MESSAGE_LENGTH]
-        return {
-            "error": {"message": message, "type": kind, "param": self.param, "code": self.status}
-        }
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
 
 class Json(JSONResponse):
@@ -59,6 +60,8 @@ class Json(JSONResponse):
 def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, PromptTooLongError):
+        return ApiError(400, str(error), code="context_length_exceeded")
     if isinstance(error, InvalidArgumentError):
         return ApiError(400, str(error))
     if isinstance(error, JaxLLMError):

@@ -1,6 +1,7 @@
 """Turns tokens into text as they arrive, at a cost that does not grow with the output."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -20,7 +21,7 @@ class Detokenizer:
         self._num_released = 0  # characters of the pending tokens' text
         self._set_context([id_ for id_ in prompt[-_MAX_CHARACTER_TOKENS:] if self._shows(id_)])
         if _REPLACEMENT in self._context_text:  # it was cut inside a character
-            self._set_context(tokenizer.encode("a", add_special_tokens=False))
+            self._set_context(self._letter[0])
 
     def push(self, token_id: int) -> str:
         if not self._shows(token_id):
@@ -37,6 +38,20 @@ class Detokenizer:
 
     def flush(self) -> str:
         return self._settle(len(self._pending), self._decode(self._pending))
+
+    def text_of(self, token_id: int) -> str:
+        """As it reads within a text: alone, a SentencePiece token would lose its leading space."""
+        letter, letter_text = self._letter
+        text = self._tokenizer.decode([*letter, token_id])
+        if text.startswith(letter_text):
+            return text[len(letter_text) :]
+        return self._tokenizer.decode([token_id])
+
+    @cached_property
+    def _letter(self) -> tuple[list[int], str]:
+        """A context that is whole characters."""
+        token_ids = self._tokenizer.encode("a", add_special_tokens=False)
+        return token_ids, self._tokenizer.decode(token_ids)
 
     def _settle_invalid_bytes(self, text: str) -> str:
         """Lets go of tokens so far back that no later byte can complete them."""
