@@ -1,5 +1,6 @@
 """FP8 pages, against transformers with its keys and values rounded through FP8."""
 
+import os
 from functools import partial
 
 import jax
@@ -12,7 +13,7 @@ from jaxllm import InvalidArgumentError
 from jaxllm.cli.bench import step_bytes
 from jaxllm.engine.memory_plan import StateCosts
 from pallas_kernels.window import NO_WINDOW
-from tests.families import FULL, SLIDING, VARIANTS, make_reference
+from tests.families import FULL, SLIDING, VARIANTS, make_reference, make_variant
 from tests.helpers import (
     assert_matches,
     edit_json,
@@ -31,6 +32,7 @@ from tests.test_memory_plan import GIB, model_of, plan
 # The second layer has no scales, and the last two borrow. Some of the first's keys saturate.
 LAYERS = {"layer_types": [SLIDING, FULL, SLIDING, FULL], "num_hidden_layers": 4}
 SCALES = {"k_scale": 0.004, "v_scale": 0.3}
+ONE_SEQUENCE = {"kv_cache_dtype": "fp8", "max_num_seqs": 1, "max_num_batched_tokens": 16}
 PROMPTS = random_prompts(25, 3)
 
 
@@ -63,8 +65,7 @@ def oracle(reference, monkeypatch):
 def llm(reference, tmp_path_factory):
     reference.save_pretrained(folder := tmp_path_factory.mktemp("model"))
     edit_json(folder / "config.json", quantization_config={"quant_method": "compressed-tensors"})
-    options = {"kv_cache_dtype": "fp8", "max_num_seqs": 1, "max_num_batched_tokens": 16}
-    with small_engine(folder, **options) as llm:
+    with small_engine(folder, **ONE_SEQUENCE) as llm:
         poison_state(llm)
         yield llm
 
@@ -83,6 +84,33 @@ def test_sleep_keeps_fp8_pages(llm, oracle):
         assert not outputs.done()
         llm.wake_up()
         assert_matches(outputs.result(), oracle)
+
+
+def assert_wakes_the_same(llm):
+    def held_bytes():
+        return [np.asarray(array).tobytes() for array in engine_of(llm).weights.on_device]
+
+    llm.reset_prefix_cache()
+    [expected], before = generate(llm, PROMPTS[:1]), held_bytes()
+    assert expected.outputs[0].finish_reason == "length"
+    for level in (1, 2) * 3:
+        llm.sleep(level)
+        llm.wake_up()
+        assert held_bytes() == before
+        assert generate(llm, PROMPTS[:1])[0].outputs == expected.outputs
+
+
+def test_scales_and_every_other_weight_wake_bit_for_bit(llm, oracle):
+    assert_wakes_the_same(llm)
+    assert_matches(generate(llm, PROMPTS), oracle)
+
+
+# Each takes seconds, and sleep treats all state alike.
+@pytest.mark.parametrize("variant", VARIANTS if os.getenv("JAXLLM_EXHAUSTIVE") else ["nemotron_h"])
+def test_every_family_wakes_the_same_with_fp8_pages(variant, tmp_path):
+    make_variant(variant).save_pretrained(tmp_path)
+    with small_engine(tmp_path, **ONE_SEQUENCE) as llm:
+        assert_wakes_the_same(llm)
 
 
 @pytest.mark.parametrize(("name", "value"), [("k_norm.weight", np.inf), ("v_scale", 0)])

@@ -1,10 +1,12 @@
 import gc
+import json
 import logging
 import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -14,7 +16,9 @@ import transformers
 
 import jaxllm
 from jaxllm import EngineClosedError, EngineError, InvalidArgumentError, SamplingParams
-from tests.families import VOCAB_SIZE
+from jaxllm.engine.sampler import SCORE_ROWS
+from jaxllm.weights.checkpoint import Checkpoint
+from tests.families import VOCAB_SIZE, make_variant
 from tests.helpers import (
     assert_all_free,
     assert_matches,
@@ -93,14 +97,14 @@ SEEDED = SamplingParams(
 
 
 def test_seeded_draws_ignore_neighbours_and_preemption(llm):
-    [prompt] = random_prompts(20)
-    alone = tokens_of(generate(llm, prompt, SEEDED))
-    assert alone[0] != alone[1]
-    assert tokens_of(generate(llm, prompt, replace(SEEDED, seed=42 + 2**32))) != alone
+    [prompt], four = random_prompts(20), replace(SEEDED, n=4)
+    alone = tokens_of(generate(llm, prompt, four))
+    assert len(set(map(tuple, alone))) == 4
+    assert tokens_of(generate(llm, prompt, replace(four, seed=42 + 2**32))) != alone
 
     prompts, params = (
         [*random_prompts(9, 30, seed=1), prompt],
-        [greedy(50), SamplingParams(), SEEDED],
+        [greedy(50), SamplingParams(), four],
     )
     assert tokens_of(generate(llm, prompts, params))[2:] == alone
     with squeezed(llm):
@@ -213,6 +217,33 @@ def test_threads_share_an_engine(llm):
     with ThreadPoolExecutor(6) as threads:
         outputs = [output for [output] in threads.map(lambda p: generate(llm, p), prompts)]
     assert tokens_of(outputs) == tokens_of(generate(llm, prompts))
+
+
+def test_prompt_logprobs_compile_by_bucket_and_only_the_top_reach_the_host(llm, monkeypatch):
+    engine, results = engine_of(llm), []
+    complete = engine._complete
+    monkeypatch.setattr(engine, "_complete", lambda plan, x: results.append(x) or complete(plan, x))
+    generate(llm, "a", greedy(1, logprobs=None))
+    assert len(jax.tree.leaves(results)) == len(results)  # only the tokens
+
+    prompts, params = random_prompts(*range(2, 202)), greedy(1, logprobs=None, prompt_logprobs=0)
+    before = set(engine.compiler._compiled)
+    for prompt in prompts:
+        generate(llm, prompt, params)
+    sizes = {size for _, size in set(engine.compiler._compiled) - before}
+    assert sizes <= {1, *engine.capacity.token_buckets, SCORE_ROWS}
+    assert max(x.shape[-1] for x in jax.tree.leaves(results) if x.ndim > 1) == 20
+
+
+def test_a_gpu_gets_bfloat16_wherever_the_config_has_its_dtype(tmp_path):
+    """float16 overflows in Gemma 3, whose config gives the dtype only at its root."""
+    text = json.loads(make_variant("gemma3").config.to_json_string())
+    config = {"model_type": "gemma3", "text_config": text | {"dtype": None}}
+    options = {"dtype": "auto", "revision": None, "hf_overrides": None, "load_format": "dummy"}
+    for stated in ({"torch_dtype": "bfloat16"}, {"dtype": "bfloat16"}, {}):
+        (tmp_path / "config.json").write_text(json.dumps(config | stated))
+        checkpoint = Checkpoint(tmp_path, **options, device=SimpleNamespace(platform="gpu"))
+        assert checkpoint.model.dtype.name == "bfloat16"
 
 
 def test_nothing_compiles_after_warm_up(tiny_folder, caplog):

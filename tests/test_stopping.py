@@ -15,6 +15,8 @@ SCRIPTS = {
     "unicode": ids("4") + byte_ids("中😀") + ids("</s>"),
     "padding": ids("5", "<pad>", "<pad>"),
     "unknown": [*ids("6"), NO_TEXT, NO_TEXT],
+    "junk": [*ids("8", "ÿ", "þ"), 297, *ids("ñ", "ģ", "j", "</s>")],  # bytes FF FE, no text, F1 81
+    "held": ids("9", "O", "K", "<eot>"),
     "nan": [*ids("7", "q"), NAN],
 }
 
@@ -94,6 +96,7 @@ def test_a_stop_string_is_held_back_and_cut(say):
 def test_held_text_is_released_when_it_does_not_match(say):
     assert say("enough", stop=["END"]).pieces == ["", "", "ENough", ""]
     assert say("enough", stop=["oughT"]).pieces == ["E", "N", "", "ough"]
+    assert say("held", stop=["OKAY"]).pieces == ["", "", "OK"]
     assert ending(say("enough", stop=["END"], max_tokens=2)) == ("EN", "length", None)
 
 
@@ -109,6 +112,14 @@ def test_characters_split_over_tokens(say):
     for count in range(1, 8):
         sample = say("unicode", max_tokens=count)
         assert sample.text == TOKENIZER.decode(sample.token_ids)
+
+
+def test_invalid_bytes_and_ids_without_text_harm_no_neighbour(llm, say):
+    prompts = [{"prompt_token_ids": SCRIPTS[name][:1]} for name in ("story", "junk", "unicode")]
+    outputs = generate(llm, prompts)
+    expected = [" once upon a time", "\ufffd" * 3 + "j", "中😀"]
+    assert [output.outputs[0].text for output in outputs] == expected
+    assert say("junk").text == expected[1]
 
 
 def test_max_model_len_ends_a_request(say):
