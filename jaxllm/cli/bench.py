@@ -68,7 +68,7 @@ def open_shape(arguments: argparse.Namespace) -> Checkpoint:
 
 
 def start_engine(arguments: argparse.Namespace, shape: Checkpoint) -> LLM:
-    has_tokenizer = arguments.tokenizer or shape.folder.read_files(["tokenizer.json"])
+    has_tokenizer = arguments.tokenizer or shape.folder.vocabulary_file()
     llm = LLM(arguments.model, skip_tokenizer_init=not has_tokenizer, **engine_keywords(arguments))
     devices = llm._thread.engine.compiler.devices
     print(f"{arguments.model}, {shape.dtype}, {devices}, JAX {jax.__version__}")

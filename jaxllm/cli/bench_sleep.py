@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import psutil
 
 from jaxllm import LLM, EngineError, SamplingParams
 from jaxllm import _checks as check
@@ -24,7 +23,7 @@ from jaxllm.cli.flags import add_engine_flags, add_flag
 from jaxllm.sleep import cuda_driver as cuda
 from jaxllm.sleep import moves
 from jaxllm.sleep.device_memory import GpuMemory
-from jaxllm.sleep.host_memory import available_host_bytes
+from jaxllm.sleep.host_memory import available_host_bytes, resident_bytes
 from jaxllm.weights import safetensors_files
 from jaxllm.weights.checkpoint import Checkpoint
 from jaxllm.weights.layout import total_bytes
@@ -54,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     num_cycles = check.integer("--cycles", arguments.cycles, 2)
     shape = open_shape(arguments)
     gpu = GpuMemory(shape.device) if shape.device.platform == "gpu" else None
-    weight_bytes, bare_bytes = total_bytes(shape.naming.shapes), _resident_bytes()
+    weight_bytes, bare_bytes = total_bytes(shape.naming.shapes), resident_bytes()
     if gpu:
         gpu.keep_until_released()  # or the link's time would include mapping memory
     link_rate = measure_link_rate(2**32 if gpu else 2**26)
@@ -90,13 +89,13 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.files:
             _time_files(llm, weight_bytes)
             _print_times("sleep without a host copy", [llm.sleep(1).seconds])
-        at_level_1 = _resident_bytes()
+        at_level_1 = resident_bytes()
         llm.sleep(2)
         print(
             f"host memory: {format_bytes(bare_bytes)} before the engine; "
             f"{format_bytes(at_level_1)} at level 1, which adds "
             f"{(at_level_1 - bare_bytes) / weight_bytes:.2f} x the weights; "
-            f"{format_bytes(_resident_bytes())} at level 2"
+            f"{format_bytes(resident_bytes())} at level 2"
         )
 
 
@@ -112,7 +111,7 @@ def measure_link_rate(num_bytes: int) -> float:
 def _cycle(llm: LLM, gpu: GpuMemory | None) -> _Cycle:
     sleep_seconds = _seconds(lambda: llm.sleep(1))
     free, total = gpu.free_and_total_bytes() if gpu else (0, 0)
-    host_bytes = _resident_bytes()
+    host_bytes = resident_bytes()
     wake_seconds = _seconds(lambda: _wake_to_token(llm))
     return _Cycle(sleep_seconds, wake_seconds, total - free, host_bytes)
 
@@ -179,10 +178,6 @@ def _print_times(label: str, times: Any, floor: float = 0, note: str = "") -> No
     spread = f"({min(times):.3f} to {max(times):.3f})" if len(times) > 1 else ""
     note = f"{median / floor:.2f} x the link's floor" if floor else note
     print(f"{label:36}{median:7.3f} s {spread:18} {note}".rstrip(), flush=True)
-
-
-def _resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
 
 
 def _fill_from_another_process() -> int:

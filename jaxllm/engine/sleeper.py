@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 import jax
-import psutil
 
 from jaxllm._reporting import format_bytes, logger
 from jaxllm.engine.core import Engine
@@ -14,7 +13,7 @@ from jaxllm.engine.runner import SlotFill
 from jaxllm.errors import CheckpointError, EngineError, WeightsMissingError
 from jaxllm.outputs import SleepReport
 from jaxllm.sleep import moves
-from jaxllm.sleep.host_memory import release_host_memory
+from jaxllm.sleep.host_memory import release_host_memory, resident_bytes
 from jaxllm.weights.checkpoint import open_folder
 from jaxllm.weights.folder import ModelFolder
 from jaxllm.weights.layout import total_bytes
@@ -107,11 +106,8 @@ class Sleeper:
         return report(moved)
 
     def update_weights(self, weights: TensorSource | Path, version: str | None) -> str:
-        engine, is_asleep, naming = (
-            self._engine,
-            WEIGHTS in self._asleep,
-            self._weights.loader.naming,
-        )
+        engine, naming = self._engine, self._weights.loader.naming
+        is_asleep = WEIGHTS in self._asleep
         with engine.team.together("opening an update"):
             source = open_path(weights, naming) if isinstance(weights, Path) else weights
         self._weights.require_same_files(source)
@@ -254,7 +250,7 @@ class Sleeper:
         """Up to a constant."""
         if self._gpu:
             return self._gpu.free_and_total_bytes()[0] * self._gpu.count
-        return -psutil.Process().memory_info().rss
+        return -resident_bytes()
 
     def _out_of_memory(self, error: BaseException) -> EngineError:
         shapes = {WEIGHTS: self._weights.loader.layout.shapes}

@@ -25,6 +25,10 @@ def cgroup_limit_bytes(root: Path = Path("/")) -> int | None:
     return min((x.limit_bytes for x in _cgroups(root) if x.limit_bytes < total), default=None)
 
 
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
 def release_host_memory() -> None:
     """glibc keeps freed blocks of up to 32 MiB, which on a CPU is most of a small model."""
     with suppress(OSError, AttributeError):  # another C library
