@@ -9,6 +9,7 @@ import jax
 import pytest
 import torch
 import transformers
+from flax import nnx
 
 from jaxllm import CheckpointError
 from jaxllm.models import build_model
@@ -87,15 +88,20 @@ def test_junk_in_any_field_is_refused_by_name_or_gives_a_model_that_runs(variant
     ("shape", "changes", "message"),
     [
         ("qwen3.6-27b", {"linear_num_value_heads": 40}, "linear_num_key_heads must be a divisor"),
-        ("qwen3.6-27b", {"layer_types": ["mamba"] * 64}, "layer type must be one of"),
+        ("qwen3.6-27b", {"layer_types": ["mamba"] * 64}, "layer_types must be one of"),
         ("qwen3-30b-a3b", {"num_experts_per_tok": 129}, "num_experts_per_tok must be.* to 128"),
-        ("nemotron-3-nano", {"hybrid_override_pattern": "MX"}, "layer type must be.*'X'"),
+        ("nemotron-3-nano", {"hybrid_override_pattern": "MX"}, "pattern must be.*'X'"),
         ("nemotron-3-nano", {"moe_latent_size": 1024}, "moe_latent_size"),
         ("nemotron-3-nano", {"time_step_limit": [0, 5]}, "time_step_limit"),
         ("gemma-3-27b", {"rope_parameters": {"rope_type": "yarn"}}, "keyed by layer type"),
         ("gemma-3-27b", {"use_bidirectional_attention": True}, "embedding model"),
         ("gemma-4-26b-a4b", {"num_kv_shared_layers": 27}, "a layer of each type"),
         ("llama-4-scout", {"no_rope_layers": [1, 0]}, "no_rope_layers must be a list of 48"),
+        ("gpt-oss-20b", {"num_local_experts": 10**6}, "num_local_experts must be"),
+        ("gpt-oss-20b", {"rope_scaling": {"type": "yarn", "factor": 1e9}}, "times rope's factor"),
+        ("gpt-oss-20b", {"rope_scaling": {"type": "yarn", "factor": 5e-324}}, "factor must be"),
+        ("qwen3.6-27b", {"linear_value_head_dim": 2**24}, "linear_value_head_dim must be"),
+        ("llama-3.1-8b", {"num_attention_heads": 2**24}, "num_attention_heads must be"),
         ("llama-4-scout", {"text_config": "x"}, "text_config must be an object"),
     ],
     ids=lambda value: str(value)[:30],
@@ -103,6 +109,24 @@ def test_junk_in_any_field_is_refused_by_name_or_gives_a_model_that_runs(variant
 def test_what_would_be_misread_is_refused(shape, changes, message):
     with pytest.raises(CheckpointError, match=message):
         build_model(HFConfig(full_config(shape) | changes), "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("shape", "name"),
+    [
+        ("gpt-oss-20b", "rope_parameters"),
+        ("gpt-oss-20b", "rms_norm_eps"),
+        ("qwen3-coder-next", "norm_topk_prob"),
+        ("gemma-3-27b", "tie_word_embeddings"),
+        ("llama-3.1-8b", "max_position_embeddings"),
+    ],
+)
+def test_a_null_field_takes_the_familys_default(shape, name):
+    absent = full_config(shape) | {"num_hidden_layers": 2}
+    for dropped in (name, "rope_scaling"):
+        absent.pop(dropped, None)
+    built = [build_model(HFConfig(x), "float32") for x in (absent, absent | {name: None})]
+    assert nnx.split(built[0]) == nnx.split(built[1])
 
 
 @pytest.mark.parametrize(

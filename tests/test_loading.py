@@ -44,7 +44,7 @@ def logits(folder, **keywords):
         ({"hidden_size": "48"}, "hidden_size must be an integer"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be"),
         ({"num_attention_heads": 0}, "num_attention_heads must be"),
-        ({"num_key_value_heads": 4}, "a divisor of 6"),
+        ({"num_key_value_heads": 4}, "a divisor of num_attention_heads, which is 6"),
         ({"head_dim": 15}, "head_dim must be even"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
         ({"hidden_act": "gelu"}, "hidden_act"),

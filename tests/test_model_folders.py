@@ -9,7 +9,7 @@ import pytest
 import transformers
 from safetensors.numpy import save_file
 
-from jaxllm import CheckpointError
+from jaxllm import CheckpointError, InvalidArgumentError
 from jaxllm.weights.saving import convert
 from tests.families import make_variant
 from tests.folders import open_checkpoint, open_files, save_in_shards
@@ -187,6 +187,14 @@ def test_a_template_in_another_encoding_is_named(own_folder):
     (own_folder / "chat_template.jinja").write_text("Réponse : " + TEMPLATE, encoding="cp1252")
     with pytest.raises(CheckpointError, match=r"chat_template\.jinja is not UTF-8"):
         open_files(own_folder)
+
+
+@pytest.mark.parametrize("template", ["{% if %}", "{% for x in y %}" * 30 + "{% endfor %}" * 30])
+def test_a_broken_template_is_named_at_start_up(own_folder, template, caplog):
+    (own_folder / "chat_template.jinja").write_text(template)
+    with pytest.raises(InvalidArgumentError, match="template is invalid"):
+        open_files(own_folder)
+    assert "chat_template.jinja: the chat template is invalid" in caplog.text
 
 
 def test_a_trainers_output_folder_points_to_the_model_within(own_folder):

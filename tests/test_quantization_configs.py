@@ -115,6 +115,9 @@ def test_dummy_matrices_have_the_spread_of_plain_ones(name, tmp_path):
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (compressed() | {"ignore": ["re:("]}, "bad pattern"),
+        (compressed() | {"ignore": ["re:a{99999999999}"]}, "bad pattern"),
+        ({"quant_method": "fp8", "weight_block_size": [2**64, 128]}, "weight_block_size"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 2]}, "weight_block_size"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,15 +1,11 @@
 """Tokenizers in each form that is published, against the library that each form was made for."""
 
-import base64
 import json
-from functools import cache
 
 import pytest
 import sentencepiece
 import tiktoken
-import tokenizers
 import transformers
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from jaxllm import CheckpointError, InvalidArgumentError
 from jaxllm.text.chat_template import render_chat
@@ -18,7 +14,14 @@ from jaxllm.weights.folder import ModelFolder
 from jaxllm.weights.saving import convert
 from tests.folders import HELLO, open_files
 from tests.helpers import edit_json
-from tests.vocabularies import PATTERNS, awkward_texts, train_sentencepiece
+from tests.vocabularies import (
+    PATTERNS,
+    awkward_texts,
+    ranks,
+    tekken_file,
+    tiktoken_file,
+    train_sentencepiece,
+)
 
 LLAMA4_PATTERN = (
     PATTERNS["tekken"]
@@ -27,33 +30,9 @@ LLAMA4_PATTERN = (
 )
 
 
-@cache
-def ranks():
-    """Trained on unsplit text, so that a wrong split would give other tokens."""
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = to_bytes = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=to_bytes.alphabet())
-    tokenizer.train_from_iterator(awkward_texts(0), trainer)
-    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
-    return {bytes(map(byte_of.get, tokenizer.id_to_token(id_))): id_ for id_ in range(900)}
-
-
-def tiktoken_file():
-    return b"".join(b"%s %d\n" % (base64.b64encode(text), rank) for text, rank in ranks().items())
-
-
 def llama_config(marker="<|start_header_id|>", first_id=900):
     special = enumerate(["<|begin_of_text|>", "<|end_of_text|>", marker], first_id)
     return {"added_tokens_decoder": {id_: {"content": x, "special": True} for id_, x in special}}
-
-
-def tekken_file(special_tokens=None, **changes):
-    """As in the real ones, the vocabulary goes on beyond what the model uses."""
-    config = {"pattern": PATTERNS["tekken"], "version": "v7"}
-    config |= {"default_vocab_size": 830, "default_num_special_tokens": 30}
-    vocab = [{"rank": n, "token_bytes": base64.b64encode(x).decode()} for x, n in ranks().items()]
-    fields = {"config": config | changes, "vocab": vocab, "special_tokens": special_tokens}
-    return json.dumps(fields).encode()
 
 
 def saved(folder, file_name, data, config=None):

@@ -1,10 +1,14 @@
 """Small vocabularies, trained on text that tokenizers find awkward."""
 
+import base64
 import io
+import json
 import random
 from functools import cache
 
 import sentencepiece
+import tokenizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _BITS = [
     *(" ", " ", "  ", "    ", "\n", "\r\n", "\t", "\u00a0", "/", ".", "====", "#", "'s", "'LL"),
@@ -46,3 +50,27 @@ def train_sentencepiece(**changes):
         **settings | changes,
     )
     return model.getvalue()
+
+
+@cache
+def ranks():
+    """Trained on unsplit text, so that a wrong split would give other tokens."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = to_bytes = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=to_bytes.alphabet())
+    tokenizer.train_from_iterator(awkward_texts(0), trainer)
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    return {bytes(map(byte_of.get, tokenizer.id_to_token(id_))): id_ for id_ in range(900)}
+
+
+def tiktoken_file():
+    return b"".join(b"%s %d\n" % (base64.b64encode(text), rank) for text, rank in ranks().items())
+
+
+def tekken_file(special_tokens=None, **changes):
+    """As in the real ones, the vocabulary goes on beyond what the model uses."""
+    config = {"pattern": PATTERNS["tekken"], "version": "v7"}
+    config |= {"default_vocab_size": 830, "default_num_special_tokens": 30}
+    vocab = [{"rank": n, "token_bytes": base64.b64encode(x).decode()} for x, n in ranks().items()]
+    fields = {"config": config | changes, "vocab": vocab, "special_tokens": special_tokens}
+    return json.dumps(fields).encode()

@@ -36,13 +36,12 @@ FAMILIES = [
 ]
 
 
-def build_model(config: HFConfig, dtype: DTypeLike) -> CausalLM:
+def build_model(config: HFConfig, dtype: DTypeLike, origin: str = "config.json") -> CausalLM:
     """The model that a config describes, with shapes in place of weights."""
-    family = find_family(config)
     try:
-        return family.build(config.language_model(), dtype)
+        return find_family(config).build(config.language_model(), dtype)
     except InvalidArgumentError as error:
-        raise CheckpointError(f"config.json: {error}") from None
+        raise CheckpointError(f"{origin}: {error}") from None
 
 
 def find_family(config: HFConfig) -> Family:
@@ -54,6 +53,6 @@ def find_family(config: HFConfig) -> Family:
             return family
     supported = ", ".join(f"{f.model_types[0]} ({' or '.join(f.architectures)})" for f in FAMILIES)
     raise CheckpointError(
-        f"unsupported architecture {architectures!r} with model_type {model_type!r}; "
+        f"unsupported architectures {architectures!r:.200} with model_type {model_type!r:.80}; "
         f"supported: {supported}"
     )

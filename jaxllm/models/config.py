@@ -6,7 +6,13 @@ from typing import Any
 from jaxllm import _checks as check
 from jaxllm.errors import InvalidArgumentError
 
-_MAX_SIZE = 2**27
+_MAX_SIZE = 2**24
+_FLOAT_RANGE = 1e-20, 1e20  # well within float32's
+# Here null says "none", or "as the heads imply". A null theta is refused.
+_NULLABLE = (
+    *("sliding_window", "attention_chunk_size", "hidden_size_per_layer_input"),
+    *("num_key_value_heads", "head_dim", "rope_theta"),
+)
 _NESTED = ("text_config", "llm_config")  # where a multimodal wrapper keeps its language model
 
 
@@ -17,8 +23,9 @@ class HFConfig:
         self.fields = dict(fields)
 
     def with_defaults(self, **defaults: Any) -> "HFConfig":
-        """Fills absent fields, as a family's config class does. Null ones stay null."""
-        return HFConfig(defaults | self.fields)
+        """Fills absent fields, as a family's config class does. Most null ones are absent."""
+        given = {k: x for k, x in self.fields.items() if x is not None or k in _NULLABLE}
+        return HFConfig(self.fields | defaults | given)
 
     def with_fields(self, **fields: Any) -> "HFConfig":
         return HFConfig(self.fields | fields)
@@ -62,7 +69,7 @@ class HFConfig:
         return check.integer(name, int(value) if is_whole_float else value, 1, limit)
 
     def positive(self, name: str, default: float | None = None) -> float:
-        return check.positive(name, self._require(name, default))
+        return check.number(name, self._require(name, default), *_FLOAT_RANGE)
 
     def flag(self, name: str, default: bool = False) -> bool:
         return check.flag(name, self.get(name, default))

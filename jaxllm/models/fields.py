@@ -11,13 +11,13 @@ from jaxllm.layers.experts import ExpertsConfig
 from jaxllm.layers.mlp import GatedMLP
 from jaxllm.layers.norm import NormConfig
 from jaxllm.models.config import HFConfig
-from jaxllm.models.rope_fields import read_max_length, read_rope
+from jaxllm.models.rope_fields import MAX_LENGTH, read_max_length, read_rope
 from pallas_kernels.window import NO_WINDOW, Window
 
 MAX_LAYERS = 1024
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
-_MAX_HEAD_DIM = 4096
+_MAX_HEADS = _MAX_HEAD_DIM = 4096
 _MAX_EXPERTS = 4096
 _MAX_TAPS = 64
 
@@ -35,7 +35,7 @@ def read_layer_types(
         return list(map(default, range(num_layers)))
     if not isinstance(kinds, list) or len(kinds) < num_layers:
         check.refuse("layer_types", f"a list of {num_layers} entries", kinds)
-    return [check.choice("layer type", kind, choices) for kind in kinds[:num_layers]]
+    return [check.choice("each of layer_types", kind, choices) for kind in kinds[:num_layers]]
 
 
 def full_every(interval: int, otherwise: str) -> Callable[[int], str]:
@@ -44,7 +44,7 @@ def full_every(interval: int, otherwise: str) -> Callable[[int], str]:
 
 def read_window(config: HFConfig, name: str = "sliding_window", chunked: bool = False) -> Window:
     """A window that covers every position is no window."""
-    if config.get(name) and (size := config.size(name)) < read_max_length(config):
+    if config.get(name) and (size := config.size(name, limit=MAX_LENGTH)) < read_max_length(config):
         return Window(size, chunked)
     return NO_WINDOW
 
@@ -54,11 +54,15 @@ def read_norm(config: HFConfig, offset: float = 0.0) -> NormConfig:
 
 
 def read_heads(config: HFConfig, groups_name: str, heads_name: str) -> tuple[int, int]:
-    num_heads = config.size(heads_name)
+    num_heads = config.size(heads_name, limit=_MAX_HEADS)
     num_groups = config.size(groups_name, num_heads)
     if num_heads % num_groups:
-        check.refuse(groups_name, f"a divisor of {num_heads} heads", num_groups)
+        check.refuse(groups_name, f"a divisor of {heads_name}, which is {num_heads}", num_groups)
     return num_groups, num_heads
+
+
+def read_head_dim(config: HFConfig, name: str, default: int | None = None) -> int:
+    return config.size(name, default, _MAX_HEAD_DIM)
 
 
 def read_num_taps(config: HFConfig, name: str) -> int:
@@ -72,7 +76,7 @@ def read_attention(
 ) -> AttentionConfig:
     hidden_size = config.size("hidden_size")
     num_kv_heads, num_heads = read_heads(config, "num_key_value_heads", "num_attention_heads")
-    head_dim = config.size("head_dim", hidden_size // num_heads, limit=_MAX_HEAD_DIM)
+    head_dim = read_head_dim(config, "head_dim", hidden_size // num_heads)
     rope, bias = (
         rope_reader(config, head_dim) if rope_reader else None,
         config.flag("attention_bias"),
@@ -98,6 +102,8 @@ def read_experts(
     **features: Any,
 ) -> ExpertsConfig:
     # transformers renames the count when it saves a config again.
-    count = config.size(count_name, config.get("num_local_experts"), limit=_MAX_EXPERTS)
+    if config.get(count_name) is None and config.get("num_local_experts") is not None:
+        count_name = "num_local_experts"
+    count = config.size(count_name, limit=_MAX_EXPERTS)
     sizes = config.size("hidden_size"), config.size(width_name)
     return ExpertsConfig(*sizes, count, config.size(choices_name, limit=count), **features)

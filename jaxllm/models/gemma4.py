@@ -154,7 +154,7 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
 def _layer_config(config: HFConfig, index: int, kind: str) -> HFConfig:
     if "per_layer_config" in config.fields:  # as transformers saves it again
         by_layer = config.section("per_layer_config")
-        keys = (key for key in by_layer.fields if str(key).isdecimal() and int(key) == index)
+        keys = (key for key in by_layer.fields if str(key).lstrip("0") == str(index).lstrip("0"))
         return HFConfig(config.fields | by_layer.section(next(keys, "")).fields)
     if kind == SLIDING:
         return config

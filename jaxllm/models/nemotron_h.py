@@ -61,10 +61,10 @@ class Router(Linear):
 
 class ExpertBlock(nnx.Module):
     def __init__(self, config: HFConfig, dtype: DTypeLike) -> None:
-        if config.get("moe_latent_size") or config.size("n_group", 1) > config.size(
-            "topk_group", 1
-        ):
-            raise InvalidArgumentError("moe_latent_size and groups of experts are not supported")
+        if config.get("moe_latent_size"):
+            raise InvalidArgumentError("moe_latent_size is not supported")
+        if config.size("n_group", 1) > config.size("topk_group", 1):
+            raise InvalidArgumentError("an n_group above topk_group is not supported")
         experts = fields.read_experts(
             config, "n_routed_experts", activation=squared_relu, gated=False
         )
@@ -121,8 +121,8 @@ def _read_pattern(config: HFConfig) -> list[str]:
         expected = f"from 1 to {fields.MAX_LAYERS} layers"
         check.refuse("hybrid_override_pattern or layers_block_type", expected, pattern)
     if kinds is None:
-        return [check.choice("layer type", symbol, tuple("M*E-")) for symbol in pattern]
-    return [_SYMBOLS[check.choice("layer type", kind, _SYMBOLS)] for kind in pattern]
+        return [check.choice("each of hybrid_override_pattern", x, tuple("M*E-")) for x in pattern]
+    return [_SYMBOLS[check.choice("each of layers_block_type", kind, _SYMBOLS)] for kind in pattern]
 
 
 def _mamba(config: HFConfig, dtype: DTypeLike, eps: float) -> Mamba2:
@@ -132,8 +132,8 @@ def _mamba(config: HFConfig, dtype: DTypeLike, eps: float) -> Mamba2:
     recurrent = RecurrentConfig(
         config.size("hidden_size"),
         *fields.read_heads(config, "n_groups", "mamba_num_heads"),
-        key_dim=config.size("ssm_state_size"),
-        value_dim=config.size("mamba_head_dim"),
+        key_dim=fields.read_head_dim(config, "ssm_state_size"),
+        value_dim=fields.read_head_dim(config, "mamba_head_dim"),
         num_taps=fields.read_num_taps(config, "conv_kernel"),
         eps=eps,
     )

@@ -36,8 +36,8 @@ def assemble(
     recurrent = RecurrentConfig(
         attention.hidden_size,
         *fields.read_heads(config, "linear_num_key_heads", "linear_num_value_heads"),
-        key_dim=config.size("linear_key_head_dim", 128),
-        value_dim=config.size("linear_value_head_dim", 128),
+        key_dim=fields.read_head_dim(config, "linear_key_head_dim", 128),
+        value_dim=fields.read_head_dim(config, "linear_value_head_dim", 128),
         num_taps=fields.read_num_taps(config, "linear_conv_kernel_dim"),
         eps=norm.eps,
     )

@@ -10,6 +10,7 @@ from jaxllm.layers.rope import Rope
 from jaxllm.models.config import HFConfig
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+MAX_LENGTH = 2**31 - 1  # positions are int32
 
 
 def read_rope(config: HFConfig, head_dim: int, may_be_partial: bool = False) -> Rope:
@@ -24,6 +25,7 @@ def read_rope(config: HFConfig, head_dim: int, may_be_partial: bool = False) -> 
         check.refuse(name, "even and at least 4", dim)
     # Only an absent theta takes the default: guessing at a null one would give quiet nonsense.
     theta = fields.fields.get("rope_theta", config.fields.get("rope_theta", 10_000))
+    theta = config.get("rope_theta") if theta is None else theta
     rope = Rope.plain(dim, check.number("rope_theta", theta, 2, 1e30))
     if kind == "default":
         return rope
@@ -44,18 +46,19 @@ def read_rope(config: HFConfig, head_dim: int, may_be_partial: bool = False) -> 
 def read_max_length(config: HFConfig) -> int:
     """The longest context that the model was trained for, or that its rope is stretched to."""
     kind, fields = _rope_fields(config)
-    length = config.size("max_position_embeddings")
+    length = config.size("max_position_embeddings", limit=MAX_LENGTH)
     if kind == "yarn":
-        return max(length, int(_original_context(config, fields) * fields.positive("factor")))
-    return int(length * fields.positive("factor")) if kind == "linear" else length
+        length = max(length, int(_original_context(config, fields) * fields.positive("factor")))
+    elif kind == "linear":
+        length = int(length * fields.positive("factor"))
+    return check.integer("max_position_embeddings times rope's factor", length, 1, MAX_LENGTH)
 
 
 def _rope_fields(config: HFConfig) -> tuple[str, HFConfig]:
-    fields = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    fields = config.section(name)
     if any(isinstance(value, Mapping) for value in fields.fields.values()):
-        raise InvalidArgumentError(
-            "rope parameters by layer type are not supported for this family"
-        )
+        raise InvalidArgumentError(f"{name} by layer type is not supported for this family")
     # A factor without a type would otherwise be dropped in silence.
     untyped = "default" if fields.get("factor", 1) == 1 else None
     kind = fields.get("rope_type", fields.get("type", untyped))
@@ -63,7 +66,8 @@ def _rope_fields(config: HFConfig) -> tuple[str, HFConfig]:
 
 
 def _original_context(config: HFConfig, fields: HFConfig) -> int:
-    return fields.size("original_max_position_embeddings", config.size("max_position_embeddings"))
+    length = config.size("max_position_embeddings", limit=MAX_LENGTH)
+    return fields.size("original_max_position_embeddings", length, MAX_LENGTH)
 
 
 def _yarn_magnitude(fields: HFConfig, factor: float) -> float:

@@ -87,7 +87,7 @@ def compile_template(template: str) -> jinja2.Template:
     environment.globals.update(raise_exception=_raise, strftime_now=_format_now)
     try:
         return environment.from_string(template)
-    except (jinja2.TemplateError, RecursionError) as error:
+    except Exception as error:  # Python compiles it in the end, with limits of its own
         line = getattr(error, "lineno", "?")
         raise InvalidArgumentError(
             f"the chat template is invalid at line {line}: {error}"

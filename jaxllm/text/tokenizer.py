@@ -24,10 +24,11 @@ class Tokenizer:
     ) -> None:
         try:
             self._backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
+            self._backend.encode("")  # which is when a broken post-processor shows
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in the library is no Exception
-            raise CheckpointError(f"{origin} is not a tokenizer: {error}") from None
+            raise CheckpointError(f"{origin} is not a tokenizer: {error!s:.300}") from None
         # Training scripts often leave these switched on in the file.
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -43,8 +44,12 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidArgumentError(f"the prompt is not valid Unicode: {error}") from None
-        # Unlike `encode`, this releases the GIL, so a long prompt does not stall the engine.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        try:
+            # Unlike `encode`, this releases the GIL, so a long prompt does not stall the engine.
+            [own] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except Exception as error:  # such as an unknown character, without a token for those
+            raise InvalidArgumentError(f"the tokenizer cannot encode the prompt: {error}") from None
+        return own.ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are kept. Ids that the tokenizer lacks give no text."""

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError, InvalidArgumentError
-from jaxllm.text.chat_template import decode_template
+from jaxllm.text.chat_template import compile_template, decode_template
 from jaxllm.text.tokenizer import Tokenizer, all_special_tokens, declared_tokens, named_tokens
 from jaxllm.weights.folder import (
     MODEL_FILE,
@@ -47,9 +48,9 @@ def read_tokenizer(folder: ModelFolder) -> Tokenizer:
         )
     config = _read_config(folder)
     if file_name == TOKENIZER_FILE:
-        return Tokenizer(folder.read_json(file_name), config, f"{file_name} of {folder.name!r}")
+        return Tokenizer(folder.read_json(file_name), config, folder.describe(file_name))
     try:
-        return Tokenizer(*_convert(folder, file_name, config), f"{file_name} of {folder.name!r}")
+        return Tokenizer(*_convert(folder, file_name, config), folder.describe(file_name))
     except CheckpointError:
         raise
     except InvalidArgumentError as error:
@@ -58,32 +59,43 @@ def read_tokenizer(folder: ModelFolder) -> Tokenizer:
 
 def read_chat_templates(folder: ModelFolder) -> dict[str, str]:
     """By name. Most checkpoints have only "default"; some add "tool_use"."""
-    templates = {}
-    for name, file_name in (("default", TEMPLATE_FILE), ("tool_use", TOOL_TEMPLATE_FILE)):
-        try:
-            if folder.has(file_name) and (text := decode_template(folder.read_bytes(file_name))):
-                templates[name] = text
-        except UnicodeDecodeError as error:
-            raise CheckpointError(f"{folder.path / file_name} is not UTF-8: {error}") from None
-    if "default" in templates:
-        return templates
-    return (_templates_in_json(folder) or _template_for_tekken(folder)) | templates
-
-
-def _templates_in_json(folder: ModelFolder) -> dict[str, str]:
+    templates = _read_jinja(folder, "default", TEMPLATE_FILE)
     for file_name in (TOKENIZER_CONFIG_FILE, "chat_template.json"):
-        match folder.read_json(file_name).get("chat_template"):
-            case None | "" | []:
-                continue
-            case str(template):
-                return {"default": template}
-            case dict(named) if all(isinstance(template, str) for template in named.values()):
-                return named
-            case list(entries) if all(map(_is_named_template, entries)):
-                return {entry["name"]: entry["template"] for entry in entries}
-            case _:
-                raise CheckpointError(f"{file_name}: chat_template is not a template")
-    return {}
+        templates = templates or _read_in_json(folder, file_name)
+    templates = templates or _template_for_tekken(folder)
+    return templates | _read_jinja(folder, "tool_use", TOOL_TEMPLATE_FILE)
+
+
+def _read_jinja(folder: ModelFolder, name: str, file_name: str) -> dict[str, str]:
+    try:
+        text = folder.has(file_name) and decode_template(folder.read_bytes(file_name))
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{folder.describe(file_name)} is not UTF-8: {error}") from None
+    return _checked({name: text} if text else {}, folder.describe(file_name))
+
+
+def _read_in_json(folder: ModelFolder, file_name: str) -> dict[str, str]:
+    origin = folder.describe(file_name)
+    match folder.read_json(file_name).get("chat_template"):
+        case None | "":
+            return {}
+        case str(template):
+            return _checked({"default": template}, origin)
+        case dict(named) if all(isinstance(template, str) for template in named.values()):
+            return _checked(named, origin)
+        case list(entries) if all(map(_is_named_template, entries)):
+            return _checked({entry["name"]: entry["template"] for entry in entries}, origin)
+    raise CheckpointError(f"{origin}: chat_template is not a template")
+
+
+def _checked(templates: dict[str, str], origin: str) -> dict[str, str]:
+    """Only warns, since `generate` needs none."""
+    for template in templates.values():
+        try:
+            compile_template(template)
+        except InvalidArgumentError as error:
+            logger.warning("%s: %s", origin, error)
+    return templates
 
 
 def _template_for_tekken(folder: ModelFolder) -> dict[str, str]:

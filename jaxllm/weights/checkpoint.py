@@ -61,7 +61,7 @@ class Checkpoint:
         self.folder = find_folder(name, revision)
         self.folder.is_orbax()  # a newer format is refused before its config is misread
         self.config = _read_config(self.folder, required=True).with_overrides(hf_overrides or {})
-        self.model = build_model(self.config, self.dtype)
+        self.model = build_model(self.config, self.dtype, self.folder.describe(CONFIG_FILE))
         self.scheme = read_scheme(self.config, HFConfig(self.folder.read_json(MODELOPT_FILE)))
         if quantization is not None:
             check_requested(quantization, self.scheme)

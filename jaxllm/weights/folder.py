@@ -68,6 +68,10 @@ class ModelFolder:
     def has(self, file_name: str) -> bool:
         return is_present(self.path / file_name)
 
+    def describe(self, file_name: str) -> str:
+        """For messages."""
+        return str(self.path / file_name)
+
     def read_bytes(self, file_name: str) -> bytes:
         return read_small_file(self.path / file_name)
 
@@ -116,7 +120,8 @@ class ModelFolder:
         if missing := [name for name in names if not self.has(name)]:
             more = f", nor {len(missing) - 1} more" * (len(missing) > 1)
             if len(missing) < len(names):
-                hint = f"It needs {len(names)} shards; was the download cut short?"
+                lister = f"{INDEX_FILE} lists" if self.has(INDEX_FILE) else "There should be"
+                hint = f"{lister} {len(names)} shards; was the download cut short?"
             else:
                 hint = self._describe_contents() or "load_format='dummy' makes random weights"
             raise self.lacks(missing[0] + more, hint)

@@ -16,6 +16,7 @@ import numpy as np
 import tensorstore as ts
 
 from jaxllm.errors import CheckpointError
+from jaxllm.weights.files import read_small_file
 from jaxllm.weights.source import ALL_ROWS, StoredTensor
 
 METADATA_FILE = "_METADATA"
@@ -36,19 +37,14 @@ def list_tensors(folder: Path) -> Iterator[StoredTensor]:
 
     A tensor's name is its path in the tree, joined with dots.
     """
+    metadata, names = _read_metadata(folder)
     try:
-        metadata = json.loads((folder / METADATA_FILE).read_bytes())
-        names = [
-            ".".join(str(key["key"]) for key in entry["key_metadata"])
-            for entry in metadata["tree_metadata"].values()
-            if entry["value_metadata"]["value_type"] in _ARRAY_TYPES
-        ]
         context = ts.Context({"cache_pool#index": {"total_bytes_limit": 2**24}})
         opening = [
             ts.open(_spec(folder, name, metadata), read=True, context=context) for name in names
         ]
         stores = [future.result() for future in opening]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise _unreadable(folder, error) from None
     for name, store in zip(names, stores, strict=True):
         dtype, chunk = store.dtype.numpy_dtype, store.chunk_layout.read_chunk.shape or (1,)
@@ -80,6 +76,20 @@ def write_tensors(folder: Path, tensors: Sequence[StoredTensor]) -> None:
     finally:
         if not had_logging:  # orbax has set it up, and would make `logging.basicConfig` do nothing
             logging.root.handlers.clear()
+
+
+def _read_metadata(folder: Path) -> tuple[dict[str, Any], list[str]]:
+    """With the names of the arrays."""
+    data = read_small_file(folder / METADATA_FILE)
+    try:
+        metadata = json.loads(data)
+        return metadata, [
+            ".".join(str(key["key"]) for key in entry["key_metadata"])
+            for entry in metadata["tree_metadata"].values()
+            if entry["value_metadata"]["value_type"] in _ARRAY_TYPES
+        ]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise _unreadable(folder / METADATA_FILE, error) from None
 
 
 def _save_with_orbax(folder: Path, tensors: Sequence[StoredTensor]) -> None:
@@ -176,4 +186,4 @@ def _unreadable(folder: Path, error: Exception) -> CheckpointError:
 
 def _without_details(error: Exception) -> str:
     """TensorStore appends its whole spec, and lines of its source."""
-    return str(error).partition(" [")[0]
+    return re.split(r" \[(?:tensorstore_spec|source locations|os_error_code)", str(error))[0][:600]

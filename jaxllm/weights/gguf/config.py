@@ -162,4 +162,5 @@ def _llama3_scaling(header: Header, head_dim: int, theta: float) -> dict[str, An
 
 def _as_written(value: Any) -> Any:
     """1e-05, where float32 has made it 9.999999747378752e-06."""
-    return float(str(np.float32(value))) if isinstance(value, float) else value
+    is_float32 = isinstance(value, float) and abs(value) < 1e38
+    return float(str(np.float32(value))) if is_float32 else value

@@ -58,6 +58,9 @@ class GGUFFolder(ModelFolder):
     def has(self, file_name: str) -> bool:
         return file_name in _BUILDERS
 
+    def describe(self, file_name: str) -> str:
+        return f"{self.path}, read as {file_name}"
+
     def read_json(self, file_name: str, required: bool = False) -> dict[str, Any]:
         try:
             return self._build(file_name) if self.has(file_name) or required else {}

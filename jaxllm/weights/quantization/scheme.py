@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jaxllm import _checks as check
 from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.models.config import HFConfig
+from jaxllm.weights.folder import MODELOPT_FILE
 
 # vLLM's names, and the methods that each may stand for.
 _METHODS_OF = {
@@ -59,11 +60,13 @@ class Scheme:
 
 def read_scheme(config: HFConfig, modelopt_file: HFConfig) -> Scheme | None:
     """`modelopt_file` is hf_quant_config.json."""
+    origin = "quantization_config"
     try:
         own = config.section("quantization_config").fields
         fields = HFConfig(own or config.language_model().section("quantization_config").fields)
         if modelopt_file.fields or fields.get("quant_algo"):
             if fields.get("quant_algo") is None:
+                origin = MODELOPT_FILE
                 fields = HFConfig(
                     modelopt_file.section("quantization").fields or modelopt_file.fields
                 )
@@ -73,7 +76,7 @@ def read_scheme(config: HFConfig, modelopt_file: HFConfig) -> Scheme | None:
         method = str(fields.get("quant_method")).lower().replace("compressed_", "compressed-")
         return _READERS[check.choice("quant_method", method, _READERS)](fields)
     except InvalidArgumentError as error:
-        raise CheckpointError(f"this quantization is not supported: {error}") from None
+        raise CheckpointError(f"the model's {origin} is not supported: {error}") from None
 
 
 def check_requested(name: object, scheme: Scheme | None) -> None:
@@ -222,16 +225,18 @@ def _bits(fields: HFConfig, *supported: int) -> int:
     return int(bits)
 
 
-def _group_size(size: object) -> int:
+def _group_size(size: object, name: str = "group_size") -> int:
     if size not in (-1, *(2**power for power in range(4, 21))):
-        check.refuse("group_size", "-1, or a power of two from 16", size)
+        check.refuse(name, "-1, or a power of two from 16", size)
     return max(0, int(size))  # type: ignore[call-overload]
 
 
 def _in_blocks(rule: Rule, fields: HFConfig, name: str) -> Rule:
-    if len(block := fields.integers(name)) != 2 or not block[0]:
+    if len(block := fields.integers(name)) != 2 or not 0 < block[0] <= 2**20:
         check.refuse(name, "two sizes", block)
-    return rule._replace(block_rows=block[0], group_size=_group_size(block[1]))
+    return rule._replace(
+        block_rows=block[0], group_size=_group_size(block[1], f"the width in {name}")
+    )
 
 
 def _patterns(fields: HFConfig, *names: str) -> tuple[str, ...]:
@@ -255,7 +260,7 @@ def _matches(pattern: str, names: Iterable[str]) -> bool:
         return any(f".{pattern}." in f".{name}." for name in names)
     try:
         return any(re.match(pattern[3:], name) for name in names)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise CheckpointError(
-            f"the quantization config has a bad pattern {pattern!r}: {error}"
+            f"the quantization config has a bad pattern {pattern!r:.200}: {error}"
         ) from None
