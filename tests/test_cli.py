@@ -2,6 +2,7 @@ import io
 import json
 import re
 from dataclasses import fields
+from unittest import mock
 
 import pytest
 
@@ -59,6 +60,30 @@ def test_piped_input_stops_at_an_error(chat, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("a\n" + "b" * 600 + "\nc\n"))
     assert main(chat) == 1
     assert capsys.readouterr().out == "hello time\n"
+
+
+def test_piped_input_may_have_a_byte_order_mark_but_no_bad_bytes(chat, capsys, monkeypatch):
+    piped = io.BytesIO(b"\xef\xbb\xbf/clear\r\nhi\r\ncaf\xe9\r\n")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(piped, "utf-8"))
+    assert main(chat) == 1
+    printed = capsys.readouterr()
+    assert printed.out == "hello time\n"
+    assert "not valid Unicode" in printed.err
+
+
+def test_a_conversation_needs_standard_input(chat, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    assert main(chat) == 1
+    assert "give --prompt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["chat", "bench", "serve"])
+@pytest.mark.parametrize("error", [RuntimeError("Unable to initialize backend"), AssertionError()])
+def test_a_backend_that_cannot_start_is_one_line(command, error, tiny_folder, capsys):
+    port = ["--port", "0"] if command == "serve" else []
+    with mock.patch("jax.local_devices", side_effect=error):
+        assert main([command, str(tiny_folder), *port]) == 1
+    assert re.fullmatch(r"jaxllm: error: JAX could not start.*doctor`\n", capsys.readouterr().err)
 
 
 def test_a_stray_word_is_refused_by_name(chat, capsys):

@@ -16,6 +16,7 @@ from flax import nnx
 from jaxllm import LLM, EngineError, SamplingParams
 from jaxllm import _checks as check
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
+from jaxllm.engine.topology import start_jax
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Embedding
 from jaxllm.layers.state import PageSpec
@@ -58,6 +59,7 @@ def open_shape(arguments: argparse.Namespace) -> Checkpoint:
     """The model, with dummy weights."""
     if (arguments.nnodes or 1) > 1:
         check.refuse("--nnodes", "1 in a benchmark", arguments.nnodes)
+    start_jax()
     return Checkpoint(
         arguments.model,
         dtype=arguments.dtype or "auto",

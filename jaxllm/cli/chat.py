@@ -7,12 +7,13 @@ import sys
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from jaxllm import LLM, EngineError, JaxLLMError, SamplingParams
+from jaxllm import LLM, EngineError, InvalidArgumentError, JaxLLMError, SamplingParams
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
 
 _HELP = "Commands: /sleep [1|2], /wake, /clear, /exit. Ctrl-C stops an answer, and Ctrl-D exits."
 # A model's text must not be able to send escape sequences to the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_BYTE_ORDER_MARK = "\ufeff"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +30,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.temperature is not None:
         chosen["temperature"] = arguments.temperature
     SamplingParams(**chosen)  # refuses bad values before the model loads
+    if arguments.prompt is None and sys.stdin is None:
+        raise InvalidArgumentError("standard input is closed; give --prompt")
+    if isinstance(sys.stdin, io.TextIOWrapper):  # the engine then refuses bad bytes in one line
+        sys.stdin.reconfigure(errors="surrogateescape")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     with LLM(arguments.model, **engine_keywords(arguments)) as llm:
@@ -64,7 +69,7 @@ class _Chat:
             _note(_HELP)
         while True:
             try:
-                line = input("> " if is_terminal else "").strip()
+                line = input("> " if is_terminal else "").removeprefix(_BYTE_ORDER_MARK).strip()
             except EOFError:
                 return
             except KeyboardInterrupt:

@@ -3,6 +3,7 @@
 import argparse
 
 from jaxllm.cli.flags import add_flag
+from jaxllm.engine.topology import start_jax
 from jaxllm.weights.saving import convert
 
 
@@ -14,4 +15,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    start_jax()
     print(convert(arguments.source, arguments.target, arguments.revision, arguments.overwrite))

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jaxllm._reporting import format_bytes
 from jaxllm.engine.memory_plan import usable_bytes
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.topology import choose_devices
+from jaxllm.engine.topology import SEE_DOCTOR, choose_devices
+from jaxllm.errors import EngineError
 from jaxllm.sleep.device_memory import PREALLOCATE, GpuMemory
 from pallas_kernels.backend import choose_backend
 
@@ -75,7 +76,10 @@ def survey_here() -> Survey:
 
 
 def _print_survey() -> None:
-    print(json.dumps(asdict(survey_here())))
+    try:
+        print(json.dumps(asdict(survey_here())))
+    except EngineError as error:  # without its pointer to this command
+        sys.exit(str(error).removesuffix(SEE_DOCTOR))
 
 
 def _describe(device: jax.Device) -> str:

@@ -8,11 +8,13 @@ from importlib import import_module
 import jax
 
 from jaxllm.engine.options import EngineOptions
-from jaxllm.errors import InvalidArgumentError
+from jaxllm.errors import EngineError, InvalidArgumentError
 from jaxllm.hosts.team import Team
 from jaxllm.sleep.device_memory import yield_memory_fraction
 from jaxllm.weights.checkpoint import Checkpoint
 from jaxllm.weights.devices import Devices
+
+SEE_DOCTOR = ". See `jaxllm doctor`"
 
 # Followers never use these, or each has its own.
 _MAY_DIFFER = frozenset(
@@ -20,9 +22,18 @@ _MAY_DIFFER = frozenset(
 )
 
 
+def start_jax() -> None:
+    yield_memory_fraction()
+    try:
+        jax.local_devices()
+    except (RuntimeError, AssertionError) as error:  # the second, if JAX_PLATFORMS leaves none
+        reason = str(error) or f"it has no {jax.config.values['jax_platforms']} device"
+        raise EngineError(f"JAX could not start: {reason}{SEE_DOCTOR}") from error
+
+
 def choose_devices(options: EngineOptions) -> Devices:
     """Of a mesh, a process uses only its own."""
-    yield_memory_fraction()  # JAX may start here
+    start_jax()
     size, mesh = options.tensor_parallel_size, options.mesh
     if mesh is not None:
         return Devices(
