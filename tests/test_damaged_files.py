@@ -95,6 +95,11 @@ def test_junk_in_a_checkpoints_metadata(file_name, tmp_path):
     try_each(path, junk_versions(path, 10), partial(open_files, path.parent))
 
 
+def test_orbax_may_leave_its_storage_format_unsaid(tmp_path):
+    edit_json(shutil.copytree(VERSION_1, tmp_path / "copy") / "_METADATA", use_ocdbt=None)
+    assert open_files(tmp_path / "copy") == open_files(VERSION_1)
+
+
 def test_damage_to_a_gguf_header(tiny_folder, tmp_path):
     write_gguf(tiny_folder, path := tmp_path / "model.gguf", lambda _: Type.F16)
     data = path.read_bytes()

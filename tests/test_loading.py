@@ -77,6 +77,7 @@ def test_a_bad_config_names_its_fault(own_folder, changes, message):
         ("config.json", None, "has no config.json"),
         ("config.json", '{\n"a": 1,\n}', r"config\.json as JSON.*line"),
         ("config.json", "[]", "JSON object"),
+        ("config.json", "", "config.json as JSON: it is empty"),
         pytest.param("config.json", "[" * 100_000, "as JSON", id="deep"),
         ("generation_config.json", '{"top_p": 7}', "generation_config.json: top_p"),
         ("model.safetensors", None, "has no model.safetensors"),

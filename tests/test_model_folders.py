@@ -72,6 +72,13 @@ def test_null_stands_for_an_absent_field(own_folder, tidy):
     assert open_files(own_folder) == tidy
 
 
+def test_whole_numbers_may_have_a_point(own_folder):
+    edit_json(own_folder / "config.json", hidden_size=48.0)
+    edit_json(own_folder / "generation_config.json", top_k=20.0, eos_token_id=[7.0])
+    opened = open_files(own_folder)
+    assert (opened.sampling.top_k, 7 in opened.eos_ids) == (20, True)
+
+
 @pytest.mark.parametrize(
     ("file_name", "content"),
     [

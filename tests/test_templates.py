@@ -121,6 +121,7 @@ def test_nothing_that_the_api_allows_is_dropped_or_refused(name):
         ("qwen3_coder", "qwen3_coder", None, "<|im_end|>\n"),
         ("llama4", "llama4_pythonic", None, "<|eot|>"),
         ("gpt_oss", "openai", "openai_gptoss", "<|call|>"),
+        ("devstral_2507_unsloth", "mistral", None, "</s>"),
     ],
 )
 def test_what_a_template_writes_is_parsed_back(

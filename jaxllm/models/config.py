@@ -16,6 +16,11 @@ _NULLABLE = (
 _NESTED = ("text_config", "llm_config")  # where a multimodal wrapper keeps its language model
 
 
+def whole(value: Any) -> Any:
+    """Some tools write 2 as 2.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class HFConfig:
     """Checked access to a config's fields. A null field takes the `default` argument."""
 
@@ -64,9 +69,7 @@ class HFConfig:
         return default if value is None else value
 
     def size(self, name: str, default: int | None = None, limit: int = _MAX_SIZE) -> int:
-        value = self._require(name, default)
-        is_whole_float = isinstance(value, float) and value.is_integer()
-        return check.integer(name, int(value) if is_whole_float else value, 1, limit)
+        return check.integer(name, whole(self._require(name, default)), 1, limit)
 
     def positive(self, name: str, default: float | None = None) -> float:
         return check.number(name, self._require(name, default), *_FLOAT_RANGE)
@@ -78,7 +81,7 @@ class HFConfig:
         values = self.get(name, default or [])
         if not isinstance(values, list | tuple):
             check.refuse(name, "a list of integers", values)
-        return [check.integer(f"each of {name}", value, 0) for value in values]
+        return [check.integer(f"each of {name}", whole(value), 0) for value in values]
 
     def section(self, name: str) -> "HFConfig":
         fields = self.get(name, {})

@@ -84,7 +84,8 @@ class ModelFolder:
         try:
             fields = json.loads(data)  # from bytes, it takes a BOM and UTF-16
         except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"cannot read {path} as JSON: {error}") from None
+            problem = error if data.strip() else "it is empty"
+            raise CheckpointError(f"cannot read {path} as JSON: {problem}") from None
         if not isinstance(fields, dict):
             raise CheckpointError(f"{path} must hold a JSON object")
         return fields

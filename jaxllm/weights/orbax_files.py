@@ -155,7 +155,8 @@ def _batches(tensors: Sequence[StoredTensor]) -> Iterator[slice]:
 
 def _spec(folder: Path, name: str, metadata: dict[str, Any]) -> dict[str, Any]:
     store: dict[str, Any] = {"driver": "file", "path": f"{folder}/"}
-    if metadata.get("use_ocdbt", (folder / "manifest.ocdbt").exists()):
+    uses_ocdbt = metadata.get("use_ocdbt")  # null if the checkpoint does not say
+    if (folder / "manifest.ocdbt").exists() if uses_ocdbt is None else uses_ocdbt:
         store = {"driver": "ocdbt", "base": store, "cache_pool": "cache_pool#index"}
     return {
         "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
