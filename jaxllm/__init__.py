@@ -19,7 +19,7 @@ from jaxllm.errors import (
 from jaxllm.llm import LLM
 from jaxllm.outputs import CompletionOutput, Logprob, RequestOutput, SleepReport, WeightVersionSpan
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
-from jaxllm.sleep.device_memory import select_allocator as _select_allocator
+from jaxllm.sleep.allocator import select_allocator as _select_allocator
 from jaxllm.sleep.moves import offload, restore
 from jaxllm.weights.checkpoint import load_model
 

@@ -7,7 +7,7 @@ import pytest
 
 from jaxllm.cli import device_survey, doctor, main
 from jaxllm.cli.device_survey import Survey, survey_here
-from jaxllm.sleep.device_memory import select_allocator
+from jaxllm.sleep.allocator import select_allocator
 
 GIB = 2**30
 CPU = Survey(["cpu"], kernels="plain JAX (no GPU)")

@@ -5,7 +5,7 @@ from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.topology import choose_devices
-from jaxllm.sleep.device_memory import select_allocator
+from jaxllm.sleep.allocator import select_allocator
 from jaxllm.sleep.host_memory import available_host_bytes, cgroup_limit_bytes
 
 

@@ -17,7 +17,8 @@ from jaxllm.engine.memory_plan import usable_bytes
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.topology import SEE_DOCTOR, choose_devices
 from jaxllm.errors import EngineError
-from jaxllm.sleep.device_memory import PREALLOCATE, GpuMemory
+from jaxllm.sleep.allocator import PREALLOCATE
+from jaxllm.sleep.device_memory import GpuMemory
 from pallas_kernels.backend import choose_backend
 
 _TIMEOUT_S = 120

@@ -17,7 +17,7 @@ from jaxllm._reporting import format_bytes
 from jaxllm.cli.device_survey import Survey, survey_in_subprocess
 from jaxllm.engine.compiler import enable_disk_cache
 from jaxllm.sleep import cuda_driver
-from jaxllm.sleep.device_memory import ALLOCATOR, FRACTIONS, PREALLOCATE, chosen_allocator
+from jaxllm.sleep.allocator import ALLOCATOR, FRACTIONS, PREALLOCATE, chosen_allocator
 from jaxllm.sleep.host_memory import available_host_bytes, cgroup_limit_bytes
 from pallas_kernels.backend import MIN_MOSAIC_JAX
 

@@ -10,7 +10,7 @@ import jax
 from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import EngineError, InvalidArgumentError
 from jaxllm.hosts.team import Team
-from jaxllm.sleep.device_memory import yield_memory_fraction
+from jaxllm.sleep.allocator import yield_memory_fraction
 from jaxllm.weights.checkpoint import Checkpoint
 from jaxllm.weights.devices import Devices
 

@@ -1,11 +1,10 @@
 """GPU memory as the CUDA driver sees it, and giving it back.
 
-XLA's default allocator never returns memory. With `cuda_async`, freed arrays go to a CUDA memory
-pool, and trimming that pool hands them to the driver.
+With the `cuda_async` allocator, freed arrays go to a CUDA memory pool, and trimming that pool hands
+them to the driver.
 """
 
 import ctypes
-import os
 from contextlib import suppress
 from functools import cache
 
@@ -16,35 +15,8 @@ from jaxllm._jax_settings import default_jax_settings
 from jaxllm.errors import EngineError
 from jaxllm.sleep import cuda_driver as cuda
 
-ALLOCATOR, PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"
-# Given both, JAX falls back to the CPU. We set the older, which most scripts would set after us.
-FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
-_OWN_FRACTION = "0.95"
-
 _CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17
 _CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4
-
-
-def select_allocator() -> None:
-    """Has an effect only before JAX starts its backend, and yields to the user's settings."""
-    os.environ[ALLOCATOR] = chosen_allocator()
-    if chosen_allocator() == "cuda_async":
-        os.environ[PREALLOCATE] = os.environ.get(PREALLOCATE) or "false"
-        if not any(map(os.environ.get, FRACTIONS)):
-            os.environ[FRACTIONS[0]] = _OWN_FRACTION
-    yield_memory_fraction()  # ours may come from a parent process
-    # Pinned host memory stops at 64 GB by default. We check the host's real limits ourselves.
-    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "4096")
-
-
-def yield_memory_fraction() -> None:
-    """Withdraws ours, if the user has since set the other spelling."""
-    if os.environ.get(FRACTIONS[1]) and os.environ.get(FRACTIONS[0]) == _OWN_FRACTION:
-        del os.environ[FRACTIONS[0]]
-
-
-def chosen_allocator() -> str:
-    return os.environ.get(ALLOCATOR, "").lower() or "cuda_async"
 
 
 class GpuMemory:
@@ -72,7 +44,7 @@ class GpuMemory:
 
         Synchronizing the context would break a CUDA graph that another thread is capturing.
         """
-        jax.block_until_ready([_compile_no_op(device)() for device in self._pools])
+        jax.block_until_ready([_run_no_op(device) for device in self._pools])
 
     def trim(self) -> None:
         self._call_on_pools("cuMemPoolTrimTo", ctypes.c_size_t(0))
@@ -103,7 +75,7 @@ class GpuMemory:
 
 def _find_pool(device: jax.Device) -> ctypes.c_void_p:
     """Null under any other allocator."""
-    pool, probe = ctypes.c_void_p(), _compile_no_op(device)().block_until_ready()
+    pool, probe = ctypes.c_void_p(), _run_no_op(device).block_until_ready()
     address = ctypes.c_uint64(probe.unsafe_buffer_pointer())
     with cuda.context_of(device), suppress(EngineError):
         attribute = _CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE
@@ -118,8 +90,12 @@ def _free_and_total_bytes(device: jax.Device) -> tuple[int, int]:
     return free.value, total.value
 
 
+def _run_no_op(device: jax.Device) -> jax.Array:
+    with default_jax_settings():  # `offload` comes here on a trainer's thread
+        return _compile_no_op(device)()
+
+
 @cache
 def _compile_no_op(device: jax.Device) -> jax.stages.Compiled:
     sharding = jax.sharding.make_single_device_sharding(device)
-    with default_jax_settings():
-        return jax.jit(lambda: jnp.zeros(2), out_shardings=sharding).lower().compile()
+    return jax.jit(lambda: jnp.zeros(2), out_shardings=sharding).lower().compile()

@@ -121,6 +121,11 @@ def delete_arrays(tree: Any) -> None:
             array.delete()
 
 
+def local_bytes(arrays: Iterable[jax.Array]) -> int:
+    """Of this process's shards."""
+    return sum(pinned.shard_bytes(x) * len(x.sharding.addressable_devices) for x in arrays)
+
+
 def _copy_to(memory_kind: str, array: jax.Array) -> jax.Array:
     sharding = array.sharding.with_memory_kind(memory_kind)
     if array.is_fully_addressable or not _survives_numpy(array):
@@ -155,8 +160,3 @@ def _survives_numpy(array: jax.Array) -> bool:
 def _device_memory_kind(array: jax.Array) -> str:
     device: Any = next(iter(array.sharding.addressable_devices))
     return device.default_memory().kind
-
-
-def local_bytes(arrays: Iterable[jax.Array]) -> int:
-    """Of this process's shards."""
-    return sum(pinned.shard_bytes(x) * len(x.sharding.addressable_devices) for x in arrays)
