@@ -13,7 +13,7 @@ from jaxllm.text.tokenizer_files import read_chat_templates, read_tokenizer
 from jaxllm.weights.folder import ModelFolder
 from jaxllm.weights.saving import convert
 from tests.folders import HELLO, open_files
-from tests.helpers import edit_json
+from tests.helpers import edit_json, greedy, small_engine
 from tests.vocabularies import (
     PATTERNS,
     awkward_texts,
@@ -136,6 +136,15 @@ def test_tekken_implies_mistrals_chat_format(tmp_path):
     )
     with pytest.raises(InvalidArgumentError, match="no template for tools"):
         render_chat(template, HELLO, variables={"tools": [{}]}, **options)
+
+
+def test_an_engine_chats_with_nothing_but_tekken(own_folder):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (own_folder / name).unlink()
+    (own_folder / "tekken.json").write_bytes(tekken_file(default_vocab_size=286))
+    with small_engine(own_folder, skip_tokenizer_init=False) as llm:
+        [output] = llm.chat(HELLO, greedy(2), use_tqdm=False)
+    assert output.prompt_token_ids == [1, 3, 30 + ranks()[b"h"], 30 + ranks()[b"i"], 4]
 
 
 BAD_FILES = {

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxllm.errors import CheckpointError
 from jaxllm.weights import orbax_files, safetensors_files
 from jaxllm.weights.checkpoint import open_folder
-from jaxllm.weights.folder import ModelFolder
+from jaxllm.weights.files import unreadable
+from jaxllm.weights.folder import CONFIG_FILE, ModelFolder
 from jaxllm.weights.gguf import GGUFFolder, is_gguf
 from jaxllm.weights.naming import Naming, without_variable_suffix
 from jaxllm.weights.source import StoredTensor, TensorSource, some_of, stamp_files
@@ -38,11 +39,11 @@ def open_path(path: Path, naming: Naming) -> TensorSource:
             return _open_step(path, items, naming)
         source = open_folder(folder, naming)
         # transformers writes the index last, so a save that is under way looks like a part.
-        if (path / "config.json").exists() or any(path.glob("*-of-*.safetensors")):
+        if folder.has(CONFIG_FILE) or any(path.glob("*-of-*.safetensors")):
             source.require_all()
         return source
     except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+        raise unreadable(path, error) from None
 
 
 def _orbax_items(path: Path) -> list[Path]:
