@@ -19,6 +19,7 @@ Key = tuple[str, int]  # a name, and a bucket or 0
 
 _MAX_THREADS = 8
 _MIN_CACHED_S = 0.05
+_MAX_CONCURRENT_TOKENS, _MIN_GRAPHLESS_TOKENS = 32, 4096
 
 
 class Compiler:
@@ -67,13 +68,15 @@ class Compiler:
 
     def _start(self, key: Key, workers: Workers) -> Callable[[], jax.stages.Compiled]:
         """Tracing holds the GIL, so only XLA's part goes to the threads."""
-        is_gpu = self.devices.local[0].platform == "gpu"
-        options = gpu_options(key[1]) | self.devices.compiler_options if is_gpu else None
+        devices, options = self.devices, None
+        if devices.local[0].platform == "gpu":
+            options = gpu_options(key, devices.count) | devices.compiler_options
         return workers.start(partial(self.lower(key).compile, options))
 
 
-def gpu_options(bucket: int) -> dict[str, Any]:
-    return {
+def gpu_options(key: Key, num_devices: int = 1) -> dict[str, Any]:
+    name, bucket = key
+    options: dict[str, Any] = {
         # cuBLAS needs no autotuning and is faster, except for a single row.
         "xla_gpu_enable_triton_gemm": bucket == 1,
         # It hands kernels views into other buffers, less aligned than Mosaic's 256 bytes.
@@ -81,6 +84,14 @@ def gpu_options(bucket: int) -> dict[str, Any]:
         # XLA assumes that it has 80% of the GPU, so beside a full cache it would recompute in vain.
         "xla_disable_hlo_passes": "rematerialization",
     }
+    # Small kernels then run beside each other. Larger steps lose by it, and collectives must not
+    # overtake each other.
+    if name == "decode" and bucket <= _MAX_CONCURRENT_TOKENS and num_devices == 1:
+        options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
+    # The GPU would wait some milliseconds while a graph is patched, and these kernels are long.
+    if name == "mixed" and bucket >= _MIN_GRAPHLESS_TOKENS:
+        options["xla_gpu_enable_command_buffer"] = ""
+    return options
 
 
 def enable_disk_cache() -> None:
