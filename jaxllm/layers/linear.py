@@ -17,7 +17,7 @@ from jaxllm.layers.packing import Format
 from jaxllm.layers.quantized import PackedArrays, declare_fields, delete_fields, pack_fields
 from jaxllm.layers.sharding import Indices, Split, Splitter
 from pallas_kernels.backend import Backend
-from pallas_kernels.dense_matmul import Activation, dense_matmul, finish
+from pallas_kernels.dense_matmul import MIN_KERNEL_ROWS, Activation, dense_matmul, finish
 from pallas_kernels.packed_matmul import ROW_MULTIPLE, Packed, packed_matmul
 
 _VOCAB_MULTIPLE = 8  # of a device's rows: cuBLAS prefers it, and AWQ packs as many in a word
@@ -90,7 +90,13 @@ class Matrix(nnx.Module):
         gating: Activation | None = None,
         residual: jax.Array | None = None,
     ) -> jax.Array:
-        if isinstance(weights := self._weights(), Packed):
+        weights = self._weights()
+        if isinstance(x, Normed) and self._scales_last(x, weights):
+            # The barrier keeps the sum of squares in a kernel of its own, beside the matmul.
+            factors = x.norm.factors(lax.optimization_barrier(x.x))
+            y = self._multiply(x.norm.gained(x.x).astype(x.dtype), jnp.float32) * factors
+            return finish(y.astype(out_dtype or x.dtype), bias, gating, residual)
+        if isinstance(weights, Packed):
             rows = value_of(x).reshape(-1, self.in_size)
             y = packed_matmul(rows, weights, backend=self.backend, out_dtype=out_dtype)
             return finish(y[:, : self.out_size].reshape(*x.shape[:-1], -1), bias, gating, residual)
@@ -105,6 +111,13 @@ class Matrix(nnx.Module):
             residual=residual,
             out_dtype=out_dtype,
         )
+
+    def _scales_last(self, x: Normed, weights: jax.Array | Packed) -> bool:
+        """For one token XLA makes two kernels of a norm, for which the matmul need not wait."""
+        has_own_norm = not isinstance(weights, Packed) and self.out_size >= MIN_KERNEL_ROWS
+        is_one_token = x.x.size == self.in_size
+        # float16 could overflow before it is scaled.
+        return self.backend.mosaic and is_one_token and x.dtype == jnp.bfloat16 and not has_own_norm
 
 
 class Linear(Matrix):

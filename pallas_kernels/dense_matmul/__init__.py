@@ -11,10 +11,10 @@ from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, Backend
 from pallas_kernels.dense_matmul import twin
 from pallas_kernels.dense_matmul.twin import Activation, Norm, finish
 
-__all__ = ["Activation", "Norm", "dense_matmul", "finish"]
+__all__ = ["MIN_KERNEL_ROWS", "Activation", "Norm", "dense_matmul", "finish"]
 
 MAX_KERNEL_TOKENS = 32  # with more, cuBLAS is as fast
-_MIN_KERNEL_ROWS = 256  # fewer would leave one or two SMs to do it all
+MIN_KERNEL_ROWS = 256  # fewer would leave one or two SMs to do it all
 
 
 def dense_matmul(
@@ -58,4 +58,4 @@ def _suits_kernel(x: jax.Array, weights: jax.Array, num_parts: int) -> bool:
     has_few_tokens = x.ndim == 2 and len(x) <= MAX_KERNEL_TOKENS and (len(x) < 8 or len(x) % 8 == 0)
     is_aligned = in_size % MOSAIC_CHANNEL_MULTIPLE == 0 and out_size % (8 * num_parts) == 0
     is_16_bit = x.dtype == weights.dtype and x.dtype.itemsize == 2
-    return has_few_tokens and is_aligned and is_16_bit and out_size >= _MIN_KERNEL_ROWS
+    return has_few_tokens and is_aligned and is_16_bit and out_size >= MIN_KERNEL_ROWS

@@ -21,9 +21,15 @@ class Norm:
     offset: float = field(default=0.0, metadata={"static": True})
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        return self.gained(x * self.factors(x)).astype(x.dtype)
+
+    def factors(self, x: jax.Array) -> jax.Array:
+        """`[..., 1]`, in float32: what brings each row to a mean square of 1."""
         wide = x.astype(jnp.float32)
-        normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (normed * (self.weight.astype(jnp.float32) + self.offset)).astype(x.dtype)
+        return lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+
+    def gained(self, x: jax.Array) -> jax.Array:
+        return x * (self.weight.astype(jnp.float32) + self.offset)
 
 
 def multiply(
