@@ -28,6 +28,7 @@ from pallas_kernels.packed_matmul.words import RUN
 _MIN_TILE, _MAX_TILE = 8, 128
 _TALL_TILE = 64  # from here, the limit is how often the tokens are read again
 _MAX_SPLITS = 16
+_STAGE_BYTES = 222_000  # of an SM
 _CHUNK = 64  # columns that are unpacked while the tensor cores take those before
 _WORDS = ("words", "high_words")
 
@@ -45,7 +46,11 @@ class _Plan:
 def multiply(x: jax.Array, weights: Packed, *, out_dtype: DTypeLike, num_sms: int) -> jax.Array:
     tile_rows = min(_MAX_TILE, max(_MIN_TILE, pl.next_power_of_2(len(x))))
     weights = replace(weights, order=None)[None, None]
-    plan = _split(_plan(weights, tile_rows), weights, pl.cdiv(len(x), tile_rows), num_sms)
+    plan, num_tiles = _plan(weights, tile_rows), pl.cdiv(len(x), tile_rows)
+    if tile_rows >= _TALL_TILE and num_tiles == 1:
+        plan = _in_one_wave(plan, weights, num_sms)
+    else:
+        plan = _split(plan, weights, num_tiles, num_sms)
     sum_dtype = out_dtype if plan.num_splits == 1 else jnp.float32
     first, *others = _launch(plan, x, weights, None, None, None, sum_dtype)[:, : len(x)]
     # Unlike a reduction, this fuses with whatever reads it.
@@ -69,13 +74,30 @@ def _plan(weights: Packed, tile_rows: int) -> _Plan:
     (_, num_parts, out_size, _), width = weights.shape, weights.encoding.width
     if out_size % BAND:
         raise ValueError(f"the weights' rows must be a multiple of {BAND}, got {out_size}")
-    is_tall, word_bytes = tile_rows >= _TALL_TILE, 2 * weights.words.shape[-1] / width
-    depth = 128 if is_tall or width % 256 or word_bytes == 1 else 256
+    is_tall = tile_rows >= _TALL_TILE
+    depth = 128 if is_tall or width % 256 or _bytes_per_weight(weights) == 1 else 256
     num_bands = 2 if is_tall and num_parts == 1 and out_size > BAND else 1
-    stage_bytes = depth * (num_parts * num_bands * BAND * word_bytes + 2 * tile_rows)
+    stage_bytes = depth * (
+        num_parts * num_bands * BAND * _bytes_per_weight(weights) + 2 * tile_rows
+    )
     # So that four blocks share an SM, or two with tall tiles.
     num_stages = max(2, min(6, int(49_152 * (1 + (tile_rows >= 32)) // stage_bytes)))
     return _Plan(tile_rows, depth, num_bands, num_stages)
+
+
+def _bytes_per_weight(weights: Packed) -> float:
+    return 2 * weights.words.shape[-1] / weights.encoding.width
+
+
+def _in_one_wave(plan: _Plan, weights: Packed, num_sms: int) -> _Plan:
+    """For one tall tile: as many blocks as the SMs hold at once, and no more."""
+    on_one_sm, out_size = 3 if plan.tile_rows == _TALL_TILE else 2, weights.shape[2]
+    num_bands = 2 if out_size > on_one_sm * num_sms * BAND else 1
+    stage_bytes = plan.depth * (num_bands * BAND * _bytes_per_weight(weights) + 2 * plan.tile_rows)
+    num_stages = max(2, int(_STAGE_BYTES // on_one_sm // stage_bytes))
+    affordable = on_one_sm * num_sms // pl.cdiv(out_size, num_bands * BAND)
+    num_splits = max(1, min(affordable, _MAX_SPLITS // 2, weights.encoding.width // plan.depth))
+    return _Plan(plan.tile_rows, plan.depth, num_bands, num_stages, num_splits)
 
 
 def _split(plan: _Plan, weights: Packed, num_tiles: int, num_sms: int) -> _Plan:

@@ -156,6 +156,15 @@ def test_kernel_matches_twin(form, num_tokens, in_size):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("num_tokens", "shape"), [(40, (2112, 1024)), (64, (25_408, 256)), (100, (576, 2048))], ids=str
+)
+@pytest.mark.parametrize("form", ["fp8-blocks", "nvfp4", "q6_k"])
+def test_kernel_matches_twin_for_one_tall_tile(form, num_tokens, shape):
+    assert_runs_as_its_twin(Dense(form, num_tokens, *shape))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("num_tokens", [1, 400])
 @pytest.mark.parametrize(
     ("form", "shape"),
