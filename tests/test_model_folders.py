@@ -136,7 +136,7 @@ def test_other_weights_beside_the_shards_are_ignored(own_folder, tidy, has_index
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (os.unlink, "was the download cut short"),
+        (os.unlink, "is a download or save unfinished"),
         (lambda path: os.truncate(path, 0), "incomplete"),
         (lambda path: os.truncate(path, 100), "incomplete"),
         (lambda path: os.truncate(path, path.stat().st_size - 1), "incomplete"),

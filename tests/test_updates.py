@@ -237,7 +237,7 @@ def test_a_folder_that_is_still_being_saved_is_refused(llm, tmp_path):
     TRAINED.save_pretrained(tmp_path, max_shard_size="100KB")
     (tmp_path / "model.safetensors.index.json").unlink()
     max(tmp_path.glob("*.safetensors")).unlink()
-    with pytest.raises(InvalidArgumentError, match="the checkpoint lacks"):
+    with pytest.raises(InvalidArgumentError, match=r"has no model-\d+-of-.*save unfinished"):
         llm.update_weights(tmp_path)
     assert_runs(llm, BASE)
 

@@ -122,7 +122,7 @@ class ModelFolder:
             more = f", nor {len(missing) - 1} more" * (len(missing) > 1)
             if len(missing) < len(names):
                 lister = f"{INDEX_FILE} lists" if self.has(INDEX_FILE) else "There should be"
-                hint = f"{lister} {len(names)} shards; was the download cut short?"
+                hint = f"{lister} {len(names)} shards; is a download or save unfinished?"
             else:
                 hint = self._describe_contents() or "load_format='dummy' makes random weights"
             raise self.lacks(missing[0] + more, hint)
