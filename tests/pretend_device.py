@@ -111,3 +111,10 @@ class Simulation:
             assert pool._num_holders == Counter(used)
             assert len({*used, *pool._blank, *pool._idle}) == pool.size
             assert pool.num_available == pool.size - len(set(used))
+
+    def assert_only_good_state_is_cached(self):
+        cache = self.scheduler.cache
+        states = [self.slots[snapshot] for snapshot in cache.snapshots._key_of]
+        for window, pool in cache.pools.items():
+            states += [self.rows[window, page, PAGE - 1] for page in pool._key_of]
+        assert all(state[0] == self.version and len(state[1]) % PAGE == 0 for state in states)

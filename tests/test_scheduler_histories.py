@@ -64,7 +64,7 @@ class Machine(RuleBasedStateMachine):
         for _ in range(count):
             if self.scheduler.has_work:
                 self.device.step()
-                self.nothing_leaks()
+                self.is_sound()
 
     @rule(rng=RANDOMS)
     def abort(self, rng):
@@ -77,7 +77,9 @@ class Machine(RuleBasedStateMachine):
     def compute_nan_and_retry(self, rng):
         if running := self.scheduler.running:
             self.device.broken.add(victim := rng.choice(running))
-            self.device.add(self.device.truth[victim][0][:-1], victim.max_length)
+            self.step(rng.randrange(4))
+            retry = self.device.truth[victim][0][: len(victim.token_ids) + rng.randrange(4)]
+            self.device.add(retry[: victim.max_length - 1], victim.max_length)
 
     @rule()
     def reset_prefixes(self):
@@ -108,14 +110,15 @@ class Machine(RuleBasedStateMachine):
             self.step(rng.randrange(8))
 
     @invariant()
-    def nothing_leaks(self):
+    def is_sound(self):
         self.device.assert_nothing_leaks()
+        self.device.assert_only_good_state_is_cached()
 
     def teardown(self):
         if self.device is None:
             return
         self.device.drain()
-        self.nothing_leaks()
+        self.is_sound()
         for sequence, (_, length) in self.device.truth.items():
             assert sequence.is_finished
             if sequence not in self.aborted and sequence not in self.device.broken:

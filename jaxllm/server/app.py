@@ -14,7 +14,8 @@ from jaxllm import _checks as check
 from jaxllm.errors import JaxLLMError
 from jaxllm.server import protocol
 from jaxllm.server.admin import admin_routes
-from jaxllm.server.chat import chat, render
+from jaxllm.server.chat import chat
+from jaxllm.server.chat_plan import render
 from jaxllm.server.completions import complete
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.generation import Service

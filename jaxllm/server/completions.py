@@ -8,10 +8,10 @@ from typing import Any
 from jaxllm import _checks as check
 from jaxllm.outputs import CompletionOutput, Logprob, RequestOutput
 from jaxllm.sampling_params import SamplingParams
-from jaxllm.server import generation
-from jaxllm.server.generation import Job, Service, finite
+from jaxllm.server.generation import Job, Service, finite, prompt_logprobs_body
 from jaxllm.server.protocol import CompletionRequest
 from jaxllm.server.replies import ApiError
+from jaxllm.server.sampling import requested_structure, sampling_params, truncated
 from jaxllm.server.settings import MAX_REPEATED_ENTRIES, MAX_SAMPLES
 from jaxllm.text.detokenizer import Detokenizer
 from jaxllm.text.tokenizer import Tokenizer
@@ -52,15 +52,15 @@ def _prepare(
         overrides["max_tokens"] = 1
     if body.echo and body.prompt_logprobs is None:
         overrides["prompt_logprobs"] = body.logprobs
-    structure = generation.requested_structure(body)
-    params = generation.sampling_params(body, job.model, structured_outputs=structure, **overrides)
+    structure = requested_structure(body)
+    params = sampling_params(body, job.model, structured_outputs=structure, **overrides)
     prompts: list[Any] = []
     inputs = job.model.llm._inputs
     for prompt in given:
         is_text = isinstance(prompt, str)
         whole = inputs.encode(prompt, body.add_special_tokens) if is_text else prompt
         whole = check.token_ids("prompt", whole, inputs.vocab_size)
-        token_ids = generation.truncated(whole, body, job.model)
+        token_ids = truncated(whole, body, job.model)
         text = prompt if is_text and len(token_ids) == len(whole) else None
         prompts.append({"prompt": text, "prompt_token_ids": token_ids})
     per_token = bool(body.echo) + (
@@ -90,30 +90,33 @@ class _ChoiceWriter:
             self._job.num_generated -= len(sample.token_ids)
             sample = replace(sample, text="", token_ids=[], logprobs=[], finish_reason="length")
         text, token_ids, rows = sample.text, sample.token_ids, list[Any](sample.logprobs or ())
-        choice, offsets = self._job.choice_extras(sample), []
+        choice, echoed, prompt_ids = self._job.choice_extras(sample), None, output.prompt_token_ids
         if self._is_first:
-            self._is_first, prompt_ids = False, output.prompt_token_ids
-            echoed = ""
+            self._is_first = False
             if body.echo:
                 echoed = output.prompt or inputs.require_tokenizer("echo").decode(prompt_ids)
-                text = echoed + text
                 scored = output.prompt_logprobs or []  # short of the prompt, if it was aborted
                 rows = [*scored, *[None] * (len(prompt_ids) - len(scored)), *rows]
-                token_ids = prompt_ids + token_ids
-            if body.logprobs is not None:
-                tokenizer = inputs.require_tokenizer("logprobs")
-                offsets = _prompt_offsets(tokenizer, prompt_ids, echoed) if body.echo else []
-                skips = body.skip_special_tokens is not False
-                self._offsets = _Offsets(Detokenizer(tokenizer, prompt_ids, skips), len(echoed))
+                text, token_ids = echoed + text, prompt_ids + token_ids
             if body.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = generation.prompt_logprobs_body(output.prompt_logprobs)
+                choice["prompt_logprobs"] = prompt_logprobs_body(output.prompt_logprobs)
             if body.return_token_ids:
                 choice["prompt_token_ids"] = prompt_ids
         logprobs = None
-        if self._offsets:
-            offsets += self._offsets.of(sample.token_ids)
+        if body.logprobs is not None:
+            offsets = self._text_offsets(prompt_ids, echoed, sample.token_ids)
             logprobs = self._logprobs(token_ids, rows) | {"text_offset": offsets}
         return {"text": text, "logprobs": logprobs} | choice
+
+    def _text_offsets(
+        self, prompt_ids: list[int], echoed: str | None, new_ids: list[int]
+    ) -> list[int]:
+        tokenizer = self._job.model.llm._inputs.require_tokenizer("logprobs")
+        if self._offsets is None:
+            skips = self._body.skip_special_tokens is not False
+            self._offsets = _Offsets(Detokenizer(tokenizer, prompt_ids, skips), len(echoed or ""))
+        in_prompt = [] if echoed is None else _prompt_offsets(tokenizer, prompt_ids, echoed)
+        return in_prompt + self._offsets.of(new_ids)
 
     def _logprobs(
         self, token_ids: list[int], rows: list[dict[int, Logprob] | None]

@@ -1,4 +1,4 @@
-"""What the two generating routes share: sampling settings, running prompts, and usage."""
+"""What the two generating routes share: running prompts, and the common parts of replies."""
 
 import asyncio
 import itertools
@@ -7,32 +7,21 @@ import uuid
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
-from jaxllm import _checks as check
 from jaxllm._reporting import logger
 from jaxllm.engine.request import PromptLogprobs
 from jaxllm.outputs import CompletionOutput, Logprob, RequestOutput
-from jaxllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from jaxllm.sampling_params import SamplingParams
 from jaxllm.server import protocol
-from jaxllm.server.fleet import Fleet, Model
+from jaxllm.server.fleet import Fleet
 from jaxllm.server.replies import ApiError
 from jaxllm.server.settings import Settings
 from jaxllm.text.grammar import GRAMMAR_FAILED
 
 _T = TypeVar("_T")
 
-_SAMPLING_FIELDS = protocol.Sampling.model_fields.keys() - {"model"}
-_STRUCTURE_FIELDS = [form.name for form in fields(StructuredOutputsParams)]
-_LAYOUT_HINTS = ("disable_any_whitespace", "disable_fallback", "whitespace_pattern")
-# Ignoring these would give an answer that the client did not ask for.
-_UNSUPPORTED = (
-    *("allowed_token_ids", "audio", "bad_words", "cache_salt", "chat_template", "documents"),
-    *("function_call", "functions", "logprob_token_ids", "moderation", "prompt_embeds"),
-    *("prompt_logprob_token_ids", "repetition_detection", "suffix", "thinking_token_budget"),
-    *("trace_decode_token_ids", "use_beam_search", "web_search_options"),
-)
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -42,48 +31,6 @@ class Service:
     settings: Settings
     # Their own, so that slow grammars hold up only each other.
     grammar_threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(4))
-
-
-def sampling_params(body: protocol.Generation, model: Model, **overrides: Any) -> SamplingParams:
-    extra = body.model_extra or {}
-    for name in _UNSUPPORTED:
-        value = extra.get(name)
-        if not (value is None or value is False or value in ("", [])):  # {} and 0 ask for something
-            raise ApiError(400, f"{name} is not supported", name)
-    if extra.get("best_of") not in (None, body.n or 1):
-        raise ApiError(400, "best_of is supported only when it equals n", "best_of")
-    given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
-    if given.get("stop") == "":
-        del given["stop"]
-    kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
-    return replace(model.llm.get_default_sampling_params(), **given | overrides, output_kind=kind)
-
-
-def requested_structure(body: protocol.Generation) -> StructuredOutputsParams | None:
-    extra = body.model_extra or {}
-    given = {name: extra.get(f"guided_{name}") for name in _STRUCTURE_FIELDS}  # vLLM's old names
-    given |= body.structured_outputs or {}
-    if (form := body.response_format) and form.type == "json_object":
-        given["json_object"] = True
-    elif form and form.type == "json_schema":
-        if form.json_schema is None:
-            raise ApiError(400, "response_format needs json_schema", "response_format")
-        given["json"] = form.json_schema.definition or {"type": "object"}
-    given = {
-        name: value for name, value in given.items() if value is not None and value is not False
-    }
-    for name in _LAYOUT_HINTS:
-        given.pop(name, None)
-    for name in given:
-        check.choice("each key of structured_outputs", name, _STRUCTURE_FIELDS)
-    return StructuredOutputsParams(**given) if given else None
-
-
-def truncated(token_ids: list[int], body: protocol.Generation, model: Model) -> list[int]:
-    """Keeps the end. -1 keeps what leaves room for one new token."""
-    count = body.truncate_prompt_tokens
-    count = model.llm._inputs.max_model_len - 1 if count == -1 else count
-    return token_ids[-count:] if count else token_ids
 
 
 class Job:
@@ -144,11 +91,12 @@ class Job:
         return bool(self._body.stream_options and self._body.stream_options.include_usage)
 
     def choice_extras(self, sample: CompletionOutput) -> dict[str, Any]:
-        extras = {"finish_reason": sample.finish_reason, "stop_reason": sample.stop_reason}
+        extras: dict[str, Any] = {"finish_reason": sample.finish_reason}
+        extras["stop_reason"] = sample.stop_reason
         if self._body.return_token_ids:
-            extras["token_ids"] = sample.token_ids  # type: ignore[assignment]
+            extras["token_ids"] = sample.token_ids
         if self._body.return_weight_versions and sample.finished():
-            extras["weight_versions"] = list(map(asdict, sample.weight_versions))  # type: ignore[assignment]
+            extras["weight_versions"] = list(map(asdict, sample.weight_versions))
         return extras
 
     async def build(self, write: Callable[..., _T], *arguments: Any) -> _T:
