@@ -15,7 +15,7 @@ from tests.helpers import TOLERANCE, edit_json, reference_logprobs
 from tests.scripted import TEMPLATE, save_tokenizer
 from tests.servers import run_serve_command
 
-LONG = {"max_position_embeddings": 262_144}
+LONG = {"max_position_embeddings": 262_144, "num_key_value_heads": 1}  # with a small cache
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
@@ -26,7 +26,7 @@ def quantized(name, root, **fields):
 
 
 def hybrid_in_nvfp4(root):
-    heads = {"num_attention_heads": 8, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    heads = {"num_attention_heads": 4, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
     experts = {"num_experts": 8, "shared_expert_intermediate_size": 64}
     return quantized("nvfp4-coder-next", root, **heads, **experts)
 
@@ -97,7 +97,7 @@ def test_it_starts_a_server_that_answers_a_chat(name, tmp_path, monkeypatch):
     reference = save(tmp_path)
     monkeypatch.chdir(tmp_path)
     # Little more than one sequence needs: unoptimised, as in CI, a step copies an FP8 cache whole.
-    token_bytes = 72 if "fp8" in flags else 640
+    token_bytes = 36 if "fp8" in flags else 320
     monkeypatch.setattr(memory_plan, "_MIN_CPU_CACHE_BYTES", max_model_len * token_bytes)
 
     def chat(server):

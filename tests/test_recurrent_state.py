@@ -1,5 +1,6 @@
-"""What can corrupt recurrent state, on DeltaNet and Mamba-2, against transformers."""
+"""What can corrupt recurrent state, against transformers."""
 
+import os
 import random
 from contextlib import contextmanager
 from functools import partial
@@ -22,10 +23,12 @@ from tests.helpers import (
     squeezed,
 )
 
+# They share the code that these tests are about, and each takes seconds.
+FAMILIES = ["qwen3_5", "nemotron_h"] if os.getenv("JAXLLM_EXHAUSTIVE") else ["qwen3_5"]
 BUDGET = 13  # tokens in a step, and so the only bucket for a prefill
 
 
-@pytest.fixture(scope="module", params=["qwen3_5", "nemotron_h"])
+@pytest.fixture(scope="module", params=FAMILIES)
 def reference(request):
     return make_variant(request.param)
 

@@ -13,7 +13,7 @@ from tests.families import make_variant
 from tests.helpers import assert_all_free, engine_of, generate, greedy, small_engine, tokens_of
 from tests.servers import KEY, server_thread, stepping_while, wait_until
 
-LONG = {"prompt": [1] * 300, "n": 3, "max_tokens": 200, "ignore_eos": True}
+LONG = {"prompt": [1] * 100, "n": 3, "max_tokens": 200, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def test_a_disconnect_aborts_every_sample_before_another_step(server, phase, str
     engine = engine_of(llm)
     server.http.post("/reset_prefix_cache")
     aborted = engine.stats.finished["abort"]
-    length = {"queued": 0, "prefill": 100, "decode": 303}[phase]
+    length = {"queued": 0, "prefill": 30, "decode": 103}[phase]
 
     def is_early():
         return max((x.num_computed for x in engine.scheduler.running), default=0) < length

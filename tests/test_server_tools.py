@@ -116,12 +116,10 @@ def test_only_allowed_tools_are_called(server):
         ask(server, tools=TOOLS, tool_choice=allowing("other"))
 
 
-def test_mistrals_special_tokens_make_a_call_with_an_id_that_its_templates_take(folder):
-    flags = {"tool_call_parser": "mistral", "enable_auto_tool_choice": True}
-    with server_thread({"m": folder}, **flags) as server:
-        messages = [{"role": "user", "content": "!"}]
-        create = server.client.chat.completions.create
-        [choice] = create(model="m", messages=messages, tools=TOOLS, temperature=0).choices
+def test_mistrals_special_tokens_make_a_call_with_an_id_of_its_kind(server, monkeypatch):
+    monkeypatch.setitem(vars(server.fleet._settings), "tool_call_parser", "mistral")
+    messages, create = [{"role": "user", "content": "!"}], server.client.chat.completions.create
+    [choice] = create(model="m", messages=messages, tools=TOOLS, temperature=0).choices
     assert summary(choice) == (None, None, [("ough", {})], "tool_calls")
     assert re.fullmatch("[a-zA-Z0-9]{9}", choice.message.tool_calls[0].id)
 
