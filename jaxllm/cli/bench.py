@@ -17,8 +17,8 @@ from jaxllm import LLM, EngineError, SamplingParams
 from jaxllm import _checks as check
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
 from jaxllm.engine.topology import start_jax
+from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.experts import Experts
-from jaxllm.layers.linear import Embedding
 from jaxllm.layers.state import PageSpec
 from jaxllm.models.census import expert_layers
 from jaxllm.models.decoder import CausalLM

@@ -10,8 +10,9 @@ from jax.typing import DTypeLike
 
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.deferred import Input, Output
-from jaxllm.layers.linear import OutputProjection, ParallelProjections, declare, split_heads
+from jaxllm.layers.linear import OutputProjection, declare, split_heads
 from jaxllm.layers.norm import NormConfig, RMSNorm
+from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.sharding import Split, Splitter, widen
 from jaxllm.layers.state import PageSpec
 from pallas_kernels import paged_attention as kernel

@@ -22,7 +22,7 @@ class PageTable(NamedTuple):
 class Batch:
     """All tokens on one axis; sequence s owns `query_starts[s]:query_starts[s + 1]`.
 
-    Padding comes last on both axes. It writes to page 0 and slot 0, which no sequence owns, and
+    Padding comes last on both axes. It names page 0 and slot 0, which no sequence owns, and
     its activations may be anything, NaN included. So may a slot when its sequence starts.
     """
 

@@ -7,8 +7,9 @@ from jax.typing import DTypeLike
 
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.deferred import Input, Output
-from jaxllm.layers.linear import OutputProjection, ParallelProjections, declare, split_heads
+from jaxllm.layers.linear import OutputProjection, declare, split_heads
 from jaxllm.layers.norm import NormConfig, RMSNorm
+from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.recurrent import CausalConv, RecurrentConfig, RecurrentState, recur
 from jaxllm.layers.sharding import Split, Splitter, in_turn
 from pallas_kernels.recurrence import Inputs

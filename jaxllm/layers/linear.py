@@ -1,7 +1,6 @@
-"""Linear and embedding layers. Weights have the names and shapes of Hugging Face checkpoints."""
+"""Linear layers. Weights have the names and shapes of Hugging Face checkpoints."""
 
-import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -168,92 +167,3 @@ class OutputProjection(Linear):
         if bias is not None and self.num_shards > 1:
             bias = sharding.counted_once(bias)
         return self._multiply(x, bias=bias, residual=residual)
-
-
-class Embedding(Matrix):
-    def __init__(self, vocab_size: int, size: int, dtype: DTypeLike, scale: float = 1.0) -> None:
-        super().__init__(size, vocab_size, dtype)
-        self.vocab_size, self.scale, self.is_split = vocab_size, scale, False
-
-    def shard(self, splitter: Splitter) -> None:
-        self.keep_vocabulary(splitter)
-        self.is_split = True
-
-    def __call__(self, token_ids: jax.Array) -> jax.Array:
-        """An id outside the vocabulary gives NaN, where plain indexing would pick another token."""
-        if self.is_split:
-            ids, is_own = sharding.own_ids(token_ids, self.out_size)
-            share = jnp.where(is_own[..., None], self._look_up(ids), 0)
-            embedded = _nan_outside(lax.psum(share, sharding.AXIS), token_ids, self.vocab_size)
-        else:
-            embedded = self._look_up(token_ids)
-        # Gemma was trained with its scale rounded like this.
-        return embedded if self.scale == 1 else embedded * jnp.asarray(self.scale, embedded.dtype)
-
-    def _look_up(self, token_ids: jax.Array) -> jax.Array:
-        if isinstance(weights := self._weights(), Packed):
-            rows = weights.take_rows(token_ids.ravel()).dequantize(self.dtype)
-            return _nan_outside(rows.reshape(*token_ids.shape, -1), token_ids, self.out_size)
-        return jnp.asarray(weights).at[token_ids].get(mode="fill", wrap_negative_indices=False)
-
-    def attend(self, x: Input, out_dtype: DTypeLike | None = None) -> jax.Array:
-        return self._multiply(x, out_dtype)
-
-
-def _nan_outside(embedded: jax.Array, token_ids: jax.Array, vocab_size: int) -> jax.Array:
-    return jnp.where(((token_ids >= 0) & (token_ids < vocab_size))[..., None], embedded, jnp.nan)
-
-
-class ParallelProjections(nnx.Module):
-    """A layer in which several `Linear`s read one input, so that one matmul can serve them.
-
-    Users always see them apart. Only the engine's private copy of a model calls `fuse`.
-    """
-
-    fused_names: tuple[tuple[str, ...], ...] = ()
-
-    def declare_projections(
-        self, in_size: int, dtype: DTypeLike, bias: bool, /, **out_sizes: int
-    ) -> None:
-        self.projections = tuple(out_sizes.items())
-        for name, out_size in out_sizes.items():
-            setattr(self, name, Linear(in_size, out_size, dtype, bias))
-
-    def split_projections(self, splitter: Splitter, /, **rows: Indices) -> None:
-        """Those that are not named are split evenly."""
-        for name, size in self.projections:
-            own = rows[name] if name in rows else splitter.evenly(size, f"rows of {name}")
-            getattr(self, name).keep_rows(splitter, own)
-        self.projections = tuple((x, getattr(self, x).out_size) for x, _ in self.projections)
-
-    def project(self, x: Input) -> list[jax.Array]:
-        sizes, results = dict(self.projections), dict[str, jax.Array]()
-        for index, names in enumerate(self.fused_names):
-            splits = list(itertools.accumulate(sizes[name] for name in names[:-1]))
-            fused = getattr(self, f"fused_{index}")
-            results.update(zip(names, jnp.split(fused(x), splits, axis=-1), strict=True))
-        return [results[name] if results else getattr(self, name)(x) for name in sizes]
-
-    def project_gated(self, x: Input, gating: Activation) -> jax.Array:
-        """For two projections of one size, which `gating` takes in float32."""
-        if len(self.fused_names) == 1:
-            return self.fused_0.gated(x, gating)  # type: ignore[attr-defined]
-        return gating(*(y.astype(jnp.float32) for y in self.project(x))).astype(x.dtype)
-
-    def fuse(self) -> None:
-        """Replaces the projections of each form by one `fused_<n>`, with their rows in order."""
-        by_form: dict[Hashable, dict[str, Linear]] = {}
-        for name, _ in self.projections:
-            form: Hashable = None
-            if format_ := (part := getattr(self, name)).format:
-                dtypes = tuple((role, x.dtype) for role, x in format_.device_shapes().items())
-                form = name if format_.order_field else (format_.encoding, dtypes)
-            by_form.setdefault(form, {})[name] = part
-            delattr(self, name)
-        self.fused_names = tuple(map(tuple, by_form.values()))
-        for index, parts in enumerate(by_form.values()):
-            first, out_size = next(iter(parts.values())), sum(x.out_size for x in parts.values())
-            fused = Linear(first.in_size, out_size, first.dtype, first.bias is not None)
-            if formats := [(name, x.format) for name, x in parts.items() if x.format]:
-                fused.pack(formats)
-            setattr(self, f"fused_{index}", fused)

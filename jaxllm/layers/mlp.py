@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 from jaxllm.layers.activations import swiglu
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.deferred import Input
-from jaxllm.layers.linear import Linear, OutputProjection, ParallelProjections
+from jaxllm.layers.linear import Linear, OutputProjection
+from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.sharding import Splitter
 from pallas_kernels.grouped_matmul import Activation
 

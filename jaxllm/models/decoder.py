@@ -11,7 +11,8 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxllm.layers.batch import Batch
-from jaxllm.layers.linear import Embedding, Linear
+from jaxllm.layers.embedding import Embedding
+from jaxllm.layers.linear import Linear
 from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.layers.sharding import Splitter, add_onto, gather_columns
 from jaxllm.layers.state import StateTree

@@ -12,8 +12,9 @@ from jaxllm import _checks as check
 from jaxllm.layers.activations import geglu
 from jaxllm.layers.attention import AttentionConfig
 from jaxllm.layers.batch import Batch
+from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.experts import Experts, ExpertsConfig
-from jaxllm.layers.linear import Embedding, Linear, declare, split_heads
+from jaxllm.layers.linear import Linear, declare, split_heads
 from jaxllm.layers.norm import NormConfig, RMSNorm, rms_normalize
 from jaxllm.layers.routing import Route, softmax_route
 from jaxllm.layers.sharding import add_up

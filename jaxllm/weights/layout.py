@@ -11,8 +11,9 @@ import jax
 from flax import nnx
 
 from jaxllm.layers.experts import Experts
-from jaxllm.layers.linear import Matrix, ParallelProjections
+from jaxllm.layers.linear import Matrix
 from jaxllm.layers.packing import Field
+from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.quantized import PackedArrays
 from jaxllm.layers.rearranged import Arrangement, Rearranged
 from jaxllm.models.decoder import CausalLM

@@ -9,8 +9,9 @@ from flax import nnx
 
 from jaxllm.errors import CheckpointError
 from jaxllm.layers.attention import Attention
+from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.experts import Experts
-from jaxllm.layers.linear import Embedding, Matrix
+from jaxllm.layers.linear import Matrix
 from jaxllm.layers.packing import Format, Stacking
 from jaxllm.models.census import quantized_formats
 from jaxllm.models.decoder import CausalLM

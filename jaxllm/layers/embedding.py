@@ -1,0 +1,46 @@
+"""A table of token vectors, which can also serve as a tied head."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxllm.layers import sharding
+from jaxllm.layers.deferred import Input
+from jaxllm.layers.linear import Matrix
+from jaxllm.layers.sharding import Splitter
+from pallas_kernels.packed_matmul import Packed
+
+
+class Embedding(Matrix):
+    def __init__(self, vocab_size: int, size: int, dtype: DTypeLike, scale: float = 1.0) -> None:
+        super().__init__(size, vocab_size, dtype)
+        self.vocab_size, self.scale, self.is_split = vocab_size, scale, False
+
+    def shard(self, splitter: Splitter) -> None:
+        self.keep_vocabulary(splitter)
+        self.is_split = True
+
+    def __call__(self, token_ids: jax.Array) -> jax.Array:
+        """An id outside the vocabulary gives NaN, where plain indexing would pick another token."""
+        if self.is_split:
+            ids, is_own = sharding.own_ids(token_ids, self.out_size)
+            share = jnp.where(is_own[..., None], self._look_up(ids), 0)
+            embedded = _nan_outside(lax.psum(share, sharding.AXIS), token_ids, self.vocab_size)
+        else:
+            embedded = self._look_up(token_ids)
+        # Gemma was trained with its scale rounded like this.
+        return embedded if self.scale == 1 else embedded * jnp.asarray(self.scale, embedded.dtype)
+
+    def _look_up(self, token_ids: jax.Array) -> jax.Array:
+        if isinstance(weights := self._weights(), Packed):
+            rows = weights.take_rows(token_ids.ravel()).dequantize(self.dtype)
+            return _nan_outside(rows.reshape(*token_ids.shape, -1), token_ids, self.out_size)
+        return jnp.asarray(weights).at[token_ids].get(mode="fill", wrap_negative_indices=False)
+
+    def attend(self, x: Input, out_dtype: DTypeLike | None = None) -> jax.Array:
+        return self._multiply(x, out_dtype)
+
+
+def _nan_outside(embedded: jax.Array, token_ids: jax.Array, vocab_size: int) -> jax.Array:
+    return jnp.where(((token_ids >= 0) & (token_ids < vocab_size))[..., None], embedded, jnp.nan)
