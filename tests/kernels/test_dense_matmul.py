@@ -5,7 +5,10 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
+from jaxllm.layers.deferred import Normed
+from jaxllm.layers.linear import Linear
 from pallas_kernels.dense_matmul import Norm, dense_matmul
 from tests.kernels.common import (
     HOPPER,
@@ -58,6 +61,15 @@ def mix_halves(first, second):
 @pytest.mark.parametrize("extras", EXTRAS)
 def test_twin_matches_numpy(extras):
     Problem(3, 22, 50, extras, "float32").check(TWIN)
+
+
+def test_one_token_scaled_after_the_twin_matches_numpy():
+    problem, layer = Problem(1, 96, 128, "norm bias gating"), Linear(128, 96, "bfloat16", True)
+    x, weights, norm, bias = jax.device_put(list(problem.arrays.values()))
+    layer.weight, layer.bias, layer.backend = nnx.Param(weights), nnx.Param(bias), HOPPER
+    step = jax.jit(lambda x: layer.gated(Normed(x, norm), problem.gating))
+    assert "optimization_barrier" in step.lower(x).as_text()
+    assert_rows_close(step(x), problem.expected, "bfloat16")
 
 
 @needs_mosaic
