@@ -11,7 +11,16 @@ from jaxllm.sleep.allocator import select_allocator
 
 GIB = 2**30
 CPU = Survey(["cpu"], kernels="plain JAX (no GPU)")
-GPU = Survey(["H100"], True, "Mosaic GPU kernels", True, False, True, 73 * GIB, 79 * GIB)
+GPU = Survey(
+    ["H100"],
+    is_gpu=True,
+    kernels="Mosaic GPU kernels",
+    has_kernels=True,
+    can_release=True,
+    usable_bytes=73 * GIB,
+    free_bytes=78 * GIB,
+    total_bytes=79 * GIB,
+)
 HEALTHY = {
     "survey": GPU,
     "driver": (13, 0),
@@ -67,13 +76,20 @@ def test_a_healthy_machine_needs_no_change(advice_for, machine):
         ({"variables": {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}}, "slower"),
         ({"variables": {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}}, "Unset .*_PREALLOCATE"),
         ({"survey": replace(GPU, can_release=False)}, "no memory pool"),
-        ({"survey": replace(GPU, usable_bytes=9 * GIB)}, "only 9.00 GiB of 79.00 GiB"),
+        ({"survey": replace(GPU, usable_bytes=9 * GIB)}, "JAX limits.*_MEM_FRACTION=0.95"),
+        ({"survey": replace(GPU, usable_bytes=GIB, free_bytes=GIB)}, "Other .* 1.00 GiB of 79"),
         ({"host_bytes": 7 * GIB, "limit_bytes": 8 * GIB}, "7.00 GiB.*container's"),
     ],
 )
 def test_each_problem_gets_its_remedy(advice_for, machine, advice):
     [line] = advice_for(**machine)
     assert re.search(advice, line)
+
+
+def test_the_default_allocators_limit_is_not_blamed_on_other_processes(advice_for):
+    survey = replace(GPU, usable_bytes=59 * GIB, can_release=False)
+    limit, _ = advice_for(survey=survey, variables={"XLA_PYTHON_CLIENT_ALLOCATOR": "bfc"})
+    assert re.fullmatch(r"JAX limits .* Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95.", limit)
 
 
 def test_an_old_jax_is_named_as_the_cause_of_slow_kernels(advice_for, monkeypatch):

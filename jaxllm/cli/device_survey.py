@@ -36,6 +36,7 @@ class Survey:
     is_portable: bool = False
     can_release: bool = False
     usable_bytes: int = 0
+    free_bytes: int = 0
     total_bytes: int = 0
     log: list[str] = field(default_factory=list)  # the end of what JAX said
 
@@ -71,8 +72,8 @@ def survey_here() -> Survey:
     )
     if survey.is_gpu:
         gpu = GpuMemory(device)
-        survey.can_release, survey.total_bytes = gpu.can_release, gpu.free_and_total_bytes()[1]
-        survey.usable_bytes = usable_bytes(options, gpu, 1)
+        survey.can_release, survey.usable_bytes = gpu.can_release, usable_bytes(options, gpu, 1)
+        survey.free_bytes, survey.total_bytes = gpu.free_and_total_bytes()
     return survey
 
 

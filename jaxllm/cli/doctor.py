@@ -112,11 +112,11 @@ def _cuda_plugins() -> dict[int, str]:
 def _gpu_memory(survey: Survey) -> _Finding:
     share = f"{format_bytes(survey.usable_bytes)} of {format_bytes(survey.total_bytes)}"
     finding = _Finding("GPU memory", f"an engine would take up to {share}")
-    if survey.usable_bytes < _LOW_SHARE * survey.total_bytes:
-        finding.advice = (
-            f"An engine can have only {share}. Look for other processes with nvidia-smi, "
-            f"and check {_settings(*FRACTIONS)}."
-        )
+    if survey.free_bytes < _LOW_SHARE * survey.total_bytes:
+        finding.advice = f"Other processes leave an engine only {share}; nvidia-smi lists them."
+    elif survey.usable_bytes < _LOW_SHARE * survey.total_bytes:
+        name = next(filter(os.environ.get, FRACTIONS), FRACTIONS[0])
+        finding.advice = f"JAX limits an engine to {share}. Set {name}=0.95."
     return finding
 
 
