@@ -15,6 +15,7 @@ import jax
 from jaxllm import EngineError, __version__
 from jaxllm._reporting import format_bytes
 from jaxllm.cli.device_survey import Survey, survey_in_subprocess
+from jaxllm.cli.serve import INSTALL_SERVER
 from jaxllm.engine.compiler import enable_disk_cache
 from jaxllm.sleep import cuda_driver
 from jaxllm.sleep.allocator import ALLOCATOR, FRACTIONS, PREALLOCATE, chosen_allocator
@@ -185,8 +186,8 @@ def _server() -> _Finding:
     try:
         import_module("jaxllm.server.process")
     except ImportError as error:
-        install = 'pip install fastapi prometheus-client "uvicorn[standard]"'
-        return _Finding("Server", str(error), f"jaxllm serve needs the server extra: {install}")
+        advice = f"jaxllm serve needs the server extra: {INSTALL_SERVER}"
+        return _Finding("Server", str(error), advice)
     return _Finding("Server", "installed")
 
 

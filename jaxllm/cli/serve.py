@@ -12,6 +12,8 @@ from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
 from jaxllm.server.settings import Settings
 from jaxllm.text.parsers import REASONING_PARSERS, TOOL_PARSERS
 
+INSTALL_SERVER = 'pip install fastapi prometheus-client "uvicorn[standard]"'
+
 _FLAGS: dict[str, tuple[Any, str]] = {
     "weights_dir": (str, "the folder under which /update_weights may read"),
     "enable_auto_tool_choice": (bool, "let the model choose tools; needs --tool-call-parser"),
@@ -55,8 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         from jaxllm.server.process import serve
     except ModuleNotFoundError as error:
-        command = 'pip install fastapi prometheus-client "uvicorn[standard]"'
-        raise JaxLLMError(f"{error.name} is missing. Install the server extra: {command}") from None
+        advice = f"Install the server extra: {INSTALL_SERVER}"
+        raise JaxLLMError(f"{error.name} is missing. {advice}") from None
     serve(names_of, address, keywords, settings, arguments.warm_up)
 
 
@@ -68,7 +70,10 @@ def _names_of_models(arguments: argparse.Namespace) -> list[tuple[str, list[str]
         )
     sources = arguments.model or [arguments.first_model]
     if sources == [None]:
-        raise InvalidArgumentError("name a model: jaxllm serve MODEL")
+        greedy = "--served-model-name" if arguments.served_model_name else "--api-key"
+        hint = f". Put it before {greedy}, which takes every word that follows"
+        has_list = bool(arguments.served_model_name or arguments.api_key)
+        raise InvalidArgumentError("name a model: jaxllm serve MODEL" + hint * has_list)
     names = arguments.served_model_name or sources
     if len(set(names)) < len(names) or len(sources) not in (1, len(names)):
         check.refuse("--served-model-name", "a different name for each model", names)

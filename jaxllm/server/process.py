@@ -4,8 +4,9 @@ import asyncio
 import gc
 import signal
 import socket
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import jax
@@ -55,6 +56,7 @@ def serve(
             if jax.default_backend() == "gpu" if warms_up is None else warms_up:
                 llm._warm_up()
             fleet.models.insert(0, Model(names, llm))
+        _listen(listener, *address)
         gc.freeze()  # or a full collection would walk the traced programs between two steps
         # uvicorn raises the signal again once it has drained, which would skip the clean-up.
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -96,11 +98,15 @@ class _Server(uvicorn.Server):
         logger.info("finishing requests, for at most %g s", self._settings.shutdown_timeout)
         self._chores.append(asyncio.create_task(self._abort_late_requests()))
         await super().shutdown(sockets)
+        if self.force_exit and self.server_state.tasks:  # a second Ctrl-C; let their aborts go out
+            await asyncio.wait(self.server_state.tasks, timeout=_ABORT_GRACE_S)
         if not is_healthy(self._fleet):
             exit_now(1)
 
     async def _abort_late_requests(self) -> None:
-        await asyncio.sleep(self._settings.shutdown_timeout)
+        deadline = time.monotonic() + self._settings.shutdown_timeout
+        while time.monotonic() < deadline and not self.force_exit:
+            await asyncio.sleep(0.1)
         for model in self._fleet.models:
             with suppress(JaxLLMError):
                 await self._fleet.sleep(model, 0, "abort")
@@ -115,14 +121,30 @@ class _Server(uvicorn.Server):
 
 def _bind(host: str, port: int) -> socket.socket:
     """It does not listen yet, so connections are refused until the models are ready."""
-    try:
+    with _naming_address(host, port):
         found = socket.getaddrinfo(
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
         )
         family, kind, protocol, _, address = min(found, key=lambda x: x[0] != socket.AF_INET)
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
+        try:
+            listener.bind(address)  # without SO_REUSEADDR, which would let a second server bind too
+        except OSError:  # the last server's closed connections may linger on the port
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+    return listener
+
+
+def _listen(listener: socket.socket, host: str, port: int) -> None:
+    """uvloop would hide a failure here."""
+    with _naming_address(host, port):
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the next server's sake
+        listener.listen()
+
+
+@contextmanager
+def _naming_address(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeError) as error:
         raise EngineError(f"cannot listen on {host!r}, port {port}: {error}") from None
-    return listener
