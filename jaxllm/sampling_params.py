@@ -53,7 +53,8 @@ class StructuredOutputsParams:
                 raise InvalidArgumentError(f"the schema is not JSON: {error}") from None
         texts = value if name == "choice" else [value]
         if not (value and isinstance(texts, list | tuple) and all(type(x) is str for x in texts)):
-            check.refuse(name, "a list of strings" if name == "choice" else "text", value)
+            kinds = {"choice": "a list of strings", "json": "a JSON schema, as a dict or text"}
+            check.refuse(name, kinds.get(name, "text"), value)
         if sum(map(len, texts)) > _MAX_GRAMMAR_LENGTH:
             check.refuse(name, f"at most {_MAX_GRAMMAR_LENGTH:,} characters", value)
         object.__setattr__(self, name, list(value) if name == "choice" else value)

@@ -291,6 +291,15 @@ def test_updates_come_only_from_the_named_folder(server, complete, tiny_folder, 
         ({"tools": TOOLS}, 400, "--enable-auto-tool-choice"),
         ({"tools": [{}], "tool_choice": "required"}, 400, "a function with a name"),
         ({"response_format": {"type": "json_schema"}}, 400, "schema"),
+        *(
+            (
+                {"response_format": {"type": "json_schema", "json_schema": x}},
+                400,
+                "json_schema.schema",
+            )
+            for x in ({"type": "array"}, {"name": "x", "parameters": {"type": "array"}})
+        ),
+        ({"tool_choice": {"type": "function", "name": "f"}}, 400, "'function': {'name'"),
         ({"structured_outputs": {"regex": "("}}, 400, "structured_outputs"),
         ({"user": json.loads("[" * 130 + "]" * 130)}, 400, "128 deep"),
         ({"user": "x" * 2**20}, 413, "1,048,576 bytes"),
@@ -306,6 +315,18 @@ def test_a_bad_request_gets_an_error_in_openais_shape(server, fields, status, me
     assert_strictly(ErrorObject, json.dumps(error))
     assert error.keys() == {"message", "type", "param", "code"}
     assert message in error["message"]
+
+
+def test_a_base_url_without_v1_is_named(server):
+    with pytest.raises(openai.NotFoundError, match=r"no route '/models'.*must end in /v1"):
+        server.client.with_options(base_url=server.url).models.list()
+
+
+def test_a_json_schema_without_a_schema_forces_an_object(server):
+    form = {"type": "json_schema", "json_schema": {"name": "x", "strict": False}}
+    fields = {"messages": HELLO, "max_tokens": 1, "response_format": form}
+    reply = server.client.chat.completions.create(model="tiny", **fields)
+    assert reply.choices[0].message.content == "{"
 
 
 def test_errors_have_the_codes_and_words_that_agents_look_for(server, complete):

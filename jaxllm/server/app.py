@@ -24,6 +24,12 @@ from jaxllm.server.metrics import FleetCollector
 from jaxllm.server.replies import ApiError, Generated, Json, error_reply
 from jaxllm.server.settings import Settings
 
+_OPENAI_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models")
+_TOOL_CHOICES = (
+    "'none', 'auto', 'required', {'type': 'function', 'function': {'name': ...}}, or "
+    "{'type': 'allowed_tools', 'allowed_tools': {'mode': ..., 'tools': [...]}}"
+)
+
 
 def make_app(fleet: Fleet, settings: Settings) -> FastAPI:
     # The pages of interactive docs would load scripts from other hosts.
@@ -129,7 +135,12 @@ def _status_routes(fleet: Fleet) -> APIRouter:
 
 async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        reply = error_reply(ApiError(error.status_code, error.detail))
+        message = error.detail
+        if error.status_code == 404:
+            path = request.scope["path"]
+            hint = ". A client's base URL must end in /v1" * (f"/v1{path}" in _OPENAI_ROUTES)
+            message = f"there is no route {path!r:.200}{hint}"
+        reply = error_reply(ApiError(error.status_code, message))
         reply.headers.update(error.headers or {})
         return reply
     if isinstance(error, RequestValidationError):
@@ -139,5 +150,8 @@ async def _handle(request: Request, error: Exception) -> Response:
         if first["type"] == "json_invalid" or not where:
             hint = "" if is_json else ", sent with 'Content-Type: application/json'"
             return error_reply(ApiError(400, f"the body must be a JSON object{hint}"))
-        return error_reply(ApiError(400, f"{where}: {first['msg']}", str(first["loc"][1])))
+        param = str(first["loc"][1])
+        if param == "tool_choice":  # pydantic's first error tells only of a union's first member
+            return error_reply(ApiError(400, f"{param} must be {_TOOL_CHOICES}", param))
+        return error_reply(ApiError(400, f"{where}: {first['msg']}", param))
     return error_reply(error)

@@ -50,8 +50,8 @@ class Fleet:
             if name in model.names:
                 return model
         served = ", ".join(repr(name) for model in self.models for name in model.names)
-        message = f"there is no model {name!r}; this server has {served}"
-        raise ApiError(404, message, "model", "model_not_found")
+        problem = f"there is no model {name!r}" if name else "the request must name a model"
+        raise ApiError(404, f"{problem}; this server has {served}", "model", "model_not_found")
 
     def select(self, name: str | None) -> list[Model]:
         return [self.find(name)] if name else self.models

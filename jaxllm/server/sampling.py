@@ -43,9 +43,7 @@ def requested_structure(body: protocol.Generation) -> StructuredOutputsParams | 
     if (form := body.response_format) and form.type == "json_object":
         given["json_object"] = True
     elif form and form.type == "json_schema":
-        if form.json_schema is None:
-            raise ApiError(400, "response_format needs json_schema", "response_format")
-        given["json"] = form.json_schema.definition or {"type": "object"}
+        given["json"] = _schema_in(form.json_schema)
     given = {
         name: value for name, value in given.items() if value is not None and value is not False
     }
@@ -61,3 +59,13 @@ def truncated(token_ids: list[int], body: protocol.Generation, model: Model) -> 
     count = body.truncate_prompt_tokens
     count = model.llm._inputs.max_model_len - 1 if count == -1 else count
     return token_ids[-count:] if count else token_ids
+
+
+def _schema_in(named: protocol.NamedSchema | None) -> protocol.JsonObject:
+    """OpenAI lets the schema be left out. But with unknown keys, it is in the wrong place."""
+    if named and named.definition is not None:
+        return named.definition
+    if named is None or (named.model_extra or {}).keys() - {"name", "description", "strict"}:
+        message = "response_format needs its schema under json_schema.schema"
+        raise ApiError(400, message, "response_format")
+    return {"type": "object"}
