@@ -5,6 +5,7 @@ import os
 import reprlib
 import sys
 from collections.abc import Collection
+from contextlib import suppress
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,6 +20,9 @@ def refuse(name: str, expected: str, value: object) -> NoReturn:
 
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    if getattr(value, "shape", None) == ():  # such as a trainer's step, from JAX or torch
+        with suppress(TypeError, NotImplementedError):  # a tracer or a random key
+            value = value.item()
     is_integer = isinstance(value, Integral) and not isinstance(value, bool)
     if not is_integer or value < low or (high is not None and value > high):
         limits = f"of at least {low}" if high is None else f"from {low} to {high}"

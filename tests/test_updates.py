@@ -111,6 +111,11 @@ def test_it_equals_a_fresh_engine_and_says_which_version_it_is(llm, folders):
         update = partial(fresh.update_weights, {NORM: np.ones(48)})
         versions = [update(weight_version=name) for name in (None, 2, None, "best", None)]
         assert versions == ["1", "2", "3", "best", "4"]
+        steps = [np.int64(7), np.array(8), jnp.int32(9), torch.tensor(10)]
+        assert [update(weight_version=step) for step in steps] == ["7", "8", "9", "10"]
+        for bad in (jnp.float32(1), torch.tensor(True), jnp.ones(1, int), jax.random.key(0)):
+            with pytest.raises(InvalidArgumentError, match="weight_version"):
+                update(weight_version=bad)
     assert llm.update_weights(TRAINED.state_dict(), weight_version=70) == "70"
     for output, wanted in zip(generate(llm, PROMPTS), expected, strict=True):
         assert output.num_cached_tokens == 0
@@ -282,6 +287,11 @@ def test_one_bad_tensor_changes_nothing(llm, make, message):
 def test_what_is_not_an_update_is_refused(llm, weights, message):
     with pytest.raises(InvalidArgumentError, match=message):
         llm.update_weights(weights)
+
+
+def test_an_update_inside_jit_is_refused(llm):
+    with pytest.raises(InvalidArgumentError, match="outside jax"):
+        jax.jit(llm.update_weights)({NORM: np.ones(48)})
 
 
 def test_after_a_failure_midway_it_refuses_until_the_update_is_repeated(llm):

@@ -40,6 +40,8 @@ def prepare_update(weights: Any, naming: Naming) -> TensorSource | Path:
     named = list(_named_values(weights))
     if not named:
         raise InvalidArgumentError("the update is empty. Is it a generator that was used before?")
+    if any(isinstance(x, jax.core.Tracer) for _, x in named):
+        raise InvalidArgumentError("the weights are traced; call update_weights outside jax.jit")
     if any(isinstance(x, jax.Array) and not x.is_fully_addressable for _, x in named):
         named.sort(key=lambda pair: pair[0])  # or processes would gather parts of different ones
     wanted = ((name, value) for name, value in named if naming.plain_name(name) is not None)
@@ -99,7 +101,7 @@ def _flatten(key: Any, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
 def _as_array(name: str, value: Any) -> np.ndarray | jax.Array:
     if _is_torch(value):
         return _from_torch(name, value)
-    if isinstance(value, jax.core.Tracer) or not isinstance(value, np.ndarray | jax.Array):
+    if not isinstance(value, np.ndarray | jax.Array):
         check.refuse(f"tensor {name!r}", "an array from JAX, NumPy or torch", value)
     if isinstance(value, np.ndarray):
         return np.asarray(value)
