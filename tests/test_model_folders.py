@@ -121,6 +121,11 @@ def test_special_tokens_as_strings_or_objects(own_folder, tidy, file_name, form)
     assert open_files(own_folder) == tidy
 
 
+def test_a_trainers_consolidated_file_is_read(own_folder, tidy):
+    (own_folder / "model.safetensors").rename(own_folder / "consolidated.safetensors")
+    assert open_files(own_folder) == tidy
+
+
 @pytest.mark.parametrize("has_index", [True, False])
 def test_other_weights_beside_the_shards_are_ignored(own_folder, tidy, has_index):
     save_in_shards(own_folder)
@@ -171,6 +176,7 @@ def test_a_bad_shard_is_named(own_folder, has_index, damage, cause):
 def test_weights_only_in_another_form_are_named(own_folder, has_config, instead, cause):
     (own_folder / "model.safetensors").rename(own_folder / instead)
     (own_folder / "training_args.bin").touch()
+    (own_folder / "params.json").touch()
     if not has_config:
         (own_folder / "config.json").unlink()
     with pytest.raises(CheckpointError, match=f"has no .*{instead}.*{cause}"):

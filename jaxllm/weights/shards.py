@@ -10,8 +10,8 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
-# Mistral's own layout has other tensor names, and an adapter is no model.
-_OTHER_LAYOUTS = ("consolidated", "adapter_model")
+# Mistral's own layout has other tensor names. Trainers also use its name, without its config.
+_NATIVE_STEM, _NATIVE_CONFIG = "consolidated", "params.json"
 _PICKLE = re.compile(r"(pytorch_)?model.*\.(bin|pt|pth)")
 _MAX_NAME_BYTES = 255
 
@@ -35,8 +35,11 @@ def unindexed_files(file_names: Collection[str]) -> list[str]:
     names = [
         name
         for name in file_names
-        if name.endswith(".safetensors") and not name.startswith((".", *_OTHER_LAYOUTS))
+        if name.endswith(".safetensors") and not name.startswith((".", "adapter_model"))
     ]
+    others = [name for name in names if not name.startswith(_NATIVE_STEM)]
+    if others or _NATIVE_CONFIG in file_names:
+        names = others
     series = {match.groups() for match in map(_SHARD.fullmatch, names) if match}
     implied = {
         f"{stem}-{number:05}-of-{count}.safetensors"
@@ -57,6 +60,7 @@ def describe_other_weights(file_names: Collection[str]) -> str | None:
                 f"{name} is a pickle, and those are not read. Load it with transformers, whose "
                 "save_pretrained() writes safetensors"
             )
-    if native := min((x for x in file_names if x.startswith("consolidated")), default=None):
+    native = min((x for x in file_names if x.startswith(_NATIVE_STEM)), default=None)
+    if native and _NATIVE_CONFIG in file_names:
         return f"{native} is in its publisher's own layout; get the model in transformers' layout"
     return None
