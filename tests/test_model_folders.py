@@ -13,7 +13,7 @@ from jaxllm import CheckpointError, InvalidArgumentError
 from jaxllm.weights.saving import convert
 from tests.families import make_variant
 from tests.folders import open_checkpoint, open_files, save_in_shards
-from tests.helpers import edit_json
+from tests.helpers import edit_json, small_engine
 from tests.scripted import TEMPLATE, byte_ids
 
 INDEX = "model.safetensors.index.json"
@@ -213,3 +213,16 @@ def test_a_broken_template_is_named_at_start_up(own_folder, template, caplog):
 def test_a_trainers_output_folder_points_to_the_model_within(own_folder):
     with pytest.raises(CheckpointError, match=f"no config.json. Did you mean {own_folder}"):
         open_files(own_folder.parent)
+
+
+def test_files_that_the_engine_does_not_use_cannot_stop_it(own_folder, tmp_path, caplog):
+    (own_folder / "tokenizer.json").write_text(LFS_POINTER)
+    (own_folder / "added_tokens.json").symlink_to("../blobs/1")
+    with small_engine(own_folder, skip_tokenizer_init=True) as llm:
+        llm.save_checkpoint(tmp_path / "saved")
+    assert "tokenizer.json is a Git LFS pointer" in caplog.text
+    assert "added_tokens.json is a link" in caplog.text
+    assert (tmp_path / "saved/tokenizer_config.json").exists()
+    assert not (tmp_path / "saved/tokenizer.json").exists()
+    with pytest.raises(CheckpointError, match="Git LFS pointer"):
+        convert(str(own_folder), str(tmp_path / "converted"), None, False)

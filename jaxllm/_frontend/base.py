@@ -77,7 +77,8 @@ class Frontend:
                 compile_template(own_template)
         default_params = defaults.read_default_sampling(checkpoint.folder)
         eos_ids = defaults.read_eos_ids(checkpoint, tokenizer)
-        self._small_files = small_files(checkpoint, folder, own_template)
+        # What the engine needs has been read by now, so the rest must not stop it.
+        self._small_files = small_files(checkpoint, folder, own_template, skips_unreadable=True)
         self._name, self._sleep_level = checkpoint.folder.name, options.sleep_level
         self._model_type = find_family(checkpoint.config).model_types[0]
         self._device = f"{checkpoint.dtype} on {devices}"

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxllm import _checks as check
 from jaxllm._reporting import format_bytes, logger, progress_bar
-from jaxllm.errors import EngineError, InvalidArgumentError
+from jaxllm.errors import CheckpointError, EngineError, InvalidArgumentError
 from jaxllm.models import find_family
 from jaxllm.models.config import HFConfig
 from jaxllm.weights import orbax_files, safetensors_files
@@ -38,13 +38,21 @@ SmallFiles = Mapping[str, bytes]
 
 
 def small_files(
-    checkpoint: Checkpoint, tokenizer: ModelFolder, chat_template: str | None = None
+    checkpoint: Checkpoint,
+    tokenizer: ModelFolder,
+    chat_template: str | None = None,
+    *,
+    skips_unreadable: bool = False,
 ) -> SmallFiles:
     """Read now, since the folders may have changed by the time of a save."""
     files = checkpoint.folder.read_files([GENERATION_FILE, MODELOPT_FILE])
-    files |= tokenizer.read_files(
-        filter(None, [tokenizer.vocabulary_file(), *TOKENIZER_SIDE_FILES])
-    )
+    for name in (None, *TOKENIZER_SIDE_FILES):  # None: whichever file has the vocabulary
+        try:
+            files |= tokenizer.read_files(filter(None, [name or tokenizer.vocabulary_file()]))
+        except CheckpointError as error:
+            if not skips_unreadable:
+                raise
+            logger.warning("a saved checkpoint will lack a file: %s", error)
     if chat_template is not None:
         files[TEMPLATE_FILE] = chat_template.encode()
         files.pop(TOOL_TEMPLATE_FILE, None)
