@@ -23,6 +23,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "max_queued_samples": (int, "the most samples running or waiting, over all requests"),
     "max_awake_models": (int, "the most models awake at once, if fewer than memory allows"),
     "idle_sleep_seconds": (float, "put a model to sleep after this long without requests"),
+    "switch_timeout": (float, "seconds that requests get to finish before another model's turn"),
     "shutdown_timeout": (float, "seconds that requests get to finish after SIGTERM"),
     "warm_up": (bool, "compile everything before serving (default: on a GPU)"),
     "skip_tokenizer_init": (bool, "work with token ids only"),
@@ -87,7 +88,7 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     given = {name: value for name, value in values.items() if value is not None}
     for name, value in given.items():
         flag = "--" + name.replace("_", "-")
-        if name in ("max_log_len", "shutdown_timeout"):
+        if name in ("max_log_len", "switch_timeout", "shutdown_timeout"):
             check.number(flag, value, 0, 2**31)
         elif name.startswith(("max_", "idle_")):
             check.positive(flag, value, math.inf)

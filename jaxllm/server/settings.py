@@ -22,4 +22,5 @@ class Settings:
     max_queued_samples: int = 2**14
     max_awake_models: int | None = None
     idle_sleep_seconds: float | None = None
+    switch_timeout: float = 5.0
     shutdown_timeout: float = 30.0

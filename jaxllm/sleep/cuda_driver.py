@@ -10,9 +10,19 @@ import jax
 
 from jaxllm.errors import EngineError
 
+_CU_DEVICE_ATTRIBUTE_INTEGRATED = 18
+
 
 def is_cuda(device: jax.Device) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+def is_integrated(device: jax.Device) -> bool:
+    """Whether the GPU's memory is the host's, as on a GB10."""
+    handle, value = ctypes.c_int(), ctypes.c_int()
+    call("cuDeviceGet", ctypes.byref(handle), device.local_hardware_id)
+    call("cuDeviceGetAttribute", ctypes.byref(value), _CU_DEVICE_ATTRIBUTE_INTEGRATED, handle)
+    return bool(value.value)
 
 
 def newest_cuda() -> tuple[int, int] | None:

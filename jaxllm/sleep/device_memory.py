@@ -24,6 +24,7 @@ class GpuMemory:
 
     def __init__(self, *devices: jax.Device) -> None:
         self.count, self._pools = len(devices), {device: _find_pool(device) for device in devices}
+        self.is_integrated = any(map(cuda.is_integrated, devices))
 
     @property
     def can_release(self) -> bool:
