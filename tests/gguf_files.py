@@ -31,10 +31,14 @@ _ROPE_KEYS = {
     "beta_slow": "yarn_beta_slow",
 }
 # Where a block keeps `d` and `dmin`, and sizes for them at which random values spread by about 1.
-_K_SCALES = {
+_RANDOM_SCALES = {
+    Type.Q2_K: {80: 1 / 13, 82: 1.5 / 13},
+    Type.Q3_K: {108: 1 / 43},
     Type.Q4_K: {0: 1 / 260, 2: 7.5 / 260},
     Type.Q5_K: {0: 1 / 530, 2: 15.5 / 530},
     Type.Q6_K: {208: 1 / 1370},
+    Type.IQ4_NL: {0: 1 / 68},
+    Type.IQ4_XS: {0: 1 / 1260},
 }
 
 
@@ -52,8 +56,8 @@ def write_gguf(
 ):
     """Returns the float32 weights that the file stands for, by Hugging Face name and in its order.
 
-    `type_of` gives a matrix's type from its GGUF name; vectors are always F32. K-quants, which
-    `gguf` cannot encode, are random blocks. `metadata` and `tensors` add, replace or, with None,
+    `type_of` gives a matrix's type from its GGUF name; vectors are always F32. Types that
+    `gguf` cannot encode are random blocks. `metadata` and `tensors` add, replace or, with None,
     remove entries. `options` are `GGUFWriter`'s.
     """
     config = json.loads((hf_folder / "config.json").read_text())
@@ -140,14 +144,14 @@ def _folder_vocabulary(folder, size):
 
 
 def _encode(values, kind, seed):
-    if kind not in _K_SCALES:
+    if kind not in _RANDOM_SCALES:
         return gguf.quantize(values, kind)
     (num_rows, width), (num_values, num_bytes) = values.shape, gguf.GGML_QUANT_SIZES[kind]
     assert width % num_values == 0, f"{kind.name} needs rows of a multiple of {num_values}"
     rng = np.random.default_rng(seed)
     blocks = rng.integers(256, size=(num_rows, width // num_values, num_bytes), dtype=np.uint8)
     spread = rng.uniform(0.5, 1.5, (*blocks.shape[:2], 1)) * width**-0.5
-    for offset, size in _K_SCALES[kind].items():
+    for offset, size in _RANDOM_SCALES[kind].items():
         scale = spread * size * rng.uniform(0.9, 1.1, spread.shape)
         blocks[..., offset : offset + 2] = scale.astype("<f2").view(np.uint8)
     return blocks.reshape(num_rows, -1)

@@ -42,7 +42,13 @@ _MODELS = {
 _FIELDS = {
     Type.Q8_0: {"d": 1, "qs": 32},
     Type.Q4_0: {"d": 1, "qs": 16},
+    Type.Q4_1: {"d": 1, "m": 1, "qs": 16},
     Type.Q5_0: {"d": 1, "qh": 4, "qs": 16},
+    Type.Q5_1: {"d": 1, "m": 1, "qh": 4, "qs": 16},
+    Type.Q2_K: {"scales": 16, "qs": 64, "d": 1, "dmin": 1},
+    Type.Q3_K: {"qs": 32 + 64, "scales": 12, "d": 1},
+    Type.IQ4_NL: {"d": 1, "qs": 16},
+    Type.IQ4_XS: {"d": 1, "scales": 2 + 4, "qs": 128},
     Type.Q4_K: {"d": 1, "dmin": 1, "scales": 12, "qs": 128},
     Type.Q5_K: {"d": 1, "dmin": 1, "scales": 12, "qh": 32, "qs": 128},
     Type.Q6_K: {"ql": 128, "qh": 64, "scales": 16, "d": 1},
@@ -168,7 +174,8 @@ def test_a_quantized_matrix_comes_as_its_fields(kind, wide_folder, path, monkeyp
             for field, count in _FIELDS[kind].items():
                 name = f"{kind.name.lower()}_{field}"
                 tensor = stored[f"{module}.{name}"]
-                dtype = "f2" if field in ("d", "dmin") else "i1" if name in _SIGNED_FIELDS else "u1"
+                dtype = "i1" if name in _SIGNED_FIELDS else "u1"
+                dtype = "f2" if field in ("d", "m", "dmin") else dtype
                 values = tensor.read(rows)
                 assert tensor.shape == (len(expected), num_blocks * count)
                 assert tensor.dtype == values.dtype == dtype
@@ -246,8 +253,8 @@ def test_refuses_tensors(name, values, message, tiny_folder, path):
 
 
 def test_refuses_other_types_and_byte_orders(wide_folder, path):
-    write_gguf(wide_folder, path, lambda name: Type.Q4_1 if "attn_v" in name else Type.F32)
-    _assert_refused(path, "type Q4_1. The supported types are F32")
+    write_gguf(wide_folder, path, lambda name: Type.TQ2_0 if "attn_v" in name else Type.F32)
+    _assert_refused(path, "type TQ2_0. The supported types are F32")
     write_gguf(wide_folder, path, endianess=gguf.GGUFEndian.BIG)
     _assert_refused(path, "big-endian")
 

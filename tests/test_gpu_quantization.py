@@ -65,20 +65,30 @@ def test_dummy_weights(family, tmp_path):
     assert_as_close_to_float32_as_the_twins(output, tmp_path / "saved")
 
 
-def test_gguf(tmp_path):
+@pytest.mark.parametrize("kind", ["Q4_K_M", "Q4_1", "Q5_1", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"])
+def test_gguf(kind, tmp_path):
     from tests.gguf_files import Type, write_gguf
 
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "head_dim": 128}
     make_reference("llama", **sizes, num_attention_heads=8).save_pretrained(tmp_path)
     types = {"attn_v": "Q6_K", "down": "Q5_K", "attn_output": "Q5_0", "output": "Q8_0", "": "Q4_K"}
+    types = types if kind == "Q4_K_M" else {"": kind}
 
     def type_of(name):
-        return Type[next(kind for part, kind in types.items() if part in name)]
+        return Type[next(own for part, own in types.items() if part in name)]
 
     write_gguf(tmp_path, tmp_path / "model.gguf", type_of)
     with small_engine(tmp_path / "model.gguf", **ONE_SEQUENCE) as llm:
         output = run_through_sleep(llm, tmp_path / "saved")
     assert_as_close_to_float32_as_the_twins(output, tmp_path / "model.gguf")
+
+
+def test_mamba_with_time_step_limits(tmp_path):
+    config = cut_down_config("nemotron_h") | {"time_step_limit": [0.4, 0.9]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with small_engine(tmp_path, load_format="dummy", **ONE_SEQUENCE) as llm:
+        output = run_through_sleep(llm, tmp_path / "saved")
+    assert_as_close_to_float32_as_the_twins(output, tmp_path / "saved")
 
 
 def test_fp8_pages_are_kept_through_sleep(tmp_path):

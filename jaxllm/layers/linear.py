@@ -12,12 +12,13 @@ from jax.typing import DTypeLike
 
 from jaxllm.layers import sharding, split_fields
 from jaxllm.layers.deferred import Input, Normed, Output, Product, value_of
+from jaxllm.layers.offsets import multiply_packed
 from jaxllm.layers.packing import Format
 from jaxllm.layers.quantized import PackedArrays, declare_fields, delete_fields, pack_fields
 from jaxllm.layers.sharding import Indices, Split, Splitter
 from pallas_kernels.backend import Backend
 from pallas_kernels.dense_matmul import MIN_KERNEL_ROWS, Activation, dense_matmul, finish
-from pallas_kernels.packed_matmul import ROW_MULTIPLE, Packed, packed_matmul
+from pallas_kernels.packed_matmul import ROW_MULTIPLE, Packed
 
 _VOCAB_MULTIPLE = 8  # of a device's rows: cuBLAS prefers it, and AWQ packs as many in a word
 
@@ -97,7 +98,7 @@ class Matrix(nnx.Module):
             return finish(y.astype(out_dtype or x.dtype), bias, gating, residual)
         if isinstance(weights, Packed):
             rows = value_of(x).reshape(-1, self.in_size)
-            y = packed_matmul(rows, weights, backend=self.backend, out_dtype=out_dtype)
+            y = multiply_packed(rows, weights, self.backend, out_dtype)
             return finish(y[:, : self.out_size].reshape(*x.shape[:-1], -1), bias, gating, residual)
         raw, norm = x if isinstance(x, Normed) else (x, None)
         return dense_matmul(

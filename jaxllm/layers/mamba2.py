@@ -16,9 +16,14 @@ from pallas_kernels.recurrence import Inputs
 
 class Mamba2(nnx.Module):
     def __init__(
-        self, config: RecurrentConfig, dtype: DTypeLike, bias: bool, conv_bias: bool
+        self,
+        config: RecurrentConfig,
+        dtype: DTypeLike,
+        bias: bool,
+        conv_bias: bool,
+        step_limits: tuple[float, float],
     ) -> None:
-        self.config = config
+        self.config, self.step_limits = config, step_limits
         in_size = config.value_size + config.conv_size + config.num_heads
         self.in_proj = Linear(config.hidden_size, in_size, dtype, bias)
         self.conv1d = CausalConv(config, dtype, conv_bias)
@@ -52,7 +57,7 @@ class Mamba2(nnx.Module):
         gate, vkq, step = jnp.split(self.in_proj(x), [size, size + config.conv_size], axis=-1)
         vkq, tails = self.conv1d(vkq, tails, batch)
         v, k, q = jnp.split(vkq, [size, size + config.key_size], axis=-1)  # Mamba's x, B and C
-        step = jax.nn.softplus(step + self.dt_bias[...])
+        step = jnp.clip(jax.nn.softplus(step + self.dt_bias[...]), *self.step_limits)
         inputs = Inputs(
             q=split_heads(q, config.key_dim),
             k=split_heads(k, config.key_dim),

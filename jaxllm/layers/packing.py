@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.layers.offsets import PackedWithOffsets
 from jaxllm.layers.sharding import Indices
 from pallas_kernels.packed_matmul import Encoding, Packed, words
 
+OFFSETS_ROLE = "offsets"
 UNUSED_ROLE = "input_scales"  # activations are not quantized; these are kept only to be saved
 
 
@@ -78,7 +80,7 @@ class Field:
     @property
     def num_columns(self) -> int:
         """When plain."""
-        group = 1 if self.role.endswith("words") else self.encoding.columns_in_group(self.role)
+        group = 1 if self.role.endswith("words") else self._group_size
         return -(-self.encoding.in_size // group)
 
     @property
@@ -93,7 +95,7 @@ class Field:
             return jnp.argsort(stored, stable=True).astype(jnp.int32)
         plain = self._decode(stored)
         if not self.role.endswith("words"):
-            num_groups = -(-encoding.width // encoding.columns_in_group(self.role))
+            num_groups = -(-encoding.width // self._group_size)
             by_group = _pad(plain, num_groups).mT
             return by_group.astype(jnp.int16) if self.role == "zeros" else by_group
         plain = plain if order is None else jnp.take(plain, order, axis=-1, mode="clip")
@@ -119,6 +121,10 @@ class Field:
     def encode(self, plain: jax.Array) -> jax.Array:
         """One matrix."""
         return self.codec.encode(plain, self.dtype).reshape(self.matrix_shape)
+
+    @property
+    def _group_size(self) -> int:
+        return self.encoding.columns_in_group("scales" if self.role == OFFSETS_ROLE else self.role)
 
     @property
     def _kind(self) -> str:
@@ -169,7 +175,8 @@ class Format:
         return self.assemble({x.role: x.to_device(stored[x.name], order) for x in self.fields})
 
     def assemble(self, by_role: Mapping[str, Any]) -> Packed:
-        return Packed(self.encoding, **{k: x for k, x in by_role.items() if k != UNUSED_ROLE})
+        form = PackedWithOffsets if OFFSETS_ROLE in by_role else Packed
+        return form(self.encoding, **{k: x for k, x in by_role.items() if k != UNUSED_ROLE})
 
 
 @cache

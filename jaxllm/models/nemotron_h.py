@@ -37,7 +37,8 @@ _OLD_NAMES = {
     "mamba_conv_bias": "use_conv_bias",
     "mamba_dt_limit": "time_step_limit",
 }
-_NO_LIMITS = ([0, math.inf], [0, {"__float__": "Infinity"}], [0, None])
+_MAX_FLOAT32 = 3.4e38
+_INFINITIES = (None, "Infinity", "inf", {"__float__": "Infinity"})  # JSON has none of its own
 
 
 class Router(Linear):
@@ -127,8 +128,6 @@ def _read_pattern(config: HFConfig) -> list[str]:
 
 def _mamba(config: HFConfig, dtype: DTypeLike, eps: float) -> Mamba2:
     fields.require_silu(config, "mamba_hidden_act")
-    if (limits := config.get("time_step_limit", _NO_LIMITS[0])) not in _NO_LIMITS:
-        check.refuse("time_step_limit", "[0, Infinity]", limits)
     recurrent = RecurrentConfig(
         config.size("hidden_size"),
         *fields.read_heads(config, "n_groups", "mamba_num_heads"),
@@ -137,7 +136,18 @@ def _mamba(config: HFConfig, dtype: DTypeLike, eps: float) -> Mamba2:
         num_taps=fields.read_num_taps(config, "conv_kernel"),
         eps=eps,
     )
-    return Mamba2(recurrent, dtype, config.flag("use_bias"), config.flag("use_conv_bias", True))
+    biases = config.flag("use_bias"), config.flag("use_conv_bias", True)
+    return Mamba2(recurrent, dtype, *biases, _read_step_limits(config))
+
+
+def _read_step_limits(config: HFConfig) -> tuple[float, float]:
+    limits = config.get("time_step_limit", [0, None])
+    if not isinstance(limits, list | tuple) or len(limits) != 2:
+        check.refuse("time_step_limit", "a lowest and a highest step", limits)
+    low = check.number("the start of time_step_limit", limits[0], -math.inf, _MAX_FLOAT32)
+    high = math.inf if limits[1] in _INFINITIES else limits[1]
+    high = check.number("the end of time_step_limit", high, max(low, 0), math.inf)
+    return max(low, 0.0), high if high < _MAX_FLOAT32 else math.inf
 
 
 def _mlp(config: HFConfig, dtype: DTypeLike, width_name: str) -> UngatedMLP:

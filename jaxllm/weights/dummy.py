@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxllm.layers.packing import Field, Format
+from jaxllm.layers.packing import OFFSETS_ROLE, Field, Format
 from jaxllm.models.census import expert_layers, quantized_formats
 from jaxllm.models.decoder import CausalLM
 from jaxllm.weights.naming import Naming
@@ -72,7 +72,7 @@ def _draw_quantized(
     scale = gain * encoding.in_size**-0.5 / _CODE_RMS.get(encoding.kind, middle / 3**0.5)
     is_outer = roles & {"row_scales", "row_divisors", "super_scales"}
     values = {"row_scales": scale, "row_divisors": 1 / scale, "zeros": middle}
-    values |= {"super_scales": scale, "super_mins": scale * middle}
+    values |= {"super_scales": scale, "super_mins": scale * middle, OFFSETS_ROLE: -scale * middle}
     values["scales"] = 0x101 if "super_mins" in roles else 1 if is_outer else scale
     if encoding.kind == "e2m1" and not is_outer:  # a power of two
         values["scales"] = 127 + round(math.log2(scale))

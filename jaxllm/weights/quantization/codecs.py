@@ -85,29 +85,5 @@ class Values:
         return by_block.T if self.transposed else by_block
 
 
-@dataclass(frozen=True)
-class SixBitPairs:
-    """A K-quant's 12 bytes for eight scales and eight mins. Plain, a min lies above its scale."""
-
-    keeps_rows, transposed = True, False
-
-    def for_rows(self, rows: Indices, dtype: np.dtype) -> tuple["SixBitPairs", Indices]:
-        return self, rows
-
-    def decode(self, stored: jax.Array) -> jax.Array:
-        scales, mins, rest = jnp.split(stored.reshape(len(stored), -1, 12), 3, axis=-1)
-        scales, mins = (
-            jnp.concatenate([own & 63, low | (own >> 6) << 4], axis=-1).astype(jnp.uint16)
-            for own, low in ((scales, rest & 15), (mins, rest >> 4))
-        )
-        return (scales | mins << 8).reshape(len(stored), -1)
-
-    def encode(self, plain: jax.Array, dtype: np.dtype) -> jax.Array:
-        first, last = jnp.split(plain.reshape(len(plain), -1, 8), 2, axis=-1)
-        both = first | (last & 0x3030) << 2
-        parts = both & 0xFF, both >> 8, last & 15 | (last >> 8 & 15) << 4
-        return jnp.concatenate(parts, axis=-1).astype(dtype)
-
-
 def _unsigned(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"u{dtype.itemsize}")

@@ -10,23 +10,14 @@ import numpy as np
 
 from jaxllm.errors import CheckpointError
 from jaxllm.layers.packing import UNUSED_ROLE, Codec, Field, Format
-from jaxllm.weights.quantization.codecs import Codes, SixBitPairs, Values
+from jaxllm.weights.quantization.codecs import Codes, Values
+from jaxllm.weights.quantization.gguf_types import GGUF_TYPES
 from jaxllm.weights.quantization.scheme import Rule
 from jaxllm.weights.source import ALL_ROWS, FLOAT_TYPES, StoredTensor
 from pallas_kernels.packed_matmul import Encoding
 
 _FP8 = np.dtype(jnp.float8_e4m3fn)
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)
-# Values in a block; values in a group; the code of 0; and for the low bits, then any high ones,
-# the tensor, bits and run.
-_GGUF_TYPES: dict[str, tuple[int, int, int, list[tuple[str, int, int]]]] = {
-    "q8_0": (32, 32, 128, [("qs", 8, 1)]),
-    "q4_0": (32, 32, 8, [("qs", 4, 16)]),
-    "q5_0": (32, 32, 16, [("qs", 4, 16), ("qh", 1, 1)]),
-    "q4_k": (256, 32, 0, [("qs", 4, 32)]),
-    "q5_k": (256, 32, 0, [("qs", 4, 32), ("qh", 1, 32)]),
-    "q6_k": (256, 16, 32, [("ql", 4, 64), ("qh", 2, 32)]),
-}
 
 
 class Builder:
@@ -174,21 +165,12 @@ def _gptq_or_awq(matrix: Builder) -> str:
 
 def _gguf(matrix: Builder) -> str:
     name, rows, columns = _gguf_type(matrix.found) or "", matrix.rows, matrix.columns
-    block, group_size, zero, planes = _GGUF_TYPES[name]
-    _require_multiple(name.upper(), columns, block)
-    matrix.encode_as("uint8" if name == "q8_0" else "uint4", group_size, zero)
-    for role, (suffix, bits, run) in zip(("words", "high_words"), planes, strict=False):
-        dtype, offset = (np.int8, 128) if bits == 8 else (np.uint8, 0)
-        codec = Codes(bits, run=run, offset=offset)
-        matrix.add(f"{name}_{suffix}", role, (rows, columns * bits // 8), dtype, codec)
-    by_block = (rows, columns // block), np.float16, Values(rows)
-    matrix.add(f"{name}_d", "scales" if block == group_size else "super_scales", *by_block)
-    if name == "q6_k":
-        matrix.add(f"{name}_scales", "scales", (rows, columns // 16), np.int8, Values(rows))
-    elif block > group_size:
-        shape = rows, 12 * columns // block
-        matrix.add(f"{name}_scales", "scales", shape, np.uint8, SixBitPairs())
-        matrix.add(f"{name}_dmin", "super_mins", *by_block)
+    own = GGUF_TYPES[name]
+    _require_multiple(name.upper(), columns, own.block_size)
+    matrix.encode_as(own.kind, own.group_size, own.zero)
+    for suffix, field in own.fields.items():
+        shape = rows, columns // own.block_size * field.length
+        matrix.add(f"{name}_{suffix}", field.role, shape, field.dtype, field.codec or Values(rows))
     return name.upper()
 
 
@@ -205,7 +187,7 @@ LAYOUTS: dict[str, Callable[[Builder], str]] = {
 
 
 def _gguf_type(found: Mapping[str, StoredTensor]) -> str | None:
-    return next((name for name in _GGUF_TYPES if f"{name}_d" in found), None)
+    return next((name for name in GGUF_TYPES if f"{name}_d" in found), None)
 
 
 def _num_words(num_codes: int, bits: int) -> int:

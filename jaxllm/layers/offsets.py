@@ -1,0 +1,46 @@
+"""A packed matrix whose groups each add a float of their own, which the kernels cannot."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.packed_matmul import MAX_KERNEL_TOKENS, Packed, packed_matmul
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedWithOffsets(Packed):
+    """`code * scale + offset`, as in GGUF's Q4_1 and Q5_1."""
+
+    offsets: Any = None  # [group, row]
+
+    def dequantize(self, dtype: DTypeLike) -> jax.Array:
+        offsets = jnp.repeat(self.offsets.mT, self.encoding.group_size, axis=-1)
+        values = super().dequantize(jnp.float32)
+        return (values + offsets[..., : self.encoding.in_size]).astype(dtype)
+
+    def multiply_apart(self, x: jax.Array, backend: Backend) -> jax.Array:
+        """In float32. An offset multiplies the sum of its group's inputs, in a small matmul."""
+        # An offset nearly cancels the middle code, which is therefore taken off before rounding.
+        middle = 8 if self.high_words is None else 16
+        centered = Packed(
+            replace(self.encoding, zero=middle), self.words, self.high_words, self.scales
+        )
+        offsets = self.offsets.astype(jnp.float32) + middle * self.scales.astype(jnp.float32)
+        sums = x.reshape(len(x), -1, self.encoding.group_size).sum(axis=-1, dtype=jnp.float32)
+        shifts = sums @ offsets[: sums.shape[1]]
+        return packed_matmul(x, centered, backend=backend, out_dtype=jnp.float32) + shifts
+
+
+def multiply_packed(
+    x: jax.Array, weights: Packed, backend: Backend, out_dtype: DTypeLike | None
+) -> jax.Array:
+    """`packed_matmul`, for weights with or without offsets. Its twin dequantizes either."""
+    takes_kernel = backend.has_kernel("packed_matmul") and len(x) <= MAX_KERNEL_TOKENS
+    if takes_kernel and isinstance(weights, PackedWithOffsets):
+        return weights.multiply_apart(x, backend).astype(out_dtype or x.dtype)
+    return packed_matmul(x, weights, backend=backend, out_dtype=out_dtype)
