@@ -1,10 +1,12 @@
 """What sleep and `offload` do to real GPU memory, by the driver's count."""
 
 import ctypes
+import itertools
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +17,9 @@ import torch
 
 import jaxllm
 from jaxllm.cli.bench_sleep import _fill_from_another_process
+from jaxllm.sleep import cuda_driver, pinned
 from jaxllm.sleep.device_memory import GpuMemory
-from tests.helpers import generate, random_prompts, small_engine, tokens_of
+from tests.helpers import generate, greedy, interrupted, random_prompts, small_engine, tokens_of
 
 pytestmark = pytest.mark.gpu
 
@@ -71,6 +74,44 @@ def test_offload_gives_back_the_gpu_and_restore_the_host():
     tree = jaxllm.restore(tree)
     assert [float(array[-1]) for array in tree] == [0, 1, 2, 3]
     assert resident_bytes() - resident < 0.5 * GIB
+
+
+@pytest.mark.parametrize("num_granted", [0, 2])
+def test_a_host_that_cannot_pin_sleeps_to_plain_memory(
+    num_granted, tiny_folder, monkeypatch, caplog
+):
+    call, attempts = cuda_driver.call, itertools.count()
+
+    def stingy_call(function, *arguments):
+        if function == "cuMemHostRegister_v2" and next(attempts) >= num_granted:
+            raise jaxllm.EngineError(f"{function} failed with CUDA_ERROR_OUT_OF_MEMORY (2)")
+        call(function, *arguments)
+
+    monkeypatch.setattr(cuda_driver, "call", stingy_call)
+    monkeypatch.setattr(pinned, "_pinner", pinned._Pinner())
+    wide = {"load_format": "dummy", "hf_overrides": {"intermediate_size": 2**15}}
+    with small_engine(tiny_folder, enable_sleep_mode=True, **wide) as llm:
+        params, keep = greedy(40), partial(llm._start_sleep, 1, "keep")
+        expected = tokens_of(generate(llm, PROMPTS, params))
+        for _ in range(2):
+            with interrupted(llm, PROMPTS, params, 10, keep) as (kept, slept):
+                slept.result()
+                llm.wake_up()
+                assert tokens_of(kept.result()) == expected
+    values = np.random.default_rng(0).random((1000, 1000), np.float32)
+    for array in (jnp.asarray(values), jax.device_put(values, jax.devices()[0])):
+        back = jaxllm.restore(jaxllm.offload(array))
+        assert (back.sharding, back.committed) == (array.sharding, array.committed)
+        np.testing.assert_array_equal(back, values)
+    assert caplog.text.count("cannot be pinned") == 1
+
+
+def test_the_pool_goes_beyond_jaxs_own_limit():
+    """The memory plan counts on it, for weights that nearly fill a large card."""
+    size = free_bytes() - GIB // 2
+    assert size > jax.devices()[0].memory_stats()["bytes_limit"]
+    arrays = [jnp.zeros(size // 64, jnp.uint8) for _ in range(64)]
+    assert not any(array[-1] for array in arrays)
 
 
 def test_a_wake_without_memory_stays_asleep_and_can_be_retried(tiny_folder):

@@ -14,9 +14,13 @@ import jax.numpy as jnp
 from jaxllm._jax_settings import default_jax_settings
 from jaxllm.errors import EngineError
 from jaxllm.sleep import cuda_driver as cuda
+from jaxllm.sleep.allocator import has_own_fraction
+from jaxllm.sleep.host_memory import available_host_bytes
 
 _CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17
 _CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4
+# What an integrated GPU leaves to the system, which freezes if the GPU takes the last of it.
+_SYSTEM_SHARE, _MIN_SYSTEM_BYTES = 0.1, 2**31
 
 
 class GpuMemory:
@@ -52,7 +56,7 @@ class GpuMemory:
 
     def free_and_total_bytes(self) -> tuple[int, int]:
         """For the whole GPU, other processes included."""
-        free, total = zip(*map(_free_and_total_bytes, self._pools), strict=True)
+        free, total = zip(*map(self._free_and_total_bytes, self._pools), strict=True)
         return min(free), min(total)
 
     def allocatable_bytes(self) -> int:
@@ -61,12 +65,23 @@ class GpuMemory:
         return min(map(self._allocatable_bytes, self._pools))
 
     def _allocatable_bytes(self, device: jax.Device) -> int:
-        free, total = _free_and_total_bytes(device)
+        free, total = self._free_and_total_bytes(device)
+        if self.is_integrated:
+            free = max(0, free - max(_MIN_SYSTEM_BYTES, int(_SYSTEM_SHARE * total)))
+        if self.can_release and has_own_fraction():  # a pool does not enforce it
+            return free
         stats = device.memory_stats() or {}
         in_use = stats.get("bytes_in_use", 0)
         if not self.can_release:  # the default allocator keeps its spare memory from the driver
             free += max(0, stats.get("pool_bytes", 0) - in_use)
         return min(free, (stats.get("bytes_limit") or total) - in_use)
+
+    def _free_and_total_bytes(self, device: jax.Device) -> tuple[int, int]:
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        with cuda.context_of(device):
+            cuda.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+        # There the driver counts the file cache as used, which the system would drop on demand.
+        return available_host_bytes() if self.is_integrated else free.value, total.value
 
     def _call_on_pools(self, function: str, *arguments: object) -> None:
         for device, pool in self._pools.items() if self.can_release else ():
@@ -82,13 +97,6 @@ def _find_pool(device: jax.Device) -> ctypes.c_void_p:
         attribute = _CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE
         cuda.call("cuPointerGetAttribute", ctypes.byref(pool), attribute, address)
     return pool
-
-
-def _free_and_total_bytes(device: jax.Device) -> tuple[int, int]:
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    with cuda.context_of(device):
-        cuda.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-    return free.value, total.value
 
 
 def _run_no_op(device: jax.Device) -> jax.Array:

@@ -80,22 +80,24 @@ def copy_to_host(
     meanwhile: Callable[[], None] = lambda: None,
 ) -> list[jax.Array]:
     """May write over `earlier_copies`, which spares pinning new memory."""
-    jobs: list[Callable[[], jax.Array]] = []
+    earlier, copies = earlier_copies or [None] * len(arrays), dict[int, jax.Array]()
     devices: set[jax.Device] = set()
     try:
-        with Workers(_MAX_THREADS) as workers:
-            for array, earlier in zip(arrays, earlier_copies or [None] * len(arrays), strict=True):
-                if pinned.can_pin(array):
-                    devices |= array.sharding.addressable_devices
-                    copy = partial(pinned.start_copy, array, earlier)
-                    jobs.append(workers.start(copy) if earlier is None else copy)
-                else:
-                    jobs.append(partial(_copy_to, _HOST, array))
-            copies = [job() for job in jobs]
+        # Twice, since the large arrays may show that the host cannot pin the small ones.
+        for _ in range(2):
+            jobs: dict[int, Callable[[], jax.Array]] = {}
+            with Workers(_MAX_THREADS) as workers:
+                for index, array in enumerate(arrays):
+                    if index not in copies and pinned.takes(array):
+                        devices |= array.sharding.addressable_devices
+                        copy = partial(pinned.start_copy, array, earlier[index])
+                        jobs[index] = workers.start(copy) if earlier[index] is None else copy
+                copies |= {index: job() for index, job in jobs.items()}
+        copies |= {i: _copy_to(_HOST, x) for i, x in enumerate(arrays) if i not in copies}
         meanwhile()
     finally:
         pinned.wait_for_copies(devices)
-    return jax.block_until_ready(copies)
+    return jax.block_until_ready([copies[index] for index in range(len(arrays))])
 
 
 def start_copy_to_device(arrays: Iterable[jax.Array]) -> list[jax.Array]:

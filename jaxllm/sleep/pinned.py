@@ -1,12 +1,15 @@
 """Copies GPU arrays to host memory that we pin ourselves, and hands that to JAX.
 
 XLA's own pool pins at 2 GB/s and never gives memory back. Huge pages, registered with the driver,
-pin ten times as fast, and go back to the system when their array is deleted.
+pin ten times as fast, and go back to the system when their array is deleted. Where the host
+cannot pin, the same memory serves unregistered, and copies are slower.
 """
 
 import ctypes
 import math
 import mmap
+import platform
+import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,6 +19,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm._reporting import logger
+from jaxllm.errors import EngineError
 from jaxllm.sleep import cuda_driver as cuda
 
 _MIN_BYTES = 2**21  # one huge page
@@ -31,8 +36,37 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def can_pin(array: jax.Array) -> bool:
-    return shard_bytes(array) >= _MIN_BYTES and _is_plain(array)
+class _Pinner:
+    """Pins memory until the host first refuses, and then says so once."""
+
+    def __init__(self) -> None:
+        # WSL pins about a GiB in all, and XLA needs that for its own transfers.
+        is_wsl = "microsoft" in platform.release().lower()
+        self.obstacle = "WSL allows little of it" if is_wsl else None
+        self._unwarned = threading.Lock()
+
+    def pin(self, memory: np.ndarray, pages: mmap.mmap, device: jax.Device) -> None:
+        address, size = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.nbytes)
+        if not self.obstacle:
+            try:
+                with cuda.context_of(device):
+                    cuda.call("cuMemHostRegister_v2", address, size, _CU_MEMHOSTREGISTER_PORTABLE)
+                weakref.finalize(memory, _unpin, device, address, pages).atexit = False
+                return
+            except EngineError as error:
+                self.obstacle = str(error)
+        if self._unwarned.acquire(blocking=False):
+            logger.warning(
+                "host memory cannot be pinned (%s), so sleep and waking are slower", self.obstacle
+            )
+
+
+_pinner = _Pinner()
+
+
+def takes(array: jax.Array) -> bool:
+    """Small arrays are left to XLA's pool, unless that may be unable to grow."""
+    return shard_bytes(array) >= (1 if _pinner.obstacle else _MIN_BYTES) and _is_plain(array)
 
 
 def shard_bytes(array: jax.Array) -> int:
@@ -115,10 +149,7 @@ class _PinnedBuffer:
                 pages.madvise(getattr(mmap, advice))
         memory = np.frombuffer(pages, np.uint8)
         memory[:: mmap.PAGESIZE] = 0  # threads can take these faults together; the driver cannot
-        address, size = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(shard.nbytes)
-        with cuda.context_of(self._device):
-            cuda.call("cuMemHostRegister_v2", address, size, _CU_MEMHOSTREGISTER_PORTABLE)
-        weakref.finalize(memory, _unpin, self._device, address, pages).atexit = False
+        _pinner.pin(memory, pages, self._device)
         self._type_code = _DL_TYPE_CODES.get(shard.dtype)
         dtype = f"u{shard.dtype.itemsize}" if self._type_code else shard.dtype
         self._values = memory.view(dtype).reshape(shard.shape)
