@@ -103,14 +103,17 @@ class WeightLoader:
         return total
 
     def read(self, array: jax.Array, name: str) -> list[jax.Array]:
-        """New arrays for this process's parts of the logical tensor `name`, which `array` holds."""
+        """This process's parts of the logical tensor `name`, which may share `array`'s memory."""
         place, order = self.layout.places[name], self._order(name)
         reader = placement.read_packed if place.field else placement.read_rows
         logical = self.layout.logical[name]
         options = (place.first_row, logical, place.field or place.arrangement)
         specs = self.layout.shapes[place.array_index], *map(_spec, order)
-        read = _compile(_Key(reader, options, specs, bool(logical.shape)), self.devices)
-        parts = self.devices.unstack(read(array, *order))
+        # A full card has no room for a second embedding.
+        if options[-1] or logical.shape != specs[0].shape:
+            read = _compile(_Key(reader, options, specs, bool(logical.shape)), self.devices)
+            array = read(array, *order)
+        parts = self.devices.unstack(array)
         return parts if name in self._splits else parts[:1]
 
     def join(self, name: str, parts: list[np.ndarray]) -> np.ndarray:
