@@ -11,7 +11,7 @@ from transformers.models.gemma4 import modeling_gemma4
 
 from jaxllm import InvalidArgumentError
 from jaxllm.cli.bench import step_bytes
-from jaxllm.engine.memory_plan import StateCosts
+from jaxllm.engine.cache_plan import StateCosts
 from pallas_kernels.window import NO_WINDOW
 from tests.families import FULL, SLIDING, VARIANTS, make_reference, make_variant
 from tests.helpers import (

@@ -8,7 +8,8 @@ import pytest
 
 from jaxllm import InvalidArgumentError
 from jaxllm.engine.batch_layout import BatchLayout
-from jaxllm.engine.memory_plan import abstract_state, plan_memory, usable_bytes
+from jaxllm.engine.cache_plan import abstract_state
+from jaxllm.engine.memory_plan import plan_memory, usable_bytes
 from jaxllm.engine.options import EngineOptions
 from jaxllm.models import build_model
 from jaxllm.models.config import HFConfig
@@ -31,8 +32,11 @@ def plan(shape, gpu_gib=79, **options):
     size, model = int(gpu_gib * GIB), model_of(shape)
     gpu = SimpleNamespace(allocatable_bytes=lambda: size, free_and_total_bytes=lambda: (size, size))
     settings = EngineOptions(**options)
-    capacity = plan_memory(model, settings, HOPPER, usable_bytes(settings, gpu, 1), is_gpu=True)
+    memory = plan_memory(model, settings, HOPPER, usable_bytes(settings, gpu, 1), is_gpu=True)
+    memory.log_notices()
+    capacity = memory.capacity
     cache_bytes = total_bytes(abstract_state(model.state_specs(), capacity, HOPPER))
+    assert cache_bytes == memory.cache_bytes
     assert cache_bytes <= options.get("kv_cache_memory_bytes", size)
     assert cache_bytes + total_bytes(named_shapes(model)) < 0.9 * size
     return capacity

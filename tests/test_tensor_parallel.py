@@ -18,7 +18,7 @@ from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxllm import InvalidArgumentError, SamplingParams, load_model
-from jaxllm.engine.memory_plan import abstract_state
+from jaxllm.engine.cache_plan import abstract_state
 from jaxllm.layers.embedding import Embedding
 from jaxllm.models.census import kernel_obstacle
 from jaxllm.models.sharded import shard_model

@@ -35,7 +35,9 @@ class Survey:
     has_kernels: bool = False
     is_portable: bool = False
     can_release: bool = False
+    is_integrated: bool = False
     usable_bytes: int = 0
+    allocatable_bytes: int = 0
     free_bytes: int = 0
     total_bytes: int = 0
     log: list[str] = field(default_factory=list)  # the end of what JAX said
@@ -72,7 +74,9 @@ def survey_here() -> Survey:
     )
     if survey.is_gpu:
         gpu = GpuMemory(device)
-        survey.can_release, survey.usable_bytes = gpu.can_release, usable_bytes(options, gpu, 1)
+        survey.can_release, survey.is_integrated = gpu.can_release, gpu.is_integrated
+        survey.usable_bytes = usable_bytes(options, gpu, 1).share
+        survey.allocatable_bytes = gpu.allocatable_bytes()
         survey.free_bytes, survey.total_bytes = gpu.free_and_total_bytes()
     return survey
 

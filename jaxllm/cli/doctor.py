@@ -1,4 +1,4 @@
-"""Show what an engine would use on this machine, and what to change."""
+"""Show what an engine would use on this machine, whether a model fits, and what to change."""
 
 import argparse
 import os
@@ -7,14 +7,17 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib import import_module, metadata
 
 import jax
 
-from jaxllm import EngineError, __version__
+from jaxllm import EngineError, InvalidArgumentError, __version__
+from jaxllm import _checks as check
 from jaxllm._reporting import format_bytes
 from jaxllm.cli.device_survey import Survey, survey_in_subprocess
+from jaxllm.cli.findings import Finding, print_findings
+from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
+from jaxllm.cli.model_fit import Machine, ModelFit
 from jaxllm.cli.serve import INSTALL_SERVER
 from jaxllm.engine.compiler import enable_disk_cache
 from jaxllm.sleep import cuda_driver
@@ -23,6 +26,7 @@ from jaxllm.sleep.host_memory import available_host_bytes, cgroup_limit_bytes
 from pallas_kernels.backend import MIN_MOSAIC_JAX
 
 _CUDA_MAJORS = (13, 12)  # those that JAX has plugins for
+_MAX_GPU_GIB = 2**16
 _LOW_SHARE = 0.8  # of a GPU's memory; an engine that has it to itself takes 0.92
 _HIDING_VARIABLES = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME", "CUDA_VISIBLE_DEVICES")
 _ALLOCATOR_COSTS = {
@@ -31,40 +35,47 @@ _ALLOCATOR_COSTS = {
 }
 
 
-@dataclass
-class _Finding:
-    label: str
-    value: str
-    advice: str = ""
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    text = "a hub id, folder or GGUF file to plan memory for; no weights are read"
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=text)
+    add_flag(parser, "gpu_memory_gib", float, "plan for a GPU of this size, and not this machine")
+    add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    survey = survey_in_subprocess()
-    findings = list(_findings(survey))
-    for finding in findings:
-        print(f"{finding.label:<15}{finding.value}")
-    advice = [f"- {finding.advice}" for finding in findings if finding.advice]
-    print("\nTo change:" if advice else "\nNothing to change.", *advice, sep="\n", flush=True)
-    if not survey.devices:
-        raise EngineError("JAX could not start")
+    keywords, size_gib = engine_keywords(arguments), arguments.gpu_memory_gib
+    if arguments.model is None and (keywords or size_gib is not None):
+        raise InvalidArgumentError("these flags need a model: jaxllm doctor MODEL")
+    findings, fit = [], None
+    if size_gib is not None:
+        machine = Machine.of_size(check.positive("--gpu-memory-gib", size_gib, _MAX_GPU_GIB))
+    else:
+        survey = survey_in_subprocess()
+        findings += _findings(survey)
+        if not survey.devices:
+            print_findings(findings)
+            raise EngineError("JAX could not start")
+        machine = Machine.of_survey(survey)
+    if arguments.model is not None:
+        fit = ModelFit(arguments.model, keywords, machine)
+        findings += fit.findings()
+    print_findings(findings)
+    if fit and fit.refusal:
+        raise EngineError(f"{arguments.model!r} does not fit")
 
 
-def _findings(survey: Survey) -> Iterator[_Finding]:
+def _findings(survey: Survey) -> Iterator[Finding]:
     python = f"Python {platform.python_version()}"
-    yield _Finding("Versions", f"jaxllm {__version__}, JAX {jax.__version__}, {python}")
+    yield Finding("Versions", f"jaxllm {__version__}, JAX {jax.__version__}, {python}")
     yield _cuda(survey)
     for index, device in enumerate(survey.devices):
-        yield _Finding(f"Device {index}", device)
+        yield Finding(f"Device {index}", device)
     if not survey.devices:
         suspects = _settings("XLA_FLAGS", *_HIDING_VARIABLES)
         advice = "JAX could not start."
-        yield _Finding("Devices", "none", advice + (f" Check {suspects}." if suspects else ""))
+        yield Finding("Devices", "none", advice + (f" Check {suspects}." if suspects else ""))
     for line in survey.log:
-        yield _Finding("JAX said", line)
+        yield Finding("JAX said", line)
     if survey.is_gpu:
         yield _gpu_memory(survey)
     yield _allocator(survey)
@@ -73,12 +84,12 @@ def _findings(survey: Survey) -> Iterator[_Finding]:
     yield from (_host_memory(survey), _compile_cache(), _server())
 
 
-def _cuda(survey: Survey) -> _Finding:
+def _cuda(survey: Survey) -> Finding:
     driver, plugins = cuda_driver.newest_cuda(), _cuda_plugins()
     found = [f"a driver for CUDA {driver[0]}.{driver[1]}" if driver else "no NVIDIA driver"]
     found += [f"JAX's plugin {version} for CUDA {major}" for major, version in plugins.items()]
     advice = "" if survey.is_gpu else _why_no_gpu(driver and driver[0], plugins)
-    return _Finding("CUDA", "; ".join(found), advice)
+    return Finding("CUDA", "; ".join(found), advice)
 
 
 def _why_no_gpu(driver_major: int | None, plugins: dict[int, str]) -> str:
@@ -110,10 +121,12 @@ def _cuda_plugins() -> dict[int, str]:
     }
 
 
-def _gpu_memory(survey: Survey) -> _Finding:
+def _gpu_memory(survey: Survey) -> Finding:
     share = f"{format_bytes(survey.usable_bytes)} of {format_bytes(survey.total_bytes)}"
-    finding = _Finding("GPU memory", f"an engine would take up to {share}")
-    if survey.free_bytes < _LOW_SHARE * survey.total_bytes:
+    finding = Finding("GPU memory", f"an engine would take up to {share}")
+    if survey.is_integrated:
+        finding.value += ", which is also the host's memory"
+    elif survey.free_bytes < _LOW_SHARE * survey.total_bytes:
         finding.advice = f"Other processes leave an engine only {share}; nvidia-smi lists them."
     elif survey.usable_bytes < _LOW_SHARE * survey.total_bytes:
         name = next(filter(os.environ.get, FRACTIONS), FRACTIONS[0])
@@ -121,24 +134,24 @@ def _gpu_memory(survey: Survey) -> _Finding:
     return finding
 
 
-def _allocator(survey: Survey) -> _Finding:
+def _allocator(survey: Survey) -> Finding:
     name = chosen_allocator()
     if not survey.is_gpu:
-        return _Finding("Allocator", f"{name}, but only a GPU uses it")
+        return Finding("Allocator", f"{name}, but only a GPU uses it")
     if name != "cuda_async":
         cost = _ALLOCATOR_COSTS.get(name, "keeps a sleeping engine's memory from other processes")
-        return _Finding("Allocator", name, f"Unset {ALLOCATOR}: {name} {cost}.")
+        return Finding("Allocator", name, f"Unset {ALLOCATOR}: {name} {cost}.")
     if not survey.can_release:
         advice = "Sleep cannot give memory to other processes: the driver shows no memory pool."
-        return _Finding("Allocator", name, f"{advice} Try a newer driver.")
-    finding = _Finding("Allocator", f"{name}; sleep gives memory back to other processes")
+        return Finding("Allocator", name, f"{advice} Try a newer driver.")
+    finding = Finding("Allocator", f"{name}; sleep gives memory back to other processes")
     if os.environ.get(PREALLOCATE) not in ("false", "False", "0"):  # as JAX reads it
         finding.advice = f"Unset {PREALLOCATE}, or JAX takes most of the GPU before it is needed."
     return finding
 
 
-def _kernels(survey: Survey) -> _Finding:
-    finding = _Finding("Kernels", survey.kernels)
+def _kernels(survey: Survey) -> Finding:
+    finding = Finding("Kernels", survey.kernels)
     if survey.is_portable:
         finding.value += ", which each start checks against plain JAX"
     if survey.is_gpu and not survey.has_kernels and jax.__version_info__ < MIN_MOSAIC_JAX:
@@ -150,10 +163,10 @@ def _kernels(survey: Survey) -> _Finding:
     return finding
 
 
-def _host_memory(survey: Survey) -> _Finding:
+def _host_memory(survey: Survey) -> Finding:
     available, limit = available_host_bytes(), cgroup_limit_bytes()
     within = f"under a cgroup's limit of {format_bytes(limit)}" if limit else "with no cgroup limit"
-    finding = _Finding("Host memory", f"{format_bytes(available)} available, {within}")
+    finding = Finding("Host memory", f"{format_bytes(available)} available, {within}")
     if available < survey.usable_bytes:
         remedy = "Raise the container's or job's memory limit, or sleep" if limit else "Sleep"
         finding.advice = (
@@ -163,32 +176,32 @@ def _host_memory(survey: Survey) -> _Finding:
     return finding
 
 
-def _compile_cache() -> _Finding:
+def _compile_cache() -> Finding:
     label, cost = "Compile cache", "Every start compiles again."
     if not jax.config.values["jax_enable_compilation_cache"]:
-        return _Finding(label, "off", f"{cost} Unset JAX_ENABLE_COMPILATION_CACHE.")
+        return Finding(label, "off", f"{cost} Unset JAX_ENABLE_COMPILATION_CACHE.")
     enable_disk_cache()
     advice = f"{cost} Set JAX_COMPILATION_CACHE_DIR to a folder that you can write to."
     if not (folder := jax.config.values["jax_compilation_cache_dir"]):
-        return _Finding(label, "none", advice)
+        return Finding(label, "none", advice)
     if "://" in folder:
-        return _Finding(label, f"{folder} (not tried)")
+        return Finding(label, f"{folder} (not tried)")
     try:
         os.makedirs(folder, exist_ok=True)  # as JAX would
         tempfile.TemporaryFile(dir=folder).close()
         sizes = [entry.stat().st_size for entry in os.scandir(folder)]
     except OSError as error:
-        return _Finding(label, f"{folder} cannot be written: {error.strerror}", advice)
-    return _Finding(label, f"{folder}, {len(sizes)} files, {format_bytes(sum(sizes))}")
+        return Finding(label, f"{folder} cannot be written: {error.strerror}", advice)
+    return Finding(label, f"{folder}, {len(sizes)} files, {format_bytes(sum(sizes))}")
 
 
-def _server() -> _Finding:
+def _server() -> Finding:
     try:
         import_module("jaxllm.server.process")
     except ImportError as error:
         advice = f"jaxllm serve needs the server extra: {INSTALL_SERVER}"
-        return _Finding("Server", str(error), advice)
-    return _Finding("Server", "installed")
+        return Finding("Server", str(error), advice)
+    return Finding("Server", "installed")
 
 
 def _settings(*names: str) -> str:

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from jaxllm._reporting import format_bytes, logger
+from jaxllm.engine.cache_plan import StateCosts
 from jaxllm.engine.compiler import Compiler
 from jaxllm.engine.completion import Completion
 from jaxllm.engine.kernel_check import without_failing_kernels
 from jaxllm.engine.launcher import Launcher
-from jaxllm.engine.memory_plan import StateCosts, plan_memory, usable_bytes, working_bytes
+from jaxllm.engine.memory_plan import Usable, plan_memory, usable_bytes
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.pacer import Pacer
 from jaxllm.engine.prefill_cost import pairs_per_token
@@ -60,8 +61,11 @@ class Engine:
         self.gpu = GpuMemory(*devices.local) if device.platform == "gpu" else None
         if self.gpu:
             self.gpu.keep_until_released()
-        usable = min(team.gather("memory", usable_bytes(options, self.gpu, len(devices.local))))
-        self.capacity = capacity = plan_memory(model, options, self.backend, usable, bool(self.gpu))
+        by_host = team.gather("memory", list(usable_bytes(options, self.gpu, len(devices.local))))
+        usable = Usable(*map(min, zip(*by_host, strict=True)))
+        memory = plan_memory(model, options, self.backend, usable, bool(self.gpu))
+        memory.log_notices()
+        self.capacity = capacity = memory.capacity
 
         layout, show_progress = WeightLayout(model, self.backend), options.use_tqdm_on_load
         loader = WeightLoader(layout, checkpoint.naming, devices, splits)
@@ -83,9 +87,7 @@ class Engine:
         self.is_draining = False
         held = total_bytes((layout.shapes, programs.state_shapes))
         # Of each GPU. A CPU's devices share one memory.
-        self.device_bytes = (
-            held + working_bytes(model, capacity) if self.gpu else held * len(devices.local)
-        )
+        self.device_bytes = held + memory.working_bytes if self.gpu else held * len(devices.local)
         costs = StateCosts(model, self.backend, capacity.page_dtype)
         self._report_start(devices, total_bytes(layout.shapes), costs)
 

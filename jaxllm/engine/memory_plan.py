@@ -1,165 +1,98 @@
-"""Divides the device's memory among pages, slots and snapshots."""
+"""Fits an engine into a device: how much of it to take, the size of steps, and the context.
+
+What the user did not set gives way in this order: the size of a step, the default share of the
+GPU, and then the context.
+"""
 
 import bisect
-from collections import Counter
-from dataclasses import replace
-from functools import partial
-
-import jax
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple, Protocol
 
 from jaxllm._reporting import format_bytes, logger
 from jaxllm.engine import sampler
+from jaxllm.engine.cache_plan import USEFUL_LENGTH, StateCosts, divide_cache
 from jaxllm.engine.capacity import Capacity
 from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import EngineError, InvalidArgumentError
-from jaxllm.layers.state import PageSpec, SlotSpec, StateTree
 from jaxllm.models.census import activation_bytes
 from jaxllm.models.decoder import CausalLM
-from jaxllm.sleep.device_memory import GpuMemory
 from jaxllm.sleep.host_memory import available_host_bytes
 from jaxllm.weights.layout import WeightLayout, total_bytes
 from pallas_kernels.backend import Backend
-from pallas_kernels.window import NO_WINDOW, Window
 
+
+class _Step(NamedTuple):
+    num_seqs: int
+    num_tokens: int
+
+
+_CPU_STEPS = [_Step(32, 512)]
+_GPU_STEPS = [_Step(256 >> halvings, 8192 >> halvings) for halvings in range(6)]
+_SMALLEST_FAST_STEP = 3  # 1,024 tokens; below it, a prompt waits for the weights
+_AMPLE_LENGTH = 32_768  # steps do not shrink for more, unless the user asks for it
+_NEARLY = 0.9  # nor for a tenth more
+_DEFAULT_UTILIZATION = 0.92
+_LEFT_FREE_BYTES = 2**28  # when the default share is not enough
 _MIN_CPU_CACHE_BYTES = 2**29
-_CPU_STEP = (32, 512)  # default sequences and tokens
-_GPU_STEP = (256, 8192)
 _GPU_RUNTIME_BYTES = 2**30  # compiled programs, CUDA graphs and cuBLAS
 _COLLECTIVES_BYTES = 2**30  # for NCCL's buffers: an allowance, not a measurement
-_TYPICAL_LENGTH = 4096
 
 
-def abstract_state(specs: StateTree, capacity: Capacity, backend: Backend) -> StateTree:
-    def array(spec: PageSpec | SlotSpec) -> jax.ShapeDtypeStruct:
-        if isinstance(spec, PageSpec):
-            return spec.array(1 + capacity.num_pages[spec.window], backend, capacity.page_dtype)
-        return spec.array(1 + capacity.max_num_seqs + capacity.num_snapshots)
+class Card(Protocol):
+    """A GPU's memory: a real one's, or one that the user has described."""
 
-    return jax.tree.map(array, specs)
+    def allocatable_bytes(self) -> int: ...
+
+    def free_and_total_bytes(self) -> tuple[int, int]: ...
 
 
-class StateCosts:
-    """The bytes of one page in each pool, and of one slot, over all layers."""
+class Usable(NamedTuple):
+    """What an engine may take of one device."""
 
-    def __init__(self, model: CausalLM, backend: Backend, page_dtype: str | None = None) -> None:
-        self.page_bytes: Counter[Window] = Counter()
-        self.slot_bytes = 0
-        for spec in jax.tree.leaves(model.state_specs()):
-            if isinstance(spec, PageSpec):
-                self.page_bytes[spec.window] += total_bytes(spec.array(1, backend, page_dtype))
-            else:
-                self.slot_bytes += total_bytes(spec.array(1))
+    share: int
+    most: int  # if its share would not hold a useful context
 
-    def of_pages(self, num_pages: dict[Window, int]) -> int:
-        return sum((1 + count) * self.page_bytes[window] for window, count in num_pages.items())
 
-    def of_slots(self, capacity: Capacity) -> int:
-        return (1 + capacity.max_num_seqs + capacity.num_snapshots) * self.slot_bytes
+@dataclass(frozen=True)
+class MemoryPlan:
+    """For one device."""
 
-    def describe(self, capacity: Capacity) -> str:
-        held_as = f" in {capacity.page_dtype}" if capacity.page_dtype else ""
-        parts = [
-            f"{count * capacity.page_size:,} tokens{held_as} for {window} "
-            f"({format_bytes(self.of_pages({window: count}))})"
-            for window, count in capacity.num_pages.items()
-        ]
-        if capacity.is_recurrent:
-            parts.append(
-                f"the recurrent state of {capacity.max_num_seqs} sequences and "
-                f"{capacity.num_snapshots} snapshots ({format_bytes(self.of_slots(capacity))})"
-            )
-        return "; ".join(parts)
+    capacity: Capacity
+    weight_bytes: int
+    working_bytes: int
+    cache_bytes: int
+    changes: list[str] = field(default_factory=list)  # defaults that gave way
+    shortening: str | None = None
+
+    def log_notices(self) -> None:
+        for change in self.changes:
+            logger.info("%s", change)
+        if self.shortening:
+            logger.warning("%s", self.shortening)
+
+
+def usable_bytes(options: EngineOptions, gpu: Card | None, num_local_devices: int) -> Usable:
+    if gpu is None:
+        return Usable(*[available_host_bytes() // num_local_devices] * 2)
+    free = gpu.allocatable_bytes()
+    if options.kv_cache_memory_bytes:
+        return Usable(free, free)
+    utilization = options.gpu_memory_utilization or _DEFAULT_UTILIZATION
+    share = min(free, int(utilization * gpu.free_and_total_bytes()[1]))
+    return Usable(
+        share, max(share, 0 if options.gpu_memory_utilization else free - _LEFT_FREE_BYTES)
+    )
 
 
 def plan_memory(
-    model: CausalLM, options: EngineOptions, backend: Backend, usable: int, is_gpu: bool
-) -> Capacity:
+    model: CausalLM, options: EngineOptions, backend: Backend, usable: Usable, is_gpu: bool
+) -> MemoryPlan:
     """For one device and its part of the model.
 
     Runs before the weights are loaded, so that what cannot fit is refused at once.
     """
-    default_seqs, default_tokens = _GPU_STEP if is_gpu else _CPU_STEP
-    max_tokens = options.max_num_batched_tokens or max(default_tokens, options.max_num_seqs or 0)
-    max_seqs = min(options.max_num_seqs or default_seqs, max_tokens)
-    max_len = options.max_model_len or model.max_length
-    if max_len > model.max_length:
-        raise InvalidArgumentError(
-            f"max_model_len={max_len} is beyond the {model.max_length} positions that the model "
-            "supports. To go further, change its rope scaling or max_position_embeddings "
-            "through hf_overrides"
-        )
-    max_tokens = min(max_tokens, max_seqs * max_len)
-    page_dtype = options.page_dtype(model.dtype.name)
-    capacity = Capacity(
-        max_len, max_seqs, max_tokens, backend.page_size, num_pages={}, page_dtype=page_dtype
-    )
-    budget = _cache_budget(model, options, capacity, backend, usable, is_gpu)
-    costs = StateCosts(model, backend, page_dtype)
-    if options.max_num_seqs and costs.of_slots(capacity) > budget:
-        raise InvalidArgumentError(
-            f"max_num_seqs={max_seqs} needs {format_bytes(costs.of_slots(capacity))} of recurrent "
-            f"state, but the cache has {format_bytes(budget)}. Lower it, or leave it unset"
-        )
-    divide = partial(_divide, capacity, options, costs, budget)
-    if whole := divide(max_len):
-        return whole
-    longest = bisect.bisect_left(range(1, max_len), True, key=lambda length: not divide(length))
-    shortfall = f"a cache of {format_bytes(budget)} holds a sequence of {longest} tokens"
-    is_cpu_default = not is_gpu and options.kv_cache_memory_bytes is None
-    knob = "gpu_memory_utilization or " if is_gpu and not options.kv_cache_memory_bytes else ""
-    if longest < 2 or not (shortened := divide(longest)):
-        raise InvalidArgumentError(
-            f"{shortfall}. Raise {knob}kv_cache_memory_bytes, or lower max_num_seqs"
-        )
-    if options.max_model_len and not is_cpu_default:
-        raise InvalidArgumentError(
-            f"max_model_len={max_len} does not fit: {shortfall}. Lower max_model_len to that, "
-            f"or raise {knob}kv_cache_memory_bytes"
-        )
-    is_shared = not options.max_model_len and len(costs.page_bytes) + bool(costs.slot_bytes) > 1
-    if is_shared:
-        shortfall, knob = f"{shortfall} beside others", f"max_model_len, {knob}"
-    logger.warning(
-        "max_model_len is %d, not %d: %s. For more, raise %skv_cache_memory_bytes",
-        *(longest, max_len, shortfall, knob),
-    )
-    return shortened
-
-
-def usable_bytes(options: EngineOptions, gpu: GpuMemory | None, num_local_devices: int) -> int:
-    """What the engine may take of each of this process's devices."""
-    if gpu is None:
-        return available_host_bytes() // num_local_devices
-    if options.kv_cache_memory_bytes:
-        return gpu.allocatable_bytes()
-    share = options.gpu_memory_utilization * gpu.free_and_total_bytes()[1]
-    return min(gpu.allocatable_bytes(), int(share))
-
-
-def _cache_budget(
-    model: CausalLM,
-    options: EngineOptions,
-    capacity: Capacity,
-    backend: Backend,
-    usable: int,
-    is_gpu: bool,
-) -> int:
-    weight_bytes = total_bytes(WeightLayout(model, backend).shapes)
-    requested = options.kv_cache_memory_bytes
-    working = working_bytes(model, capacity) if is_gpu else 0
-    spare = usable - weight_bytes - working
-    if spare < (requested or 1):
-        needs = f"{format_bytes(weight_bytes)} for weights"
-        needs += f", {format_bytes(working)} to work in" if working else ""
-        needs += f" and {format_bytes(requested)} for the cache" if requested else " and a cache"
-        advice = ". See gpu_memory_utilization, max_num_batched_tokens and max_num_seqs"
-        raise EngineError(
-            f"the engine needs {needs}, but can have only {format_bytes(usable)}"
-            + (advice if is_gpu else "")
-        )
-    # A CPU's cache is memory that the user's other programs lose, so it follows the model's size
-    # and not `max_model_len`.
-    return requested or (spare if is_gpu else min(spare, max(_MIN_CPU_CACHE_BYTES, weight_bytes)))
+    return Planner(model, options, backend, is_gpu).plan(usable)
 
 
 def working_bytes(model: CausalLM, capacity: Capacity) -> int:
@@ -175,69 +108,153 @@ def working_bytes(model: CausalLM, capacity: Capacity) -> int:
     )
 
 
-def _divide(
-    capacity: Capacity, options: EngineOptions, costs: StateCosts, budget: int, length: int
-) -> Capacity | None:
-    """None if a sequence of `length` tokens would not fit."""
-    capacity = replace(capacity, max_model_len=length)
-    least = {window: capacity.pages_held(window, length) for window in sorted(costs.page_bytes)}
-    if costs.slot_bytes:
-        # Slots yield to a length that the user asked for.
-        room = budget - costs.of_pages(least) if options.max_model_len else budget
-        share, most = (size // costs.slot_bytes - 1 for size in (min(budget // 2, room), room))
-        capacity = _plan_slots(capacity, options, share, most)
-    budget -= costs.of_slots(capacity)
-    if costs.of_pages(least) > budget:
-        return None
-    # Only a length that the user asked for may take pages from the windows.
-    floors = {window: n if window or options.max_model_len else 0 for window, n in least.items()}
-    pools = _plan_pages(capacity, options, costs, budget, floors)
-    fits = all(pools[window] >= count for window, count in least.items())
-    return replace(capacity, num_pages=pools) if fits else None
+class Planner:
+    def __init__(
+        self, model: CausalLM, options: EngineOptions, backend: Backend, is_gpu: bool
+    ) -> None:
+        self._options, self._is_gpu, self._page_size = options, is_gpu, backend.page_size
+        self._max_len = options.max_model_len or model.max_length
+        if self._max_len > model.max_length:
+            raise InvalidArgumentError(
+                f"max_model_len={self._max_len} is beyond the {model.max_length} positions that "
+                "the model supports. To go further, change its rope scaling or "
+                "max_position_embeddings through hf_overrides"
+            )
+        self._page_dtype = options.page_dtype(model.dtype.name)
+        self._steps = list(map(self._with_users_sizes, _GPU_STEPS if is_gpu else _CPU_STEPS))
+        self.weight_bytes = total_bytes(WeightLayout(model, backend).shapes)
+        self.costs = StateCosts(model, backend, self._page_dtype)
+        self._working_bytes = cache(
+            lambda step: working_bytes(model, self._undivided(step)) if is_gpu else 0
+        )
 
+    def plan(self, usable: Usable) -> MemoryPlan:
+        taken, changes = self._bytes_to_take(usable), []
+        step = self._choose_step(taken)
+        budget = self._require_budget(step, taken)
+        length = self._longest(step, taken, self._max_len)
+        shortening = self._explain_length(length, budget) if length < self._max_len else None
+        capacity = divide_cache(self._undivided(step), self._options, self.costs, budget, length)
+        assert capacity is not None
+        if step != self._steps[0]:
+            changes.append(
+                f"to leave room for the cache, steps have at most {step.num_tokens} tokens "
+                f"(max_num_batched_tokens) and {capacity.max_num_seqs} sequences (max_num_seqs)"
+            )
+        if taken > usable.share:
+            changes.append(
+                f"for a useful context, the engine takes {format_bytes(taken)} of the GPU, where "
+                f"gpu_memory_utilization={_DEFAULT_UTILIZATION} would give it "
+                f"{format_bytes(usable.share)}"
+            )
+        cache_bytes = self.costs.of_pages(capacity.num_pages) + self.costs.of_slots(capacity)
+        sizes = self.weight_bytes, self._working_bytes(step), cache_bytes
+        return MemoryPlan(capacity, *sizes, changes, shortening)
 
-def _plan_slots(capacity: Capacity, options: EngineOptions, share: int, most: int) -> Capacity:
-    """Snapshots get a third of `share`. For the user's `max_num_seqs`, slots may go beyond it."""
-    max_seqs = capacity.max_num_seqs
-    if options.max_num_seqs is None:
-        max_seqs = max(1, min(max_seqs, share * 2 // 3 if options.enable_prefix_caching else share))
-    fewest = max(0, min(max(2, max_seqs // 4), (most - max_seqs) // 2))
-    snapshots = min(max(share - max_seqs, fewest), 4 * max_seqs) * options.enable_prefix_caching
-    return replace(capacity, max_num_seqs=max_seqs, is_recurrent=True, num_snapshots=snapshots)
+    def _with_users_sizes(self, default: _Step) -> _Step:
+        given_seqs, given_tokens = self._options.max_num_seqs, self._options.max_num_batched_tokens
+        num_tokens = given_tokens or max(default.num_tokens, given_seqs or 0)
+        num_seqs = min(given_seqs or default.num_seqs, num_tokens)
+        return _Step(num_seqs, min(num_tokens, num_seqs * self._max_len))
 
+    def _undivided(self, step: _Step) -> Capacity:
+        return Capacity(self._max_len, *step, self._page_size, {}, page_dtype=self._page_dtype)
 
-def _plan_pages(
-    capacity: Capacity,
-    options: EngineOptions,
-    costs: StateCosts,
-    budget: int,
-    floors: dict[Window, int],
-) -> dict[Window, int]:
-    """Pools grow so as to hold equally many sequences of a typical length."""
-    typical_len = min(_TYPICAL_LENGTH, capacity.max_model_len)
+    def _bytes_to_take(self, usable: Usable) -> int:
+        """The share, or as little more as holds a useful context."""
+        if usable.most == usable.share:
+            return usable.share
+        step, length = self._steps[_SMALLEST_FAST_STEP], min(USEFUL_LENGTH, self._max_len)
+        sizes = range(usable.share, usable.most)
+        enough = bisect.bisect_left(sizes, True, key=lambda size: self._holds(step, size, length))
+        return usable.share + enough
 
-    def held(window: Window, length: int) -> int:
-        """By a sequence that decodes."""
-        return capacity.pages_for(min(window.size or length, length)) + 1
+    def _choose_step(self, taken: int) -> _Step:
+        """The largest that leaves the cache ample, or nearly as large as any step would."""
+        asked, largest = self._options.max_model_len or 0, self._steps[0]
+        ample = max(asked, min(_AMPLE_LENGTH, self._max_len * largest.num_seqs))
+        if self._holds(largest, taken, ample):
+            return largest
+        needed = asked or min(USEFUL_LENGTH, ample)
+        steps = self._steps[: _SMALLEST_FAST_STEP + 1]
+        if not self._holds(steps[-1], taken, needed):
+            steps, ample = self._steps, needed
+        lengths = {step: self._longest(step, taken, ample) for step in steps}
+        best = max(lengths.values())
+        if best < max(asked, 2):  # the error then offers the most that can be had
+            return max(reversed(steps), key=lengths.__getitem__)
+        enough = max(_NEARLY * best, needed if best >= needed else 2)
+        return next(step for step, length in lengths.items() if length >= enough)
 
-    def ceiling(window: Window) -> int:
-        """Twice what running sequences can hold, which leaves as much for finished ones."""
-        if not window and options.kv_cache_memory_bytes:
-            return budget
-        in_flight = capacity.pages_for(capacity.max_num_batched_tokens)
-        return 2 * (capacity.max_num_seqs * held(window, capacity.max_model_len) + in_flight)
+    def _longest(self, step: _Step, taken: int, limit: int) -> int:
+        if self._holds(step, taken, limit):
+            return limit
+        return bisect.bisect_left(
+            range(1, limit), True, key=lambda length: not self._holds(step, taken, length)
+        )
 
-    def pools(count: int) -> dict[Window, int]:
-        """`count` is the size of a pool for global attention."""
-        whole = held(NO_WINDOW, typical_len)
-        return {
-            window: max(floor, min(count * held(window, typical_len) // whole, ceiling(window)))
-            for window, floor in floors.items()
-        }
+    def _holds(self, step: _Step, taken: int, length: int) -> bool:
+        budget = self._cache_budget(step, taken)
+        return bool(
+            budget
+            and divide_cache(self._undivided(step), self._options, self.costs, budget, length)
+        )
 
-    count = bisect.bisect_right(range(2**31), budget, key=lambda n: costs.of_pages(pools(n))) - 1
-    if options.kv_cache_memory_bytes is None:
-        # A pool's size is part of the compile cache's key, and free memory varies a little.
-        dropped_bits = max(0, count.bit_length() - 6)
-        count = count >> dropped_bits << dropped_bits
-    return pools(count)
+    def _cache_budget(self, step: _Step, taken: int) -> int:
+        """0 if there is no room for the cache."""
+        requested = self._options.kv_cache_memory_bytes
+        spare = taken - self.weight_bytes - self._working_bytes(step)
+        if spare < (requested or 1):
+            return 0
+        # A CPU's cache is memory that the user's other programs lose, so it follows the model's
+        # size and not `max_model_len`.
+        on_cpu = min(spare, max(_MIN_CPU_CACHE_BYTES, self.weight_bytes))
+        return requested or (spare if self._is_gpu else on_cpu)
+
+    def _require_budget(self, step: _Step, taken: int) -> int:
+        if not (budget := self._cache_budget(step, taken)):
+            working, requested = self._working_bytes(step), self._options.kv_cache_memory_bytes
+            needs = f"{format_bytes(self.weight_bytes)} for weights"
+            needs += f", {format_bytes(working)} to work in" if working else ""
+            needs += (
+                f" and {format_bytes(requested)} for the cache" if requested else " and a cache"
+            )
+            raise EngineError(
+                f"the engine needs {needs}, but can have only {format_bytes(taken)}. "
+                + self._advice()
+            )
+        slot_bytes = self.costs.of_slots(self._undivided(step))
+        if self._options.max_num_seqs and slot_bytes > budget:
+            raise InvalidArgumentError(
+                f"max_num_seqs={step.num_seqs} needs {format_bytes(slot_bytes)} of recurrent "
+                f"state, but the cache has {format_bytes(budget)}. Lower it, or leave it unset"
+            )
+        return budget
+
+    def _explain_length(self, longest: int, budget: int) -> str:
+        """Why the context is short. It raises that if the context is not what the user asked."""
+        options, costs = self._options, self.costs
+        shortfall = f"a cache of {format_bytes(budget)} holds a sequence of {longest} tokens"
+        if longest < 2:
+            raise InvalidArgumentError(f"{shortfall}. {self._advice()}")
+        is_cpu_default = not self._is_gpu and options.kv_cache_memory_bytes is None
+        is_by_share = self._is_gpu and not options.kv_cache_memory_bytes
+        knobs = "gpu_memory_utilization or " * is_by_share + "kv_cache_memory_bytes"
+        if options.max_model_len and not is_cpu_default:
+            raise InvalidArgumentError(
+                f"max_model_len={self._max_len} does not fit: {shortfall}. Lower max_model_len to "
+                f"that, or raise {knobs}"
+            )
+        if not options.max_model_len and len(costs.page_bytes) + bool(costs.slot_bytes) > 1:
+            shortfall, knobs = f"{shortfall} beside others", f"max_model_len, {knobs}"
+        return (
+            f"max_model_len is {longest}, not {self._max_len}: {shortfall}. For more, raise {knobs}"
+        )
+
+    def _advice(self) -> str:
+        """The plan has already given up all that the user left to it."""
+        names = ("gpu_memory_utilization", "kv_cache_memory_bytes")
+        names += ("max_num_seqs", "max_num_batched_tokens")
+        given = [name for name in names if getattr(self._options, name)]
+        change = f"Change or unset {', '.join(given)}. " if given else ""
+        return f"{change}`jaxllm doctor MODEL` says what would fit"

@@ -41,7 +41,7 @@ class EngineOptions:
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
-    gpu_memory_utilization: float = 0.92
+    gpu_memory_utilization: float | None = None
     kv_cache_memory_bytes: int | None = None
     kv_cache_dtype: str = "auto"
     enable_prefix_caching: bool = True
@@ -93,7 +93,8 @@ class EngineOptions:
         for field in fields(self):
             if field.type is bool:
                 check.flag(field.name, getattr(self, field.name))
-        check.positive("gpu_memory_utilization", self.gpu_memory_utilization, 1)
+        if self.gpu_memory_utilization is not None:
+            check.positive("gpu_memory_utilization", self.gpu_memory_utilization, 1)
         self.step_timeout = check.number("step_timeout", self.step_timeout, 0, math.inf)
         if 0 < self.step_timeout < _MIN_STEP_TIMEOUT_S:
             check.refuse("step_timeout", f"0 or at least {_MIN_STEP_TIMEOUT_S}", self.step_timeout)

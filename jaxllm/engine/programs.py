@@ -15,9 +15,9 @@ from jax import lax
 
 from jaxllm.engine import sampler
 from jaxllm.engine.batch_layout import BatchLayout
+from jaxllm.engine.cache_plan import abstract_state
 from jaxllm.engine.capacity import Capacity
 from jaxllm.engine.compiler import Key
-from jaxllm.engine.memory_plan import abstract_state
 from jaxllm.engine.parking import Parking
 from jaxllm.engine.sampler import SamplerState, Scores
 from jaxllm.layers.state import SlotSpec, StateTree

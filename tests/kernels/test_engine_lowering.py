@@ -6,8 +6,8 @@ import re
 import jax
 import pytest
 
+from jaxllm.engine.cache_plan import StateCosts
 from jaxllm.engine.capacity import Capacity
-from jaxllm.engine.memory_plan import StateCosts
 from jaxllm.engine.programs import Programs
 from jaxllm.models.census import expert_layers, kernel_obstacle
 from jaxllm.models.sharded import shard_model

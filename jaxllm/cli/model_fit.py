@@ -1,0 +1,166 @@
+"""Whether a model fits a machine: the plan that an engine would make, from the config alone."""
+
+import bisect
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self
+
+import jax
+
+from jaxllm._reporting import format_bytes
+from jaxllm.cli.device_survey import Survey
+from jaxllm.cli.findings import Finding
+from jaxllm.engine.cache_plan import USEFUL_LENGTH
+from jaxllm.engine.memory_plan import MemoryPlan, Planner, usable_bytes
+from jaxllm.engine.options import EngineOptions
+from jaxllm.errors import JaxLLMError
+from jaxllm.models.census import kernel_obstacle
+from jaxllm.models.sharded import shard_model
+from jaxllm.weights.checkpoint import Checkpoint
+from pallas_kernels.backend import Backend
+
+_GIB = 2**30
+_CONTEXT_BYTES = 600 * 2**20  # what CUDA takes of a GPU before any array exists
+_GPU_COUNTS = (2, 4, 8, 16)
+_LARGEST_GPU_GIB = 288
+_MEMORY_OPTIONS = (
+    *("gpu_memory_utilization", "kv_cache_memory_bytes"),
+    *("max_num_seqs", "max_num_batched_tokens", "max_model_len"),
+)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A GPU, or this host's CPU."""
+
+    name: str
+    is_gpu: bool = False
+    has_kernels: bool = False
+    free_bytes: int = 0
+    total_bytes: int = 0
+
+    @classmethod
+    def of_size(cls, size_gib: float) -> Self:
+        total = int(size_gib * _GIB)
+        name = f"an idle GPU of {size_gib:g} GiB"
+        return cls(name, True, True, max(0, total - _CONTEXT_BYTES), total)
+
+    @classmethod
+    def of_survey(cls, survey: Survey) -> Self:
+        if not survey.is_gpu:
+            return cls("this CPU; --gpu-memory-gib plans for a GPU")
+        sizes = survey.allocatable_bytes, survey.total_bytes
+        return cls("this GPU, as it is now", True, survey.has_kernels, *sizes)
+
+    def allocatable_bytes(self) -> int:
+        return self.free_bytes
+
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        return self.free_bytes, self.total_bytes
+
+
+class ModelFit:
+    def __init__(self, name: str, keywords: dict[str, Any], machine: Machine) -> None:
+        jax.config.update("jax_platforms", "cpu")  # shapes need no GPU, and it may be full
+        self._name, self._machine = name, machine
+        self._options = options = EngineOptions.from_keywords(keywords)
+        checkpoint = Checkpoint(
+            name,
+            dtype="bfloat16" if machine.is_gpu and options.dtype == "auto" else options.dtype,
+            revision=options.revision,
+            hf_overrides=options.hf_overrides,
+            load_format="dummy",
+            quantization=options.quantization,
+        )
+        self._model, self._is_quantized = checkpoint.model, bool(checkpoint.scheme)
+        self._part = cache(lambda count: shard_model(checkpoint.model, count).model)
+        self._planner = self._make_planner(options)
+        self._plan: MemoryPlan | None = None
+        self.refusal: str | None = None
+        try:
+            self._plan = self._plan_on(machine, self._planner, options)
+        except JaxLLMError as error:
+            self.refusal = str(error).partition(". ")[0]  # its advice is for those who lack ours
+
+    def findings(self) -> Iterator[Finding]:
+        count, plan = self._options.tensor_parallel_size or 1, self._plan
+        each = f" on each of {count}" if count > 1 else ""
+        yield Finding("Model", f"{self._name}, {self._model.dtype}")
+        yield Finding("Planned for", self._machine.name)
+        yield Finding("Weights", format_bytes(self._planner.weight_bytes) + each)
+        if plan:
+            capacity = plan.capacity
+            yield Finding("Working memory", format_bytes(plan.working_bytes) * self._machine.is_gpu)
+            held = self._planner.costs.describe(capacity)
+            yield Finding("Cache", f"{format_bytes(plan.cache_bytes)}: {held}")
+            tokens, seqs = capacity.max_num_batched_tokens, capacity.max_num_seqs
+            yield Finding("Steps", f"max_num_batched_tokens={tokens}, max_num_seqs={seqs}")
+            yield Finding("max_model_len:", str(capacity.max_model_len))
+        else:
+            yield Finding("Does not fit", str(self.refusal))
+        if not (plan and plan.capacity.max_model_len >= self._wanted_length()):
+            yield from (Finding("", "", remedy) for remedy in self._remedies())
+
+    def _wanted_length(self) -> int:
+        return self._options.max_model_len or min(USEFUL_LENGTH, self._model.max_length)
+
+    def _remedies(self) -> Iterator[str]:
+        """Each is planned, so that only those that would help are named."""
+        options, now = self._options, self._plan.capacity.max_model_len if self._plan else 0
+        given = {name: None for name in _MEMORY_OPTIONS if getattr(options, name)}
+        trials: dict[str, dict[str, Any]] = {f"Without {_flag(x)}": {x: None} for x in given}
+        if len(given) > 1:
+            trials[f"Without {', '.join(map(_flag, given))}"] = given
+        trials["With --kv-cache-dtype fp8"] = {"kv_cache_dtype": "fp8"}
+        for words, changes in trials.items():
+            if (length := self._length_with(**changes)) > now:
+                yield f"{words}, it has a context of {length} tokens."
+        if self._machine.is_gpu:
+            yield from self._larger_machines()
+        elif self._plan:
+            yield "For a longer context, give it a larger cache with --kv-cache-memory-bytes."
+        if self._model.dtype.itemsize > 2:
+            yield "With --dtype bfloat16, it needs half as much."
+        if not self._is_quantized:
+            yield "A quantized checkpoint needs less: about half in FP8, and a third in 4 bits."
+
+    def _larger_machines(self) -> Iterator[str]:
+        wanted, planner, options = self._wanted_length(), self._planner, self._options
+        for count in (x for x in _GPU_COUNTS if x > (options.tensor_parallel_size or 1)):
+            if (length := self._length_with(tensor_parallel_size=count)) >= wanted:
+                flag = f"--tensor-parallel-size {count}"
+                yield f"On {count} such GPUs, with {flag}, it has a context of {length} tokens."
+                break
+
+        def is_enough(size_gib: int) -> bool:
+            with suppress(JaxLLMError):
+                plan = self._plan_on(Machine.of_size(size_gib), planner, options)
+                return plan.capacity.max_model_len >= wanted
+            return False
+
+        size = bisect.bisect_left(range(_LARGEST_GPU_GIB + 1), True, lo=1, key=is_enough)
+        if size <= _LARGEST_GPU_GIB:
+            yield f"An idle GPU of {size} GiB gives it at least {wanted} tokens."
+
+    def _length_with(self, **changes: Any) -> int:
+        with suppress(JaxLLMError):
+            options = replace(self._options, **changes)
+            plan = self._plan_on(self._machine, self._make_planner(options), options)
+            return plan.capacity.max_model_len
+        return 0
+
+    def _make_planner(self, options: EngineOptions) -> Planner:
+        part, machine = self._part(options.tensor_parallel_size or 1), self._machine
+        has_kernels = machine.has_kernels and part.dtype.itemsize == 2 and not kernel_obstacle(part)
+        return Planner(part, options, Backend(mosaic=has_kernels), machine.is_gpu)
+
+    @staticmethod
+    def _plan_on(machine: Machine, planner: Planner, options: EngineOptions) -> MemoryPlan:
+        gpu = machine if machine.is_gpu else None
+        return planner.plan(usable_bytes(options, gpu, options.tensor_parallel_size or 1))
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
