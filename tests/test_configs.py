@@ -12,7 +12,7 @@ import transformers
 from flax import nnx
 
 from jaxllm import CheckpointError
-from jaxllm.models import build_model
+from jaxllm.models import build_model, find_family
 from jaxllm.models.census import kernel_obstacle
 from jaxllm.models.config import HFConfig
 from jaxllm.weights.layout import named_shapes
@@ -22,6 +22,11 @@ from tests.real_widths import SHAPES, full_config
 # Copies of published configs are not ours to ship. These tests skip without a folder of them.
 PUBLISHED = Path(os.environ.get("PUBLISHED_CONFIGS", SHAPES / "../../shared/reference/configs"))
 CONFIGS = [path for path in sorted(PUBLISHED.rglob("*.json")) if "hf_quant" not in path.name]
+MORE = PUBLISHED.with_name("more-configs")
+CONFIGS += sorted(
+    x for x in MORE.glob("*[._]config.json") if x.stem.endswith((".config", "llm_config"))
+)
+DRAFTS = sorted([*MORE.glob("specforge--*.json"), *MORE.glob("*speculator*.json")])
 BILLIONS = {
     "llama-3.1-8b": 8.0,
     "qwen3-30b-a3b": 30.5,
@@ -53,6 +58,20 @@ def assert_shapes_match_transformers(fields):
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_published_config(path):
     assert_shapes_match_transformers(json.loads(path.read_text()))
+
+
+@pytest.mark.parametrize("path", DRAFTS, ids=lambda path: path.stem)
+def test_a_published_draft_model_is_refused(path):
+    with pytest.raises(CheckpointError, match="draft model"):
+        build_model(HFConfig(json.loads(path.read_text())), "bfloat16")
+
+
+@pytest.mark.parametrize(
+    "names", ["LlamaForCausalLM", ["LLaMAForCausalLM"], ["Other", "FSDPLlamaForCausalLM"], []]
+)
+def test_other_spellings_of_an_architecture(names):
+    config = HFConfig({"model_type": "llama", "architectures": names})
+    assert find_family(config).model_types == ("llama",)
 
 
 @pytest.mark.parametrize("shape", BILLIONS)
@@ -94,6 +113,9 @@ def test_junk_in_any_field_is_refused_by_name_or_gives_a_model_that_runs(variant
         ("nemotron-3-nano", {"moe_latent_size": 1024}, "moe_latent_size"),
         ("nemotron-3-nano", {"time_step_limit": [5, 1]}, "end of time_step_limit"),
         ("nemotron-3-nano", {"time_step_limit": 5}, "time_step_limit must be a lowest"),
+        ("nemotron-3-nano", {"n_group": 3}, "n_group must be"),
+        ("llama-3.1-8b", {"architectures": ["LlamaForCausalLMEagle3"]}, "Eagle3.*draft model"),
+        ("llama-3.1-8b", {"architectures": ["LlavaLlamaForCausalLM"]}, "Llava.*hf_overrides"),
         ("gemma-3-27b", {"rope_parameters": {"rope_type": "yarn"}}, "keyed by layer type"),
         ("gemma-3-27b", {"use_bidirectional_attention": True}, "embedding model"),
         ("gemma-4-26b-a4b", {"num_kv_shared_layers": 27}, "a layer of each type"),

@@ -2,16 +2,22 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from jaxllm import CheckpointError
 from jaxllm.cli import main
-from tests.folders import open_files, save_in_shards
+from jaxllm.weights.update_paths import open_path
+from jaxllm.weights.updates import prepare_update
+from tests.families import LLAMA3_ROPE, make_reference
+from tests.folders import open_checkpoint, open_files, save_in_shards
+from tests.gguf_files import Type, write_gguf
+from tests.helpers import edit_json
 
 MODEL = "someone/tiny"
 
@@ -49,11 +55,7 @@ class Handler(BaseHTTPRequestHandler):
         elif revision not in ("", "main", commit):
             self.reply(404, code="RevisionNotFound")
         elif action == "tree":
-            entries = [
-                {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
-                for name, data in files.items()
-            ]
-            self.reply(200, json.dumps(entries).encode())
+            self.reply(200, describe(files))
         elif action != "resolve":
             info = {"id": MODEL, "sha": commit, "siblings": [{"rfilename": x} for x in files]}
             self.reply(200, json.dumps(info).encode())
@@ -61,11 +63,18 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(401, code="GatedRepo")
         elif name not in files:
             self.reply(404, code="EntryNotFound", commit=commit)
+        elif span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            self.reply(206, files[name][int(span[1]) : int(span[2]) + 1], commit=commit)
         else:
             hub.sent += [name] * (self.command == "GET")
             self.reply(200, files[name], commit=commit)
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        """Only `paths-info`."""
+        form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        self.reply(200, describe({x: self.server.files()[x] for x in form["paths"]}))
 
     def reply(self, status, body=b"", code="", commit=""):
         self.send_response(status)
@@ -77,6 +86,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def describe(files):
+    entries = [
+        {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
+        for name, data in files.items()
+    ]
+    return json.dumps(entries).encode()
 
 
 def digest(data):
@@ -212,3 +229,89 @@ def test_the_caches_own_folders_load(hub, tiny_folder, tmp_path):
     (tmp_path / "cache/models--someone--tiny/blobs").rename(tmp_path / "left behind")
     with pytest.raises(CheckpointError, match=r"config\.json is a link to .*blobs.*not there"):
         open_files(snapshot)
+
+
+def test_a_tied_models_head_is_found_in_what_is_downloaded(hub):
+    edit_json(hub.folder / "config.json", tie_word_embeddings=True)
+    assert open_checkpoint(MODEL, load_format="dummy").model.lm_head is None
+    assert "model.safetensors" not in hub.sent
+    assert open_checkpoint(MODEL).model.lm_head is not None
+
+
+def test_an_index_without_a_head_leaves_the_weights_for_last(hub):
+    make_reference("llama", tie_word_embeddings=True).save_pretrained(hub.folder)
+    save_in_shards(hub.folder)
+    assert open_checkpoint(MODEL).model.lm_head is None
+    assert not [name for name in hub.sent if name.endswith(".safetensors")]
+
+
+GGUF_NAMES = [
+    *("m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf", "m.q4_0.gguf", "m-Q4_0_4_4.gguf"),
+    *("m-BF16.gguf", "m-f16.gguf", "mmproj-F16.gguf", "a-Q2_K.gguf", "b-Q2_K.gguf"),
+    *("m-Q6_K.gguf", "m-Q6_K-00001-of-00002.gguf", "m-Q6_K-00002-of-00002.gguf"),
+]
+
+
+@pytest.mark.parametrize(
+    ("tag", "chosen"),
+    [
+        ("Q4_K_M", "m-Q4_K_M.gguf"),
+        ("UD-Q4_K_M", "m-UD-Q4_K_M.gguf"),
+        ("q4_k_xl", "m-UD-Q4_K_XL.gguf"),
+        ("Q4_0", "m.q4_0.gguf"),
+        ("F16", "m-f16.gguf"),
+        ("Q6_K", "m-Q6_K.gguf"),
+        ("b-Q2_K.gguf", "b-Q2_K.gguf"),
+    ],
+)
+def test_a_tag_names_one_gguf_file(hub, tiny_folder, tag, chosen):
+    for name in GGUF_NAMES:
+        (hub.folder / name).write_text(name)
+    write_gguf(tiny_folder, hub.folder / chosen)
+    assert open_files(f"{MODEL}:{tag}") == open_files(hub.folder / chosen)
+    assert hub.sent == [chosen]
+
+
+@pytest.mark.parametrize(
+    ("tag", "message"),
+    [("Q4_K", "no GGUF file for Q4_K.*m-Q4_K_M.gguf"), ("Q2_K", "any of a-Q2_K.gguf, b-Q2_K.gguf")],
+)
+def test_a_tag_for_no_file_or_several_lists_them(hub, tag, message):
+    for name in GGUF_NAMES:
+        (hub.folder / name).write_text(name)
+    with pytest.raises(CheckpointError, match=message):
+        open_files(f"{MODEL}:{tag}")
+
+
+@pytest.mark.parametrize("how", ["closed", "offline"])
+def test_a_split_gguf_model_loads_and_updates_from_the_cache(hub, tiny_folder, how, monkeypatch):
+    (folder := hub.folder / "F32").mkdir()
+    write_gguf(tiny_folder, folder / "m.gguf", split_max_tensors=8)
+    expected = open_files(folder / "m-00001-of-00003.gguf")
+    assert open_files(f"{MODEL}:F32") == expected
+    cut_off(hub, how, monkeypatch)
+    assert open_files(f"{MODEL}:F32") == expected
+    checkpoint = open_checkpoint(f"{MODEL}:F32")
+    update = open_path(prepare_update(checkpoint.folder.path, checkpoint.naming), checkpoint.naming)
+    assert update.tensors.keys() == expected.tensors.keys()
+    with pytest.raises(CheckpointError, match=f"cache.* no GGUF file for Q8_0.*{CAUSES[how]}"):
+        open_files(f"{MODEL}:Q8_0")
+
+
+def test_a_gguf_file_is_sized_or_refused_without_a_download(hub, tmp_path, monkeypatch):
+    reference = make_reference("llama", hidden_size=96, rope_parameters=LLAMA3_ROPE)
+    reference.save_pretrained(source := tmp_path / "source")
+    write_gguf(source, hub.folder / "m-Q4_1.gguf", lambda x: Type.Q4_1 if "_q." in x else Type.F32)
+    write_gguf(source, hub.folder / "m-F32.gguf", metadata={"general.architecture": "gemma3"})
+    remote = open_checkpoint(f"{MODEL}:Q4_1", load_format="dummy")
+    local = open_checkpoint(hub.folder / "m-Q4_1.gguf")
+    assert (remote.config.fields, remote.naming.shapes) == (
+        local.config.fields,
+        local.naming.shapes,
+    )
+    with pytest.raises(CheckpointError, match="architecture 'gemma3'"):
+        open_files(f"{MODEL}:F32")
+    assert not hub.sent
+    cut_off(hub, "gated", monkeypatch)
+    with pytest.raises(CheckpointError, match=CAUSES["gated"]):
+        open_files(f"{MODEL}:Q4_1")

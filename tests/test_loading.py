@@ -61,7 +61,6 @@ def logits(folder, **keywords):
         ({"intermediate_size": 96}, r"mlp.*has shape .*80.*implies .*96"),
         ({"num_hidden_layers": 3}, r"lacks 'model\.layers\.2"),
         ({"num_hidden_layers": 1}, r"holds 'model\.layers\.1"),
-        ({"tie_word_embeddings": True}, "they differ"),
     ],
     ids=lambda value: str(value)[:40],
 )

@@ -1,5 +1,7 @@
 """Private. One file per model family, and the table that picks one from a config."""
 
+from contextlib import suppress
+
 from jax.typing import DTypeLike
 
 from jaxllm.errors import CheckpointError, InvalidArgumentError
@@ -34,6 +36,7 @@ FAMILIES = [
     gpt_oss.FAMILY,
     llama4.FAMILY,
 ]
+_DRAFT_WORDS = ("eagle", "draft")
 
 
 def build_model(config: HFConfig, dtype: DTypeLike, origin: str = "config.json") -> CausalLM:
@@ -46,13 +49,31 @@ def build_model(config: HFConfig, dtype: DTypeLike, origin: str = "config.json")
 
 def find_family(config: HFConfig) -> Family:
     model_type, architectures = config.get("model_type"), config.get("architectures")
+    # Older Llamas spell it LLaMA, and a model that torch has sharded is saved with a prefix.
+    listed = architectures if isinstance(architectures, list | tuple) else [architectures]
+    names = {str(name).lower().removeprefix("fsdp") for name in listed}
     for family in FAMILIES:
         typed = model_type in family.model_types
-        named = any(name.lower() in str(architectures).lower() for name in family.architectures)
+        named = any(name.lower() in names for name in family.architectures)
         if (typed and (named or not architectures)) or (named and not model_type):
             return family
+    problem = f"unsupported architectures {architectures!r:.200} with model_type {model_type!r:.80}"
+    if any(word in name for name in names for word in _DRAFT_WORDS):
+        raise CheckpointError(
+            f"{problem}: this is a draft model for speculative decoding, which cannot run alone"
+        )
     supported = ", ".join(f"{f.model_types[0]} ({' or '.join(f.architectures)})" for f in FAMILIES)
     raise CheckpointError(
-        f"unsupported architectures {architectures!r:.200} with model_type {model_type!r:.80}; "
-        f"supported: {supported}"
+        f"{problem}; supported: {supported}. If it is one of these under another name, give that "
+        "one as architectures in hf_overrides"
     )
+
+
+def with_exact_architectures(config: HFConfig) -> HFConfig:
+    """For a checkpoint of ours. Earlier releases took, and saved, any name that held a family's."""
+    with suppress(CheckpointError):
+        find_family(config)
+        return config
+    written = str(config.get("architectures")).lower()
+    held = [x for family in FAMILIES for x in family.architectures if x.lower() in written]
+    return config.with_fields(architectures=held) if held else config

@@ -32,6 +32,7 @@ DEFAULTS = {
     "max_position_embeddings": 131_072,
     "tie_word_embeddings": True,
 }
+_GELUS = ("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast")  # all one function
 
 
 class Layer(nnx.Module):
@@ -73,8 +74,7 @@ def read_rope_sections(config: HFConfig) -> HFConfig:
 
 
 def finish(config: HFConfig, decoder: Decoder) -> CausalLM:
-    gelu = "gelu_pytorch_tanh"
-    check.choice("hidden_activation", config.get("hidden_activation", gelu), (gelu,))
+    check.choice("hidden_activation", config.get("hidden_activation", _GELUS[0]), _GELUS)
     if config.get("use_bidirectional_attention") in (True, "all"):
         raise InvalidArgumentError("use_bidirectional_attention makes this an embedding model")
     if config.get("attn_logit_softcapping"):

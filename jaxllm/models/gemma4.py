@@ -20,7 +20,7 @@ from jaxllm.layers.routing import Route, softmax_route
 from jaxllm.layers.sharding import add_up
 from jaxllm.layers.state import StateTree
 from jaxllm.models import fields, gemma3
-from jaxllm.models.config import HFConfig
+from jaxllm.models.config import HFConfig, whole
 from jaxllm.models.decoder import CausalLM, Decoder, layer_runner
 from jaxllm.models.family import Family
 from jaxllm.models.fields import FULL, SLIDING
@@ -135,7 +135,7 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     config = config.with_defaults(**_DEFAULTS).with_fields(rope_parameters=None, rope_scaling=None)
     # The last layer is global whatever the config says.
     kinds, norm = [*gemma3.read_layer_types(config)[:-1], FULL], fields.read_norm(config)
-    num_shared = config.get("num_kv_shared_layers", 0)
+    num_shared = whole(config.get("num_kv_shared_layers", 0))
     num_owners = len(kinds) - check.integer("num_kv_shared_layers", num_shared, 0, len(kinds))
     attention = [
         fields.read_attention(

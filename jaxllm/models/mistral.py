@@ -1,22 +1,25 @@
-"""Mistral and Devstral: Llama with an optional window on every layer."""
+"""Mistral and Devstral: Llama with an optional window, on every layer or on those listed."""
+
+from dataclasses import replace
 
 from jax.typing import DTypeLike
 
-from jaxllm.errors import InvalidArgumentError
 from jaxllm.models import fields, llama
 from jaxllm.models.config import HFConfig
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.family import Family
+from jaxllm.models.fields import FULL, SLIDING
 
 
 def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     config = config.with_defaults(
         max_position_embeddings=131_072, num_key_value_heads=8, sliding_window=4096
     )
-    if config.get("layer_types"):
-        raise InvalidArgumentError("layer_types makes this a Ministral, which is not supported")
-    attention = fields.read_attention(config, window=fields.read_window(config))
-    return llama.assemble(config, [attention] * fields.read_num_layers(config), dtype)
+    full = fields.read_attention(config)
+    attention = {FULL: full, SLIDING: replace(full, window=fields.read_window(config))}
+    config = config.with_fields(layer_types=config.get("layer_types") or None)
+    kinds = fields.read_layer_types(config, attention, lambda _: SLIDING)
+    return llama.assemble(config, [attention[kind] for kind in kinds], dtype)
 
 
 FAMILY = Family(build, ("mistral",), ("MistralForCausalLM",))

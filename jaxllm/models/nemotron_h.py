@@ -50,22 +50,36 @@ class Router(Linear):
             config.flag("norm_topk_prob", True),
         )
         self.scale = config.positive("routed_scaling_factor", 1)
+        self.num_groups, self.num_best = config.size("n_group", 1), config.size("topk_group", 1)
+        size, rest = divmod(experts.num_experts, self.num_groups)
+        if self.num_best < self.num_groups and (
+            rest or size < 2 or self.num_best * size < self.num_choices
+        ):
+            expected = "a count of equal groups, of which topk_group have enough experts"
+            check.refuse("n_group", expected, self.num_groups)
 
     def route(self, x: jax.Array) -> Route:
         scores = jax.nn.sigmoid(self(x, jnp.float32))
         corrected = scores + self.e_score_correction_bias[...]
+        if self.num_best < self.num_groups:
+            corrected = self._in_best_groups(corrected)
         experts, weights = top_route(scores, self.num_choices, corrected)
         if self.renormalize:
             weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
         return Route(experts, weights * self.scale)
+
+    def _in_best_groups(self, scores: jax.Array) -> jax.Array:
+        """A group is as good as its two best experts together."""
+        grouped = scores.reshape(*scores.shape[:-1], self.num_groups, -1)
+        best = top_route(top_route(grouped, 2).weights.sum(axis=-1), self.num_best).experts
+        is_best = (best[..., None] == jnp.arange(self.num_groups)).any(axis=-2)
+        return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(scores.shape)
 
 
 class ExpertBlock(nnx.Module):
     def __init__(self, config: HFConfig, dtype: DTypeLike) -> None:
         if config.get("moe_latent_size"):
             raise InvalidArgumentError("moe_latent_size is not supported")
-        if config.size("n_group", 1) > config.size("topk_group", 1):
-            raise InvalidArgumentError("an n_group above topk_group is not supported")
         experts = fields.read_experts(
             config, "n_routed_experts", activation=squared_relu, gated=False
         )

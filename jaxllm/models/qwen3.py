@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from jaxllm import _checks as check
 from jaxllm.models import fields, llama
-from jaxllm.models.config import HFConfig
+from jaxllm.models.config import HFConfig, whole
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.family import Family
 from jaxllm.models.fields import FULL, SLIDING
@@ -20,7 +20,7 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     full = fields.read_attention(config, qk_norm=fields.read_norm(config))
     window = fields.read_window(config) if config.flag("use_sliding_window") else NO_WINDOW
     attention = {FULL: full, SLIDING: replace(full, window=window)}
-    num_full = check.integer("max_window_layers", config.get("max_window_layers", 28), 0)
+    num_full = check.integer("max_window_layers", whole(config.get("max_window_layers", 28)), 0)
     kinds = fields.read_layer_types(config, attention, lambda i: FULL if i < num_full else SLIDING)
     return llama.assemble(config, [attention[kind] for kind in kinds], dtype)
 

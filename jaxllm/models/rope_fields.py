@@ -9,7 +9,7 @@ from jaxllm.errors import InvalidArgumentError
 from jaxllm.layers.rope import Rope
 from jaxllm.models.config import HFConfig
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional", "dynamic")
 MAX_LENGTH = 2**31 - 1  # positions are int32
 
 
@@ -27,7 +27,7 @@ def read_rope(config: HFConfig, head_dim: int, may_be_partial: bool = False) -> 
     theta = fields.fields.get("rope_theta", config.fields.get("rope_theta", 10_000))
     theta = config.get("rope_theta") if theta is None else theta
     rope = Rope.plain(dim, check.number("rope_theta", theta, 2, 1e30))
-    if kind == "default":
+    if kind in ("default", "dynamic"):  # the second differs only past max_position_embeddings
         return rope
     if kind == "proportional":
         return rope.keep_fastest(share).stretch(fields.positive("factor", 1))
@@ -62,6 +62,11 @@ def _rope_fields(config: HFConfig) -> tuple[str, HFConfig]:
     # A factor without a type would otherwise be dropped in silence.
     untyped = "default" if fields.get("factor", 1) == 1 else None
     kind = fields.get("rope_type", fields.get("type", untyped))
+    if kind == "yarn" and fields.fields.get("factor", 1) is None:  # as transformers reads a null
+        length = config.size("max_position_embeddings", limit=MAX_LENGTH)
+        fields = fields.with_fields(factor=length / _original_context(config, fields))
+    if kind == "dynamic" and fields.get("alpha"):
+        raise InvalidArgumentError("dynamic rope with an alpha is not supported")
     return check.choice("rope_type", kind, _ROPE_TYPES), fields
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,21 +12,24 @@ import numpy as np
 
 from jaxllm import _checks as check
 from jaxllm._jax_settings import default_jax_settings
+from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError
-from jaxllm.models import build_model, find_family
+from jaxllm.models import build_model, find_family, with_exact_architectures
 from jaxllm.models.config import HFConfig
 from jaxllm.models.decoder import CausalLM
 from jaxllm.weights import orbax_files, safetensors_files
 from jaxllm.weights.devices import DefaultDevice
 from jaxllm.weights.dummy import random_tensors
+from jaxllm.weights.files import check_name
 from jaxllm.weights.folder import CONFIG_FILE, MODELOPT_FILE, SIDECAR_FILES, ModelFolder
-from jaxllm.weights.gguf import GGUFFolder, is_gguf
+from jaxllm.weights.gguf import GGUFFolder, HubGGUFFolder, is_gguf, is_tagged_id
 from jaxllm.weights.layout import WeightLayout
 from jaxllm.weights.loader import WeightLoader, equal_on_host
 from jaxllm.weights.naming import Naming
 from jaxllm.weights.quantization.detection import quantize_model
 from jaxllm.weights.quantization.scheme import Scheme, check_requested, read_scheme, zero_offset
 from jaxllm.weights.source import Stamps, StoredTensor, TensorSource, stamp_files
+from jaxllm.weights.tied_head import has_own_head, names_head
 
 _LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
 _DTYPES = {
@@ -59,14 +63,20 @@ class Checkpoint:
         self.device = device or jax.local_devices()[0]
         self.dtype = _resolve_dtype(dtype, self.device)
         self.folder = find_folder(name, revision)
-        self.folder.is_orbax()  # a newer format is refused before its config is misread
+        is_ours = self.folder.is_orbax()  # a newer format is refused before its config is misread
         self.config = _read_config(self.folder, required=True).with_overrides(hf_overrides or {})
+        if is_ours:
+            self.config = with_exact_architectures(self.config)
         self.model = build_model(self.config, self.dtype, self.folder.describe(CONFIG_FILE))
         self.scheme = read_scheme(self.config, HFConfig(self.folder.read_json(MODELOPT_FILE)))
         if quantization is not None:
             check_requested(quantization, self.scheme)
         self._constants: dict[str, np.ndarray] = {}
         self._stored: tuple[list[StoredTensor], Stamps] | None = None
+        if self.model.tied_weights() and self._has_own_head():
+            logger.warning("the config ties lm_head to the embedding, but they differ; using both")
+            self.config = self.config.with_overrides({"tie_word_embeddings": False})
+            self.model = build_model(self.config, self.dtype)
         if self.scheme:
             self._quantize(self.scheme)
 
@@ -82,19 +92,43 @@ class Checkpoint:
         tensors, stamps = self._stored or stored_tensors(self.folder)
         source = TensorSource(tensors, self.naming, stamps)
         source.require_all()
-        source.check_ties(equal_on_host)
+        if not self._stored:  # or they were compared before the model was built
+            source.check_ties(equal_on_host)
         return source
+
+    def _has_own_head(self) -> bool:
+        """Weights are downloaded for this only if an index does not rule it out."""
+        folder = self.folder
+        if isinstance(folder, GGUFFolder):  # its config follows from its tensors
+            return False
+        if self._is_dummy:
+            with suppress(CheckpointError):  # dummy weights need no files
+                if folder.has_weights():
+                    return has_own_head(self.model, stored_tensors(folder)[0], by_sample=True)
+            return False
+        if not (self.scheme or folder.has_weights()):
+            names = folder.indexed_tensors()
+            if names is not None and not any(map(names_head, names)):
+                return False
+        self._stored = stored_tensors(folder)
+        return has_own_head(self.model, self._stored[0], by_sample=False)
 
     def _quantize(self, scheme: Scheme) -> None:
         """Dummy weights follow the files too, where there are any, so that those can follow."""
         if not self._is_dummy or self.folder.has_weights():
-            self._stored = stored_tensors(self.folder)
+            self._stored = self._stored or stored_tensors(self.folder)
         plain = Naming(self.model, find_family(self.config).skipped, {})
         stored = self._stored[0] if self._stored else None
+        if not stored and isinstance(self.folder, GGUFFolder):
+            stored = self.folder.list_tensors()
         self._constants = quantize_model(self.model, scheme, plain, stored)
 
 
 def find_folder(name: str | os.PathLike[str], revision: str | None = None) -> ModelFolder:
+    check_name("a model's name", name)
+    check_name("revision", revision)
+    if is_tagged_id(name):
+        return HubGGUFFolder(name, revision)
     return GGUFFolder(name) if is_gguf(name) else ModelFolder(name, revision)
 
 

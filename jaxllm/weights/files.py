@@ -1,14 +1,45 @@
 """Reads local files, and says what is wrong with one that cannot be read."""
 
 import os
+import stat
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from jaxllm import _checks as check
 from jaxllm.errors import CheckpointError
 
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_SMALL_BYTES = 256 * 2**20
+
+
+def check_name(argument: str, value: Any) -> None:
+    """Refuses a path or hub id that no file can have, before it reaches a system call."""
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+    if not isinstance(text, str):
+        check.refuse(argument, "a path as text, not bytes", value)
+    # Surrogates can stand for the bytes of a name that is not UTF-8.
+    has_surrogates = text.encode(errors="replace").decode() != text
+    if "\0" in text or (has_surrogates and not os.path.exists(text)):
+        check.refuse(argument, "free of NULs and lone surrogates", value)
+
+
+def local_path(argument: str, value: Any) -> Path:
+    check_name(argument, value)
+    return check.path(argument, value)
+
+
+def require_regular(path: Path) -> None:
+    """To open a FIFO would wait for its writer, and a device may never end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError("it is not a regular file")
+
+
+def open_regular(path: Path) -> BinaryIO:
+    require_regular(path)
+    return path.open("rb")
 
 
 def is_present(path: Path) -> bool:
@@ -31,17 +62,20 @@ def read_small_file(path: Path) -> bytes:
     try:
         if path.stat().st_size > _MAX_SMALL_BYTES:
             raise OSError(f"it is larger than {_MAX_SMALL_BYTES >> 20} MiB")
-        data = path.read_bytes()
+        with open_regular(path) as file:
+            data = file.read()
     except OSError as error:
         raise unreadable(path, error) from None
     refuse_lfs_pointer(path, data)
     return data
 
 
-def read_into(array: np.ndarray, path: Path, offset: int) -> None:
+def read_into(
+    array: np.ndarray, path: Path, offset: int, open_file: Callable[[Path], Any] = open_regular
+) -> None:
     """Not through a memory map, which would kill the process if the file were cut short."""
     try:
-        with path.open("rb") as file:
+        with open_file(path) as file:
             file.seek(offset)
             if file.readinto(array.reshape(-1).view(np.uint8).data) < array.nbytes:
                 raise OSError("it ends too soon")

@@ -114,6 +114,14 @@ class ModelFolder:
         """Without downloading any."""
         return self.is_orbax() or all(map(self.has, self._weight_file_names()))
 
+    def indexed_tensors(self) -> Iterable[str] | None:
+        """The names of the tensors, if an index tells them without the weights."""
+        if SINGLE_FILE in self._file_names() or not self.has(INDEX_FILE):
+            return None
+        index = self.read_json(INDEX_FILE)
+        shards.indexed_files(index)  # checks it
+        return index["weight_map"]
+
     def weight_files(self) -> list[Path]:
         names = self._weight_file_names()
         if self._hub and not all(map(self.has, names)):
@@ -158,7 +166,8 @@ class ModelFolder:
         if gguf := min((name for name in file_names if name.endswith(".gguf")), default=None):
             if self._hub:
                 return (
-                    f"To load a GGUF file, run `hf download {self.name} {gguf}` and give its path"
+                    f"To load a GGUF file, name it or its type, as in {self.name}:{gguf}, or run "
+                    f"`hf download {self.name} {gguf}` and give its path"
                 )
             return f"To load a GGUF file, give its own path, such as {self.path / gguf}"
         if other := shards.describe_other_weights(file_names):

@@ -1,10 +1,10 @@
 """Fetches a model's files from the Hugging Face Hub, or finds them in its cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from huggingface_hub import HfApi, constants, errors, snapshot_download
+from huggingface_hub import HfApi, HfFileSystem, constants, errors, snapshot_download
 from huggingface_hub.utils import tqdm
 
 from jaxllm._reporting import logger
@@ -59,6 +59,11 @@ class HubRepo:
             self._snapshot([name.replace("[", "[[]") for name in file_names], snapshot.name)
         except Exception as error:
             self.obstacle = self._explain(error)
+
+    def remote_opener(self, snapshot: Path) -> Callable[[Path], BinaryIO]:
+        """Opens a file of the snapshot where it lies on the hub, and fetches only what is read."""
+        files = HfFileSystem(skip_instance_cache=True)
+        return lambda path: files.open(f"{self._id}@{snapshot.name}/{path.relative_to(snapshot)}")
 
     def _snapshot(self, patterns: Sequence[str], revision: str | None, **options: Any) -> Path:
         return Path(

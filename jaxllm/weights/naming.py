@@ -12,6 +12,8 @@ from jaxllm.models.census import expert_layers, quantized_formats
 from jaxllm.models.decoder import CausalLM
 from jaxllm.weights.layout import named_shapes
 
+HEAD = "lm_head."
+
 # Applied in turn. Multimodal wrappers nest the language model in either of the first two ways.
 _RENAMED_PREFIXES = {
     "model.language_model.": "model.",
@@ -95,7 +97,7 @@ class Naming:
     def hint_for(self, unknown_name: str) -> str:
         if hint := self.format_hint(unknown_name):
             return hint
-        if self.tied and unknown_name.startswith("lm_head."):
+        if self.tied and unknown_name.startswith(HEAD):
             return "; for a head of its own, load with hf_overrides={'tie_word_embeddings': False}"
         close = difflib.get_close_matches(unknown_name[:200], self.shapes, n=1, cutoff=0.8)
         return f"; the nearest name is {close[0]!r}" if close else ""

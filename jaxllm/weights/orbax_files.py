@@ -38,6 +38,7 @@ def list_tensors(folder: Path) -> Iterator[StoredTensor]:
     A tensor's name is its path in the tree, joined with dots.
     """
     metadata, names = _read_metadata(folder)
+    _refuse_special_files(folder)
     try:
         context = ts.Context({"cache_pool#index": {"total_bytes_limit": 2**24}})
         opening = [
@@ -90,6 +91,13 @@ def _read_metadata(folder: Path) -> tuple[dict[str, Any], list[str]]:
         ]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise _unreadable(folder / METADATA_FILE, error) from None
+
+
+def _refuse_special_files(folder: Path) -> None:
+    """TensorStore would wait for ever on a FIFO."""
+    for path in folder.rglob("*"):
+        if _is_orbax(path, folder) and path.exists() and not (path.is_file() or path.is_dir()):
+            raise CheckpointError(f"cannot read {path}: it is not a regular file")
 
 
 def _save_with_orbax(folder: Path, tensors: Sequence[StoredTensor]) -> None:

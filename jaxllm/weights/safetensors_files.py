@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jaxllm.errors import CheckpointError
-from jaxllm.weights.files import read_into, refuse_lfs_pointer, unreadable
+from jaxllm.weights.files import open_regular, read_into, refuse_lfs_pointer, unreadable
 from jaxllm.weights.shards import INDEX_FILE, SINGLE_FILE
 from jaxllm.weights.source import ALL_ROWS, StoredTensor
 
@@ -27,7 +27,7 @@ _SHARD_BYTES = 2**31  # a shard is in memory while it is written
 def list_tensors(path: Path) -> Iterator[StoredTensor]:
     """The library checks the file. It reads under the GIL, so the values are read without it."""
     try:
-        with path.open("rb") as file:  # first, since the library takes any failure for absence
+        with open_regular(path) as file:  # first, since the library takes any failure for absence
             refuse_lfs_pointer(path, start := file.read(64))
             with safe_open(path, framework="numpy") as checked:
                 names = checked.offset_keys()

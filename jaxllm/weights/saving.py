@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxllm import _checks as check
 from jaxllm._reporting import format_bytes, logger, progress_bar
 from jaxllm.errors import CheckpointError, EngineError, InvalidArgumentError
 from jaxllm.models import find_family
@@ -20,6 +19,7 @@ from jaxllm.models.config import HFConfig
 from jaxllm.weights import orbax_files, safetensors_files
 from jaxllm.weights.atomic_folder import replacing, surviving_folder
 from jaxllm.weights.checkpoint import Checkpoint
+from jaxllm.weights.files import local_path
 from jaxllm.weights.folder import (
     CONFIG_FILE,
     FORMAT_FILE,
@@ -60,7 +60,7 @@ def small_files(
 
 
 def check_target(path: Any, may_replace: bool = True) -> Path:
-    target = check.path("path", path)
+    target = local_path("path", path)
     earlier = surviving_folder(target)
     try:
         is_taken = earlier.exists() and not (earlier.is_dir() and not any(earlier.iterdir()))

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.errors import CheckpointError, InvalidArgumentError
-from jaxllm.weights.naming import Naming
+from jaxllm.weights.files import open_regular
+from jaxllm.weights.naming import HEAD, Naming
 
 ALL_ROWS = slice(None)
 Stamps = Mapping[Path, tuple[int, int, bytes] | None]
@@ -63,7 +64,11 @@ class TensorSource:
     def require_all(self) -> None:
         naming = self._naming
         if missing := naming.units(naming.shapes) - naming.units(self.tensors):
-            raise self._error(f"the checkpoint lacks {some_of(naming.summarise(missing))}")
+            hint = ""
+            if all(name.startswith(HEAD) for name in missing):
+                hint = ". If its embedding is its head too, load it with "
+                hint += "hf_overrides={'tie_word_embeddings': True}"
+            raise self._error(f"the checkpoint lacks {some_of(naming.summarise(missing))}{hint}")
 
     def require_scales(self) -> None:
         """For a whole model, in which codes that come without them are in another format."""
@@ -175,7 +180,7 @@ def stamp_files(paths: Iterable[Path]) -> Stamps:
 def _stamp(path: Path) -> tuple[int, int, bytes] | None:
     """Retrained weights have the same size, and `cp -p` or an image build can fix their time."""
     try:
-        with path.open("rb", buffering=0) as file:
+        with open_regular(path) as file:
             status, digest = os.fstat(file.fileno()), hashlib.sha256()
             for index in range(1, _NUM_SAMPLES + 1):
                 offset = max(0, status.st_size * index // _NUM_SAMPLES - _SAMPLE_BYTES)

@@ -27,7 +27,7 @@ def open_path(path: Path, naming: Naming) -> TensorSource:
             source = open_folder(GGUFFolder(path), naming)
             source.require_all()
             return source
-        if path.is_file():
+        if path.exists() and not path.is_dir():
             if path.suffix in (".pt", ".pth", ".bin"):
                 raise CheckpointError(f"{path} is a pickle; give what torch.load makes of it")
             stamps = stamp_files([path])

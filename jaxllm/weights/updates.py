@@ -17,6 +17,8 @@ from jaxllm import _checks as check
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.models.census import quantized_formats
 from jaxllm.models.decoder import CausalLM
+from jaxllm.weights.files import local_path
+from jaxllm.weights.gguf.header import PART_SUFFIX
 from jaxllm.weights.naming import Naming, without_variable_suffix
 from jaxllm.weights.source import TensorSource, array_tensor
 
@@ -36,7 +38,7 @@ def prepare_update(weights: Any, naming: Naming) -> TensorSource | Path:
     A path is left unopened, so that it holds what it does when the update's turn comes.
     """
     if isinstance(weights, str | os.PathLike):
-        return check.path("weights", weights)
+        return _resolve(weights)
     named = list(_named_values(weights))
     if not named:
         raise InvalidArgumentError("the update is empty. Is it a generator that was used before?")
@@ -52,6 +54,13 @@ def prepare_update(weights: Any, naming: Naming) -> TensorSource | Path:
     if isinstance(weights, CausalLM) and naming.fields:
         _require_same_formats(weights, naming)
     return source
+
+
+def _resolve(given: str | os.PathLike[str]) -> Path:
+    """The parts of a split GGUF file lie beside its name, which in the hub's cache is a link."""
+    path, link = local_path("weights", given), Path(os.path.expanduser(given))
+    is_lost = PART_SUFFIX.search(link.name) and not PART_SUFFIX.search(path.name)
+    return link.parent.resolve() / link.name if is_lost else path
 
 
 def _require_same_formats(model: CausalLM, naming: Naming) -> None:

@@ -7,9 +7,8 @@ import numpy as np
 from jaxllm.layers.rope import Rope
 from jaxllm.weights.gguf.blocks import BLOCK_TYPES
 from jaxllm.weights.gguf.header import Header
-from jaxllm.weights.gguf.tensors import ROPE_DIVISORS, check_tensors, read_rows
+from jaxllm.weights.gguf.tensors import ROPE_DIVISORS, check_tensors, read_vector
 from jaxllm.weights.gguf.tokenizer import end_token_ids, named_token_ids
-from jaxllm.weights.source import ALL_ROWS
 
 _CLASS_NAMES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 # Settings that we do not implement, with the value at which each changes nothing.
@@ -140,9 +139,8 @@ def _rope_scaling(
 
 def _llama3_scaling(header: Header, head_dim: int, theta: float) -> dict[str, Any] | None:
     """The file has only a divisor for each frequency. Finds the settings that give them all."""
-    entry = header.tensors[ROPE_DIVISORS]
-    if entry.shape == (head_dim // 2,) and theta > 1:
-        divisors = read_rows(entry, ALL_ROWS).astype(np.float64)
+    if header.tensors[ROPE_DIVISORS].shape == (head_dim // 2,) and theta > 1:
+        divisors = read_vector(header, ROPE_DIVISORS).astype(np.float64)
         if (divisors == 1).all():
             return None
         plain, factor = Rope.plain(head_dim, theta), _as_written(float(divisors.max()))

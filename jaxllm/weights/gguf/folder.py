@@ -45,10 +45,10 @@ class GGUFFolder(ModelFolder):
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
         path = Path(os.path.expanduser(self.name))
-        if not os.path.isfile(path):
+        if not os.path.exists(path):
             raise CheckpointError(
-                f"there is no file {self.name!r}. A GGUF file must be local: fetch one from the "
-                "hub with `hf download REPOSITORY FILE`"
+                f"there is no file {self.name!r}. A GGUF file must be local, or be named on the "
+                "hub like OWNER/NAME:Q4_K_M"
             )
         # The file itself may be a link, and the other parts of a split model lie beside the link.
         self.path = path.parent.resolve() / path.name

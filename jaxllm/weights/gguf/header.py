@@ -6,14 +6,16 @@ The `gguf` package takes 16 s over a vocabulary of 131,072 tokens, and maps the 
 import os
 import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from jaxllm.errors import CheckpointError
-from jaxllm.weights.files import refuse_lfs_pointer, unreadable
+from jaxllm.weights.files import open_regular, refuse_lfs_pointer, unreadable
 
 MAGIC = b"GGUF"
+PART_SUFFIX = re.compile(r"-\d{5}-of-(?!00000)(\d{5})\.gguf$")
 
 _VERSIONS = (2, 3)  # alike, except that 3 may be big-endian
 _MAX_HEADER_BYTES = 256 * 2**20
@@ -21,10 +23,10 @@ _MAX_AXES = 4
 _STRING, _ARRAY = 8, 9
 # By the id of a value's type, its code for `struct`.
 _NUMBER_CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
-_PART_SUFFIX = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 _REQUIRED: Any = object()
 
 _Value = TypeVar("_Value")
+_Opener = Callable[[Path], BinaryIO]
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Header:
     paths: list[Path]
     metadata: dict[str, Any]
     tensors: dict[str, TensorEntry]
+    open_file: _Opener = open_regular
 
     def get(self, key: str, kind: type[_Value], default: Any = _REQUIRED) -> _Value:
         if key not in self.metadata:
@@ -63,40 +66,48 @@ class Header:
         return CheckpointError(f"{self.paths[0]} {problem}")
 
 
-def read_header(path: Path) -> Header:
+def part_names(name: str) -> list[str]:
+    """Of all the files of a model, from the name of any."""
+    if not (suffix := PART_SUFFIX.search(name)):
+        return [name]
+    stem, count = name[: suffix.start()], suffix[1]
+    return [f"{stem}-{index + 1:05}-of-{count}.gguf" for index in range(int(count))]
+
+
+def read_header(path: Path, open_file: _Opener = open_regular) -> Header:
     """Of a whole model. If it is split into files, `path` may be any of them."""
-    given = _read_file(path)
+    given = _read_file(path, open_file)
     num_parts = given.get("split.count", int, 1)
     if num_parts <= 1:
         return given
-    if not (suffix := _PART_SUFFIX.search(path.name)):
+    if len(names := part_names(path.name)) != num_parts:
         raise given.error(
             f"is one of {num_parts} parts, and the others can be found only if its name ends "
             f"like -00001-of-{num_parts:05}.gguf"
         )
     parts = []
-    for index in range(num_parts):
-        name = f"{path.name[: suffix.start()]}-{index + 1:05}-of-{num_parts:05}.gguf"
-        parts.append(given if name == path.name else _read_file(path.with_name(name)))
+    for index, name in enumerate(names):
+        parts.append(given if name == path.name else _read_file(path.with_name(name), open_file))
         if parts[-1].get("split.no", int) != index:
             raise parts[-1].error(f"is not part {index + 1}, as its name says")
     tensors = {name: entry for part in parts for name, entry in part.tensors.items()}
     num_entries = sum(len(part.tensors) for part in parts)
     if not len(tensors) == num_entries == parts[0].get("split.tensors.count", int):
         raise given.error("and the parts beside it are not from one split")
-    return Header([part.paths[0] for part in parts], parts[0].metadata, tensors)
+    return Header([part.paths[0] for part in parts], parts[0].metadata, tensors, open_file)
 
 
-def _read_file(path: Path) -> Header:
+def _read_file(path: Path, open_file: _Opener) -> Header:
     try:
-        with path.open("rb") as file:
-            return _parse(path, file)
+        with open_file(path) as file:
+            return _parse(Header([path], {}, {}, open_file), file)
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise unreadable(path, error) from error
 
 
-def _parse(path: Path, file: BinaryIO) -> Header:
-    header, size = Header([path], {}, {}), os.fstat(file.fileno()).st_size
+def _parse(header: Header, file: BinaryIO) -> Header:
+    [path], size = header.paths, file.seek(0, os.SEEK_END)
+    file.seek(0)
     if (start := file.read(len(MAGIC))) != MAGIC:
         refuse_lfs_pointer(path, start + file.read(40))
         raise header.error("is not a GGUF file")

@@ -100,6 +100,14 @@ def read_rows(
     return values
 
 
+def read_vector(header: Header, name: str) -> np.ndarray:
+    """Wherever the header came from, which may be the hub."""
+    entry = header.tensors[name]
+    values = np.empty(*_spec(entry, None))
+    read_into(values, entry.path, entry.offset, header.open_file)
+    return values
+
+
 def _rename(header: Header, name: str) -> tuple[str, str]:
     if match := re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name):
         layer, module, parameter = match.groups()
