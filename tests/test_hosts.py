@@ -27,10 +27,25 @@ LIMITS = {"max_model_len": 512, "max_num_seqs": 1, "max_num_batched_tokens": 16}
 PROMPT = {"prompt_token_ids": list(range(5, 45))}
 # Every process runs it, from a folder of its own. Only process 0 gets beyond the constructor.
 SCRIPT = """
-import json, os, sys
+import itertools, json, os, sys
 from safetensors.numpy import load_file
 import jaxllm
+from jaxllm.sleep import moves
 
+def copy_to_host(arrays, earlier=None, meanwhile=lambda: None, copy=moves.copy_to_host):
+    # It fails once, for a file that says when.
+    def fail_if(moment):
+        if os.path.exists(moment):
+            os.remove(moment)
+            raise OSError(moment)
+
+    fail_if("parking" if earlier is None else "copying")
+    copies = copy(arrays, earlier, meanwhile)
+    if meanwhile.__name__ != "<lambda>":
+        fail_if("waiting")
+    return copies
+
+moves.copy_to_host = copy_to_host
 llm = jaxllm.LLM("model", **json.loads(sys.argv[1]))
 prompt = {"prompt_token_ids": list(range(5, 45))}
 params = jaxllm.SamplingParams(temperature=0, max_tokens=12, presence_penalty=0.5)
@@ -41,20 +56,32 @@ def say(label, action=lambda: llm.generate(prompt, params, use_tqdm=False)[0].ou
     except jaxllm.JaxLLMError as error:
         print(json.dumps([label, f"{type(error).__name__}: {error}"]), flush=True)
 
-def through_a_sleep():
-    stream = llm.stream(prompt, params)
-    tokens = next(stream).outputs[0].token_ids
-    llm.sleep(1, mode="keep")
-    llm.wake_up()
-    return tokens + [token for delta in stream for token in delta.outputs[0].token_ids]
+def through_a_sleep(mode="keep", label=""):
+    engine, steps, changes = llm._thread.engine, itertools.count(1), []
+
+    def step():
+        type(engine).step(engine)
+        if next(steps) == 5:
+            changes.extend([llm._start_sleep(1, mode), llm._start_wake(None)])
+
+    engine.step = step
+    tokens = llm.generate(prompt, params, use_tqdm=False)[0].outputs[0].token_ids
+    say(f"slept{label}", lambda: changes[0].result().is_sleeping)
+    return tokens
 
 say("first")
 step = llm._thread.engine.compiler.lower(("decode", 1)).as_text(debug_info=True)
 say("the step names its callers", lambda: "compiler.py" in step)
 say("kept", through_a_sleep)
+for flag in ("../0/copying", "../1/copying", "../1/parking", "../0/waiting", "../1/waiting"):
+    open(flag, "w").close()
+    say(flag, lambda: through_a_sleep("abort" if "copying" in flag else "keep", flag))
 os.rename("../1/model", "../1/moved")
 say("level 2 without one host's files", lambda: llm.sleep(2))
 say("still awake")
+llm._thread.change("sleep_unasked", 2).result()
+say("unasked", lambda: llm._thread.sleeper.level)
+llm.wake_up()
 os.rename("../1/moved", "../1/model")
 llm.sleep(2)
 os.rename("../1/model", "../1/moved")
@@ -160,6 +187,11 @@ def test_one_script_on_two_hosts_sleeps_updates_and_saves(tmp_path):
     assert first != trained
     assert said["the step names its callers"] is False
     assert [said[x] for x in ("first", "kept", "still awake", "complete")] == [first] * 4
+    for flag in ("../0/copying", "../1/copying", "../1/parking", "../0/waiting", "../1/waiting"):
+        assert said[flag] == first
+        assert not (tmp_path / "0" / flag).exists()
+        assert (said[f"slept{flag}"] is True) == ("waiting" in flag)
+    assert said["unasked"] == 1
     assert said["level 2 without one host's files"].startswith("WeightsMissingError: on process 1")
     assert said["wake without one host's files"] is True
     assert said["incomplete"].startswith("WeightsMissingError")

@@ -177,7 +177,7 @@ def _start_engine(
             engine = Engine(checkpoint, options, devices, team, tokenizer, eos_ids)
             sleeper = (Follower if team.rank else Leader if team.size > 1 else Sleeper)(engine)
             if options.enable_sleep_mode:
-                sleeper.warn_of_allocator()
+                sleeper.memory.warn_of_allocator()
             sleeper.start(makes_host_copy=options.enable_sleep_mode and options.sleep_level == 1)
     except jax.errors.JaxRuntimeError as error:
         raise as_jaxllm_error("start-up", error) from error

@@ -37,9 +37,9 @@ class _InLockstep(Sleeper):
                 team.fail(f"the processes have come apart in {name}: {difference}")
             team.check()
 
-    def sleep(self, level: int, mode: str) -> SleepReport:
-        with self._change("sleep", level, mode):
-            return super().sleep(level, mode)
+    def sleep(self, level: int, mode: str, keeps_updates: bool = False) -> SleepReport:
+        with self._change("sleep", level, mode, keeps_updates):
+            return super().sleep(level, mode, keeps_updates)
 
     def wake_up(self, tags: Collection[str]) -> SleepReport:
         with self._change("wake_up", sorted(tags)):

@@ -1,19 +1,20 @@
 """The state machine of sleep, waking and weight updates. No step may be in flight when it moves."""
 
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import jax
 
-from jaxllm._reporting import format_bytes, logger
+from jaxllm._reporting import logger
 from jaxllm.engine.core import Engine
-from jaxllm.engine.parking import ParkedState
+from jaxllm.engine.parking import Batches, ParkedState
 from jaxllm.engine.runner import SlotFill
-from jaxllm.errors import CheckpointError, EngineError, WeightsMissingError
+from jaxllm.engine.sleep_memory import SleepMemory, warning_on_failure
+from jaxllm.errors import CheckpointError, EngineError, EngineStalledError
 from jaxllm.outputs import SleepReport
 from jaxllm.sleep import moves
-from jaxllm.sleep.host_memory import release_host_memory, resident_bytes
+from jaxllm.sleep.host_memory import release_host_memory
 from jaxllm.weights.checkpoint import open_folder
 from jaxllm.weights.folder import ModelFolder
 from jaxllm.weights.layout import total_bytes
@@ -29,15 +30,16 @@ class Sleeper:
     """Sleep and wake finish or change nothing, and repeating them is harmless."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._weights, self._gpu = engine, engine.weights, engine.gpu
+        self._engine, self._weights = engine, engine.weights
+        self.memory = SleepMemory(engine.gpu)
         self._asleep = {WEIGHTS, KV_CACHE}
         # Even at level 0, waking "weights" alone must leave time for an update.
         self._tags_awaited: set[str] = set()
         self._parked: ParkedState = []
         self._highest_version = 0
-        self._has_warned = False
-        # A CPU would only hold the weights twice.
-        self.keeps_host_copy = self._gpu is not None
+        self.level = 0  # for any thread: above 0 only while weights and cache are both freed
+        # A CPU or an integrated GPU would only hold the weights twice.
+        self.keeps_host_copy = engine.gpu is not None and not self.memory.is_integrated
 
     def start(self, makes_host_copy: bool) -> None:
         if self._wake_up(TAGS).missing_weights:
@@ -50,26 +52,54 @@ class Sleeper:
             except (EngineError, OSError, jax.errors.JaxRuntimeError) as error:
                 logger.warning("the weights were not copied to the host: %s", error)
 
-    def sleep(self, level: int, mode: str) -> SleepReport:
-        """In mode "wait", the caller has let the requests finish that could."""
-        engine, report, moved = self._engine, self._start_report(), 0
-        # What can fail comes first, while nothing is lost yet.
-        if level == 1:
-            moved = self._copy_to_host(parks=mode != "abort" and KV_CACHE not in self._asleep)
-        elif level == 2:
-            with engine.team.together("checking the files"):
-                self._weights.check_reloadable()
-        if mode == "abort":
-            engine.abort_all()
-        if level == 2 or mode == "abort":
-            self._restart_requests()
-        engine.is_sleeping, self._tags_awaited = True, {WEIGHTS, KV_CACHE}
+    def sleep(self, level: int, mode: str, keeps_updates: bool = False) -> SleepReport:
+        """In mode "wait", the caller has let the requests finish that could.
+
+        With `keeps_updates`, level 2 is refused unless files hold every weight.
+        """
+        report, moved = self._start_report(), 0
+        dispensable: Collection[int] = self._all_arrays() if level == 2 else ()
+        parked: ParkedState | None = None
+        batches = self._live_batches() if level == 1 and mode != "abort" else None
+        with ExitStack() as preparation:
+            preparation.enter_context(self._preparing())
+            if level == 1:
+                parked, moved = self._park(batches)
+            elif level == 2:
+                self._weights.check_reloadable(keeps_updates)
+
+            def stop() -> None:
+                preparation.close()  # the hosts' vote, after which there is no way back
+                self._stop(level, mode, parked)
+
+            if level == 1 and not self.memory.is_integrated:
+                moved += self._copy_to_host(meanwhile=stop)
+            else:
+                dispensable = self._weights.arrays_in_files() if level == 1 else dispensable
+                stop()
         if level:
-            self.warn_of_allocator()
-            self._free_cache()
-            moved += self._refresh_host_copy() if level == 1 else 0
-            self._free_weights(drops_host_copy=level == 2)
+            self._free_weights(dispensable, drops_host_copy=level == 2)
+            self.level = max(self.level, level)
+            self.memory.explain(level)
         return report(moved)
+
+    def sleep_unasked(self, level: int) -> SleepReport:
+        """Frees the device and keeps every request and weight, at the other level if it must."""
+        if self.level:
+            return self._start_report()(0)
+        if self._weights.has_updates:  # a trainer deletes its old folders, also during a sleep
+            level = 1
+        try:
+            return self.sleep(level, "keep", True)
+        except EngineStalledError:
+            raise
+        except Exception as error:
+            logger.warning("sleep at level %d failed: %s", level, error)
+        return self.sleep(3 - level, "keep", True)
+
+    def can_restore_weights(self) -> bool:
+        """Whether a wake would leave none missing."""
+        return not self._weights.lost_units()
 
     def wake_up(self, tags: Collection[str]) -> SleepReport:
         return self._wake_up(tags)
@@ -79,6 +109,9 @@ class Sleeper:
         wakes_cache = KV_CACHE in tags and KV_CACHE in self._asleep
         slots = team.from_leader("slots", self._engine.running_slots()) if wakes_cache else []
         try:
+            if self.memory.is_integrated:
+                with team.together("looking for memory"):
+                    self.memory.require_shared(self._bytes_to_wake(tags))
             # Also when awake, for a checkpoint that could not be read the last time.
             if WEIGHTS in tags:
                 with self._weights.loading() as moved:  # mapping the cache hides behind the copy
@@ -89,13 +122,14 @@ class Sleeper:
         except BaseException as error:
             if wakes_cache:
                 self._engine.runner.free()
-            self._release()
+            self.memory.release()
             if "RESOURCE_EXHAUSTED" in str(error):
-                raise self._out_of_memory(error) from error
+                raise self.memory.out_of_memory(self._bytes_to_wake(TAGS), error) from error
             raise
         if wakes_cache:
             self._parked = []
         self._asleep.difference_update(tags)
+        self.level = self.level if self._asleep == {WEIGHTS, KV_CACHE} else 0
         self._tags_awaited.difference_update(tags)
         if not self._asleep and (SCHEDULING in tags or not self._tags_awaited):
             self._tags_awaited.clear()
@@ -108,19 +142,20 @@ class Sleeper:
     def update_weights(self, weights: TensorSource | Path, version: str | None) -> str:
         engine, naming = self._engine, self._weights.loader.naming
         is_asleep = WEIGHTS in self._asleep
+        uses_host = is_asleep and not self.memory.is_integrated
         with engine.team.together("opening an update"):
             source = open_path(weights, naming) if isinstance(weights, Path) else weights
         self._weights.require_same_files(source)
         try:
             if source.tensors:  # or it held only those of a vision tower, say
                 with engine.team.together("checking an update"):
-                    self._weights.check_update(source, is_asleep)
+                    self._weights.check_update(source, uses_host)
                 self._restart_requests()
                 engine.reset_prefix_cache()
-                self._weights.update(source, is_asleep)
+                self._weights.update(source, uses_host)
         finally:
             if is_asleep:
-                self._release()
+                self.memory.release()
             if source.is_lasting:
                 release_host_memory()
         engine.weight_version = version or str(self._highest_version + 1)
@@ -137,13 +172,9 @@ class Sleeper:
 
     def step_aside(self) -> bool:
         """Sleeps as deeply as it can without loss, if it is idle and holds the device."""
-        if self._engine.scheduler.has_work or self._asleep == {WEIGHTS, KV_CACHE}:
+        if self._engine.scheduler.has_work or self.level:
             return False
-        try:
-            self._weights.check_reloadable(everything=True)
-            self.sleep(2, "abort")
-        except WeightsMissingError:
-            self.sleep(1, "abort")
+        self.sleep_unasked(2)
         return True
 
     def recover(self) -> None:
@@ -160,39 +191,79 @@ class Sleeper:
         self._engine.forget_requests()
         self._engine.is_sleeping, self._parked = True, []
         self._free_cache()
-        self._free_weights(drops_host_copy=True)
+        self._free_weights(self._all_arrays(), drops_host_copy=True)
         self._engine.compiler.forget()  # last, so that no program is unloaded while it runs
         release_host_memory()
 
-    def warn_of_allocator(self) -> None:
-        if self._gpu and not self._gpu.can_release and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "sleep frees GPU memory for this process only. To give it to others too, import "
-                "jaxllm before JAX starts, or set XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async"
-            )
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """For all that can fail in a sleep, while nothing is lost yet."""
+        try:
+            with self._engine.team.together("preparing to sleep"):
+                yield
+        except BaseException:
+            if WEIGHTS not in self._asleep and not self.keeps_host_copy:
+                self._weights.drop_host_copy()
+            raise
 
-    def _copy_to_host(self, parks: bool) -> int:
+    def _live_batches(self) -> Batches | None:
+        """None if there is no cache to take them from, or no room for them."""
+        if KV_CACHE in self._asleep:
+            return None
         engine = self._engine
-        parking, cache = engine.programs.parking, engine.scheduler.cache
-        batches = engine.team.from_leader(
-            "live state", parking.live_batches(cache) if parks else []
-        )
-        state_bytes = parking.num_bytes(batches) * len(engine.compiler.devices.local)
-        with engine.team.together("copying to the host"):
-            self._require_host_memory(state_bytes)
-            moved = self._weights.copy_to_host() if self._weights.bytes_to_offload() else 0
-            parked = parking.park(engine.compiler, engine.runner.state, batches)
-        if parks:
-            self._parked = parked
-        return moved + state_bytes
+        live = engine.programs.parking.live_batches(engine.scheduler.cache)
+        batches = engine.team.from_leader("live state", live)
+        # There the cache has taken most of the memory that the copy would need.
+        if self.memory.is_integrated:
+            has_room = self.memory.has_room_for(self._parked_bytes(batches))
+            return batches if all(engine.team.gather("room", has_room)) else None
+        return batches
 
-    def _refresh_host_copy(self) -> int:
-        """This needs no new memory, so it can come late, while the driver unmaps the cache."""
-        if not self._gpu:
+    def _parked_bytes(self, batches: Batches) -> int:
+        engine = self._engine
+        return engine.programs.parking.num_bytes(batches) * len(engine.compiler.devices.local)
+
+    def _park(self, batches: Batches | None) -> tuple[ParkedState | None, int]:
+        engine, num_bytes = self._engine, self._parked_bytes(batches or [])
+        if not self.memory.is_integrated:
+            self._require_host_memory(num_bytes)
+        if batches is None:
+            return None, 0
+        parked = engine.programs.parking.park(engine.compiler, engine.runner.state, batches)
+        return parked, num_bytes
+
+    def _copy_to_host(self, meanwhile: Callable[[], None]) -> int:
+        """The driver unmaps the cache while the last transfers are under way."""
+        has_stopped = False
+
+        def stop_and_trim() -> None:
+            nonlocal has_stopped
+            meanwhile()
+            has_stopped = True
+            if self._engine.gpu:
+                self.memory.release()
+
+        try:
+            return self._weights.copy_to_host(stop_and_trim)
+        except Exception:
+            if not has_stopped:
+                raise
+        with warning_on_failure("some weights stay on the device, since their copy failed twice"):
             return self._weights.copy_to_host()
-        self._gpu.wait_for_frees()
-        return self._weights.copy_to_host(meanwhile=self._gpu.trim)
+        return 0
+
+    def _stop(self, level: int, mode: str, parked: ParkedState | None) -> None:
+        engine = self._engine
+        if mode == "abort":
+            engine.abort_all()
+        loses_state = level == 2 or (level == 1 and KV_CACHE not in self._asleep)
+        if parked is not None:
+            self._parked = parked
+        elif mode == "abort" or loses_state:
+            self._restart_requests()
+        engine.is_sleeping, self._tags_awaited = True, {WEIGHTS, KV_CACHE}
+        if level:
+            self._free_cache()
 
     def _require_host_memory(self, state_bytes: int) -> None:
         needed = self._weights.bytes_to_offload() + state_bytes
@@ -211,7 +282,7 @@ class Sleeper:
 
     def _release_after_reading(self) -> None:
         if self._asleep:
-            self._release()
+            self.memory.release()
         release_host_memory()
 
     def _restart_requests(self) -> None:
@@ -221,43 +292,32 @@ class Sleeper:
     def _free_cache(self) -> None:
         self._asleep.add(KV_CACHE)
         self._engine.reset_prefix_cache()  # the index must not outlive the cache
-        self._engine.runner.free()
+        with warning_on_failure("the cache was not freed"):
+            self._engine.runner.free()
 
-    def _free_weights(self, drops_host_copy: bool) -> None:
+    def _free_weights(self, dispensable: Collection[int], drops_host_copy: bool) -> None:
         self._asleep.add(WEIGHTS)
-        self._weights.unload()
-        if drops_host_copy:
-            self._weights.drop_host_copy()
-        self._release()
+        with warning_on_failure("some weights were not freed"):
+            self._weights.unload(dispensable)
+            if drops_host_copy:
+                self._weights.drop_host_copy()
+        self.memory.release()
 
-    def _release(self) -> None:
-        if self._gpu:
-            self._gpu.release()
-        else:
-            release_host_memory()
+    def _all_arrays(self) -> range:
+        return range(len(self._weights.on_device))
+
+    def _bytes_to_wake(self, tags: Collection[str]) -> dict[str, int]:
+        """On one device."""
+        cache_bytes = total_bytes(self._engine.programs.state_shapes)
+        sizes = {WEIGHTS: self._weights.bytes_to_load(), KV_CACHE: cache_bytes}
+        return {tag: sizes[tag] for tag in self._asleep.intersection(tags)}
 
     def _start_report(self) -> Callable[[int], SleepReport]:
-        start, free_before = time.perf_counter(), self._free_bytes()
+        measure = self.memory.start_measuring()
 
         def finish(moved_bytes: int) -> SleepReport:
             missing = () if WEIGHTS in self._asleep else tuple(self._weights.absent_names())
-            seconds, freed = time.perf_counter() - start, self._free_bytes() - free_before
+            seconds, freed = measure()
             return SleepReport(seconds, moved_bytes, freed, self._engine.is_sleeping, missing)
 
         return finish
-
-    def _free_bytes(self) -> int:
-        """Up to a constant."""
-        if self._gpu:
-            return self._gpu.free_and_total_bytes()[0] * self._gpu.count
-        return -resident_bytes()
-
-    def _out_of_memory(self, error: BaseException) -> EngineError:
-        shapes = {WEIGHTS: self._weights.loader.layout.shapes}
-        shapes[KV_CACHE] = self._engine.programs.state_shapes
-        parts = [f"{format_bytes(total_bytes(shapes[tag]))} for {tag}" for tag in self._asleep]
-        free = f", and {format_bytes(self._gpu.allocatable_bytes())} is free" if self._gpu else ""
-        return EngineError(
-            f"the device is out of memory: the engine needs {' and '.join(sorted(parts))}{free}. "
-            f"Nothing is lost; free some and try again ({str(error).splitlines()[0]})"
-        )

@@ -88,6 +88,11 @@ class EngineThread:
     def add(self, requests: list[Request], sink: Sink) -> Future[Any]:
         return self._send(_Command("add", (requests,), sink))
 
+    @property
+    def has_requests(self) -> bool:
+        """Running, waiting or kept. One counts once its `add` is done."""
+        return bool(self._listeners)
+
     def check_open(self) -> None:
         if self._stopped.is_set() or self.engine.team.failure:
             raise self._end_error()
@@ -185,9 +190,10 @@ class EngineThread:
 
     def _serve(self, command: _Command) -> bool:
         if command.is_change and command.name != "close":
-            if self._changes and command.is_sleep("abort"):  # the way out of a long wait
-                self.engine.abort_all()
-                self._deliver_updates()
+            # The way out of a long wait. Requests end only if one of the sleeps succeeds.
+            for earlier in self._changes if command.is_sleep("abort") else ():
+                if earlier.is_sleep("wait"):
+                    earlier.arguments = earlier.arguments[0], "abort"
             self._changes.append(command)
             self._apply_changes()
         else:

@@ -1,6 +1,6 @@
 """Knows where each weight's current value is: on the device, on the host, on disk, or nowhere."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -56,6 +56,14 @@ class WeightStore:
     def absent_names(self) -> list[str]:
         return self._naming.summarise(self._absent)
 
+    @property
+    def is_complete(self) -> bool:
+        return not self._absent
+
+    def lost_units(self) -> set[str]:
+        """Those that are neither in memory nor in an unchanged file."""
+        return self._absent.difference(*self._units_in_files())
+
     def require_complete(self) -> None:
         if self._absent:
             raise self._missing(self._absent)
@@ -64,9 +72,26 @@ class WeightStore:
         """The host memory that `copy_to_host` would newly take."""
         return self._new_host_bytes(self._unsaved())
 
+    def bytes_to_load(self) -> int:
+        """The memory of one device that `loading` would newly take."""
+        pairs = zip(self._shapes, self.on_device, strict=True)
+        return total_bytes([shape for shape, array in pairs if array is None])
+
     def copy_to_host(self, meanwhile: Callable[[], None] = lambda: None) -> int:
-        """Returns the bytes copied. The copy is kept, so they are 0 until the weights change."""
-        return self._copy_to_host(self._unsaved(), meanwhile)
+        """Returns the bytes copied. The copy is kept, so they are 0 until the weights change.
+
+        `meanwhile` runs once all that is left is to wait for transfers that need no new memory.
+        """
+        need_memory = [
+            index
+            for index in self._unsaved()
+            if self._on_host[index] is None or not pinned.can_pin(self.on_device[index])
+        ]
+        return self._copy_to_host(need_memory) + self._copy_to_host(self._unsaved(), meanwhile)
+
+    @property
+    def has_updates(self) -> bool:
+        return not all(units <= self._never_updated for units in self._units_in)
 
     def check_reloadable(self, everything: bool = False) -> None:
         """Refuses to lose weights that no trainer has given; with `everything`, any weights."""
@@ -81,8 +106,14 @@ class WeightStore:
         if everything and not all(units <= safe for units in self._units_in):
             raise WeightsMissingError("level 2 would lose an update")
 
-    def unload(self) -> None:
-        for index in range(len(self._shapes)):
+    def arrays_in_files(self) -> set[int]:
+        """Those that can be dropped now, and read again."""
+        safe = self._absent.union(*self._units_in_files())
+        return {index for index, units in enumerate(self._units_in) if units <= safe}
+
+    def unload(self, dispensable: Collection[int]) -> None:
+        """Frees these arrays, and those that the host has. The rest stay on the device."""
+        for index in self._current_on_host.union(dispensable):
             self._unload(index)
 
     def drop_host_copy(self) -> None:
@@ -116,7 +147,7 @@ class WeightStore:
         for names in self._team.gather("absent weights", self.absent_names()):
             self._absent |= self._naming.units(names)
 
-    def update(self, source: TensorSource, is_asleep: bool) -> None:
+    def update(self, source: TensorSource, uses_host: bool) -> None:
         """Call `check_update` first. If it fails, all that it was to supply counts as missing."""
         units, by_array = self._naming.units(source.tensors), self._by_array(source.tensors)
         for backup in self._backups:
@@ -125,7 +156,7 @@ class WeightStore:
         self._absent |= units
         try:
             with self._team.together("updating"):
-                for index in self._bound_for_host(by_array) if is_asleep else []:
+                for index in self._bound_for_host(by_array) if uses_host else []:
                     self._write([index], by_array.pop(index))
                     self._copy_to_host([index])
                     self._unload(index)
@@ -141,17 +172,16 @@ class WeightStore:
             raise
         self._add_backup(source)
 
-    def check_update(self, source: TensorSource, is_asleep: bool) -> None:
+    def check_update(self, source: TensorSource, uses_host: bool) -> None:
         source.check_ties(self.loader.are_equal)
-        to_host = self._bound_for_host(self._by_array(source.tensors)) if is_asleep else []
+        to_host = self._bound_for_host(self._by_array(source.tensors)) if uses_host else []
         needed = self._new_host_bytes(to_host)
         advice = '. After wake_up(["weights"]) it needs none'
         moves.require_host_memory(needed, "updating a sleeping engine from the host", advice)
 
     def logical_tensors(self) -> list[StoredTensor]:
         """Each is fetched from wherever it is when it is read."""
-        usable = [backup.units for backup in self._backups if not backup.source.changed_file()]
-        if lost := self._absent.difference(*usable):
+        if lost := self.lost_units():
             raise self._missing(lost)
         return [
             StoredTensor(name, spec.shape, spec.dtype, partial(self._read, name), "engine", False)
@@ -180,6 +210,9 @@ class WeightStore:
         self._backups = [backup for backup in self._backups if backup.units]
         if source.is_lasting:
             self._backups.append(_Backup(source, self._naming.units(source.tensors)))
+
+    def _units_in_files(self) -> list[set[str]]:
+        return [backup.units for backup in self._backups if not backup.source.changed_file()]
 
     def _new_host_bytes(self, indices: list[int]) -> int:
         shapes = [self._shapes[index] for index in indices if self._on_host[index] is None]
