@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from jaxllm.engine.scheduler import Scheduler
-from jaxllm.engine.sequence import Sequence
+from jaxllm.engine.sequence import Sequence, SharedPrompt
 from tests.helpers import assert_all_free
 
 PAGE = 4
@@ -26,7 +26,8 @@ class Simulation:
 
     def add(self, prompt, max_length, stop_length=None, reads_cache=True):
         """At `stop_length` it meets an EOS, which the scheduler cannot foresee."""
-        sequence, truth = Sequence(list(prompt), max_length, reads_cache), list(prompt)
+        shared = prompt if isinstance(prompt, SharedPrompt) else SharedPrompt(prompt)
+        sequence, truth = Sequence(shared, max_length, reads_cache), list(shared.token_ids)
         while len(truth) < max_length:
             truth.append(next_token(truth))
         self.truth[sequence] = tuple(truth), stop_length or max_length
@@ -56,8 +57,8 @@ class Simulation:
                 self.scheduler.finish(sequence)
             self.scheduler.complete(chunk, token)
             truth, stop_length = self.truth[sequence]
-            assert tuple(sequence.token_ids) == truth[: len(sequence.token_ids)]
-            if len(sequence.token_ids) == stop_length:
+            assert tuple(sequence.tokens(0, len(truth))) == truth[: sequence.length]
+            if sequence.length == stop_length:
                 self.scheduler.finish(sequence)
 
     def compute(self, chunk):
@@ -68,7 +69,7 @@ class Simulation:
             return "NaN" if is_broken else (self.version, truth[:length])
 
         assert not sequence.is_finished
-        tokens = sequence.token_ids[chunk.start : chunk.end] or [self.last_token[sequence.slot]]
+        tokens = sequence.tokens(chunk.start, chunk.end) or [self.last_token[sequence.slot]]
         assert tuple(tokens) == truth[chunk.start : chunk.end]
         self.num_computed += len(tokens)
         tables = self.scheduler.cache.page_tables

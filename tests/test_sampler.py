@@ -11,6 +11,7 @@ from scipy import stats
 
 from jaxllm import SamplingParams
 from jaxllm.engine import sampler
+from jaxllm.engine.request import Lookups
 from jaxllm.engine.sampler_inputs import SamplerInputs
 
 VOCAB_SIZE = 3001
@@ -23,10 +24,10 @@ def sample(logits, all_params, positions=None):
     Row i is in slot i, with `PROMPT` and `OUTPUT` behind it and token 2 as a stop.
     """
     vocab_size = logits.shape[1]
-    inputs = [SamplerInputs(p, len(PROMPT), {2}, p.seed or 0, 0) for p in all_params]
+    inputs = [SamplerInputs(p, Lookups(p), PROMPT, {2}, p.seed or 0, 0) for p in all_params]
     settings = np.stack([entry.settings(slot, vocab_size) for slot, entry in enumerate(inputs)])
     settings["position"] = len(PROMPT + OUTPUT) if positions is None else positions
-    rows = [entry.slot_state(PROMPT + OUTPUT, vocab_size) for entry in inputs]
+    rows = [entry.slot_state(OUTPUT, vocab_size) for entry in inputs]
     state = jax.tree.map(lambda *row: np.stack(row), *rows)
 
     @jax.jit

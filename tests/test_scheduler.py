@@ -6,7 +6,7 @@ import pytest
 
 from jaxllm.engine.capacity import Capacity
 from jaxllm.engine.scheduler import Scheduler
-from jaxllm.engine.sequence import Sequence
+from jaxllm.engine.sequence import Sequence, SharedPrompt
 from pallas_kernels.window import NO_WINDOW, Window
 from tests.pretend_device import PAGE, Simulation
 
@@ -20,7 +20,8 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_samples_of_one_prompt_prefill_once_without_holding_up_others(kind):
     simulation = Simulation(Capacity(64, 8, 64, PAGE, **KINDS[kind]))
-    samples = [simulation.add([1] * 41, 42) for _ in range(5)]
+    prompt = SharedPrompt([1] * 41)
+    samples = [simulation.add(prompt, 42) for _ in range(5)]
     other = simulation.add([0] * 3, 4)
     simulation.step()
     assert other.slot
@@ -36,7 +37,7 @@ def test_a_second_turn_is_cached_to_within_two_pages_of_what_it_shares(kind):
         simulation = Simulation(Capacity(64, 2, 7, PAGE, **KINDS[kind]))
         first = simulation.add([1] * prompt_len, prompt_len + 20)
         simulation.drain()
-        second = simulation.add(first.token_ids[: prompt_len + kept] + [2] * 9, 60)
+        second = simulation.add(first.tokens(0, prompt_len + kept) + [2] * 9, 60)
         simulation.drain()
         assert 0 <= prompt_len + kept - second.num_cached_tokens <= 2 * PAGE
 
@@ -56,7 +57,7 @@ def test_a_long_request_does_not_flush_other_conversations_from_a_windows_pool()
     first = simulation.add([0] * 21, 100)
     simulation.add([1] * 200, 400)
     simulation.drain()
-    turns = [simulation.add([*stem, 2], 120) for stem in (first.token_ids, [0] * 19)]
+    turns = [simulation.add([*stem, 2], 120) for stem in (first.tokens(0, 100), [0] * 19)]
     simulation.drain()
     assert [turn.num_cached_tokens for turn in turns] == [96, 16]
 
@@ -73,7 +74,7 @@ def test_a_window_holds_the_same_pages_however_long_the_sequence_grows(chunked):
     simulation = Simulation(Capacity(2000, 1, 8, PAGE, {Window(10, chunked): 6}))
     sequence = simulation.add([0, 1, 1] * 300, 2000)
     simulation.drain()
-    assert (len(sequence.token_ids), simulation.scheduler.num_preemptions) == (2000, 0)
+    assert (sequence.length, simulation.scheduler.num_preemptions) == (2000, 0)
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():
@@ -94,7 +95,7 @@ def test_a_prefill_leaves_a_token_for_a_newer_sequence_that_decodes():
     simulation.drain()
     # It pauses where it parts from the first prompt, which lets the short one in.
     long, short = simulation.add([1] * 150, 151), simulation.add([0] * 3, 100)
-    while len(long.token_ids) == 150:
+    while long.length == 150:
         simulation.step()
         assert short in [chunk.sequence for chunk, _ in simulation.in_flight]
     simulation.drain()
@@ -104,7 +105,7 @@ def test_a_prefill_leaves_a_token_for_a_newer_sequence_that_decodes():
 def test_chunks_shrink_deep_in_a_prompt_if_others_would_wait(num_decodes):
     scheduler = Scheduler(Capacity(40_000, 64, 8192, 64, {NO_WINDOW: 3000}), False, 16_000)
     for length in [10] * num_decodes + [32_000] * (3 if num_decodes else 1):
-        scheduler.add(Sequence([0] * length, 40_000))
+        scheduler.add(Sequence(SharedPrompt([0] * length), 40_000))
     sizes = []
     while (plan := scheduler.schedule()).num_tokens > len(plan.chunks):
         sizes.append(plan.num_tokens)

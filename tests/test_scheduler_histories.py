@@ -16,6 +16,7 @@ from hypothesis.stateful import (
 )
 
 from jaxllm.engine.capacity import Capacity
+from jaxllm.engine.sequence import SharedPrompt
 from pallas_kernels.window import Window
 from tests.pretend_device import PAGE, Simulation
 
@@ -55,9 +56,10 @@ class Machine(RuleBasedStateMachine):
         stem = list(earlier[: rng.randrange(max_len - 1)])
         prompt = stem + rng.choices([0, 1], k=rng.randint(1, min(12, max_len - 1 - len(stem))))
         max_length = rng.randint(len(prompt) + 1, max_len)
+        shared = SharedPrompt(prompt)
         for _ in range(rng.choice([1, 1, 3])):
             stop_length = rng.choice([None, rng.randint(len(prompt) + 1, max_length)])
-            self.device.add(prompt, max_length, stop_length, reads_cache=rng.random() < 0.9)
+            self.device.add(shared, max_length, stop_length, reads_cache=rng.random() < 0.9)
 
     @rule(count=st.integers(1, 12))
     def step(self, count):
@@ -78,7 +80,7 @@ class Machine(RuleBasedStateMachine):
         if running := self.scheduler.running:
             self.device.broken.add(victim := rng.choice(running))
             self.step(rng.randrange(4))
-            retry = self.device.truth[victim][0][: len(victim.token_ids) + rng.randrange(4)]
+            retry = self.device.truth[victim][0][: victim.length + rng.randrange(4)]
             self.device.add(retry[: victim.max_length - 1], victim.max_length)
 
     @rule()
@@ -122,7 +124,7 @@ class Machine(RuleBasedStateMachine):
         for sequence, (_, length) in self.device.truth.items():
             assert sequence.is_finished
             if sequence not in self.aborted and sequence not in self.device.broken:
-                assert len(sequence.token_ids) == length
+                assert sequence.length == length
         capacity = self.device.capacity
         kind = (
             "slots" if capacity.is_recurrent else "windows" if any(capacity.num_pages) else "pages"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jaxllm import InvalidArgumentError
 from jaxllm.text.chat_template import render_chat
 from jaxllm.text.detokenizer import Detokenizer
-from jaxllm.text.stop_strings import StopStrings
+from jaxllm.text.stop_strings import StopFinder, StopStrings
 from jaxllm.text.tokenizer import Tokenizer
 from tests.scripted import TEMPLATE, TOKENIZER, byte_ids
 
@@ -77,7 +77,7 @@ def test_sentencepiece_keeps_its_spaces(token_ids, prompt):
 
 
 def test_a_sentencepiece_token_keeps_its_space_beside_its_logprob():
-    text_of = Detokenizer(BYTE_FALLBACK, [257], True).text_of
+    text_of = BYTE_FALLBACK.text_of
     assert [text_of(id_) for id_ in (258, 259, 256, 0xE4, 261)] == [
         " cat",
         "s",
@@ -109,7 +109,7 @@ def test_stop_strings_do_not_depend_on_how_text_is_split(pieces, stops, include)
         if matching := [stop for stop in stops if text[:end].endswith(stop)]:
             stop = max(matching, key=len)
             expected = (text[: end if include else end - len(stop)], stop)
-    finder, shown, matched = StopStrings(stops, include), "", None
+    finder, shown, matched = StopFinder(StopStrings(stops), include), "", None
     for piece in pieces:
         released, matched = finder.push(piece)
         shown += released

@@ -1,15 +1,16 @@
 """Assembles the engine's updates into a request's outputs."""
 
-from dataclasses import replace
+from jaxllm.engine.request import Request, Update
+from jaxllm.outputs import CompletionOutput, Logprob, RequestOutput
 
-from jaxllm.engine.request import PromptLogprobs, Request, Update
-from jaxllm.outputs import CompletionOutput, RequestOutput
+PromptLogprobs = list[dict[int, Logprob] | None]
 
 
 class OutputCollector:
     def __init__(self, request: Request, name: str | None = None) -> None:
         self._request, self._name = request, str(request.id) if name is None else name
         self._samples: dict[int, CompletionOutput] = {}
+        self._given_out: set[int] = set()  # samples whose lists the caller may hold
         self._num_unfinished = request.params.n
         self._num_cached_tokens = 0
         self._prompt_logprobs: PromptLogprobs | None = None
@@ -20,22 +21,28 @@ class OutputCollector:
 
     def add(self, update: Update) -> None:
         delta = update.delta
-        self._num_unfinished -= delta.finished()
+        if update.logprobs is not None:
+            delta.logprobs = list(update.logprobs)
         if delta.index == 0:
             self._num_cached_tokens = update.num_cached_tokens
-            self._prompt_logprobs = update.prompt_logprobs
+            if self._prompt_logprobs is None and update.prompt_logprobs is not None:
+                self._prompt_logprobs = [None, *update.prompt_logprobs]
         if earlier := self._samples.get(delta.index):
-            # A new object, since the caller may hold the earlier one.
-            delta = replace(
-                delta,
-                text=earlier.text + delta.text,
-                token_ids=earlier.token_ids + delta.token_ids,
-                logprobs=earlier.logprobs and earlier.logprobs + (delta.logprobs or []),
-            )
+            token_ids, logprobs = earlier.token_ids, earlier.logprobs
+            if delta.index in self._given_out:
+                self._given_out.remove(delta.index)
+                token_ids, logprobs = token_ids.copy(), logprobs and logprobs.copy()
+            token_ids += delta.token_ids
+            if logprobs:
+                logprobs += delta.logprobs or ()
+            delta.text = earlier.text + delta.text
+            delta.token_ids, delta.logprobs = token_ids, logprobs
         self._samples[delta.index] = delta
+        self._num_unfinished -= delta.finished()
 
     def output(self) -> RequestOutput:
-        """Everything since the last `take_delta`."""
+        """Everything since the last `take_delta`. Later updates leave it as it is."""
+        self._given_out = set(self._samples)
         return RequestOutput(
             request_id=self._name,
             prompt=self._request.prompt,
@@ -49,4 +56,5 @@ class OutputCollector:
     def take_delta(self) -> RequestOutput:
         output = self.output()
         self._samples.clear()
+        self._given_out.clear()
         return output

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxllm import _checks as check
-from jaxllm.engine.request import Request
+from jaxllm.engine.request import Lookups, Request
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.sampling_params import SamplingParams
+from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
 from jaxllm.text.chat_template import Conversation, read_template, render_chat
 from jaxllm.text.grammar import Grammar, GrammarCompiler
 from jaxllm.text.tokenizer import Tokenizer
@@ -37,16 +37,23 @@ class InputProcessor:
     def requests(self, prompts: Any, params: Params, streams: bool) -> list[Request]:
         """Checks all of them first, so that no part of a refused batch is queued."""
         prompts = _as_list("prompts", prompts, is_single=isinstance(prompts, str | Mapping))
-        if not isinstance(params, list | tuple):
-            all_params = [self._check_params(params)] * len(prompts)
-        elif len(params) == len(prompts):
-            all_params = [self._check_params(entry) for entry in params]
-        else:
-            raise InvalidArgumentError(f"{len(params)} sampling_params for {len(prompts)} prompts")
-        return [
-            Request(next(self._ids), *self._check_prompt(prompt), entry, streams, grammar)
-            for prompt, (entry, grammar) in zip(prompts, all_params, strict=True)
-        ]
+        given = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(given) != len(prompts):
+            raise InvalidArgumentError(f"{len(given)} sampling_params for {len(prompts)} prompts")
+        # Whatever several prompts have in common is checked and built once.
+        distinct = (
+            {id(entry): entry for entry in given} if given is params else {id(params): params}
+        )
+        checked = {key: self.check_params(entry) for key, entry in distinct.items()}
+        lookups = {key: Lookups(entry) for key, entry in checked.items()}
+        forms = {id(x.structured_outputs): x.structured_outputs for x in checked.values()}
+        grammars = {key: self._compile(form) for key, form in forms.items()}
+        requests = []
+        for prompt, key in zip(prompts, map(id, given), strict=True):
+            (text, token_ids), own = self._check_prompt(prompt), checked[key]
+            shared = own, lookups[key], grammars[id(own.structured_outputs)]
+            requests.append(Request(next(self._ids), text, token_ids, *shared, streams))
+        return requests
 
     def chat_prompts(
         self,
@@ -126,7 +133,7 @@ class InputProcessor:
             f"is {self.max_model_len} tokens (max_model_len={self.max_model_len})"
         )
 
-    def _check_params(self, params: Any) -> tuple[SamplingParams, Grammar | None]:
+    def check_params(self, params: Any) -> SamplingParams:
         if not isinstance(params, SamplingParams | None):
             check.refuse("sampling_params", "a SamplingParams, or one for each prompt", params)
         # A copy, checked again: the caller may have changed it, and may do so later.
@@ -135,11 +142,12 @@ class InputProcessor:
         check.token_ids("the ids in logit_bias", list(params.logit_bias or ()), self.vocab_size)
         if params.stop:
             self.require_tokenizer("a stop string")
-        if params.structured_outputs is None:
-            return params, None
-        self.require_tokenizer("structured_outputs")
-        assert self.grammars is not None
-        return params, self.grammars.compile(params.structured_outputs)
+        if params.structured_outputs:
+            self.require_tokenizer("structured_outputs")
+        return params
+
+    def _compile(self, form: StructuredOutputsParams | None) -> Grammar | None:
+        return self.grammars.compile(form) if form and self.grammars else None
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

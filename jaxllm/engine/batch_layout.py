@@ -78,7 +78,10 @@ class BatchLayout:
             batch.settings[:] = settings
         token_ids: list[int] = []
         for chunk in chunks:
-            token_ids += chunk.sequence.token_ids[chunk.start : chunk.end] or [_LAST_SAMPLED]
+            if chunk.start < chunk.sequence.length:
+                token_ids += chunk.sequence.tokens(chunk.start, chunk.end)
+            else:
+                token_ids.append(_LAST_SAMPLED)
         rows = [(chunk.sequence.slot, chunk.start, chunk.end) for chunk in chunks]
         slots, starts, ends = np.array(rows, np.int32).T
         lengths, num_seqs, num_tokens = ends - starts, len(chunks), len(token_ids)

@@ -31,12 +31,12 @@ class CacheManager:
         """The keys of pages that could spare it work. Its last token is always computed."""
         if not (self.prefix_caching and sequence.reads_cache):
             return []
-        stop = (len(sequence.token_ids) - 1) // self._page_size
+        stop = (sequence.length - 1) // self._page_size
         return sequence.page_keys(0, stop, self._page_size)
 
     def keys_in_progress(self, sequence: Sequence) -> list[bytes]:
         """The keys of prefixes that a running sequence's prefill will make reusable."""
-        end = len(sequence.token_ids) - 1
+        end = sequence.length - 1
         if self._capacity.is_recurrent:
             end = max(sequence.anchors, default=0)
         if not self.prefix_caching or sequence.num_computed >= end:
@@ -46,28 +46,19 @@ class CacheManager:
 
     def count_cached_pages(self, keys: list[bytes]) -> int:
         """The longest prefix that every kind of state can serve."""
-        longest = 0
-        after_last_miss = dict.fromkeys(self.pools, 0)
-        for count, key in enumerate(keys, start=1):
-            served = self.snapshots.has(key) or not self._capacity.is_recurrent
-            for window, pool in self.pools.items():
-                if not pool.has(key):
-                    if not window:
-                        return longest
-                    after_last_miss[window] = count
-                first_needed = self._first_visible_page(window, count * self._page_size)
-                served &= after_last_miss[window] <= first_needed
-            if served:
-                longest = count
-        return longest
+        everything = self.pools.get(NO_WINDOW)
+        count = everything.count_found(keys) if everything else len(keys)
+        while count and (num_missing := self._count_unserved(keys, count)):
+            count -= num_missing
+        return count
 
     def can_admit(self, sequence: Sequence, cached: list[bytes]) -> bool:
         """Asks for room for all of the prompt, or it would only be preempted halfway."""
-        length = len(sequence.token_ids)
+        length = sequence.length
         for window, pool in self.pools.items():
             first = self._first_visible_page(window, len(cached) * self._page_size)
             peak = self._capacity.pages_held(window, length - first * self._page_size)
-            shared = sum(not pool.is_idle(key) for key in cached[first:])
+            shared = pool.count_held(cached[first:])
             if peak - shared > pool.num_available:
                 return False
         return bool(self.free_slots)
@@ -152,9 +143,21 @@ class CacheManager:
         for pool in (*self.pools.values(), self.snapshots):
             pool.forget_keys()
 
+    def _count_unserved(self, keys: list[bytes], count: int) -> int:
+        """How many pages at least must go from the end of a prefix of `count`; 0 if it is a hit."""
+        if self._capacity.is_recurrent and not self.snapshots.has(keys[count - 1]):
+            return 1
+        for window, pool in self.pools.items():
+            if window:
+                first = self._first_visible_page(window, count * self._page_size)
+                for index in reversed(range(first, count)):
+                    if not pool.has(keys[index]):
+                        return count - index
+        return 0
+
     def _choose_anchors(self, sequence: Sequence, num_cached_pages: int) -> tuple[int, ...]:
         # A page short of the last boundary, since chat templates rewrite a prompt's last tokens.
-        for_next_turn = (len(sequence.token_ids) - 1) // self._page_size - 1
+        for_next_turn = (sequence.length - 1) // self._page_size - 1
         # Where it parts from an earlier prompt, as after a system message, others will too.
         fork, keys, pool = num_cached_pages, self.reusable_keys(sequence), self.pools.get(NO_WINDOW)
         while pool and fork < len(keys) and pool.has(keys[fork]):

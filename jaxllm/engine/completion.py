@@ -4,16 +4,16 @@ import time
 
 import numpy as np
 
-from jaxllm.engine.request import PromptLogprobs, Request, Update
+from jaxllm.engine.logprobs import PackedLogprobs
+from jaxllm.engine.request import Request, Update
 from jaxllm.engine.sampler import Scores
 from jaxllm.engine.sampler_inputs import SamplerInputs
 from jaxllm.engine.scheduler import Chunk
-from jaxllm.engine.sequence import Sequence
+from jaxllm.engine.sequence import Sequence, SharedPrompt
 from jaxllm.engine.stats import Timeline
-from jaxllm.outputs import CompletionOutput, Logprob, WeightVersionSpan
+from jaxllm.outputs import CompletionOutput, WeightVersionSpan
 from jaxllm.text.detokenizer import Detokenizer
-from jaxllm.text.stop_strings import StopStrings
-from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.text.stop_strings import StopFinder
 
 _MAX_SILENT_TOKENS = 256
 
@@ -22,34 +22,34 @@ class Completion:
     def __init__(
         self,
         request: Request,
+        prompt: SharedPrompt,
         index: int,
         seed: int,
         max_model_len: int,
         eos_ids: frozenset[int],
-        tokenizer: Tokenizer | None,
+        detokenizer: Detokenizer | None,
     ) -> None:
-        params, prompt = request.params, request.prompt_token_ids
+        """Thousands may be made between two steps, so nothing here grows with the request."""
+        params, lookups, num_prompt = request.params, request.lookups, len(prompt.token_ids)
         self.request, self.params, self._index = request, params, index
+        self._detokenizer = detokenizer and detokenizer.fork()
         # The samples share a prompt, so the first scores it for all.
         self.is_scoring_prompt = params.prompt_logprobs is not None and index == 0
-        self._prompt_logprobs: PromptLogprobs | None = [None] if self.is_scoring_prompt else None
-        max_length = min(len(prompt) + (params.max_tokens or max_model_len), max_model_len)
-        self.sequence = Sequence(list(prompt), max_length, reads_cache=not self.is_scoring_prompt)
+        self._prompt_logprobs = self._no_logprobs(params.prompt_logprobs if index == 0 else None)
+        max_length = min(num_prompt + (params.max_tokens or max_model_len), max_model_len)
+        self.sequence = Sequence(prompt, max_length, reads_cache=not self.is_scoring_prompt)
 
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids
-        self._stop_ids = frozenset(params.stop_token_ids or ())
-        self.sampler_inputs = SamplerInputs(
-            params, len(prompt), eos_ids | self._stop_ids, seed, index
-        )
-        self._detokenizer = None
-        if tokenizer and params.detokenize:
-            self._detokenizer = Detokenizer(tokenizer, prompt, params.skip_special_tokens)
-        self._stop_strings = StopStrings(params.stop or (), params.include_stop_str_in_output)
+        self._stop_ids = lookups.stop_ids
+        self.sampler_inputs = SamplerInputs(params, lookups, prompt.token_ids, eos_ids, seed, index)
+        self._stop_finder = None
+        if lookups.stop_strings:
+            self._stop_finder = StopFinder(lookups.stop_strings, params.include_stop_str_in_output)
         self.grammar = request.grammar and request.grammar.fork()
         self.times = Timeline(arrived=time.monotonic())
         self.num_generated = self._num_silent_tokens = 0
         self._version_starts: list[tuple[str, int]] = []
-        self._delta = self._empty_delta(cumulative_logprob=0.0)
+        self._start_delta(cumulative_logprob=None if params.logprobs is None else 0.0)
 
     @property
     def is_finished(self) -> bool:
@@ -62,10 +62,9 @@ class Completion:
         self.num_generated += 1
         if not self._version_starts or self._version_starts[-1][0] != version:
             self._version_starts.append((version, self.num_generated - 1))
-        if scores and delta.logprobs is not None:
-            logprobs = self._logprobs(token_id, scores, row, params.logprobs or 0)
-            delta.logprobs.append(logprobs)
-            delta.cumulative_logprob = (delta.cumulative_logprob or 0) + logprobs[token_id].logprob
+        if scores and self._logprobs is not None:
+            logprob = self._logprobs.add_row(token_id, scores, row)
+            delta.cumulative_logprob = (delta.cumulative_logprob or 0) + logprob
 
         is_complete = self.grammar is not None and not self.grammar.advance(token_id)
         if self.grammar and (problem := self.grammar.error):
@@ -88,69 +87,64 @@ class Completion:
                 f"{_MAX_SILENT_TOKENS} tokens in a row decoded to no text (the last was id "
                 f"{token_id}); the weights, dtype or tokenizer are probably wrong",
             )
-        elif len(self.sequence.token_ids) == self.sequence.max_length:
+        elif self.sequence.length == self.sequence.max_length:
             self.finish("length")
 
     def add_prompt_scores(self, scores: Scores, first_row: int, chunk: Chunk) -> bool:
         """Takes the chunk's rows. False if one of them is not finite."""
-        prompt, entries = self.request.prompt_token_ids, self._prompt_logprobs
-        assert entries is not None
+        scored, num_rows = self._prompt_logprobs, len(self.sequence.prompt.token_ids) - 1
+        assert scored is not None
         # Position p scores token p + 1. After a preemption, some are here already.
-        for position in range(len(entries) - 1, min(chunk.end, len(prompt) - 1)):
-            row = first_row + position - chunk.start
-            if not np.isfinite(scores.logprob[row]):
+        start, end = len(scored), min(chunk.end, num_rows)
+        if start < end:
+            rows = slice(first_row + start - chunk.start, first_row + end - chunk.start)
+            if not np.isfinite(scores.logprob[rows]).all():
                 return False
-            count = self.params.prompt_logprobs or 0
-            entries.append(self._logprobs(prompt[position + 1], scores, row, count))
-        if len(entries) == len(prompt):
+            scored.add_rows(self.sequence.tokens(start + 1, end + 1), scores, rows)
+        if len(scored) == num_rows:
             self.is_scoring_prompt, self.sequence.reads_cache = False, True
         return True
 
     def rescore_prompt(self) -> None:
         """After an update, so that one version of the weights scores all of a prompt."""
         if self.is_scoring_prompt:
-            self._prompt_logprobs = [None]
+            self._prompt_logprobs = self._no_logprobs(self.params.prompt_logprobs)
 
     def finish(self, reason: str, detail: int | str | None = None) -> None:
         if self._detokenizer and self._add_text(self._detokenizer.flush()):
             return
-        self._delta.text += self._stop_strings.flush()
+        if self._stop_finder:
+            self._delta.text += self._stop_finder.flush()
         self._delta.finish_reason, self._delta.stop_reason = reason, detail
 
     def take_update(self) -> Update:
-        delta = self._delta
+        delta, logprobs = self._delta, self._logprobs
         if delta.finish_reason is None:
-            self._delta = self._empty_delta(delta.cumulative_logprob)
+            self._start_delta(delta.cumulative_logprob)
         end = self.num_generated
         for version, start in reversed(self._version_starts):
             delta.weight_versions.insert(0, WeightVersionSpan(version, start, end))
             end = start
         num_cached = self.sequence.num_cached_tokens or 0
-        return Update(self.request.id, delta, num_cached, self._prompt_logprobs)
+        return Update(self.request.id, delta, logprobs, num_cached, self._prompt_logprobs)
 
     def _add_text(self, piece: str) -> bool:
         """True if it completed a stop string."""
-        if not self.params.stop:
+        if not self._stop_finder:
             self._delta.text += piece
             return False
-        text, matched = self._stop_strings.push(piece, self.num_generated > self.params.min_tokens)
+        text, matched = self._stop_finder.push(piece, self.num_generated > self.params.min_tokens)
         self._delta.text += text
         if matched:
             self._delta.finish_reason, self._delta.stop_reason = "stop", matched
         return matched is not None
 
-    def _empty_delta(self, cumulative_logprob: float | None) -> CompletionOutput:
-        if self.params.logprobs is None:
-            return CompletionOutput(self._index, "", [])
-        return CompletionOutput(self._index, "", [], cumulative_logprob, logprobs=[])
+    def _start_delta(self, cumulative_logprob: float | None) -> None:
+        self._delta = CompletionOutput(self._index, "", [], cumulative_logprob)
+        self._logprobs = self._no_logprobs(self.params.logprobs)
 
-    def _logprobs(self, token_id: int, scores: Scores, row: int, count: int) -> dict[int, Logprob]:
-        entries = {token_id: Logprob(float(scores.logprob[row]), int(scores.rank[row]))}
-        top_ids, top_logprobs = scores.top_ids[row, :count], scores.top_logprobs[row, :count]
-        for rank, top_id in enumerate(top_ids.tolist()):
-            if top_logprobs[rank] > -np.inf:  # or the sampling settings ruled it out
-                entries[top_id] = Logprob(float(top_logprobs[rank]), rank + 1)
-        if self._detokenizer:
-            for id_, entry in entries.items():
-                entry.decoded_token = self._detokenizer.text_of(id_)
-        return entries
+    def _no_logprobs(self, num_top: int | None) -> PackedLogprobs | None:
+        if num_top is None:
+            return None
+        text_of = self._detokenizer.tokenizer.text_of if self._detokenizer else None
+        return PackedLogprobs(num_top, text_of)

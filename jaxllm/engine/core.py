@@ -23,7 +23,7 @@ from jaxllm.engine.request import Request, Update
 from jaxllm.engine.runner import Runner, SlotFill, StepResult
 from jaxllm.engine.sampler import NOT_FINITE
 from jaxllm.engine.scheduler import Chunk, Plan, Scheduler
-from jaxllm.engine.sequence import Sequence
+from jaxllm.engine.sequence import Sequence, SharedPrompt
 from jaxllm.engine.stats import Stats
 from jaxllm.errors import EngineError, EngineSleepingError
 from jaxllm.hosts.team import Team
@@ -31,6 +31,7 @@ from jaxllm.models.census import kernel_obstacle
 from jaxllm.models.sharded import shard_model
 from jaxllm.sleep.device_memory import GpuMemory
 from jaxllm.sleep.weight_store import WeightStore
+from jaxllm.text.detokenizer import Detokenizer
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.weights.checkpoint import Checkpoint
 from jaxllm.weights.devices import Devices
@@ -194,8 +195,12 @@ class Engine:
         seed, max_len = request.params.seed, self.capacity.max_model_len
         if seed is None:
             seed = self._seeds.getrandbits(64)
+        prompt, detokenizer = SharedPrompt(request.prompt_token_ids), None
+        if self._tokenizer and request.params.detokenize:
+            skips = request.params.skip_special_tokens
+            detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, skips)
         return [
-            Completion(request, index, seed, max_len, self._eos_ids, self._tokenizer)
+            Completion(request, prompt, index, seed, max_len, self._eos_ids, detokenizer)
             for index in range(request.params.n)
         ]
 
@@ -230,7 +235,7 @@ class Engine:
             first_token += chunk.end - chunk.start
             if completion and chunk.samples:
                 completion.add_token(token_ids[row], result.scores, row, self.weight_version)
-                num_prompt = len(completion.request.prompt_token_ids)
+                num_prompt = len(chunk.sequence.prompt.token_ids)
                 num_cached = chunk.sequence.num_cached_tokens or 0
                 self.stats.note_token(completion.times, now, num_prompt, num_cached)
                 if completion.is_finished:
@@ -255,7 +260,7 @@ class Engine:
         if not self._live_samples[request_id]:
             del self._live_samples[request_id]
         update = completion.take_update()
-        sizes = len(completion.request.prompt_token_ids), completion.num_generated
+        sizes = len(sequence.prompt.token_ids), completion.num_generated
         self.stats.note_end(completion.times, str(update.delta.finish_reason), *sizes)
         if update.delta.finish_reason == "error":
             logger.warning("a request ended with an error: %s", update.delta.stop_reason)

@@ -84,7 +84,7 @@ class Launcher:
     ) -> SlotFill:
         inputs, sequence, size = completion.sampler_inputs, completion.sequence, self._vocab_size
         self._settings_by_slot[sequence.slot] = inputs.settings(sequence.slot, size)
-        values = inputs.slot_state(sequence.token_ids, size) if inputs.is_adjusted else None
+        values = inputs.slot_state(sequence.output_ids, size) if inputs.is_adjusted else None
         # After a prefix hit, or a sleep.
         rows = page_tables[:, sequence.slot].copy() if sequence.num_computed else None
         return SlotFill(sequence.slot, values, rows, snapshot)
@@ -118,7 +118,7 @@ class Launcher:
 def _next_tokens(chunks: list[Chunk], num_tokens: int) -> np.ndarray:
     targets, offset = np.zeros(num_tokens, np.int32), 0
     for chunk in chunks:
-        known = chunk.sequence.token_ids[chunk.start + 1 : chunk.end + 1]
+        known = chunk.sequence.tokens(chunk.start + 1, chunk.end + 1)
         targets[offset : offset + len(known)] = known
         offset += chunk.end - chunk.start
     return targets

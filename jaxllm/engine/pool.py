@@ -1,6 +1,7 @@
 """The allocator for pages and for snapshot slots."""
 
 from collections import OrderedDict
+from itertools import takewhile
 
 
 class Pool:
@@ -60,6 +61,13 @@ class Pool:
 
     def has(self, key: bytes) -> bool:
         return key in self._id_of
+
+    def count_found(self, keys: list[bytes]) -> int:
+        """Up to the first that is missing."""
+        return len(list(takewhile(self._id_of.__contains__, keys)))
+
+    def count_held(self, keys: list[bytes]) -> int:
+        return sum(map(self._num_holders.__contains__, map(self._id_of.__getitem__, keys)))
 
     def is_idle(self, key: bytes) -> bool:
         return self._id_of[key] in self._idle

@@ -1,12 +1,29 @@
 """What goes into an engine and what comes out. It is already checked."""
 
+from array import array
 from dataclasses import dataclass
 
-from jaxllm.outputs import CompletionOutput, Logprob
+from jaxllm.engine.logprobs import PackedLogprobs
+from jaxllm.outputs import CompletionOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.grammar import Grammar
+from jaxllm.text.stop_strings import StopStrings
 
-PromptLogprobs = list[dict[int, Logprob] | None]
+
+class Lookups:
+    """The fields of a `SamplingParams` that may be large, in the forms that the engine reads.
+
+    They are made on the caller's thread, once for all prompts and samples.
+    """
+
+    __slots__ = ("bias_ids", "biases", "stop_id_array", "stop_ids", "stop_strings")
+
+    def __init__(self, params: SamplingParams) -> None:
+        self.stop_strings = StopStrings(params.stop) if params.stop else None
+        self.stop_ids = frozenset(params.stop_token_ids or ())
+        self.stop_id_array = array("i", self.stop_ids)
+        bias = params.logit_bias or {}
+        self.bias_ids, self.biases = array("i", bias), array("f", bias.values())
 
 
 @dataclass(frozen=True)
@@ -15,8 +32,9 @@ class Request:
     prompt: str | None
     prompt_token_ids: list[int]
     params: SamplingParams
+    lookups: Lookups
+    grammar: Grammar | None
     streams: bool
-    grammar: Grammar | None = None
     is_paced: bool = False  # among many streams, an update may hold several tokens
 
 
@@ -25,6 +43,7 @@ class Update:
     """What is new in one sample. Unless its request streams, it gets one, at its end."""
 
     request_id: int
-    delta: CompletionOutput
+    delta: CompletionOutput  # without its `logprobs`
+    logprobs: PackedLogprobs | None
     num_cached_tokens: int
-    prompt_logprobs: PromptLogprobs | None
+    prompt_logprobs: PackedLogprobs | None  # from the second token on; only sample 0 has them

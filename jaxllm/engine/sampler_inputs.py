@@ -1,22 +1,24 @@
 """Translates a request's `SamplingParams` into the arrays that the sampler takes."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from jaxllm.engine.request import Lookups
 from jaxllm.engine.sampler import SETTINGS, SamplerState
 from jaxllm.sampling_params import SamplingParams
 
 _FLOAT32_RANGE = (1e-30, 1e30)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class SamplerInputs:
     params: SamplingParams
-    num_prompt_tokens: int
-    stop_ids: Collection[int]  # banned until `min_tokens`
+    lookups: Lookups
+    prompt: Sequence[int]
+    eos_ids: Collection[int]  # banned until `min_tokens`, like the stop ids
     seed: int
     index: int
 
@@ -31,7 +33,7 @@ class SamplerInputs:
         params, record = self.params, np.zeros((), SETTINGS)
         record["slot"] = slot
         record["is_adjusted"] = self.is_adjusted
-        record["min_position"] = min(self.num_prompt_tokens + params.min_tokens, 2**31 - 1)
+        record["min_position"] = min(len(self.prompt) + params.min_tokens, 2**31 - 1)
         record["presence_penalty"] = params.presence_penalty
         record["frequency_penalty"] = params.frequency_penalty
         record["repetition_penalty"] = np.clip(params.repetition_penalty, *_FLOAT32_RANGE)
@@ -44,13 +46,13 @@ class SamplerInputs:
             record["key_high"], record["key_low"] = np.frombuffer(digest, "<u4", 2)
         return record
 
-    def slot_state(self, token_ids: list[int], vocab_size: int) -> SamplerState:
+    def slot_state(self, output_ids: list[int], vocab_size: int) -> SamplerState:
         """Built from the tokens so far, which also restores it after a preemption."""
-        tokens = np.array(token_ids)
         in_prompt, is_stop = np.zeros((2, vocab_size), np.bool_)
-        in_prompt[tokens[: self.num_prompt_tokens]] = True
-        is_stop[list(self.stop_ids)] = True
-        counts = np.bincount(tokens[self.num_prompt_tokens :], minlength=vocab_size)
-        bias, biases = np.zeros(vocab_size, np.float32), self.params.logit_bias or {}
-        bias[list(biases)] = list(biases.values())
-        return SamplerState(np.int32(tokens[-1]), counts.astype(np.int32), in_prompt, is_stop, bias)
+        in_prompt[np.asarray(self.prompt)] = True
+        is_stop[list(self.eos_ids)] = is_stop[np.asarray(self.lookups.stop_id_array)] = True
+        counts = np.bincount(np.array(output_ids, np.int32), minlength=vocab_size)
+        bias = np.zeros(vocab_size, np.float32)
+        bias[np.asarray(self.lookups.bias_ids)] = self.lookups.biases
+        last_token = np.int32((output_ids or self.prompt)[-1])
+        return SamplerState(last_token, counts.astype(np.int32), in_prompt, is_stop, bias)

@@ -15,6 +15,7 @@ from jaxllm.engine.sequence import Sequence
 # Beside other sequences, a step may cost this many times a full chunk at the start of a prompt.
 _MAX_RELATIVE_COST = 1.25
 _MIN_CHUNK = 512  # a smaller one would wait for the weights, and end no sooner
+_MAX_REUSED_PAGES = 2**16  # by the sequences that one step admits; each takes the host about 1 µs
 
 
 @dataclass(slots=True)
@@ -103,7 +104,7 @@ class Scheduler:
         if not sequence.is_finished:
             if chunk.samples:
                 sequence.num_unread -= 1
-                sequence.token_ids.append(token_id)
+                sequence.append(token_id)
             self.cache.advance(sequence, chunk.end, chunk.snapshot)
         if chunk.snapshot is not None:
             self.cache.snapshots.release(chunk.snapshot)
@@ -132,15 +133,14 @@ class Scheduler:
         if not seats or plan.num_tokens == plan.max_tokens:
             return
         coming = {key for running in self._running for key in self.cache.keys_in_progress(running)}
+        num_reused = 0
         for sequence in self._waiting:
-            if not seats or plan.num_tokens == plan.max_tokens:
+            if not seats or plan.num_tokens == plan.max_tokens or num_reused > _MAX_REUSED_PAGES:
                 break
             seats -= 1
-            keys = self.cache.reusable_keys(sequence)
-            cached = keys[: self.cache.count_cached_pages(keys)]
-            # Let another sequence finish the shared prefix, so that n samples prefill once.
-            if not coming.isdisjoint(keys[len(cached) :]):
+            if (cached := self._find_prefix(sequence, coming)) is None:
                 continue
+            num_reused += len(cached)
             if not self.cache.can_admit(sequence, cached):
                 break
             plan.admitted.append((sequence, self.cache.admit(sequence, cached)))
@@ -152,6 +152,18 @@ class Scheduler:
             coming.update(self.cache.keys_in_progress(sequence))
         for sequence, _ in plan.admitted:
             del self._waiting[sequence]
+
+    def _find_prefix(self, sequence: Sequence, coming: set[bytes]) -> list[bytes] | None:
+        """None while another sequence computes more of it, so that n samples prefill once."""
+        is_all_prompt = sequence.reads_cache and not sequence.output_ids
+        if is_all_prompt and sequence.prompt.awaited_key in coming:
+            return None
+        keys = self.cache.reusable_keys(sequence)
+        num_cached = self.cache.count_cached_pages(keys)
+        awaited = next(filter(coming.__contains__, reversed(keys[num_cached:])), None)
+        if awaited and is_all_prompt:
+            sequence.prompt.awaited_key = awaited
+        return None if awaited else keys[:num_cached]
 
     def _add_chunk(self, plan: Plan, sequence: Sequence, num_reserved: int = 0) -> bool:
         start, end, max_tokens = sequence.num_scheduled, sequence.num_known, plan.max_tokens

@@ -2,16 +2,30 @@
 
 import hashlib
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+
+class SharedPrompt:
+    """One for all of a request's samples."""
+
+    __slots__ = ("awaited_key", "page_keys", "token_ids")
+
+    def __init__(self, token_ids: Iterable[int]) -> None:
+        self.token_ids = array("i", token_ids)
+        self.page_keys: list[bytes] = []
+        self.awaited_key = b""  # of a page that another sequence was last seen to be computing
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     """Always `num_computed <= num_scheduled <= num_known`; the gap at the top is work to do."""
 
-    token_ids: list[int]
+    prompt: SharedPrompt
     max_length: int
     reads_cache: bool = True  # false while the prompt's own log-probabilities are wanted
+    output_ids: list[int] = field(default_factory=list)
+    length: int = field(init=False)  # of the prompt and the output
     num_unread: int = 0  # tokens that are sampled but still only on the device
     num_scheduled: int = 0
     num_computed: int = 0
@@ -20,16 +34,31 @@ class Sequence:
     is_finished: bool = False
     anchors: tuple[int, ...] = ()  # lengths from which a later request is likely to resume
     passing_snapshot: bytes = b""  # the key of its latest snapshot that is not at an anchor
-    _page_keys: list[bytes] = field(default_factory=list)
+    _page_keys: list[bytes] = field(default_factory=list)  # of pages that hold some output
+
+    def __post_init__(self) -> None:
+        self.length = len(self.prompt.token_ids) + len(self.output_ids)
 
     @property
     def num_known(self) -> int:
-        return len(self.token_ids) + self.num_unread
+        return self.length + self.num_unread
+
+    def append(self, token_id: int) -> None:
+        self.output_ids.append(token_id)
+        self.length += 1
+
+    def tokens(self, start: int, stop: int) -> list[int]:
+        prompt = self.prompt.token_ids
+        if start >= len(prompt):
+            return self.output_ids[start - len(prompt) : stop - len(prompt)]
+        return prompt[start:stop].tolist() + self.output_ids[: max(0, stop - len(prompt))]
 
     def page_keys(self, start: int, stop: int, page_size: int) -> list[bytes]:
         """A page's key is a digest of every token up to the page's end."""
-        keys = self._page_keys
-        for index in range(len(keys), stop):
-            tokens = array("i", self.token_ids[index * page_size : (index + 1) * page_size])
-            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
-        return keys[start:stop]
+        shared, own = self.prompt.page_keys, self._page_keys
+        num_shared = len(self.prompt.token_ids) // page_size
+        for index in range(len(shared) + len(own), stop):
+            tokens = array("i", self.tokens(index * page_size, (index + 1) * page_size))
+            key = hashlib.sha256((own or shared or [b""])[-1] + tokens.tobytes()).digest()
+            (shared if index < num_shared else own).append(key)
+        return shared[start:stop] + own[max(0, start - num_shared) : max(0, stop - num_shared)]

@@ -10,8 +10,8 @@ from contextlib import aclosing
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
+from jaxllm._frontend.collector import PromptLogprobs
 from jaxllm._reporting import logger
-from jaxllm.engine.request import PromptLogprobs
 from jaxllm.outputs import CompletionOutput, Logprob, RequestOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.server import protocol

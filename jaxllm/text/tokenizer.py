@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -38,6 +39,7 @@ class Tokenizer:
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         eos = self.special_tokens.get("eos_token")
         self.eos_token_id: int | None = None if eos is None else self._backend.token_to_id(eos)
+        self._texts: dict[int, str] = {}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -54,6 +56,25 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are kept. Ids that the tokenizer lacks give no text."""
         return self._backend.decode(token_ids, skip_special_tokens=False)
+
+    def text_of(self, token_id: int) -> str:
+        """As it reads within a text: alone, a SentencePiece token would lose its leading space."""
+        if (text := self._texts.get(token_id)) is None:
+            letter, letter_text = self.letter
+            text = self.decode([*letter, token_id])
+            is_behind = text.startswith(letter_text)
+            text = text[len(letter_text) :] if is_behind else self.decode([token_id])
+            self._texts[token_id] = text
+        return text
+
+    @cached_property
+    def letter(self) -> tuple[list[int], str]:
+        """A context that is whole characters: its tokens and their text."""
+        try:
+            token_ids = self.encode("a", add_special_tokens=False)
+        except InvalidArgumentError:  # it is asked for in a step, which must not fail for this
+            token_ids = []
+        return token_ids, self.decode(token_ids)
 
     def token_text(self, token_id: int) -> str:
         """As the vocabulary spells it."""
