@@ -26,3 +26,13 @@ class Workers:
 
     def __exit__(self, *exception: object) -> None:
         self._threads.shutdown(cancel_futures=True)
+
+
+def executors_take_work() -> bool:
+    """They do not once the main thread has returned, and so not in `atexit` either."""
+    try:
+        with ThreadPoolExecutor(1) as executor:
+            executor.submit(int)
+    except RuntimeError:
+        return False
+    return True

@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 
 import jax
 import pytest
@@ -8,6 +9,15 @@ import pytest
 import jaxllm  # noqa: F401  # selects the allocator, which must happen before JAX starts
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+# A shell's `&` leaves SIGINT ignored, and the processes that tests signal would inherit that.
+for number, usual in {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}.items():
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, usual)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
 SLOW_FILES = ("notebooks", "quantization", "smollm2", "state_machine", "tensor_parallel", "updates")
 

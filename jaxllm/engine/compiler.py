@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jaxllm._compile_cache import replace_damaged_entries
 from jaxllm._reporting import logger, progress_bar
 from jaxllm._threads import Workers
 from jaxllm.hosts.team import Team
@@ -65,6 +66,7 @@ class Compiler:
 
     def forget(self) -> None:
         self._compiled.clear()
+        self.devices.forget_programs()
 
     def _start(self, key: Key, workers: Workers) -> Callable[[], jax.stages.Compiled]:
         """Tracing holds the GIL, so only XLA's part goes to the threads."""
@@ -96,6 +98,7 @@ def gpu_options(key: Key, num_devices: int = 1) -> dict[str, Any]:
 
 def enable_disk_cache() -> None:
     """Keeps compiled programs between runs, unless the user has configured JAX's cache."""
+    replace_damaged_entries()
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxllm"

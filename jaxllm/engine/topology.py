@@ -7,6 +7,7 @@ from importlib import import_module
 
 import jax
 
+from jaxllm._forks import refuse_forked_process
 from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import EngineError, InvalidArgumentError
 from jaxllm.hosts.team import Team
@@ -23,6 +24,7 @@ _MAY_DIFFER = frozenset(
 
 
 def start_jax() -> None:
+    refuse_forked_process()
     yield_memory_fraction()
     try:
         jax.local_devices()

@@ -5,7 +5,7 @@ On the way each is *plain*: `[row, column]` for codes, and `[row, group]` for th
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from typing import Any, Protocol
 
 import jax
@@ -179,7 +179,7 @@ class Format:
         return form(self.encoding, **{k: x for k, x in by_role.items() if k != UNUSED_ROLE})
 
 
-@cache
+@lru_cache(maxsize=256)
 def _device_shape(field: Field) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(field.to_device, field.spec)
 

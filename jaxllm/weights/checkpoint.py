@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm import _checks as check
+from jaxllm._compile_cache import replace_damaged_entries
+from jaxllm._forks import refuse_forked_process
 from jaxllm._jax_settings import default_jax_settings
 from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError
@@ -179,6 +181,8 @@ def load_model(
     `model.model.layers[0].self_attn.q_proj.weight`. The keywords are those of `LLM`. A quantized
     module has its checkpoint's tensors instead, and its codes cannot be trained.
     """
+    refuse_forked_process()
+    replace_damaged_entries()
     checkpoint = Checkpoint(
         path, dtype=dtype, revision=revision, hf_overrides=hf_overrides, load_format=load_format
     )
@@ -187,6 +191,7 @@ def load_model(
     weights: list[Any] = [None] * len(layout.shapes)
     with default_jax_settings():
         loader.write(weights, checkpoint.open_tensors(seed).tensors, use_tqdm_on_load)
+    loader.devices.forget_programs()
     return layout.bind(weights)
 
 

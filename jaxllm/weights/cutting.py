@@ -1,7 +1,7 @@
 """Cuts from a whole tensor what each device needs, and joins those parts again."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,16 +11,21 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxllm.layers.sharding import Split
+from jaxllm.weights.devices import Devices
 from jaxllm.weights.source import ALL_ROWS, StoredTensor
 
 
 def put_parts(
-    tensor: StoredTensor, rows: slice, split: Split | None, targets: Mapping[int, Sharding | None]
+    tensor: StoredTensor,
+    rows: slice,
+    split: Split | None,
+    targets: Mapping[int, Sharding | None],
+    devices: Devices,
 ) -> list[jax.Array]:
     """Gives each target its shard's part. `rows` are counted within a part."""
     if tensor.on_device:
         array = tensor.read(ALL_ROWS)
-        return [_reshard(array, split, shard, target) for shard, target in targets.items()]
+        return [_reshard(array, split, shard, target, devices) for shard, target in targets.items()]
     if split is None:
         parts = [tensor.read(rows)] * len(targets)
     elif split.axis == 0 and tensor.reads_in_parts:
@@ -61,18 +66,21 @@ def _as_slice(indices: np.ndarray) -> slice | None:
     return slice(int(indices[0]), int(indices[-1]) + 1) if (np.diff(indices) == 1).all() else None
 
 
-def _reshard(array: jax.Array, split: Split | None, shard: int, target: Sharding | None) -> Any:
+def _reshard(
+    array: jax.Array, split: Split | None, shard: int, target: Sharding | None, devices: Devices
+) -> Any:
     """From device to device: `device_put` would go through the host, were the shards to differ."""
     indices, axis = (split.indices[shard], split.axis) if split else (None, 0)
+    taker = partial(devices.program, _take_on_device)
     part: Any
     if array.is_fully_replicated:
         part = _nearest_copy(array, target)
-        part = part if indices is None else _take_on_device(None, axis)(part, indices)
+        part = part if indices is None else taker(None, axis)(part, indices)
     elif (part := _part_in_place(array, split, shard, target)) is None:
         array = _with_automatic_axes(array)
         everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
         # One at a time: CPUs start independent collectives in any order, and then deadlock.
-        gathered = _take_on_device(everywhere, axis)(array, indices).block_until_ready()
+        gathered = taker(everywhere, axis)(array, indices).block_until_ready()
         part = _nearest_copy(gathered, target)
     # `device_put` would take longer than the write, even to do nothing.
     is_there = target and part.sharding.is_equivalent_to(target, part.ndim)
@@ -108,7 +116,6 @@ def _with_automatic_axes(array: jax.Array) -> jax.Array:
     return jax.make_array_from_single_device_arrays(array.shape, automatic, parts)
 
 
-@cache
 def _take_on_device(result: Sharding | None, axis: int) -> Any:
     return jax.jit(partial(_take_entries, axis), out_shardings=result)
 

@@ -1,6 +1,6 @@
 """The devices that share a model, and arrays of which each has a part."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -36,12 +36,18 @@ class Devices:
         self.targets: dict[int, Sharding | None] = {
             devices.index(device): make_single_device_sharding(device) for device in self.local
         }
+        self._programs: dict[Hashable, Callable[..., Any]] = {}
 
-    def __eq__(self, other: Any) -> bool:
-        return type(self) is type(other) and self.mesh == other.mesh
+    def program(
+        self, make: Callable[..., Callable[..., Any]], *key: Hashable
+    ) -> Callable[..., Any]:
+        """`make(*key)`, made once and kept for as long as the engine has these devices."""
+        if (make, key) not in self._programs:
+            return self._programs.setdefault((make, key), make(*key))
+        return self._programs[make, key]
 
-    def __hash__(self) -> int:
-        return hash(self.mesh)
+    def forget_programs(self) -> None:
+        self._programs.clear()
 
     def __str__(self) -> str:
         kind = self.local[0].device_kind

@@ -73,21 +73,21 @@ class WeightLoader:
         # Few are different, and each transfer costs as much as a write.
         put_positions, make_blank = (
             cache(self._put_positions),
-            cache(lambda *key: _blank_maker(*key)()),
+            cache(lambda *key: self.devices.program(_blank_maker, *key)()),
         )
         bar = progress_bar("Loading weights", total, "B", show=show_progress and bool(total))
         with bar, closing(self._fetch(blocks)) as fetched:
             for block, parts in zip(blocks, fetched, strict=True):
                 index = self.array_index(block.name)
                 if arrays[index] is None:
-                    arrays[index] = _compile(self._zeros_key(index), self.devices)()
+                    arrays[index] = self._program(self._zeros_key(index))()
                 if parts:
                     spec, targets = _spec(next(iter(parts.values()))), self.devices.targets
                     values = [
                         parts[x] if x in parts else make_blank(spec, to)
                         for x, to in targets.items()
                     ]
-                    arrays[index] = _compile(self._writer_key(block.name, spec), self.devices)(
+                    arrays[index] = self._program(self._writer_key(block.name, spec))(
                         arrays[index],
                         self.devices.stack(values),
                         put_positions(*self._position(block), self._owner(block.name)),
@@ -111,7 +111,7 @@ class WeightLoader:
         specs = self.layout.shapes[place.array_index], *map(_spec, order)
         # A full card has no room for a second embedding.
         if options[-1] or logical.shape != specs[0].shape:
-            read = _compile(_Key(reader, options, specs, bool(logical.shape)), self.devices)
+            read = self._program(_Key(reader, options, specs, bool(logical.shape)))
             array = read(array, *order)
         parts = self.devices.unstack(array)
         return parts if name in self._splits else parts[:1]
@@ -125,11 +125,12 @@ class WeightLoader:
         if not (first.on_device or second.on_device):
             return equal_on_host(first, second)
         split = self._splits.get(self.naming.plain_name(second.name) or "")
-        pair = [put_parts(x, ALL_ROWS, split, self.devices.targets) for x in (first, second)]
+        pair = [
+            put_parts(x, ALL_ROWS, split, self.devices.targets, self.devices)
+            for x in (first, second)
+        ]
         key = _Key(placement.equal, (), tuple(_spec(parts[0]) for parts in pair))
-        return all(
-            self.devices.unstack(_compile(key, self.devices)(*map(self.devices.stack, pair)))
-        )
+        return all(self.devices.unstack(self._program(key)(*map(self.devices.stack, pair))))
 
     def warm_up(self) -> None:
         """Compiles what an update needs, for tensors in float32, bfloat16 or the model's dtype."""
@@ -146,8 +147,11 @@ class WeightLoader:
                     keys.add(_Key(placement.equal, (), (_Spec(shape, dtype),) * 2))
             keys.add(self._zeros_key(self.array_index(name)))
         with Workers(_MAX_THREADS) as workers:
-            for finish in [workers.start(partial(_compile, key, self.devices)) for key in keys]:
+            for finish in [workers.start(partial(self._program, key)) for key in keys]:
                 finish()
+
+    def _program(self, key: _Key) -> Callable[..., Any]:
+        return self.devices.program(_compile, key, self.devices)
 
     def _blocks(self, name: str, tensor: StoredTensor) -> list[_Block]:
         shape, spans = self._part_shape(name), [ALL_ROWS]
@@ -176,7 +180,7 @@ class WeightLoader:
     def _put(self, block: _Block) -> dict[int, jax.Array]:
         if not (targets := self._targets(block.name)):
             return {}
-        parts = put_parts(block.tensor, block.rows, self._split(block.name), targets)
+        parts = put_parts(block.tensor, block.rows, self._split(block.name), targets, self.devices)
         return dict(zip(targets, parts, strict=True))
 
     def _put_positions(self, first: int, second: int, owner: int | None) -> jax.Array:
@@ -295,13 +299,11 @@ def _spec(array: jax.Array | np.ndarray) -> _Spec:
     return _Spec(array.shape, array.dtype)
 
 
-@cache
 def _blank_maker(spec: _Spec, target: Sharding | None) -> Callable[[], jax.Array]:
     """Of values for a device that is to ignore them."""
     return jax.jit(partial(placement.zeros, spec), out_shardings=target)
 
 
-@cache
 def _compile(key: _Key, devices: Devices) -> Callable[..., Any]:
     """Ahead of time, since warm-up has no memory to spare for running them."""
     function: Callable[..., Any] = partial(key.function, *key.options)

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 import tensorstore as ts
 
+from jaxllm._threads import executors_take_work
 from jaxllm.errors import CheckpointError
 from jaxllm.weights.files import read_small_file
 from jaxllm.weights.source import ALL_ROWS, StoredTensor
@@ -66,17 +67,25 @@ def is_orbax_entry(name: str) -> bool:
 
 def write_tensors(folder: Path, tensors: Sequence[StoredTensor]) -> None:
     """As a flat dict of NumPy arrays, which restores on a machine with any devices."""
-    had_logging = bool(logging.root.handlers)
+    _require_executors()
     try:
-        with _without_wildcards(folder) as path:
+        with _without_wildcards(folder) as path, _unconfigured_logging_kept():
             _save_with_orbax(path, tensors)
     except ValueError as error:  # how TensorStore reports a full disk
         if type(error) is not ValueError:
             raise
         raise OSError(_without_details(error)) from error
-    finally:
-        if not had_logging:  # orbax has set it up, and would make `logging.basicConfig` do nothing
-            logging.root.handlers.clear()
+    except RuntimeError:
+        _require_executors()  # the main thread may have returned meanwhile
+        raise
+
+
+def _require_executors() -> None:
+    if not executors_take_work():
+        raise OSError(
+            "Python is shutting down, and no longer runs the thread pools that orbax needs. Save "
+            "before the main thread returns and not in atexit; join a thread that saves"
+        )
 
 
 def _read_metadata(folder: Path) -> tuple[dict[str, Any], list[str]]:
@@ -103,25 +112,19 @@ def _refuse_special_files(folder: Path) -> None:
 def _save_with_orbax(folder: Path, tensors: Sequence[StoredTensor]) -> None:
     import orbax.checkpoint as ocp  # takes half a second, and only saving needs it
 
-    failures: list[ValueError] = []
+    def start_opening(tensor: StoredTensor, info: Any, options: Any) -> Any:
+        values = np.asarray(tensor.read(ALL_ROWS))
+        shapes, uses_ocdbt = (values.shape, values.shape), info.is_ocdbt_checkpoint
+        spec = ocp.type_handlers.get_json_tspec_write(
+            info, uses_ocdbt, *shapes, values.dtype, process_index=0, arg=options
+        )
+        return ts.open(spec, create=True, open=True, context=info.ts_context), values
 
     class InBatches(ocp.type_handlers.NumpyHandler):
-        async def _open_and_write(self, *arguments: Any, **keywords: Any) -> None:
-            """At the first failure orbax would abandon the other writes, and each would log."""
-            try:
-                await super()._open_and_write(*arguments, **keywords)
-            except ValueError as error:
-                failures.append(error)
-
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
             """Reads tensors as they are written, so that the model is never in memory at once."""
             for span in _batches(values):
-                arrays = [np.asarray(tensor.read(ALL_ROWS)) for tensor in values[span]]
-                for commit in await super().serialize(arrays, infos[span], args[span]):
-                    commit.result()
-                if failures:
-                    raise failures[0]
-                del arrays
+                _write_all(list(map(start_opening, values[span], infos[span], args[span])))
             return []
 
     registry = ocp.type_handlers.create_type_handler_registry(
@@ -139,6 +142,36 @@ def _save_with_orbax(folder: Path, tensors: Sequence[StoredTensor]) -> None:
     save_args = dict.fromkeys(tree, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
     checkpointer = ocp.Checkpointer(handler, multiprocessing_options=alone)
     checkpointer.save(folder, ocp.args.PyTreeSave(tree, save_args=save_args))
+
+
+def _write_all(openings: list[tuple[Any, np.ndarray]]) -> None:
+    """Waits for all even if one fails, or they would go on writing to a folder being removed."""
+    pending = [opening for opening, _ in openings]
+    try:
+        for opening, values in openings:
+            write = opening.result().write(values, can_reference_source_data_indefinitely=True)
+            write.commit.force()
+            pending.append(write.commit)
+    finally:
+        failures = [future.exception() for future in pending]
+    if failure := next(filter(None, failures), None):
+        raise failure
+
+
+@contextmanager
+def _unconfigured_logging_kept() -> Iterator[None]:
+    """Orbax logs through absl, which calls `logging.basicConfig` if the root has no handler.
+
+    The application's own call would then do nothing. A stand-in, for this long, prevents that.
+    """
+    stand_in = logging.StreamHandler()
+    stand_in.addFilter(lambda _: logging.root.handlers == [stand_in])
+    if not logging.root.handlers:
+        logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(stand_in)
 
 
 @contextmanager
