@@ -17,7 +17,7 @@ import torch
 
 import jaxllm
 from jaxllm.cli.bench_sleep import _fill_from_another_process
-from jaxllm.sleep import cuda_driver, pinned
+from jaxllm.sleep import cuda_driver, pageable
 from jaxllm.sleep.device_memory import GpuMemory
 from tests.helpers import generate, greedy, interrupted, random_prompts, small_engine, tokens_of
 
@@ -88,7 +88,7 @@ def test_a_host_that_cannot_pin_sleeps_to_plain_memory(
         call(function, *arguments)
 
     monkeypatch.setattr(cuda_driver, "call", stingy_call)
-    monkeypatch.setattr(pinned, "_pinner", pinned._Pinner())
+    monkeypatch.setattr(pageable, "_is_needed", False)
     wide = {"load_format": "dummy", "hf_overrides": {"intermediate_size": 2**15}}
     with small_engine(tiny_folder, enable_sleep_mode=True, **wide) as llm:
         params, keep = greedy(40), partial(llm._start_sleep, 1, "keep")
@@ -104,14 +104,6 @@ def test_a_host_that_cannot_pin_sleeps_to_plain_memory(
         assert (back.sharding, back.committed) == (array.sharding, array.committed)
         np.testing.assert_array_equal(back, values)
     assert caplog.text.count("cannot be pinned") == 1
-
-
-def test_the_pool_goes_beyond_jaxs_own_limit():
-    """The memory plan counts on it, for weights that nearly fill a large card."""
-    size = free_bytes() - GIB // 2
-    assert size > jax.devices()[0].memory_stats()["bytes_limit"]
-    arrays = [jnp.zeros(size // 64, jnp.uint8) for _ in range(64)]
-    assert not any(array[-1] for array in arrays)
 
 
 def test_a_wake_without_memory_stays_asleep_and_can_be_retried(tiny_folder):

@@ -26,10 +26,5 @@ def yield_memory_fraction() -> None:
         del os.environ[FRACTIONS[0]]
 
 
-def has_own_fraction() -> bool:
-    """False if the user has set a limit on JAX's memory."""
-    return os.environ.get(FRACTIONS[0]) == _OWN_FRACTION
-
-
 def chosen_allocator() -> str:
     return os.environ.get(ALLOCATOR, "").lower() or "cuda_async"

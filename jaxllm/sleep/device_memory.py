@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jaxllm._jax_settings import default_jax_settings
 from jaxllm.errors import EngineError
 from jaxllm.sleep import cuda_driver as cuda
-from jaxllm.sleep.allocator import has_own_fraction
 from jaxllm.sleep.host_memory import available_host_bytes
 
 _CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17
@@ -68,8 +67,6 @@ class GpuMemory:
         free, total = self._free_and_total_bytes(device)
         if self.is_integrated:
             free = max(0, free - max(_MIN_SYSTEM_BYTES, int(_SYSTEM_SHARE * total)))
-        if self.can_release and has_own_fraction():  # a pool does not enforce it
-            return free
         stats = device.memory_stats() or {}
         in_use = stats.get("bytes_in_use", 0)
         if not self.can_release:  # the default allocator keeps its spare memory from the driver

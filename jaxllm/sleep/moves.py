@@ -12,9 +12,10 @@ from jaxllm import _checks as check
 from jaxllm._reporting import format_bytes
 from jaxllm._threads import Workers
 from jaxllm.errors import EngineError, InvalidArgumentError
-from jaxllm.sleep import cuda_driver, pinned
+from jaxllm.sleep import cuda_driver, pageable, pinned
 from jaxllm.sleep.device_memory import GpuMemory
 from jaxllm.sleep.host_memory import available_host_bytes
+from jaxllm.sleep.pageable import PageableArray
 
 _Tree = TypeVar("_Tree")
 
@@ -44,7 +45,7 @@ def offload(tree: _Tree, *, donate: bool = False) -> _Tree:
     require_host_memory(local_bytes(arrays), "offload")
     copies = copy_to_host(arrays)
     for array, copy in zip(arrays, copies, strict=True):
-        if not array.committed and _survives_numpy(array):
+        if not array.committed and _survives_numpy(array) and isinstance(copy, jax.Array):
             _copies_of_uncommitted[id(copy)] = copy
     moved = _replace(tree, arrays, copies)
     if donate:
@@ -57,7 +58,8 @@ def offload(tree: _Tree, *, donate: bool = False) -> _Tree:
 
 def restore(tree: _Tree) -> _Tree:
     """Undoes `offload`. The host's copy is freed when you drop it."""
-    arrays = [array for array in _distinct_arrays(tree) if array.sharding.memory_kind == _HOST]
+    arrays: list[Any] = [x for x in _distinct_arrays(tree) if x.sharding.memory_kind == _HOST]
+    arrays += {id(x): x for x in jax.tree.leaves(tree) if isinstance(x, PageableArray)}.values()
     copies = start_copy_to_device(arrays)
     try:
         return _replace(tree, arrays, jax.block_until_ready(copies))
@@ -76,36 +78,47 @@ def require_host_memory(num_bytes: int, action: str, advice: str = "") -> None:
 
 def copy_to_host(
     arrays: Sequence[jax.Array],
-    earlier_copies: Sequence[jax.Array | None] | None = None,
+    earlier_copies: Sequence[Any] | None = None,
     meanwhile: Callable[[], None] = lambda: None,
-) -> list[jax.Array]:
-    """May write over `earlier_copies`, which spares pinning new memory."""
-    earlier, copies = earlier_copies or [None] * len(arrays), dict[int, jax.Array]()
+) -> list[Any]:
+    """JAX arrays, or `PageableArray`s. May write over `earlier_copies`, to spare new memory."""
+    pairs = list(zip(arrays, earlier_copies or [None] * len(arrays), strict=True))
+    try:
+        return _copy_to_host(pairs, meanwhile)
+    except pinned.PinningError as error:
+        pageable.stop_pinning(str(error))
+    return _copy_to_host(pairs, meanwhile)
+
+
+def _copy_to_host(pairs: list[tuple[jax.Array, Any]], meanwhile: Callable[[], None]) -> list[Any]:
+    jobs: dict[int, Callable[[], Any]] = {}
     devices: set[jax.Device] = set()
     try:
-        # Twice, since the large arrays may show that the host cannot pin the small ones.
-        for _ in range(2):
-            jobs: dict[int, Callable[[], jax.Array]] = {}
-            with Workers(_MAX_THREADS) as workers:
-                for index, array in enumerate(arrays):
-                    if index not in copies and pinned.takes(array):
-                        devices |= array.sharding.addressable_devices
-                        copy = partial(pinned.start_copy, array, earlier[index])
-                        jobs[index] = workers.start(copy) if earlier[index] is None else copy
-                copies |= {index: job() for index, job in jobs.items()}
-        copies |= {i: _copy_to(_HOST, x) for i, x in enumerate(arrays) if i not in copies}
+        with Workers(_MAX_THREADS) as workers:
+            for index, (array, earlier) in enumerate(pairs):
+                if pageable.takes(array):
+                    jobs[index] = workers.start(partial(pageable.copy_to_host, array, earlier))
+                elif pinned.can_pin(array):
+                    devices |= array.sharding.addressable_devices
+                    copy = partial(pinned.start_copy, array, earlier)
+                    jobs[index] = workers.start(copy) if earlier is None else copy
+            own = {index: job() for index, job in jobs.items()}
+        # XLA's pool comes last, once it is known whether the host can pin.
+        copies = [own[i] if i in own else _copy_to(_HOST, x) for i, (x, _) in enumerate(pairs)]
         meanwhile()
     finally:
         pinned.wait_for_copies(devices)
-    return jax.block_until_ready([copies[index] for index in range(len(arrays))])
+    return jax.block_until_ready(copies)
 
 
-def start_copy_to_device(arrays: Iterable[jax.Array]) -> list[jax.Array]:
+def start_copy_to_device(arrays: Iterable[jax.Array | PageableArray]) -> list[jax.Array]:
     """Returns while the copies are under way."""
     copies: list[jax.Array] = []
     try:
         for array in arrays:
-            if id(array) in _copies_of_uncommitted:
+            if isinstance(array, PageableArray):
+                copies.append(pageable.copy_to_device(array))
+            elif id(array) in _copies_of_uncommitted:
                 with jax.set_mesh(None), jax.default_device(*array.devices()):
                     copies.append(jax.device_put(jax.device_get(array), may_alias=False))
             else:

@@ -1,15 +1,12 @@
 """Copies GPU arrays to host memory that we pin ourselves, and hands that to JAX.
 
 XLA's own pool pins at 2 GB/s and never gives memory back. Huge pages, registered with the driver,
-pin ten times as fast, and go back to the system when their array is deleted. Where the host
-cannot pin, the same memory serves unregistered, and copies are slower.
+pin ten times as fast, and go back to the system when their array is deleted.
 """
 
 import ctypes
 import math
 import mmap
-import platform
-import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm._reporting import logger
 from jaxllm.errors import EngineError
 from jaxllm.sleep import cuda_driver as cuda
 
@@ -36,37 +32,12 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class _Pinner:
-    """Pins memory until the host first refuses, and then says so once."""
-
-    def __init__(self) -> None:
-        # WSL pins about a GiB in all, and XLA needs that for its own transfers.
-        is_wsl = "microsoft" in platform.release().lower()
-        self.obstacle = "WSL allows little of it" if is_wsl else None
-        self._unwarned = threading.Lock()
-
-    def pin(self, memory: np.ndarray, pages: mmap.mmap, device: jax.Device) -> None:
-        address, size = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.nbytes)
-        if not self.obstacle:
-            try:
-                with cuda.context_of(device):
-                    cuda.call("cuMemHostRegister_v2", address, size, _CU_MEMHOSTREGISTER_PORTABLE)
-                weakref.finalize(memory, _unpin, device, address, pages).atexit = False
-                return
-            except EngineError as error:
-                self.obstacle = str(error)
-        if self._unwarned.acquire(blocking=False):
-            logger.warning(
-                "host memory cannot be pinned (%s), so sleep and waking are slower", self.obstacle
-            )
+class PinningError(EngineError):
+    """The driver will pin no more of the host's memory."""
 
 
-_pinner = _Pinner()
-
-
-def takes(array: jax.Array) -> bool:
-    """Small arrays are left to XLA's pool, unless that may be unable to grow."""
-    return shard_bytes(array) >= (1 if _pinner.obstacle else _MIN_BYTES) and _is_plain(array)
+def can_pin(array: jax.Array) -> bool:
+    return shard_bytes(array) >= _MIN_BYTES and is_plain(array)
 
 
 def shard_bytes(array: jax.Array) -> int:
@@ -78,7 +49,7 @@ def new_view(host_array: jax.Array) -> jax.Array:
 
     For each copy, XLA keeps about 1 KiB with the source array until that is deleted.
     """
-    if not _is_plain(host_array):
+    if not (isinstance(host_array, jax.Array) and is_plain(host_array)):
         return host_array
     shards = [jax.dlpack.from_dlpack(x.data, copy=False) for x in host_array.addressable_shards]
     return jax.make_array_from_single_device_arrays(host_array.shape, host_array.sharding, shards)
@@ -113,7 +84,7 @@ def wait_for_copies(devices: Iterable[jax.Device]) -> None:
             cuda.call("cuStreamSynchronize", _DEFAULT_STREAM)
 
 
-def _is_plain(array: jax.Array) -> bool:
+def is_plain(array: jax.Array) -> bool:
     """Whether it belongs to a GPU, and its bytes are those of a NumPy array."""
     if not all(map(cuda.is_cuda, array.sharding.addressable_devices)):
         return False
@@ -149,7 +120,13 @@ class _PinnedBuffer:
                 pages.madvise(getattr(mmap, advice))
         memory = np.frombuffer(pages, np.uint8)
         memory[:: mmap.PAGESIZE] = 0  # threads can take these faults together; the driver cannot
-        _pinner.pin(memory, pages, self._device)
+        address, size = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(shard.nbytes)
+        with cuda.context_of(self._device):
+            try:
+                cuda.call("cuMemHostRegister_v2", address, size, _CU_MEMHOSTREGISTER_PORTABLE)
+            except EngineError as error:
+                raise PinningError(str(error)) from None
+        weakref.finalize(memory, _unpin, self._device, address, pages).atexit = False
         self._type_code = _DL_TYPE_CODES.get(shard.dtype)
         dtype = f"u{shard.dtype.itemsize}" if self._type_code else shard.dtype
         self._values = memory.view(dtype).reshape(shard.shape)
