@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     keywords, size_gib = engine_keywords(arguments), arguments.gpu_memory_gib
     if arguments.model is None and (keywords or size_gib is not None):
         raise InvalidArgumentError("these flags need a model: jaxllm doctor MODEL")
-    findings, fit = [], None
+    findings, fit = list[Finding](), None
     if size_gib is not None:
         machine = Machine.of_size(check.positive("--gpu-memory-gib", size_gib, _MAX_GPU_GIB))
     else:

@@ -13,7 +13,7 @@ from jaxllm._reporting import format_bytes
 from jaxllm.cli.device_survey import Survey
 from jaxllm.cli.findings import Finding
 from jaxllm.engine.cache_plan import USEFUL_LENGTH
-from jaxllm.engine.memory_plan import MemoryPlan, Planner, usable_bytes
+from jaxllm.engine.memory_plan import MEMORY_OPTIONS, MemoryPlan, Planner, usable_bytes
 from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import JaxLLMError
 from jaxllm.models.census import kernel_obstacle
@@ -25,10 +25,6 @@ _GIB = 2**30
 _CONTEXT_BYTES = 600 * 2**20  # what CUDA takes of a GPU before any array exists
 _GPU_COUNTS = (2, 4, 8, 16)
 _LARGEST_GPU_GIB = 288
-_MEMORY_OPTIONS = (
-    *("gpu_memory_utilization", "kv_cache_memory_bytes"),
-    *("max_num_seqs", "max_num_batched_tokens", "max_model_len"),
-)
 
 
 @dataclass(frozen=True)
@@ -109,7 +105,9 @@ class ModelFit:
     def _remedies(self) -> Iterator[str]:
         """Each is planned, so that only those that would help are named."""
         options, now = self._options, self._plan.capacity.max_model_len if self._plan else 0
-        given = {name: None for name in _MEMORY_OPTIONS if getattr(options, name)}
+        given = {
+            name: None for name in (*MEMORY_OPTIONS, "max_model_len") if getattr(options, name)
+        }
         trials: dict[str, dict[str, Any]] = {f"Without {_flag(x)}": {x: None} for x in given}
         if len(given) > 1:
             trials[f"Without {', '.join(map(_flag, given))}"] = given

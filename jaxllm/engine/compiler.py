@@ -14,10 +14,11 @@ from jaxllm._compile_cache import replace_damaged_entries
 from jaxllm._reporting import logger, progress_bar
 from jaxllm._threads import Workers
 from jaxllm.hosts.team import Team
-from jaxllm.weights.devices import Devices, Program
+from jaxllm.weights.devices import UNTUNED, Devices, Program
 
 Key = tuple[str, int]  # a name, and a bucket or 0
 
+_TUNED = (("decode", 1), ("logits", 1))  # the others' matmuls go to cuBLAS
 _MAX_THREADS = 8
 _MIN_CACHED_S = 0.05
 _MAX_CONCURRENT_TOKENS, _MIN_GRAPHLESS_TOKENS = 32, 4096
@@ -33,7 +34,19 @@ class Compiler:
         self._show_progress = show_progress and not team.rank
         self._compiled: dict[Key, jax.stages.Compiled] = {}
         self.busy_threads: set[int] = set()
+        self._tunes = True
         enable_disk_cache()
+
+    def finish_tuning(self) -> None:
+        """XLA tunes a matmul on a copy of its matrix, for which a full card has no room.
+
+        So every host compiles the programs that gain by it now, before the weights are loaded.
+        """
+        keys = [key for key in self._programs if key in _TUNED]
+        with Workers(_MAX_THREADS) as workers:
+            results = [self._start(key, workers) for key in keys]
+            self._compiled |= {key: result() for key, result in zip(keys, results, strict=True)}
+        self._tunes = False
 
     def run(self, name: str, bucket: int, *arguments: Any) -> Any:
         if (name, bucket) not in self._compiled:
@@ -73,6 +86,7 @@ class Compiler:
         devices, options = self.devices, None
         if devices.local[0].platform == "gpu":
             options = gpu_options(key, devices.count) | devices.compiler_options
+            options |= {} if self._tunes else UNTUNED
         return workers.start(partial(self.lower(key).compile, options))
 
 

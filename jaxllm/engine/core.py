@@ -69,13 +69,15 @@ class Engine:
         self.capacity = capacity = memory.capacity
 
         layout, show_progress = WeightLayout(model, self.backend), options.use_tqdm_on_load
-        loader = WeightLoader(layout, checkpoint.naming, devices, splits)
+        loader = WeightLoader(layout, checkpoint.naming, devices, splits, memory.is_tight)
         self.weights = WeightStore(
             loader, checkpoint.open_tensors(options.seed), team, show_progress
         )
         self.weight_version = "default"
         self.programs = programs = Programs(model, layout, capacity, self.backend)
         self.compiler = compiler = Compiler(programs.table, devices, team, show_progress)
+        if memory.is_tight:
+            compiler.finish_tuning()
         processed = options.logprobs_mode == "processed_logprobs"
         self.runner = Runner(programs, compiler, self.weights.on_device, processed)
         self.launcher = Launcher(self.runner, programs, compiler, team, capacity, model.vocab_size)

@@ -27,6 +27,13 @@ class _Step(NamedTuple):
     num_tokens: int
 
 
+MEMORY_OPTIONS = (
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+)
+
 _CPU_STEPS = [_Step(32, 512)]
 _GPU_STEPS = [_Step(256 >> halvings, 8192 >> halvings) for halvings in range(6)]
 _SMALLEST_FAST_STEP = 3  # 1,024 tokens; below it, a prompt waits for the weights
@@ -36,6 +43,7 @@ _DEFAULT_UTILIZATION = 0.92
 _LEFT_FREE_BYTES = 2**28  # when the default share is not enough
 _MIN_CPU_CACHE_BYTES = 2**29
 _GPU_RUNTIME_BYTES = 2**30  # compiled programs, CUDA graphs and cuBLAS
+_TUNING_COPIES = 3  # of its largest matrix, that XLA has held while it tuned a model's matmuls
 _COLLECTIVES_BYTES = 2**30  # for NCCL's buffers: an allowance, not a measurement
 
 
@@ -52,6 +60,7 @@ class Usable(NamedTuple):
 
     share: int
     most: int  # if its share would not hold a useful context
+    free: int
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,7 @@ class MemoryPlan:
     weight_bytes: int
     working_bytes: int
     cache_bytes: int
+    is_tight: bool  # a GPU with no room for copies of whole matrices
     changes: list[str] = field(default_factory=list)  # defaults that gave way
     shortening: str | None = None
 
@@ -74,15 +84,14 @@ class MemoryPlan:
 
 def usable_bytes(options: EngineOptions, gpu: Card | None, num_local_devices: int) -> Usable:
     if gpu is None:
-        return Usable(*[available_host_bytes() // num_local_devices] * 2)
+        return Usable(*[available_host_bytes() // num_local_devices] * 3)
     free = gpu.allocatable_bytes()
     if options.kv_cache_memory_bytes:
-        return Usable(free, free)
+        return Usable(free, free, free)
     utilization = options.gpu_memory_utilization or _DEFAULT_UTILIZATION
     share = min(free, int(utilization * gpu.free_and_total_bytes()[1]))
-    return Usable(
-        share, max(share, 0 if options.gpu_memory_utilization else free - _LEFT_FREE_BYTES)
-    )
+    most = share if options.gpu_memory_utilization else max(share, free - _LEFT_FREE_BYTES)
+    return Usable(share, most, free)
 
 
 def plan_memory(
@@ -95,14 +104,14 @@ def plan_memory(
     return Planner(model, options, backend, is_gpu).plan(usable)
 
 
-def working_bytes(model: CausalLM, capacity: Capacity) -> int:
+def _working_bytes(model: CausalLM, capacity: Capacity, backend: Backend) -> int:
     """A generous estimate of what two steps in flight need besides weights and cache."""
     logit_rows = 6 * capacity.max_num_seqs + 2 * sampler.SCORE_ROWS
     sampler_state = sampler.abstract_state(capacity.max_num_seqs, model.vocab_size)
     return (
         _GPU_RUNTIME_BYTES
         + _COLLECTIVES_BYTES * (model.num_shards > 1)
-        + activation_bytes(model, capacity.max_num_batched_tokens, capacity.max_num_seqs)
+        + activation_bytes(model, capacity.max_num_batched_tokens, capacity.max_num_seqs, backend)
         + logit_rows * model.vocab_size * 4
         + total_bytes(sampler_state)
     )
@@ -122,10 +131,12 @@ class Planner:
             )
         self._page_dtype = options.page_dtype(model.dtype.name)
         self._steps = list(map(self._with_users_sizes, _GPU_STEPS if is_gpu else _CPU_STEPS))
-        self.weight_bytes = total_bytes(WeightLayout(model, backend).shapes)
+        shapes = WeightLayout(model, backend).shapes
+        self.weight_bytes = total_bytes(shapes)
+        self._tuning_bytes = _GPU_RUNTIME_BYTES + _TUNING_COPIES * max(map(total_bytes, shapes))
         self.costs = StateCosts(model, backend, self._page_dtype)
         self._working_bytes = cache(
-            lambda step: working_bytes(model, self._undivided(step)) if is_gpu else 0
+            lambda step: _working_bytes(model, self._undivided(step), backend) if is_gpu else 0
         )
 
     def plan(self, usable: Usable) -> MemoryPlan:
@@ -149,7 +160,10 @@ class Planner:
             )
         cache_bytes = self.costs.of_pages(capacity.num_pages) + self.costs.of_slots(capacity)
         sizes = self.weight_bytes, self._working_bytes(step), cache_bytes
-        return MemoryPlan(capacity, *sizes, changes, shortening)
+        is_tight = (
+            self._is_gpu and usable.free - self.weight_bytes - cache_bytes < self._tuning_bytes
+        )
+        return MemoryPlan(capacity, *sizes, is_tight, changes, shortening)
 
     def _with_users_sizes(self, default: _Step) -> _Step:
         given_seqs, given_tokens = self._options.max_num_seqs, self._options.max_num_batched_tokens
@@ -253,8 +267,6 @@ class Planner:
 
     def _advice(self) -> str:
         """The plan has already given up all that the user left to it."""
-        names = ("gpu_memory_utilization", "kv_cache_memory_bytes")
-        names += ("max_num_seqs", "max_num_batched_tokens")
-        given = [name for name in names if getattr(self._options, name)]
+        given = [name for name in MEMORY_OPTIONS if getattr(self._options, name)]
         change = f"Change or unset {', '.join(given)}. " if given else ""
         return f"{change}`jaxllm doctor MODEL` says what would fit"

@@ -10,6 +10,8 @@ from jaxllm.layers.linear import Linear, Matrix
 from jaxllm.layers.packing import Format
 from jaxllm.layers.state import SlotSpec
 from jaxllm.models.decoder import CausalLM
+from pallas_kernels.backend import Backend
+from pallas_kernels.packed_matmul import MAX_KERNEL_TOKENS
 from pallas_kernels.packed_matmul.twin import MAX_DEQUANTIZED
 
 _SCAN_CHUNK = 64
@@ -38,7 +40,7 @@ def kernel_obstacle(model: CausalLM) -> str | None:
     return next(filter(None, (layer.kernel_obstacle() for layer in layers)), None)
 
 
-def activation_bytes(model: CausalLM, num_tokens: int, num_seqs: int) -> int:
+def activation_bytes(model: CausalLM, num_tokens: int, num_seqs: int, backend: Backend) -> int:
     """A generous estimate of the temporaries of a forward pass."""
     linears = (m for _, m in nnx.iter_modules(model.model) if isinstance(m, Linear))
     elements = num_tokens * (8 * max(m.out_size for m in linears) + 16 * model.hidden_size)
@@ -47,7 +49,9 @@ def activation_bytes(model: CausalLM, num_tokens: int, num_seqs: int) -> int:
         elements += rows * (3 * config.hidden_size + config.width)
     packed = (m for _, m in nnx.iter_modules(model) if isinstance(m, Matrix) and m.format)
     # Long prompts dequantize a matrix at a time, and three may be fused into one.
-    elements += min(MAX_DEQUANTIZED, 3 * max((m.out_size * m.in_size for m in packed), default=0))
+    if num_tokens > MAX_KERNEL_TOKENS or not backend.has_kernel("packed_matmul"):
+        largest = max((m.out_size * m.in_size for m in packed), default=0)
+        elements += min(MAX_DEQUANTIZED, 3 * largest)
     slots = [s.array(1) for s in jax.tree.leaves(model.state_specs()) if isinstance(s, SlotSpec)]
     # For each chunk, a scan keeps about half as many bytes as a layer has in a slot.
     chunk_bytes = max((slot.size * slot.dtype.itemsize for slot in slots), default=0)

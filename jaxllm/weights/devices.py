@@ -10,6 +10,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_sing
 from jaxllm._jax_settings import default_jax_settings
 from jaxllm.layers.sharding import AXIS
 
+# Otherwise XLA times its choices of kernel, on copies of their arguments.
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+
 
 class Program(NamedTuple):
     """As one device sees it. What is not marked as stacked is the same on all."""

@@ -19,7 +19,7 @@ from jaxllm.layers.packing import Field
 from jaxllm.layers.sharding import Split
 from jaxllm.weights import placement
 from jaxllm.weights.cutting import join_parts, put_parts
-from jaxllm.weights.devices import Devices, Program
+from jaxllm.weights.devices import UNTUNED, Devices, Program
 from jaxllm.weights.layout import WeightLayout, total_bytes
 from jaxllm.weights.naming import Naming
 from jaxllm.weights.source import ALL_ROWS, StoredTensor, stack_experts
@@ -56,8 +56,14 @@ class WeightLoader:
     """
 
     def __init__(
-        self, layout: WeightLayout, naming: Naming, devices: Devices, splits: Mapping[str, Split]
+        self,
+        layout: WeightLayout,
+        naming: Naming,
+        devices: Devices,
+        splits: Mapping[str, Split],
+        is_tight: bool = False,
     ) -> None:
+        self._bytes_in_transit = _BYTES_IN_TRANSIT // (4 if is_tight else 1)
         self.layout, self.naming, self.devices, self._splits = layout, naming, devices, splits
 
     def array_index(self, name: str) -> int:
@@ -96,7 +102,7 @@ class WeightLoader:
                 written.add(index)
                 bar.update(block.num_bytes)
                 unwaited_bytes += block.num_bytes
-                if unwaited_bytes > _BYTES_IN_TRANSIT:
+                if unwaited_bytes > self._bytes_in_transit:
                     arrays[index].block_until_ready()
                     unwaited_bytes = 0
         jax.block_until_ready([arrays[index] for index in written])
@@ -168,7 +174,7 @@ class WeightLoader:
         with Workers(_MAX_THREADS) as workers:
             for block in blocks:
                 ahead_bytes += block.num_bytes
-                while ahead and ahead_bytes > _BYTES_IN_TRANSIT:
+                while ahead and ahead_bytes > self._bytes_in_transit:
                     ahead_bytes -= ahead[0][0]
                     yield ahead.popleft()[1]()
                 put = partial(self._put, block)
@@ -313,4 +319,5 @@ def _compile(key: _Key, devices: Devices) -> Callable[..., Any]:
     num_stacked = 1 if name.startswith("read") else 3
     donated = (0,) if name.startswith("write") else ()
     program = Program(function, key.arguments, donated, (*range(num_stacked),), key.has_result_part)
-    return devices.lower(program, name).compile(devices.compiler_options or None)
+    options = devices.compiler_options | UNTUNED if devices.local[0].platform == "gpu" else None
+    return devices.lower(program, name).compile(options)
