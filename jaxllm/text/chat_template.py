@@ -1,21 +1,26 @@
-"""Renders conversations with a checkpoint's Jinja template, in a sandbox."""
+"""Renders conversations with a checkpoint's Jinja template."""
 
 import json
 import os
 from collections.abc import Mapping
-from datetime import datetime
-from functools import lru_cache
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
-
-import jinja2
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from jaxllm import _checks as check
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.text.messages import Conversation, fit_to_template
+from jaxllm.text.message_fitting import as_plain_turns, fit_messages
+from jaxllm.text.messages import Conversation, Message, normalize
+from jaxllm.text.template_probe import probe_for
+from jaxllm.text.template_sandbox import (
+    TemplateRefusedError,
+    compile_template,
+    run_template,
+    time_limit,
+)
+from jaxllm.text.tool_fitting import check_tools, fit_tools
+
+__all__ = ["Conversation", "compile_template", "decode_template", "read_template", "render_chat"]
 
 _CUT_HERE = "\0jaxllm-continues-here"
 
@@ -46,17 +51,14 @@ def render_chat(
     continue_final_message: bool,
     variables: Mapping[str, Any],
 ) -> str:
-    messages, variables = fit_to_template(template, conversation, variables)
+    messages = normalize(conversation)
     if continue_final_message:
         if add_generation_prompt:
             raise InvalidArgumentError("continue_final_message needs add_generation_prompt=False")
         messages[-1]["content"] += _CUT_HERE + " "
-    context = {"add_generation_prompt": add_generation_prompt, **variables, "messages": messages}
-    compiled = compile_template(template)
-    try:
-        text = compiled.render(context)
-    except Exception as error:  # a template can raise anything that Python can
-        raise InvalidArgumentError(f"the chat template refused the messages: {error}") from error
+    with time_limit():
+        context = {"add_generation_prompt": add_generation_prompt, **variables}
+        text = _render(template, messages, context)
     if not continue_final_message:
         return text
     before, found, after = text.rpartition(_CUT_HERE)
@@ -66,41 +68,20 @@ def render_chat(
     return before if after.startswith(" ") else before.rstrip()
 
 
-@lru_cache(maxsize=32)
-def compile_template(template: str) -> jinja2.Template:
-    """The environment offers what templates written for transformers rely on."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_raise, strftime_now=_format_now)
+def _render(template: str, messages: list[Message], context: dict[str, Any]) -> str:
+    tools = context.get("tools")
+    probe = probe_for(template, bool(tools))
+    if tools:
+        check_tools(probe, tools)
+    context["messages"] = fit_messages(probe, messages)
     try:
-        return environment.from_string(template)
-    except Exception as error:  # Python compiles it in the end, with limits of its own
-        line = getattr(error, "lineno", "?")
-        raise InvalidArgumentError(
-            f"the chat template is invalid at line {line}: {error}"
-        ) from None
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks assistant text for trainers, and changes nothing here."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes HTML and sorts keys.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _format_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+        return run_template(template, context)
+    except TemplateRefusedError:
+        if isinstance(tools, list) and (fitted := fit_tools(probe, tools)) != tools:
+            context["tools"] = fitted
+            with suppress(TemplateRefusedError):
+                return run_template(template, context)
+        # The template has a rule that no probe found.
+        with suppress(TemplateRefusedError, RecursionError):
+            return run_template(template, context | {"messages": as_plain_turns(messages)})
+        raise

@@ -1,35 +1,42 @@
-"""Turns the messages that clients send into those that a chat template expects."""
+"""Checks the messages that clients send, and gives them the shape that transformers uses."""
 
 import json
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from typing import Any
 
 from jaxllm import _checks as check
+from jaxllm.errors import InvalidArgumentError
 
 Conversation = Sequence[Mapping[str, Any]]
+Message = dict[str, Any]
 
 # Clients and templates use each of these for an assistant's reasoning.
-_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+
+_MAX_MESSAGES = _MAX_CALLS = 2**16
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
+_REASONING_PART_TYPES = ("thinking", "reasoning", "redacted_thinking")
+_MAY_BE_EMPTY = ("assistant", "tool", "function")
 
 
-def fit_to_template(
-    template: str, conversation: Conversation, variables: Mapping[str, Any]
-) -> tuple[list[dict[str, Any]], Mapping[str, Any]]:
-    """Copies of the messages, and the template's other variables."""
+def normalize(conversation: Conversation) -> list[Message]:
+    """Copies, whose content is text and whose calls' arguments are objects."""
     if not isinstance(conversation, list | tuple) or not conversation:
         check.refuse("messages", "a non-empty list of dicts with role and content", conversation)
-    messages = [_normalize(message) for message in conversation]
-    if "<|channel|>analysis" in template:
-        messages, variables = _fit_gpt_oss(messages, variables)
-    elif "'developer'" not in template and '"developer"' not in template:
-        messages = _developer_as_system(messages)
-    return messages, variables
+    if len(conversation) > _MAX_MESSAGES:
+        raise InvalidArgumentError(f"a conversation may have at most {_MAX_MESSAGES:,} messages")
+    messages, num_calls = [], 0
+    for given in conversation:
+        message = _normalize(given)
+        if calls := message.get("tool_calls"):
+            if (num_calls := num_calls + len(calls)) > _MAX_CALLS:
+                raise InvalidArgumentError(f"a conversation may have at most {_MAX_CALLS:,} calls")
+            message["tool_calls"] = [_normalize_call(call) for call in calls]
+        messages.append(message)
+    return messages
 
 
-def _normalize(message: Any) -> dict[str, Any]:
-    """A copy of a message from an OpenAI client, in the shape that every template understands."""
+def _normalize(message: Any) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         check.refuse("each message", "a dict with a role and content", message)
     # Clients send null or [] for what is absent, and templates only ask whether a key is there.
@@ -38,18 +45,24 @@ def _normalize(message: Any) -> dict[str, Any]:
     if not isinstance(calls, list | tuple):
         check.refuse("a message's tool_calls", "a list", calls)
     if calls:
-        plain["tool_calls"] = [_normalize_call(call) for call in calls]
-    content = plain.get("content", "" if plain["role"] == "assistant" else None)
+        plain["tool_calls"] = calls
+    elif plain.get("function_call"):  # OpenAI's older form
+        plain["tool_calls"] = [{"type": "function", "function": plain["function_call"]}]
+    content = plain.get("content")
+    if not content and plain["role"] in _MAY_BE_EMPTY and isinstance(content, str | None):
+        content = plain.get("refusal", "")
     if isinstance(content, list | tuple):
-        content = "\n".join(map(_part_text, content))
+        if thoughts := [_part_reasoning(part) for part in content if _is_reasoning(part)]:
+            plain.setdefault("reasoning", "\n".join(filter(None, thoughts)))
+        content = "\n".join(_part_text(part) for part in content if not _is_reasoning(part))
     if not isinstance(content, str):
         check.refuse("a message's content", "a string or a list of text parts", content)
     plain["content"] = content
-    for key in _REASONING_KEYS:
+    for key in REASONING_KEYS:
         if not isinstance(plain.get(key, ""), str):
             check.refuse(f"a message's {key}", "a string", plain[key])
-    if reasoning := next(filter(None, map(plain.get, _REASONING_KEYS)), None):
-        plain.update(dict.fromkeys(_REASONING_KEYS, reasoning))
+    if reasoning := next(filter(None, map(plain.get, REASONING_KEYS)), None):
+        plain.update(dict.fromkeys(REASONING_KEYS, reasoning))
     return plain
 
 
@@ -63,13 +76,26 @@ def _normalize_call(call: Any) -> dict[str, Any]:
 
 def _parse_arguments(given: Any) -> Mapping[str, Any]:
     """OpenAI's format holds a call's arguments as JSON text, and templates expect an object."""
+    if isinstance(given, Mapping | None):
+        return given or {}
+    if not isinstance(given, str):
+        check.refuse("a tool call's arguments", "a JSON object, or text", given)
     try:
-        arguments = json.loads(given.strip() or "{}") if isinstance(given, str) else given
+        arguments = json.loads(given.strip() or "{}")
+        json.dumps(arguments, ensure_ascii=False).encode()  # an escape can spell half a character
     except (ValueError, RecursionError):
         arguments = given
-    if not isinstance(arguments, Mapping | None):
-        check.refuse("a tool call's arguments", "a JSON object", given)
-    return arguments or {}
+    # A call that was cut off or broken comes back as the model wrote it.
+    return (arguments or {}) if isinstance(arguments, dict | None) else {"invalid_json": given}
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _REASONING_PART_TYPES
+
+
+def _part_reasoning(part: Mapping[str, Any]) -> str:
+    text = part.get("thinking") or part.get("text") or ""
+    return "".join(map(_part_text, text if isinstance(text, list) else [text]))
 
 
 def _part_text(part: Any) -> str:
@@ -79,35 +105,3 @@ def _part_text(part: Any) -> str:
     if not isinstance(text, str):
         check.refuse("each part of a message", "text (images and audio are not supported)", part)
     return text
-
-
-def _developer_as_system(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Opening instructions become one message, since many templates drop or refuse a second."""
-    if all(message["role"] != "developer" for message in messages):
-        return messages
-    renamed = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-    opening = list(takewhile(lambda message: message["role"] == "system", renamed))
-    if len(opening) < 2:
-        return renamed
-    joined = "\n\n".join(message["content"] for message in opening)
-    return [opening[0] | {"content": joined}, *renamed[len(opening) :]]
-
-
-def _fit_gpt_oss(
-    messages: list[dict[str, Any]], variables: Mapping[str, Any]
-) -> tuple[list[dict[str, Any]], Mapping[str, Any]]:
-    """Its template refuses two things that OpenAI's API allows."""
-    for message in messages:
-        # It prints either one as the analysis before a call, but not both.
-        if "tool_calls" in message and message["content"] and message.get("thinking"):
-            message["content"] = message.pop("thinking") + "\n\n" + message["content"]
-    if isinstance(tools := variables.get("tools"), list):
-        variables = {**variables, "tools": [_with_description(tool) for tool in tools]}
-    return _developer_as_system(messages), variables
-
-
-def _with_description(tool: Any) -> Any:
-    match tool:
-        case {"function": {**function}} if function.get("description") is None:
-            return {**tool, "function": function | {"description": ""}}
-    return tool
