@@ -68,6 +68,14 @@ def hermes(arguments):
     return f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>'
 
 
+def gemma(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{gemma(key)}:{gemma(x)}" for key, x in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(gemma, value)) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+
 def xml(**values):
     lines = "".join(f"<parameter={key}>\n{x}\n</parameter>\n" for key, x in values.items())
     return f"<tool_call>\n<function=f>\n{lines}</function>\n</tool_call>"
@@ -98,7 +106,8 @@ def test_the_thinking_state_comes_from_the_last_turn(prompt, state):
         (OPEN, "Cut off </thi", "Cut off </thi", ""),
         (OPEN, "<think>\nagain</think> a </think>", "again", "a </think>"),
         (OPEN, "a</think>\n\n    indented", "a", "    indented"),
-        (OPEN, hermes("{}"), hermes("{}"), ""),
+        (OPEN, hermes("{}") + "</think>\n\n  No.", hermes("{}"), "  No."),
+        (OPEN, "A <tool_call> tag", "A <tool_call> tag", ""),
         (CLOSED, "Plain <think>a</think>", "", "Plain <think>a</think>"),
         (ASSISTANT, "\n<think>\n\n</think>\n\nHi", "", "Hi"),
         (ASSISTANT, "<think>\ncut", "cut", ""),
@@ -178,8 +187,9 @@ FORCED = '{"a": "</think><|end|><|eot|>]}", "name": 1}'
         (("llama4_pythonic", None), ""),
         (("hermes", "qwen3"), "<think>Hm.</think>\n\n"),
         (("openai", None), ANALYSIS + FINAL),
+        ((None, "gemma4"), "<|channel>thought\nHm.\n<channel|>"),
     ],
-    ids=["bare", "llama", "think", "channels"],
+    ids=["bare", "llama", "think", "channels", "gemma"],
 )
 def test_forced_calls(parsers, before, tool_choice, text, content, calls):
     expected = ("Hm." if before else "", content, calls)
@@ -215,6 +225,8 @@ def test_text_is_not_held_back_without_need():
         ("llama4_pythonic", "[f(a='"),
         ("mistral", "[TOOL_CALLS]f[ARGS]"),
         ("openai", "<|channel|>"),
+        ("gemma4", "<|tool_call>call:f{a:"),
+        ("gemma4", '<|channel><|tool_call>call:f{a:<|"|>'),
     ],
 )
 def test_a_push_costs_no_more_after_long_text(parser, start):

@@ -7,7 +7,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.test_parsers import ANALYSIS, ASSISTANT, CLOSED, FINAL, OPEN, TO_F, hermes, run, xml
+from tests.test_parsers import (
+    ANALYSIS,
+    ASSISTANT,
+    CLOSED,
+    FINAL,
+    OPEN,
+    TO_F,
+    gemma,
+    hermes,
+    run,
+    xml,
+)
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -16,6 +27,7 @@ WRITERS = {
     "qwen3_xml": lambda value: xml(items=json.dumps(value)),
     "llama4_pythonic": lambda value: f"<|python_start|>[f(items={value!r})]<|python_end|>",
     "mistral": lambda value: "[TOOL_CALLS]f[ARGS]" + json.dumps({"items": value}),
+    "gemma4": lambda value: f"<|tool_call>call:f{{items:{gemma(value)}}}<tool_call|>",
     "openai": lambda value: ANALYSIS + TO_F + json.dumps({"items": value}) + "<|call|>",
 }
 FRAGMENTS = [
@@ -23,6 +35,7 @@ FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=f>", "</parameter>"),
     *("<parameter=text>", "<|end|>", "<|message|>", FINAL, "\\ud83d", "\udc00", "NaN", "'''"),
     *('[{"name": "f", "parameters": {', "[TOOL_CALLS]", "[ARGS]"),
+    *("<|channel>", "<channel|>", '<|"|>', "<|tool_call>", "<turn|>"),
 ]
 TEXT = st.text(" \n\0\"'\\{}[](),=<>aé😀", max_size=8)
 VALUES = st.recursive(

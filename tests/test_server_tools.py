@@ -1,5 +1,6 @@
 """Reasoning, tool calls and forced forms over HTTP, from a model with a script."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -10,6 +11,8 @@ import pydantic
 import pytest
 import tokenizers
 
+from jaxllm.server import chat_plan
+from jaxllm.text.parsers import parser
 from tests.families import make_variant
 from tests.helpers import edit_json
 from tests.scripted import TOKENIZER, save_scripted
@@ -155,3 +158,77 @@ def test_gpt_oss_needs_no_flags_and_is_forced_in_its_final_channel(folder, token
             options = {"logit_bias": bias, "temperature": 0, "frequency_penalty": 2}
             reasoning, content, *_ = ask(server, "x", **options, extra_body=structure)
             assert (bool(reasoning), content in ("yes", "no")) == (reasons, True)
+
+
+def test_a_call_that_was_cut_off_can_be_sent_back(server):
+    create, question = server.client.chat.completions.create, {"role": "user", "content": "?"}
+    options = {"model": "m", "tools": TOOLS, "temperature": 0}
+    for max_tokens in range(1, len(WORDS) + 1):
+        [choice] = create(messages=[question], max_tokens=max_tokens, **options).choices
+        calls = choice.message.tool_calls or ()
+        results = [{"role": "tool", "tool_call_id": x.id, "content": None} for x in calls]
+        history = [question, choice.message, *results, question]
+        assert create(messages=history, **options).choices[0].finish_reason == "tool_calls"
+
+
+def test_a_call_inside_an_open_thought(server):
+    expected = "Look:", None, [("weather", {"days": 2})], "tool_calls"
+    skipping = {server.fleet.models[0].llm._inputs.tokenizer.added_token_id(CALL[0]): 3}
+    assert ask(server, "<think>\n", tools=TOOLS, temperature=0, logit_bias=skipping) == expected
+
+
+def test_tools_on_auto_with_a_format_give_a_call_or_the_json(server, tokenizer):
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": [1]}}}
+    options = {"tools": TOOLS, "response_format": form, "temperature": 0}
+    for start, expected in [
+        ("<tool_call>", (None, [("weather", {"days": 2})])),
+        ("[", ("[1]", [])),
+    ]:
+        bias = {tokenizer.token_to_id(start): 3}
+        assert ask(server, **options, logit_bias=bias)[1:3] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "asking", "idle"),
+    [
+        ("return_routed_experts", True, False),
+        ("lora_path", "adapter", None),
+        ("modalities", ["text", "audio"], ["text"]),
+        ("verbosity", "low", "medium"),
+        ("thinking_token_budget", 0, -1),
+        ("routed_experts_prompt_start", 3, 0),
+        ("vllm_xargs", {"a": 1}, {}),
+        ("include_reasoning", False, True),
+        ("truncation_side", "middle", "left"),
+    ],
+)
+def test_a_field_that_we_lack_is_refused_unless_it_asks_for_nothing(server, name, asking, idle):
+    assert ask(server, max_tokens=1, extra_body={name: idle})[-1] == "length"
+    with pytest.raises(openai.BadRequestError, match=name):
+        ask(server, extra_body={name: asking})
+
+
+def test_tokenize_refuses_a_template_too(server):
+    body = {"messages": [{"role": "user", "content": "a"}], "chat_template": "{{ 1 }}"}
+    assert server.http.post("/tokenize", json=body).json()["error"]["param"] == "chat_template"
+
+
+def test_truncation_cuts_the_side_that_it_is_told_to(server):
+    body = {"prompt": [1, 2, 3], "truncate_prompt_tokens": 2, "return_token_ids": True}
+    for side, kept in [("left", [2, 3]), ("right", [1, 2])]:
+        reply = server.http.post("/v1/completions", json=body | {"truncation_side": side})
+        assert reply.json()["choices"][0]["prompt_token_ids"] == kept
+
+
+def test_tools_and_the_prompt_are_read_once_and_off_the_event_loop(server, monkeypatch):
+    loops = []
+
+    def watched(function):
+        return lambda *x: loops.append(asyncio._get_running_loop()) or function(*x)
+
+    monkeypatch.setattr(chat_plan, "_functions", watched(chat_plan._functions))
+    for name in ("schemas_by_name", "thinking_state"):
+        monkeypatch.setattr(parser, name, watched(getattr(parser, name)))
+    messages = [{"role": "user", "content": "?"}]
+    server.client.chat.completions.create(model="m", messages=messages, tools=TOOLS, n=5)
+    assert loops == [None] * 3

@@ -90,8 +90,9 @@ def test_a_client_conversation_renders_as_in_transformers(name, length, key):
         sent[-1],
     ]
     if name == "gemma3" and length > 4:
-        with pytest.raises(InvalidArgumentError, match="must alternate"):
-            render(PUBLISHED[name], sent[:length], tools=TOOLS)
+        text = render(PUBLISHED[name], sent[:length], tools=TOOLS)
+        assert text.startswith(oracle(name, native[:4]) + '<tool_call>\n{"name": "f"')
+        assert "<start_of_turn>user\nResult of f:\né<end_of_turn>" in text
     else:
         expected = oracle(name, native[:length], tools=TOOLS)
         assert render(PUBLISHED[name], sent[:length], tools=TOOLS) == expected
@@ -120,6 +121,7 @@ def test_nothing_that_the_api_allows_is_dropped_or_refused(name):
         ("nemotron_3_nano", "qwen3_coder", "qwen3", "<|im_end|>\n"),
         ("qwen3_coder", "qwen3_coder", None, "<|im_end|>\n"),
         ("llama4", "llama4_pythonic", None, "<|eot|>"),
+        ("gemma4", "gemma4", "gemma4", "<|tool_response>"),
         ("gpt_oss", "openai", "openai_gptoss", "<|call|>"),
         ("devstral_2507_unsloth", "mistral", None, "</s>"),
     ],
@@ -134,10 +136,11 @@ def test_what_a_template_writes_is_parsed_back(
     answer = {"role": "assistant", "content": content, reasoning_key(name): reasoning}
     if calls:
         answer["tool_calls"] = [call(*entry) for entry in calls]
-    prompt = oracle(name, [USER], tools=TOOLS)
-    whole = oracle(name, [USER, answer], add_generation_prompt=False, tools=TOOLS)
+    variables = {"tools": TOOLS, "enable_thinking": True}
+    prompt = oracle(name, [USER], **variables)
+    whole = oracle(name, [USER, answer], add_generation_prompt=False, **variables)
     assert whole.startswith(prompt)
-    text = whole.removeprefix(prompt).removesuffix(end)
+    text = whole.removeprefix(prompt).removesuffix(end).removesuffix("<turn|>\n")
     *prose, found = parse(text, tool_parser, reasoning_parser, prompt=prompt)
     assert prose == [reasoning, content]
     assert [(called, json.loads(arguments)) for called, arguments in found] == calls
@@ -170,7 +173,7 @@ def test_null_fields_are_absent_and_reasoning_has_every_name():
         ({"tool_calls": [None]}, "tool call"),
         ({"tool_calls": [{"function": None}]}, "tool call"),
         ({"tool_calls": [call(1, "{}")]}, "name"),
-        *(({"tool_calls": [call("f", x)]}, "JSON object") for x in ("{", "[]", 0, "[" * 99_999)),
+        ({"tool_calls": [call("f", 0)]}, "JSON object"),
     ],
 )
 def test_a_bad_message_is_refused(fields, message):

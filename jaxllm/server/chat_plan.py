@@ -14,10 +14,13 @@ from jaxllm.server.protocol import AllowedToolsChoice, ChatRequest, Function, Te
 from jaxllm.server.replies import ApiError
 from jaxllm.server.sampling import requested_structure, sampling_params, truncated
 from jaxllm.server.settings import Settings
-from jaxllm.text.parsers import OutputParser, make_parser, needs_special_tokens
+from jaxllm.server.unsupported_fields import FOR_TEMPLATES, WITH_REASONING, refuse_unsupported
+from jaxllm.text.parsers import OutputParser, needs_special_tokens, parser_factory, reasoning_format
+from jaxllm.text.tool_fitting import check_count
 
 
 def render(model: Model, body: Templated, messages: Any, adds_special: bool) -> dict[str, Any]:
+    refuse_unsupported(body, FOR_TEMPLATES)
     variables: dict[str, Any] = {}
     if body.reasoning_effort:
         variables["reasoning_effort"] = body.reasoning_effort
@@ -37,9 +40,14 @@ def render(model: Model, body: Templated, messages: Any, adds_special: bool) -> 
 
 
 class ChatPlan:
+    """`prepare` comes first, on a worker thread: it does all that grows with the request."""
+
     def __init__(self, model: Model, settings: Settings, body: ChatRequest) -> None:
-        body, settings = _with_allowed_tools(body), _settings_for(model, settings)
-        self._model, self._settings, self._body, self._prompt = model, settings, body, ""
+        self._model, self._settings, self._body = model, _settings_for(model, settings), body
+
+    def _read_tools(self) -> None:
+        check_count(self._body.tools)
+        self._body = body = _with_allowed_tools(self._body)
         self._functions = _functions(body)
         choice = body.tool_choice or ("auto" if self._functions else "none")
         self._named = choice.function.name if isinstance(choice, Tool) else None
@@ -55,14 +63,24 @@ class ChatPlan:
         ):
             flags = "--enable-auto-tool-choice and --tool-call-parser"
             raise ApiError(400, f"tool_choice 'auto' needs a server with {flags}", "tool_choice")
-        if body.echo:
-            raise ApiError(400, "echo is supported only by /v1/completions", "echo")
 
     def prepare(self) -> tuple[list[Any], SamplingParams]:
+        self._read_tools()
         model, body, settings = self._model, self._body, self._settings
+        if body.echo:
+            raise ApiError(400, "echo is supported only by /v1/completions", "echo")
+        if reasoning_format(settings.reasoning_parser, settings.tool_call_parser):
+            refuse_unsupported(body, WITH_REASONING)
         prompt = render(model, body, body.messages, body.add_special_tokens)
         prompt["prompt_token_ids"] = truncated(prompt["prompt_token_ids"], body, model)
-        self._prompt = prompt["prompt"]
+        self._make_parser = parser_factory(
+            reasoning_parser=settings.reasoning_parser,
+            tool_parser=settings.tool_call_parser,
+            prompt=prompt["prompt"],
+            tools=body.tools or [],
+            tool_choice=self._choice,
+            named_tool=self._named,
+        )
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs=true", "top_logprobs")
         limits = (body.max_completion_tokens, body.max_tokens)
@@ -74,18 +92,13 @@ class ChatPlan:
             overrides["skip_special_tokens"] = False
         if form := self._form():
             tokenizer = model.llm._inputs.require_tokenizer("chat")
-            form = chat_structure.after_reasoning(form, settings, self._prompt, tokenizer)
+            may_call = self._choice == "auto" and settings.tool_call_parser
+            names = [function.name for function in self._functions if may_call]
+            form = chat_structure.whole_reply(form, settings, prompt["prompt"], tokenizer, names)
         return [prompt], sampling_params(body, model, structured_outputs=form, **overrides)
 
     def make_parser(self) -> OutputParser:
-        return make_parser(
-            reasoning_parser=self._settings.reasoning_parser,
-            tool_parser=self._settings.tool_call_parser,
-            prompt=self._prompt,
-            tools=self._body.tools or [],
-            tool_choice=self._choice,
-            named_tool=self._named,
-        )
+        return self._make_parser()
 
     def new_call_id(self) -> str:
         if self._settings.tool_call_parser == "mistral":  # its templates refuse any other shape

@@ -8,25 +8,16 @@ from jaxllm.sampling_params import RequestOutputKind, SamplingParams, Structured
 from jaxllm.server import protocol
 from jaxllm.server.fleet import Model
 from jaxllm.server.replies import ApiError
+from jaxllm.server.unsupported_fields import FOR_GENERATION, refuse_unsupported
 
 _SAMPLING_FIELDS = protocol.Sampling.model_fields.keys() - {"model"}
 _STRUCTURE_FIELDS = [form.name for form in fields(StructuredOutputsParams)]
 _LAYOUT_HINTS = ("disable_any_whitespace", "disable_fallback", "whitespace_pattern")
-# Ignoring these would give an answer that the client did not ask for.
-_UNSUPPORTED = (
-    *("allowed_token_ids", "audio", "bad_words", "cache_salt", "chat_template", "documents"),
-    *("function_call", "functions", "logprob_token_ids", "moderation", "prompt_embeds"),
-    *("prompt_logprob_token_ids", "repetition_detection", "suffix", "thinking_token_budget"),
-    *("trace_decode_token_ids", "use_beam_search", "web_search_options"),
-)
 
 
 def sampling_params(body: protocol.Generation, model: Model, **overrides: Any) -> SamplingParams:
+    refuse_unsupported(body, FOR_GENERATION)
     extra = body.model_extra or {}
-    for name in _UNSUPPORTED:
-        value = extra.get(name)
-        if not (value is None or value is False or value in ("", [])):  # {} and 0 ask for something
-            raise ApiError(400, f"{name} is not supported", name)
     if extra.get("best_of") not in (None, body.n or 1):
         raise ApiError(400, "best_of is supported only when it equals n", "best_of")
     given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
@@ -55,10 +46,15 @@ def requested_structure(body: protocol.Generation) -> StructuredOutputsParams | 
 
 
 def truncated(token_ids: list[int], body: protocol.Generation, model: Model) -> list[int]:
-    """Keeps the end. -1 keeps what leaves room for one new token."""
+    """Keeps the end, unless that is the side to cut. -1 leaves room for one new token."""
+    side = (body.model_extra or {}).get("truncation_side")
+    if side not in (None, "left", "right"):
+        raise ApiError(400, "truncation_side must be 'left' or 'right'", "truncation_side")
     count = body.truncate_prompt_tokens
     count = model.llm._inputs.max_model_len - 1 if count == -1 else count
-    return token_ids[-count:] if count else token_ids
+    if not count:
+        return token_ids
+    return token_ids[:count] if side == "right" else token_ids[-count:]
 
 
 def _schema_in(named: protocol.NamedSchema | None) -> protocol.JsonObject:

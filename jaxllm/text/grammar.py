@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,18 +15,25 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm._reporting import logger
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.sampling_params import StructuredOutputsParams
 from jaxllm.text import grammar_trial
+from jaxllm.text.json_schema import enforceable
 from jaxllm.text.tokenizer import Tokenizer
 
 GRAMMAR_FAILED = "the structured output cannot go on"
 
 # With free whitespace, a model that has lost its way prints nothing else until `max_tokens`.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_JSON_RULE = "%json "
+_SCHEMA_ERROR = re.compile(r"at (\d+)\(\d+\): failed to compile JSON schema: ")
 _SPECIAL_TOKEN = re.compile(r"<\[\d+\]>")
 _TRIAL_TIMEOUT_S = 60
-_SPARE_SECONDS, _SECONDS_PER_MASK = 2.0, 0.02
+_NUM_KEPT_MATCHERS = 8
+_SPARE_SECONDS = 2.0
+# A step's first masks may be slow ones. Were all, a step could take seconds with a large `n`.
+_SECONDS_PER_MASK, _NUM_SLOW_MASKS, _SECONDS_PER_FURTHER_MASK = 0.02, 8, 0.005
 
 
 def lark_rule(params: StructuredOutputsParams) -> str:
@@ -38,10 +46,21 @@ def lark_rule(params: StructuredOutputsParams) -> str:
     with _as_invalid_argument():
         if params.regex is not None:
             return f"/{llguidance.regex_to_lark(params.regex, '')}/"
-        schema = {"type": "object"} if params.json_object else json.loads(str(params.json))
-        if not isinstance(schema := {} if schema is True else schema, dict):
-            raise ValueError("a JSON schema must be an object")
-        return "%json " + json.dumps({"x-guidance": _JSON_LAYOUT} | schema)
+        return json_rule({"type": "object"}) if params.json_object else _relaxed(str(params.json))
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    # Leniency covers what `enforceable` cannot tell, such as whether a oneOf's options overlap.
+    own = schema.get("x-guidance", _JSON_LAYOUT)
+    options = {"lenient": True} | own if isinstance(own, dict) else own
+    return _JSON_RULE + json.dumps(schema | {"x-guidance": options})
+
+
+@lru_cache(maxsize=32)
+def _relaxed(text: str) -> str:
+    if not isinstance(schema := {} if (given := json.loads(text)) is True else given, dict):
+        raise ValueError("a JSON schema must be an object")
+    return json_rule(enforceable(schema))
 
 
 @dataclass
@@ -49,6 +68,7 @@ class _Allowance:
     """The CPU time left for the masks of one request's samples, for which all others wait."""
 
     seconds: float = _SPARE_SECONDS
+    num_masks_in_step: int = 0
 
 
 class Grammar:
@@ -64,7 +84,10 @@ class Grammar:
     @property
     def error(self) -> str | None:
         if self._allowance.seconds < 0:
-            return f"{GRAMMAR_FAILED}: it takes over {_SECONDS_PER_MASK * 1e3:g} ms a token"
+            return (
+                f"{GRAMMAR_FAILED}: it takes over {_SECONDS_PER_MASK * 1e3:g} ms a token, or "
+                f"{_SECONDS_PER_FURTHER_MASK * 1e3:g} ms with many samples"
+            )
         if self._matcher.is_error():
             return f"{GRAMMAR_FAILED}: {_summary(self._matcher.get_error())}"
         return None
@@ -72,11 +95,15 @@ class Grammar:
     def fill_mask(self, row: np.ndarray) -> None:
         """One bit for each token, in int32."""
         if not self.error:
-            with self._charged(credit=_SECONDS_PER_MASK) as matcher:
+            self._allowance.num_masks_in_step += 1
+            may_be_slow = self._allowance.num_masks_in_step <= _NUM_SLOW_MASKS
+            credit = _SECONDS_PER_MASK if may_be_slow else _SECONDS_PER_FURTHER_MASK
+            with self._charged(credit) as matcher:
                 matcher.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
 
     def advance(self, token_id: int) -> bool:
         """False once nothing more can follow."""
+        self._allowance.num_masks_in_step = 0
         if self.error:
             return False
         with self._charged() as matcher:
@@ -96,14 +123,25 @@ class GrammarCompiler:
     """Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
-        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, sorted(eos_ids)
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._eos_ids = sorted(id_ for id_ in eos_ids if id_ < vocab_size)
         self._vocabulary: Any = None
-        self._lock = threading.Lock()
+        self._lock, self._matchers_lock = threading.Lock(), threading.Lock()
+        self._matchers = OrderedDict[str, Any]()  # the latest; they never move, only their copies
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
+        lark = params.grammar or f"start: {lark_rule(params)}"
+        matcher = self._matchers.get(lark) or self._new_matcher(lark)
+        with self._matchers_lock:
+            self._matchers[lark] = matcher
+            self._matchers.move_to_end(lark)
+            if len(self._matchers) > _NUM_KEPT_MATCHERS:
+                self._matchers.popitem(last=False)
+        return Grammar(matcher, _Allowance())
+
+    def _new_matcher(self, lark: str) -> Any:
         import llguidance
 
-        lark = params.grammar or f"start: {lark_rule(params)}"
         with _as_invalid_argument():
             if re.search(r"^\s*root\s*::=", lark, re.MULTILINE):
                 raise ValueError("the grammar is GBNF; convert it with llguidance.gbnf_to_lark")
@@ -114,8 +152,10 @@ class GrammarCompiler:
                 self._read_vocabulary(), lark, log_level=0, limits=limits
             )
             if matcher.is_error():
-                raise ValueError(matcher.get_error())
-        return Grammar(matcher, _Allowance())
+                raise ValueError(_located(matcher.get_error(), lark))
+        if warnings := matcher.get_grammar_warnings():
+            logger.warning("a structured output is relaxed: %.500r", "; ".join(warnings))
+        return matcher
 
     def _read_vocabulary(self) -> Any:
         """Takes about a second, so it waits until someone needs it."""
@@ -126,6 +166,8 @@ class GrammarCompiler:
         with self._lock:
             if self._vocabulary is None:
                 definition, size = self._tokenizer.to_json(), self._vocab_size
+                if self._tokenizer.has_token(size):
+                    definition = _first_tokens(definition, size)
                 self._vocabulary = llguidance.LLTokenizer(definition, size, self._eos_ids)
         return self._vocabulary
 
@@ -133,12 +175,38 @@ class GrammarCompiler:
 @lru_cache(maxsize=256)
 def _survives_trial(lark: str) -> bool:
     text = _SPECIAL_TOKEN.sub("<[0]>", lark).encode()  # the trial's vocabulary is only the bytes
-    command = [sys.executable, "-P", grammar_trial.__file__]
+    return _run_trial(text).returncode == 0
+
+
+def _run_trial(text: bytes, *flags: str) -> subprocess.CompletedProcess[bytes]:
+    command = [sys.executable, "-P", grammar_trial.__file__, *flags]
     try:
-        done = subprocess.run(command, input=text, capture_output=True, timeout=_TRIAL_TIMEOUT_S)
+        return subprocess.run(command, input=text, capture_output=True, timeout=_TRIAL_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         raise ValueError("it did not compile in time") from None
-    return done.returncode == 0
+
+
+def _located(error: str, lark: str) -> str:
+    """Names the tool and the field, if the error is in a JSON schema."""
+    if not (match := _SCHEMA_ERROR.match(error)):
+        return error
+    _, found, schema = lark.split("\n")[int(match[1]) - 1].partition(_JSON_RULE)
+    places = _run_trial(schema.encode(), "--locate").stdout.splitlines() if found else []
+    place = places[-1].decode(errors="replace") if places else "the schema"
+    return f"{place}: {error[match.end() :]}"
+
+
+def _first_tokens(definition: str, count: int) -> str:
+    """A tokenizer may have tokens that the model has no rows for, and so can never write."""
+    fields = json.loads(definition)
+    fields["added_tokens"] = [x for x in fields["added_tokens"] if x["id"] < count]
+    model = fields["model"]
+    if isinstance(model["vocab"], list):
+        del model["vocab"][count:]
+    elif extra := {token for token, id_ in model["vocab"].items() if id_ >= count}:
+        model["vocab"] = {token: id_ for token, id_ in model["vocab"].items() if id_ < count}
+        model["merges"] = [x for x in model.get("merges", ()) if extra.isdisjoint([*x, "".join(x)])]
+    return json.dumps(fields)
 
 
 @contextmanager
@@ -150,5 +218,8 @@ def _as_invalid_argument() -> Iterator[None]:
 
 
 def _summary(message: str) -> str:
-    """llguidance goes on to print the whole grammar."""
-    return message.strip().partition("\n")[0][:500]
+    """llguidance goes on to print the whole grammar. A regex's fault comes after the regex."""
+    first, _, rest = message.strip().partition("\n")
+    cause = first.endswith("regex parse error:") and re.search(r"^error:( .*)", rest, re.MULTILINE)
+    first = first if len(first) <= 500 else f"{first[:400]} ... {first[-100:]}"
+    return first + (cause[1][:200] if cause else "")

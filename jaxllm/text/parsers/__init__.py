@@ -7,16 +7,21 @@ from jaxllm.text.parsers.parser import (
     OutputParser,
     make_parser,
     needs_special_tokens,
+    parser_factory,
+    reasoning_format,
 )
-from jaxllm.text.parsers.thinking import thinking_state
+from jaxllm.text.parsers.thinking import THOUGHT_TAGS, thinking_state
 
 __all__ = [
     "REASONING_PARSERS",
+    "THOUGHT_TAGS",
     "TOOL_PARSERS",
     "Delta",
     "OutputParser",
     "ToolCallDelta",
     "make_parser",
     "needs_special_tokens",
+    "parser_factory",
+    "reasoning_format",
     "thinking_state",
 ]

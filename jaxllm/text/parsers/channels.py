@@ -12,6 +12,7 @@ _ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|endoftext|>")
 _HEADER_STARTS = (_START, "<|channel|>", "<|constrain|>")
 _MARKERS = (*_ENDS, *_HEADER_STARTS, _MESSAGE)
 
+_MAX_HEADER_LENGTH = 1000
 _CHANNEL = re.compile(r"<\|channel\|>\s*(\w+)")
 _FUNCTION = re.compile(r"to=functions\.([^\s<]+)")
 _HEADER_SYNTAX = re.compile(r"<\|(?:start|channel|constrain)\|>\w*")
@@ -20,12 +21,12 @@ _HEADER_SYNTAX = re.compile(r"<\|(?:start|channel|constrain)\|>\w*")
 def read_channels(
     reader: Reader,
     output: Output,
-    prompt: str,
+    state: tuple[str, bool],
     allows_calls: bool,
     read_forced: Callable[[], Reading[None]] | None,
 ) -> Reading[None]:
     """`read_forced` reads the start of the final channel, if a grammar has shaped it."""
-    header, in_body = _state_after(prompt)
+    header, in_body = state
     while True:
         if not in_body:
             header, in_body = yield from _read_header(reader, output, header)
@@ -47,13 +48,13 @@ def read_channels(
             return
 
 
-def _state_after(prompt: str) -> tuple[str, bool]:
+def channel_state(prompt: str) -> tuple[str, bool]:
     """The header that the prompt has begun, and whether the prompt goes on into its body."""
     _, found, last = prompt.rpartition(_START)
     if not found or any(end in last for end in _ENDS):
         return "", False
     header, in_body, _ = last.partition(_MESSAGE)
-    return header.removeprefix("assistant").strip(), bool(in_body)
+    return header.removeprefix("assistant").strip()[-_MAX_HEADER_LENGTH:], bool(in_body)
 
 
 def _read_header(reader: Reader, output: Output, begun: str) -> Reading[tuple[str, bool]]:

@@ -1,5 +1,7 @@
 """Collects what a parser finds, and trims the whitespace between the parts."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 
@@ -61,6 +63,13 @@ class Output:
         self._num_calls = 0
         self._names: dict[int, str] = {}
         self._arguments: dict[int, list[str]] = {}
+
+    @contextmanager
+    def in_reasoning(self) -> Iterator[None]:
+        """What would be content is reasoning."""
+        content, self.content = self.content, self.reasoning
+        yield
+        self.content = content
 
     def start_call(self, name: str) -> None:
         self.content.interrupt()

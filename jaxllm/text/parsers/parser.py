@@ -1,23 +1,32 @@
 """Puts together the parser for one request."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
 from jaxllm import _checks as check
-from jaxllm.text.parsers.channels import read_channels
+from jaxllm.text.parsers.channels import channel_state, read_channels
+from jaxllm.text.parsers.gemma import read_gemma
 from jaxllm.text.parsers.json_calls import read_hermes, read_named, read_required
 from jaxllm.text.parsers.llama_calls import LLAMA_MARKERS, read_llama
 from jaxllm.text.parsers.mistral_calls import read_mistral
 from jaxllm.text.parsers.output import Delta, Output
 from jaxllm.text.parsers.reader import Reader, Reading
 from jaxllm.text.parsers.schemas import schemas_by_name
-from jaxllm.text.parsers.thinking import read_thinking, thinking_state
+from jaxllm.text.parsers.thinking import CallReader, read_thinking, thinking_state
 from jaxllm.text.parsers.xml_calls import read_xml
 
-REASONING_PARSERS = ("qwen3", "openai_gptoss")
-TOOL_PARSERS = ("hermes", "qwen3_xml", "qwen3_coder", "llama4_pythonic", "mistral", "openai")
+REASONING_PARSERS = ("qwen3", "openai_gptoss", "gemma4")
+TOOL_PARSERS = (
+    "hermes",
+    "qwen3_xml",
+    "qwen3_coder",
+    "llama4_pythonic",
+    "mistral",
+    "openai",
+    "gemma4",
+)
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -30,7 +39,7 @@ class OutputParser(Protocol):
     def finish(self) -> Delta: ...
 
 
-def make_parser(
+def parser_factory(
     *,
     reasoning_parser: str | None,
     tool_parser: str | None,
@@ -38,58 +47,86 @@ def make_parser(
     tools: list[dict[str, Any]],
     tool_choice: str,
     named_tool: str | None = None,
-) -> OutputParser:
-    """With `tool_choice` "named" or "required", a grammar must have forced the content."""
+) -> Callable[[], OutputParser]:
+    """Reads the prompt and the tools once, for the parsers of all samples.
+
+    With `tool_choice` "named" or "required", a grammar must have forced the content.
+    """
     if reasoning_parser is not None:
         check.choice("reasoning_parser", reasoning_parser, REASONING_PARSERS)
     if tool_parser is not None:
         check.choice("tool_parser", tool_parser, TOOL_PARSERS)
     check.choice("tool_choice", tool_choice, ("none", "auto", "named", "required"))
+    if tool_choice == "named" and not named_tool:
+        check.refuse("named_tool", "the name of a tool", named_tool)
     schemas = schemas_by_name(tools or ())
-    has_channels = _has_channels(reasoning_parser, tool_parser)
+    thoughts = reasoning_format(reasoning_parser, tool_parser)
+    has_channels = thoughts == "openai_gptoss"
     automatic = tool_choice == "auto" and bool(schemas) and bool(tool_parser or has_channels)
     expects_calls = automatic or tool_choice in ("named", "required")
-    reader, output = Reader(), Output(expects_calls)
+    calls = _call_reader(tool_parser, schemas) if automatic else None
+    header = channel_state(prompt) if has_channels else ("", False)
+    state = thinking_state(prompt, thoughts) if thoughts and not has_channels else ""
 
-    read_forced: Callable[[], Reading[None]] | None = None
-    if tool_choice == "required":
-        read_forced = partial(read_required, reader, output)
-    elif tool_choice == "named":
-        if not named_tool:
-            check.refuse("named_tool", "the name of a tool", named_tool)
-        read_forced = partial(read_named, reader, output, named_tool)
-
-    def read() -> Reading[None]:
+    def read(reader: Reader, output: Output) -> Reading[None]:
+        read_forced: Callable[[], Reading[None]] | None = None
+        if tool_choice == "required":
+            read_forced = partial(read_required, reader, output)
+        elif tool_choice == "named":
+            read_forced = partial(read_named, reader, output, str(named_tool))
         if has_channels:
-            yield from read_channels(reader, output, prompt, expects_calls, read_forced)
+            yield from read_channels(reader, output, header, expects_calls, read_forced)
             return
-        if reasoning_parser:
-            yield from read_thinking(reader, output, thinking_state(prompt))
+        if thoughts == "gemma4":
+            yield from read_gemma(reader, output, state, automatic, read_forced)
+            return
+        if thoughts:
+            yield from read_thinking(reader, output, state, calls)
         if read_forced:
             yield from read_forced()
-        elif automatic and tool_parser == "hermes":
-            yield from read_hermes(reader, output)
-        elif automatic and tool_parser == "llama4_pythonic":
-            yield from read_llama(reader, output, schemas)
-        elif automatic and tool_parser == "mistral":
-            yield from read_mistral(reader, output)
+        elif calls:
+            yield from calls.read(reader, output)
         elif automatic:
-            yield from read_xml(reader, output, schemas)
+            yield from read_llama(reader, output, schemas)
         markers = LLAMA_MARKERS if tool_parser == "llama4_pythonic" else ()
         while (yield from reader.until(markers, output.content.write)):
             pass
 
-    return _Parser(reader, output, read())
+    def make() -> OutputParser:
+        reader, output = Reader(), Output(expects_calls)
+        return _Parser(reader, output, read(reader, output))
+
+    return make
+
+
+def make_parser(**options: Any) -> OutputParser:
+    """For one sample, with the options of `parser_factory`."""
+    return parser_factory(**options)()
+
+
+def reasoning_format(reasoning_parser: str | None, tool_parser: str | None) -> str | None:
+    """One grammar holds both the thoughts and the calls of gpt-oss and of Gemma 4."""
+    if reasoning_parser == "openai_gptoss" or tool_parser == "openai":
+        return "openai_gptoss"
+    return "gemma4" if tool_parser == "gemma4" else reasoning_parser
 
 
 def needs_special_tokens(reasoning_parser: str | None, tool_parser: str | None) -> bool:
     """Whether to decode with `skip_special_tokens=False`. The parser removes the markers."""
-    has_markers = tool_parser in ("llama4_pythonic", "mistral")
-    return has_markers or _has_channels(reasoning_parser, tool_parser)
+    thoughts = reasoning_format(reasoning_parser, tool_parser)
+    return tool_parser in ("llama4_pythonic", "mistral") or thoughts in ("openai_gptoss", "gemma4")
 
 
-def _has_channels(reasoning_parser: str | None, tool_parser: str | None) -> bool:
-    return reasoning_parser == "openai_gptoss" or tool_parser == "openai"
+def _call_reader(tool_parser: str | None, schemas: Mapping[str, Any]) -> CallReader | None:
+    """For the formats in which a tag opens each call."""
+    match tool_parser:
+        case "hermes":
+            return CallReader("<tool_call>", ("{",), read_hermes)
+        case "qwen3_xml" | "qwen3_coder":
+            return CallReader("<tool_call>", ("<function=",), partial(read_xml, schemas=schemas))
+        case "mistral":
+            return CallReader("[TOOL_CALLS]", (), read_mistral)
+    return None
 
 
 class _Parser:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxllm.text.parsers.literals import literal_to_json
 
+_MAX_ALTERNATIVES = 256  # a lookup is made for each value that a model writes
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -36,12 +37,12 @@ def schemas_by_name(tools: Sequence[Any]) -> dict[str, Any]:
 def parameter_types(schema: Any, name: str) -> set[str]:
     """The JSON types that a parameter may have, with integers as numbers. Empty if unknown."""
     types: set[str] = set()
-    for parent in _alternatives(schema, schema):
-        for node in _alternatives(_get(_get(parent, "properties"), name), schema):
-            stated = _list(node.get("type")) or [node.get("type")]
-            types.update("number" if x == "integer" else x for x in stated if isinstance(x, str))
-            values = [node["const"]] if "const" in node else _list(node.get("enum"))
-            types.update(_TYPE_NAMES.get(type(value), "string") for value in values)
+    fields = [_get(_get(parent, "properties"), name) for parent in _alternatives([schema], schema)]
+    for node in _alternatives(fields, schema):
+        stated = _list(node.get("type")) or [node.get("type")]
+        types.update("number" if x == "integer" else x for x in stated if isinstance(x, str))
+        values = [node["const"]] if "const" in node else _list(node.get("enum"))
+        types.update(_TYPE_NAMES.get(type(value), "string") for value in values)
     return types
 
 
@@ -60,11 +61,11 @@ def typed_json(text: str, types: set[str]) -> str | None:
     return None if "#" in bare or (found == "array" and found not in types) else dumped
 
 
-def _alternatives(start: Any, root: Any) -> list[Mapping[str, Any]]:
-    """`start` and the schemas that it combines or refers to. References may form a cycle."""
+def _alternatives(starts: list[Any], root: Any) -> list[Mapping[str, Any]]:
+    """`starts` and the schemas that they combine or refer to. References may form a cycle."""
     found: dict[int, Mapping[str, Any]] = {}
-    pending = [start]
-    while pending:
+    pending = list(starts)
+    while pending and len(found) < _MAX_ALTERNATIVES:
         node = pending.pop()
         if not isinstance(node, Mapping) or id(node) in found:
             continue
@@ -84,4 +85,4 @@ def _get(node: Any, key: str) -> Any:
 
 
 def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
+    return value[:_MAX_ALTERNATIVES] if isinstance(value, list) else []
