@@ -6,6 +6,7 @@ import reprlib
 import sys
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import islice
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,11 +16,32 @@ import numpy as np
 from jaxllm.errors import InvalidArgumentError
 
 
+class _BriefRepr(reprlib.Repr):
+    """reprlib alone would sort all of a dict or set, and fail on a long integer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel = 3
+
+    def repr1(self, x: Any, level: int) -> str:
+        if isinstance(x, dict):
+            x = dict(islice(x.items(), self.maxdict + 1))
+        elif isinstance(x, set):
+            x = set(islice(x, self.maxset + 1))
+        elif isinstance(x, bytes):
+            x = x[: self.maxother]
+        elif isinstance(x, int) and x.bit_length() > 1024:
+            return f"an integer of {x.bit_length():,} bits"
+        return super().repr1(x, level)
+
+
 def refuse(name: str, expected: str, value: object) -> NoReturn:
-    raise InvalidArgumentError(f"{name} must be {expected}, got {reprlib.repr(value)}")
+    raise InvalidArgumentError(f"{name} must be {expected}, got {_BriefRepr().repr(value)}")
 
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    if type(value) is int and low <= value and (high is None or value <= high):
+        return value
     if getattr(value, "shape", None) == ():  # such as a trainer's step, from JAX or torch
         with suppress(TypeError, NotImplementedError):  # a tracer or a random key
             value = value.item()

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -12,11 +12,14 @@ from jaxllm._frontend.base import Frontend
 from jaxllm._frontend.collector import OutputCollector
 from jaxllm._frontend.inputs import Prompt
 from jaxllm._frontend.mailbox import Mailbox
+from jaxllm._frontend.preparation import Preparation, prepare_chat, prepare_prompt
 from jaxllm.engine.request import Request, Update
 from jaxllm.errors import JaxLLMError
 from jaxllm.outputs import RequestOutput, SleepReport
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
 from jaxllm.text.chat_template import Conversation
+
+_MAX_QUICK_LOGPROBS = 4096  # more are unpacked on a worker thread
 
 
 class AsyncLLM(Frontend):
@@ -25,6 +28,7 @@ class AsyncLLM(Frontend):
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
         super().__init__(model, **keywords)
         self._ids_by_name: dict[str, set[int]] = {}
+        self._is_aborted_early: dict[int, bool] = {}  # for requests that are being prepared
         self._mailbox: Mailbox | None = None
 
     def generate(
@@ -35,12 +39,11 @@ class AsyncLLM(Frontend):
     ) -> AsyncGenerator[RequestOutput, None]:
         """Streams one prompt's outputs, in the form that `sampling_params.output_kind` asks for.
 
-        Cancelling the task, or closing the stream, aborts the request.
+        Cancelling the task, or closing the stream, aborts the request. A long text and a structured
+        output are prepared on a worker thread, so their errors come at the first iteration.
         """
-        if not isinstance(request_id, str | None):
-            check.refuse("request_id", "a string", request_id)
-        [stream] = self._generate_all([prompt], sampling_params, request_id)
-        return stream
+        _check_arguments(sampling_params, request_id)
+        return self._run(prepare_prompt(self._inputs, prompt, sampling_params), request_id)
 
     def chat(
         self,
@@ -52,16 +55,17 @@ class AsyncLLM(Frontend):
         """`generate` for one conversation. Takes the template keywords of `LLM.chat`."""
         if isinstance(messages, list | tuple) and messages and isinstance(messages[0], list):
             check.refuse("messages", "one conversation", messages)
-        [prompt] = self._inputs.chat_prompts([messages], **template_options)
-        return self.generate(prompt, sampling_params, request_id)
+        _check_arguments(sampling_params, request_id)
+        preparation = prepare_chat(self._inputs, messages, sampling_params, template_options)
+        return self._run(preparation, request_id)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends the requests that have these ids now, with `finish_reason="abort"`."""
         names = request_id if isinstance(request_id, Iterable) else [request_id]
         names = [names] if isinstance(names, str) else names
-        await self._call(
-            "abort", [id_ for name in names for id_ in self._ids_by_name.get(name, ())]
-        )
+        ids = [id_ for name in names for id_ in self._ids_by_name.get(name, ())]
+        self._is_aborted_early |= {id_: True for id_ in ids if id_ in self._is_aborted_early}
+        await self._call("abort", ids)
 
     async def sleep(self, level: int | None = None, mode: str = "abort") -> SleepReport:
         """See `LLM.sleep`."""
@@ -103,60 +107,56 @@ class AsyncLLM(Frontend):
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _generate_all(
-        self,
-        prompts: list[Prompt],
-        params: SamplingParams | None,
-        name: str | None,
-        on_sent: Callable[[], None] = lambda: None,
-        merges: bool = False,
-    ) -> list[AsyncGenerator[RequestOutput, None]]:
-        """A stream for each prompt, once all have passed their checks.
-
-        With `merges`, an output may hold several tokens: when there are many streams, or when its
-        reader has fallen behind.
-        """
-        if isinstance(params, list | tuple):
-            check.refuse("sampling_params", "one SamplingParams", params)
-        kind = getattr(params, "output_kind", None)
-        requests = self._inputs.requests(prompts, params, kind is not RequestOutputKind.FINAL_ONLY)
-        if merges:
-            requests = [replace(x, is_paced=x.streams) for x in requests]
-        return [self._run(x, str(x.id) if name is None else name, on_sent) for x in requests]
-
     async def _call(self, name: str, *arguments: Any) -> None:
         await asyncio.wrap_future(self._thread.call(name, *arguments))
 
-    async def _run(
-        self, request: Request, name: str, on_sent: Callable[[], None]
-    ) -> AsyncGenerator[RequestOutput, None]:
+    def _submit(
+        self, requests: list[Request], receive: Callable[[list[Update] | JaxLLMError], None]
+    ) -> Awaitable[None]:
+        """Queues all of them now, or none. `receive` is called on the running loop."""
         loop = asyncio.get_running_loop()
-        inbox: asyncio.Queue[list[Update] | JaxLLMError] = asyncio.Queue()
         if self._mailbox is None or self._mailbox.loop is not loop:
             self._mailbox = Mailbox(loop)
-        sink = partial(self._mailbox.post, inbox)
-        collector = OutputCollector(request, name)
-        wants_deltas = request.params.output_kind is RequestOutputKind.DELTA
-        self._ids_by_name.setdefault(name, set()).add(request.id)
+        return asyncio.wrap_future(self._thread.add(requests, partial(self._mailbox.post, receive)))
+
+    async def _run(
+        self, request: Preparation, name: str | None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        id_ = request.id if isinstance(request, Request) else self._inputs.new_id()
+        name, collector = str(id_) if name is None else name, None
+        inbox: asyncio.Queue[list[Update] | JaxLLMError] = asyncio.Queue()
+        self._ids_by_name.setdefault(name, set()).add(id_)
         try:
-            added = self._thread.add([request], sink)
-            on_sent()
-            await asyncio.wrap_future(added)
+            if not isinstance(request, Request):
+                self._is_aborted_early[id_] = False
+                request = replace(await asyncio.to_thread(request), id=id_)
+            collector = OutputCollector(request, name)
+            added = self._submit([request], inbox.put_nowait)
+            if self._is_aborted_early.pop(id_, False):
+                self._thread.call("abort", [id_])
+            await added
+            wants_deltas = request.params.output_kind is RequestOutputKind.DELTA
             while not collector.is_finished:
-                for updates in [await inbox.get(), *(_take_all(inbox) if request.is_paced else ())]:
-                    if isinstance(updates, JaxLLMError):
-                        raise updates
+                if isinstance(updates := await inbox.get(), JaxLLMError):
+                    raise updates
+                if sum(map(collector.count_logprobs, updates)) > _MAX_QUICK_LOGPROBS:
+                    await asyncio.to_thread(list, map(collector.add, updates))
+                else:
                     for update in updates:
                         collector.add(update)
                 if request.streams or collector.is_finished:
                     yield collector.take_delta() if wants_deltas else collector.output()
         finally:
-            self._ids_by_name[name].discard(request.id)
+            self._is_aborted_early.pop(id_, None)
+            self._ids_by_name[name].discard(id_)
             if not self._ids_by_name[name]:
                 del self._ids_by_name[name]
-            if not collector.is_finished:
-                self._thread.call("abort", [request.id])
+            if collector and not collector.is_finished:
+                self._thread.call("abort", [id_])
 
 
-def _take_all(inbox: asyncio.Queue[Any]) -> list[Any]:
-    return [inbox.get_nowait() for _ in range(inbox.qsize())]
+def _check_arguments(params: Any, request_id: Any) -> None:
+    if not isinstance(request_id, str | None):
+        check.refuse("request_id", "a string", request_id)
+    if isinstance(params, list | tuple):
+        check.refuse("sampling_params", "one SamplingParams", params)

@@ -149,6 +149,9 @@ def _check_logit_bias(logit_bias: Any) -> dict[int, float]:
         check.refuse("logit_bias", "a dict from token id to bias", logit_bias)
     checked = {}
     for key, value in logit_bias.items():
+        if type(key) is int and key >= 0 and type(value) is float and abs(value) <= _MAX_BIAS:
+            checked[key] = value  # as each is when a copy is checked
+            continue
         # JSON has only string keys.
         token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
         token = check.integer("each token id in logit_bias", token, 0)

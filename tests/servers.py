@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from jaxllm import AsyncLLM
 from jaxllm.cli import main
 from jaxllm.server.app import make_app
+from jaxllm.server.connection import Connection
 from jaxllm.server.fleet import Fleet, Model
 from jaxllm.server.settings import Settings
 from tests.helpers import small_engine
@@ -111,7 +112,11 @@ def server_thread(folders, budget_bytes=2**60, engine_options=None, **settings):
             stack.callback(llm.close)
             fleet.models.append(Model([name], llm))
         config = uvicorn.Config(
-            make_app(fleet, settings), log_config=None, ws="none", timeout_graceful_shutdown=5
+            make_app(fleet, settings),
+            log_config=None,
+            http=Connection,
+            ws="none",
+            timeout_graceful_shutdown=5,
         )
         with _running(uvicorn.Server(config), listener) as url:
             yield Server(url, fleet)

@@ -167,7 +167,8 @@ def test_many_paced_streams_take_turns_and_a_pause_holds_no_token_back(tiny_fold
             return sum(len(piece.token_ids) for pieces in received for piece in pieces)
 
         deltas = replace(params, output_kind=RequestOutputKind.DELTA)
-        streams = llm._generate_all(prompts, deltas, None, merges=True)
+        requests = llm._inputs.requests(prompts, deltas, streams=True)
+        streams = [llm._run(replace(request, is_paced=True), None) for request in requests]
         reading = asyncio.gather(*map(read, streams, received))
         while count_tokens() < 40:
             await asyncio.sleep(0)

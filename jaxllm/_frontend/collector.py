@@ -19,6 +19,13 @@ class OutputCollector:
     def is_finished(self) -> bool:
         return not self._num_unfinished
 
+    def count_logprobs(self, update: Update) -> int:
+        """That `add` would make objects of."""
+        count = update.logprobs.num_entries if update.logprobs else 0
+        if update.prompt_logprobs and self._prompt_logprobs is None:
+            count += update.prompt_logprobs.num_entries
+        return count
+
     def add(self, update: Update) -> None:
         delta = update.delta
         if update.logprobs is not None:

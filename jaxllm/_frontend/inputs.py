@@ -1,6 +1,7 @@
 """Turns prompts and conversations into checked requests, on the caller's thread."""
 
 import itertools
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 from jaxllm import _checks as check
 from jaxllm.engine.request import Lookups, Request
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
+from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.chat_template import Conversation, read_template, render_chat
-from jaxllm.text.grammar import Grammar, GrammarCompiler
+from jaxllm.text.grammar import GrammarCompiler
+from jaxllm.text.long_text import encode_in_parts
 from jaxllm.text.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
@@ -18,6 +20,8 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 # Far above any tokenizer's, so it only spares us tokenizing text that cannot fit.
 _MAX_CHARACTERS_PER_TOKEN = 256
+# Text is tokenized at once if it is short, or about as long as prompts that fit.
+_SHORT_TEXT_BYTES, _USUAL_BYTES_PER_TOKEN = 2**17, 5
 
 
 class PromptTooLongError(InvalidArgumentError):
@@ -34,8 +38,13 @@ class InputProcessor:
     grammars: GrammarCompiler | None
     _ids: itertools.count = field(default_factory=itertools.count)
 
-    def requests(self, prompts: Any, params: Params, streams: bool) -> list[Request]:
-        """Checks all of them first, so that no part of a refused batch is queued."""
+    def requests(
+        self, prompts: Any, params: Params, streams: bool, compiles: bool = True
+    ) -> list[Request]:
+        """Checks all of them first, so that no part of a refused batch is queued.
+
+        Without `compiles`, they must still pass through `compiled`.
+        """
         prompts = _as_list("prompts", prompts, is_single=isinstance(prompts, str | Mapping))
         given = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(given) != len(prompts):
@@ -46,14 +55,23 @@ class InputProcessor:
         )
         checked = {key: self.check_params(entry) for key, entry in distinct.items()}
         lookups = {key: Lookups(entry) for key, entry in checked.items()}
-        forms = {id(x.structured_outputs): x.structured_outputs for x in checked.values()}
-        grammars = {key: self._compile(form) for key, form in forms.items()}
         requests = []
         for prompt, key in zip(prompts, map(id, given), strict=True):
-            (text, token_ids), own = self._check_prompt(prompt), checked[key]
-            shared = own, lookups[key], grammars[id(own.structured_outputs)]
-            requests.append(Request(next(self._ids), text, token_ids, *shared, streams))
-        return requests
+            text, token_ids = self.check_prompt(prompt)
+            id_ = self.new_id()
+            requests.append(Request(id_, text, token_ids, checked[key], lookups[key], streams))
+        return self.compiled(requests) if compiles else requests
+
+    def compiled(self, requests: list[Request]) -> list[Request]:
+        """With their grammars, which can take seconds."""
+        forms = {id(form): form for x in requests if (form := x.params.structured_outputs)}
+        if not (forms and self.grammars):
+            return requests
+        grammars = {key: self.grammars.compile(form) for key, form in forms.items()}
+        return [replace(x, grammar=grammars.get(id(x.params.structured_outputs))) for x in requests]
+
+    def new_id(self) -> int:
+        return next(self._ids)
 
     def chat_prompts(
         self,
@@ -63,6 +81,7 @@ class InputProcessor:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        must_fit: bool = False,
         **unknown: Any,
     ) -> list[Prompt]:
         if unknown:
@@ -86,7 +105,7 @@ class InputProcessor:
                 variables=variables | dict(chat_template_kwargs or {}),
             )
             # The template writes its own special tokens; the tokenizer would add a second BOS.
-            token_ids = self.encode(text, add_special_tokens=False)
+            token_ids = self.encode(text, add_special_tokens=False, must_fit=must_fit)
             prompts.append({"prompt": text, "prompt_token_ids": token_ids})
         return prompts
 
@@ -100,7 +119,20 @@ class InputProcessor:
             )
         return self.chat_templates[name]
 
-    def _check_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
+    def check_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
+        text, given_ids = self.split_prompt(prompt)
+        if given_ids is None:
+            given_ids = self.encode(text, add_special_tokens=True, must_fit=True)
+        if isinstance(given_ids, list | tuple | array) or getattr(given_ids, "ndim", None):
+            self.require_room(len(given_ids))  # before each is looked at
+        token_ids = check.token_ids("prompt_token_ids", given_ids, self.vocab_size)
+        if not token_ids:
+            raise InvalidArgumentError("the prompt is empty")
+        self.require_room(len(token_ids))
+        return text, token_ids
+
+    def split_prompt(self, prompt: Any) -> tuple[str | None, Any]:
+        """Its text and its unchecked token ids."""
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
             check.refuse("a prompt", "text or {'prompt_token_ids': [...]}", prompt)
@@ -110,21 +142,35 @@ class InputProcessor:
         text, given_ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if not isinstance(text, str | None):
             check.refuse("a prompt", "text", text)
-        if given_ids is None:
-            given_ids = self.encode(text, add_special_tokens=True)
-        token_ids = check.token_ids("prompt_token_ids", given_ids, self.vocab_size)
-        if not token_ids:
-            raise InvalidArgumentError("the prompt is empty")
-        if len(token_ids) >= self.max_model_len:
-            raise self._too_long(f"{len(token_ids)} tokens")
-        return text, token_ids
+        return text, given_ids
 
-    def encode(self, text: Any, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: Any, add_special_tokens: bool, must_fit: bool = False) -> Sequence[int]:
+        """With `must_fit`, it gives up on a long text once that has filled the context."""
+        tokenizer = self.check_text(text)
+        limit = max(_SHORT_TEXT_BYTES, _USUAL_BYTES_PER_TOKEN * self.max_model_len)
+        if len(text) <= limit and len(text.encode(errors="ignore")) <= limit:
+            return tokenizer.encode(text, add_special_tokens)
+        before, after = tokenizer.tokens_around(text[:256]) if add_special_tokens else ([], [])
+        token_ids = array("i", before)
+        for part in encode_in_parts(tokenizer, text):
+            token_ids.fromlist(part)
+            if must_fit and len(token_ids) >= self.max_model_len:
+                raise self._too_long(f"at least {len(token_ids)} tokens")
+        if len(token_ids) < self.max_model_len:  # what the model reads rests on no assumption
+            return tokenizer.encode(text, add_special_tokens)
+        token_ids.fromlist(after)
+        return token_ids
+
+    def check_text(self, text: Any) -> Tokenizer:
         if not isinstance(text, str):
             check.refuse("a prompt", "text", text)
         if len(text) > self.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{len(text)} characters")
-        return self.require_tokenizer("a text prompt").encode(text, add_special_tokens)
+        return self.require_tokenizer("a text prompt")
+
+    def require_room(self, num_tokens: int) -> None:
+        if num_tokens >= self.max_model_len:
+            raise self._too_long(f"{num_tokens} tokens")
 
     def _too_long(self, size: str) -> PromptTooLongError:
         # Agents look for OpenAI's words, and then shorten their history.
@@ -145,9 +191,6 @@ class InputProcessor:
         if params.structured_outputs:
             self.require_tokenizer("structured_outputs")
         return params
-
-    def _compile(self, form: StructuredOutputsParams | None) -> Grammar | None:
-        return self.grammars.compile(form) if form and self.grammars else None
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

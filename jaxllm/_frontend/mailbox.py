@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -9,11 +10,12 @@ from typing import Any
 class Mailbox:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self._letters: deque[tuple[asyncio.Queue[Any], Any]] = deque()
+        self._letters: deque[tuple[Callable[[Any], None], Any]] = deque()
         self._is_announced = False
 
-    def post(self, inbox: asyncio.Queue[Any], letter: Any) -> None:
-        self._letters.append((inbox, letter))
+    def post(self, receive: Callable[[Any], None], letter: Any) -> None:
+        """`receive` is called on the loop."""
+        self._letters.append((receive, letter))
         if not self._is_announced:
             self._is_announced = True
             with suppress(RuntimeError):  # the loop has closed
@@ -22,5 +24,5 @@ class Mailbox:
     def _deliver(self) -> None:
         self._is_announced = False  # first, so that a letter posted meanwhile is not missed
         while self._letters:
-            inbox, letter = self._letters.popleft()
-            inbox.put_nowait(letter)
+            receive, letter = self._letters.popleft()
+            receive(letter)

@@ -47,8 +47,11 @@ class PackedLogprobs:
         self._values += later._values
         self._ranks += later._ranks
 
-    def own_values(self) -> Iterator[float]:
-        return iter(self._values[:: self._width])
+    def own_entries(self) -> Iterator[tuple[int, Logprob]]:
+        """The first of each row."""
+        for row, rank in enumerate(self._ranks):
+            id_, value = self._ids[row * self._width], self._values[row * self._width]
+            yield id_, Logprob(value, rank, self._text_of(id_) if self._text_of else None)
 
     def __iter__(self) -> Iterator[dict[int, Logprob]]:
         ids, values, text_of = self._ids, self._values, self._text_of

@@ -33,8 +33,8 @@ class Request:
     prompt_token_ids: list[int]
     params: SamplingParams
     lookups: Lookups
-    grammar: Grammar | None
     streams: bool
+    grammar: Grammar | None = None
     is_paced: bool = False  # among many streams, an update may hold several tokens
 
 

@@ -1,7 +1,7 @@
 """The routes."""
 
-import asyncio
 import time
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 import prometheus_client
@@ -14,15 +14,18 @@ from jaxllm import _checks as check
 from jaxllm.errors import JaxLLMError
 from jaxllm.server import protocol
 from jaxllm.server.admin import admin_routes
+from jaxllm.server.bodies import json_route, not_an_object
 from jaxllm.server.chat import chat
 from jaxllm.server.chat_plan import render
 from jaxllm.server.completions import complete
+from jaxllm.server.encoding import Text
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.generation import Service
 from jaxllm.server.guard import Guard
 from jaxllm.server.metrics import FleetCollector
-from jaxllm.server.replies import ApiError, Generated, Json, error_reply
+from jaxllm.server.replies import ApiError, Generated, Json, Reply, error_reply
 from jaxllm.server.settings import Settings
+from jaxllm.text.detokenizer import decode_in_parts
 
 _OPENAI_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models")
 _TOOL_CHOICES = (
@@ -56,39 +59,52 @@ def is_healthy(fleet: Fleet) -> bool:
 
 
 def _text_routes(service: Service) -> APIRouter:
-    router, fleet = APIRouter(), service.fleet
+    router, fleet = APIRouter(route_class=json_route(service.readers)), service.fleet
+
+    def answer(request: Request, make: Callable[[], Reply]) -> Response:
+        async def replies() -> AsyncGenerator[Reply, None]:
+            yield await service.readers.run(request.scope["upload"].num_bytes, make)
+
+        return Generated(replies(), False, service.writers)
 
     @router.post("/v1/chat/completions")
-    async def chat_completions(body: protocol.ChatRequest) -> Response:
-        return Generated(chat(service, body), bool(body.stream))
+    async def chat_completions(body: protocol.ChatRequest, request: Request) -> Response:
+        replies = chat(service, body, request.scope["upload"])
+        return Generated(replies, bool(body.stream), service.writers)
 
     @router.post("/v1/completions")
-    async def completions(body: protocol.CompletionRequest) -> Response:
-        return Generated(complete(service, body), bool(body.stream))
+    async def completions(body: protocol.CompletionRequest, request: Request) -> Response:
+        replies = complete(service, body, request.scope["upload"])
+        return Generated(replies, bool(body.stream), service.writers)
 
     @router.post("/tokenize")
-    async def tokenize(body: protocol.TokenizeRequest) -> Response:
+    async def tokenize(body: protocol.TokenizeRequest, request: Request) -> Response:
         model = fleet.find(body.model)
         inputs = model.llm._inputs
 
-        def encode() -> Response:
+        def encode() -> Reply:
             if body.messages is None:
                 tokens = inputs.encode(body.prompt, body.add_special_tokens is not False)
             else:
                 prompt = render(model, body, body.messages, bool(body.add_special_tokens))
                 tokens = prompt["prompt_token_ids"]
             spell = inputs.require_tokenizer("/tokenize").token_text
-            spelt = list(map(spell, tokens)) if body.return_token_strs else None
+            spelt = map(spell, tokens) if body.return_token_strs else None
             sizes = {"count": len(tokens), "max_model_len": inputs.max_model_len}
-            return Json({**sizes, "tokens": tokens, "token_strs": spelt})
+            return Reply({**sizes, "tokens": iter(tokens), "token_strs": spelt}, len(tokens) // 8)
 
-        return await asyncio.to_thread(encode)
+        return answer(request, encode)
 
     @router.post("/detokenize")
-    def detokenize(body: protocol.DetokenizeRequest) -> Response:
+    async def detokenize(body: protocol.DetokenizeRequest, request: Request) -> Response:
         inputs = fleet.find(body.model).llm._inputs
-        tokens = check.token_ids("tokens", body.tokens, inputs.vocab_size)
-        return Json({"prompt": inputs.require_tokenizer("/detokenize").decode(tokens)})
+
+        def decode() -> Reply:
+            tokens = check.token_ids("tokens", body.tokens, inputs.vocab_size)
+            parts = decode_in_parts(inputs.require_tokenizer("/detokenize"), tokens)
+            return Reply({"prompt": Text(parts)}, len(tokens) // 8)
+
+        return answer(request, decode)
 
     return router
 
@@ -146,10 +162,8 @@ async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"][1:]))
-        is_json = "json" in request.headers.get("content-type", "")
         if first["type"] == "json_invalid" or not where:
-            hint = "" if is_json else ", sent with 'Content-Type: application/json'"
-            return error_reply(ApiError(400, f"the body must be a JSON object{hint}"))
+            return error_reply(not_an_object(request))
         param = str(first["loc"][1])
         if param == "tool_choice":  # pydantic's first error tells only of a union's first member
             return error_reply(ApiError(400, f"{param} must be {_TOOL_CHOICES}", param))

@@ -1,42 +1,63 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, closing
 from typing import Any
 
-from jaxllm.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxllm.engine.logprobs import PackedLogprobs
+from jaxllm.outputs import Logprob
+from jaxllm.sampling_params import SamplingParams
 from jaxllm.server.chat_plan import ChatPlan
-from jaxllm.server.generation import Job, Service, finite, prompt_logprobs_body
+from jaxllm.server.encoding import Each
+from jaxllm.server.generation import Job, Part, PromptView, Service, finite
+from jaxllm.server.guard import Upload
 from jaxllm.server.protocol import ChatRequest
+from jaxllm.server.replies import Reply
 from jaxllm.text.parsers import Delta
 
+_CHUNK = "chat.completion.chunk"
 
-async def chat(service: Service, body: ChatRequest) -> AsyncGenerator[Any, None]:
-    job = Job(service, body, "chatcmpl")
-    plan = ChatPlan(job.model, service.settings, body)
+
+async def chat(service: Service, body: ChatRequest, upload: Upload) -> AsyncGenerator[Reply, None]:
+    job, plan = Job(service, body, upload, "chatcmpl"), None
     writers: dict[int, _ChoiceWriter] = {}
-    async with aclosing(job.run(1, plan.prepare)) as outputs:
-        async for _, output in outputs:
-            extras, choices = {} if writers else _prompt_extras(body, output), []
-            for sample in output.outputs:
-                if sample.index not in writers:
-                    writers[sample.index] = _ChoiceWriter(job, body, plan)
-                choices += await job.build(writers[sample.index].write, sample)
-            for choice in choices if body.stream else ():
-                yield job.envelope("chat.completion.chunk", [choice], is_last=False) | extras
-                extras = {}
-    if not body.stream:
-        yield job.envelope("chat.completion", choices, is_last=True) | extras
-    elif job.wants_usage_chunk:
-        yield job.envelope("chat.completion.chunk", [], is_last=True)
+
+    def prepare() -> tuple[list[Any], SamplingParams]:
+        nonlocal plan
+        plan = ChatPlan(job.model, service.settings, body)
+        return plan.prepare()
+
+    def write(part: Part) -> list[dict[str, Any]]:
+        assert plan is not None
+        writer = writers.pop(part.sample.index, None) or _ChoiceWriter(job, body, plan)
+        if not part.sample.finished():
+            writers[part.sample.index] = writer
+        return writer.write(part)
+
+    with closing(job):
+        async with aclosing(job.run(1, prepare)) as parts:
+            if not body.stream:
+                whole = [part async for part in parts]
+                choices = Each(choice for part in whole for choice in write(part))
+                reply = job.envelope("chat.completion", choices, is_last=True)
+                cost = sum(part.cost for part in whole)
+                yield Reply(reply | _prompt_extras(body, whole[0].prompt), cost)
+                return
+            is_first = True
+            async for part in parts:
+                for choice in await job.build(write, part):
+                    extras, is_first = _prompt_extras(body, part.prompt) if is_first else {}, False
+                    yield Reply(job.envelope(_CHUNK, [choice], is_last=False) | extras, part.cost)
+        if job.wants_usage_chunk:
+            yield Reply(job.envelope(_CHUNK, [], is_last=True))
 
 
-def _prompt_extras(body: ChatRequest, output: RequestOutput) -> dict[str, Any]:
+def _prompt_extras(body: ChatRequest, prompt: PromptView) -> dict[str, Any]:
     extras: dict[str, Any] = {}
     if body.return_token_ids:
-        extras["prompt_token_ids"] = output.prompt_token_ids
+        extras["prompt_token_ids"] = prompt.token_ids
     if body.prompt_logprobs is not None:
-        extras["prompt_logprobs"] = prompt_logprobs_body(output.prompt_logprobs)
+        extras["prompt_logprobs"] = prompt.logprobs_body()
     return extras
 
 
@@ -47,8 +68,9 @@ class _ChoiceWriter:
         self._job, self._body, self._plan, self._parser = job, body, plan, plan.make_parser()
         self._is_first, self._has_calls = True, False
 
-    def write(self, sample: CompletionOutput) -> list[dict[str, Any]]:
+    def write(self, part: Part) -> list[dict[str, Any]]:
         """Nothing while the parser holds text back, if there is nothing else to tell."""
+        sample = part.sample
         deltas = [
             self._parser.push(sample.text),
             *([self._parser.finish()] if sample.finished() else []),
@@ -58,8 +80,8 @@ class _ChoiceWriter:
         if self._has_calls and sample.finish_reason == "stop":
             extras["finish_reason"] = "tool_calls"
         logprobs = None
-        if sample.logprobs is not None:
-            logprobs = {"content": self._logprobs(sample), "refusal": None}
+        if part.logprobs is not None:
+            logprobs = {"content": self._logprobs(part.logprobs), "refusal": None}
         if not (message or logprobs or any(extras.values())):
             return []
         key = "delta" if self._body.stream else "message"
@@ -94,7 +116,7 @@ class _ChoiceWriter:
             call["function"]["arguments"] += part.arguments
         return list(calls.values())
 
-    def _logprobs(self, sample: CompletionOutput) -> list[dict[str, Any]]:
+    def _logprobs(self, rows: PackedLogprobs) -> Iterator[dict[str, Any]]:
         tokenizer = self._job.model.llm._inputs.require_tokenizer("chat")
 
         def entry(token_id: int, logprob: Logprob) -> dict[str, Any]:
@@ -104,9 +126,7 @@ class _ChoiceWriter:
             )
             return {"token": token, "logprob": finite(logprob.logprob), "bytes": list(data)}
 
-        entries = []
-        for token_id, row in zip(sample.token_ids, sample.logprobs or (), strict=True):
+        for row in rows:
             ranked = sorted(row.items(), key=lambda item: item[1].rank)
             top = [entry(*item) for item in ranked[: self._body.top_logprobs or 0]]
-            entries.append(entry(token_id, row[token_id]) | {"top_logprobs": top})
-        return entries
+            yield entry(*next(iter(row.items()))) | {"top_logprobs": top}

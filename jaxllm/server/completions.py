@@ -1,47 +1,68 @@
 """POST /v1/completions."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from itertools import chain, repeat
 from typing import Any
 
 from jaxllm import _checks as check
-from jaxllm.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxllm.engine.logprobs import PackedLogprobs
+from jaxllm.outputs import Logprob
 from jaxllm.sampling_params import SamplingParams
-from jaxllm.server.generation import Job, Service, finite, prompt_logprobs_body
+from jaxllm.server.encoding import Each, Text
+from jaxllm.server.generation import Job, Part, PromptView, Service, finite
+from jaxllm.server.guard import Upload
 from jaxllm.server.protocol import CompletionRequest
-from jaxllm.server.replies import ApiError
+from jaxllm.server.replies import ApiError, Reply
 from jaxllm.server.sampling import requested_structure, sampling_params, truncated
 from jaxllm.server.settings import MAX_REPEATED_ENTRIES, MAX_SAMPLES
-from jaxllm.text.detokenizer import Detokenizer
-from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.text.detokenizer import Detokenizer, decode_in_parts
 
 _KIND = "text_completion"
 
 
-async def complete(service: Service, body: CompletionRequest) -> AsyncGenerator[Any, None]:
-    job, prompts, n = Job(service, body, "cmpl"), _prompts_of(body), body.n or 1
+async def complete(
+    service: Service, body: CompletionRequest, upload: Upload
+) -> AsyncGenerator[Reply, None]:
+    job, prompts, n = Job(service, body, upload, "cmpl"), _prompts_of(body), body.n or 1
     if len(prompts) * n > MAX_SAMPLES:
         raise ApiError(400, f"prompts times n must be at most {MAX_SAMPLES:,}", "prompt")
-    choices: dict[int, dict[str, Any]] = {}
     writers: dict[int, _ChoiceWriter] = {}
-    async with aclosing(job.run(len(prompts), lambda: _prepare(job, body, prompts))) as outputs:
-        async for prompt_index, output in outputs:
-            for sample in output.outputs:
-                index = prompt_index * n + sample.index
-                writer = writers.setdefault(index, _ChoiceWriter(job, body))
-                choices[index] = {"index": index} | await job.build(writer.write, output, sample)
+    echo_of = lru_cache(maxsize=1)(partial(_Echo, job))  # a prompt's samples come together
+
+    def write(part: Part) -> dict[str, Any]:
+        index = part.prompt.index * n + part.sample.index
+        if not (writer := writers.pop(index, None)):
+            writer = _ChoiceWriter(job, body, echo_of(part.prompt) if body.echo else None)
+        if not part.sample.finished():
+            writers[index] = writer
+        return {"index": index} | writer.write(part)
+
+    with closing(job):
+        whole = []
+        async with aclosing(job.run(len(prompts), lambda: _prepare(job, body, prompts))) as parts:
+            async for part in parts:
+                if _only_echoes(body):
+                    job.num_generated -= len(part.sample.token_ids)
+                    sample = replace(part.sample, text="", token_ids=[], finish_reason="length")
+                    part = replace(part, sample=sample, logprobs=None)
                 if body.stream:
-                    yield job.envelope(_KIND, [choices.pop(index)], is_last=False)
-    if not body.stream or job.wants_usage_chunk:
-        yield job.envelope(_KIND, [choices[index] for index in sorted(choices)], is_last=True)
+                    choices = [await job.build(write, part)]
+                    yield Reply(job.envelope(_KIND, choices, is_last=False), part.cost)
+                else:
+                    whole.append(part)
+        if not body.stream or job.wants_usage_chunk:
+            cost = sum(part.cost for part in whole)
+            yield Reply(job.envelope(_KIND, Each(map(write, whole)), is_last=True), cost)
 
 
 def _prompts_of(body: CompletionRequest) -> list[Any]:
     if not (isinstance(body.prompt, str) or (isinstance(body.prompt, list) and body.prompt)):
         raise ApiError(400, "prompt must be text, token ids, or a list of either", "prompt")
     is_single = isinstance(body.prompt, str) or not isinstance(body.prompt[0], str | list)
-    return [body.prompt] if is_single else list(body.prompt)
+    return [body.prompt] if is_single else list(body.prompt[: MAX_SAMPLES + 1])
 
 
 def _prepare(
@@ -56,11 +77,19 @@ def _prepare(
     params = sampling_params(body, job.model, structured_outputs=structure, **overrides)
     prompts: list[Any] = []
     inputs = job.model.llm._inputs
+    if body.echo or body.logprobs is not None:
+        inputs.require_tokenizer("echo" if body.echo else "logprobs")
     for prompt in given:
-        is_text = isinstance(prompt, str)
-        whole = inputs.encode(prompt, body.add_special_tokens) if is_text else prompt
-        whole = check.token_ids("prompt", whole, inputs.vocab_size)
+        if is_text := isinstance(prompt, str):
+            must_fit = not body.truncate_prompt_tokens
+            whole: Any = inputs.encode(prompt, body.add_special_tokens, must_fit)
+        elif isinstance(prompt, list):
+            whole = prompt
+        else:
+            check.refuse("prompt", "a list of token ids", prompt)
         token_ids = truncated(whole, body, job.model)
+        inputs.require_room(len(token_ids))
+        token_ids = check.token_ids("prompt", token_ids, inputs.vocab_size)
         text = prompt if is_text and len(token_ids) == len(whole) else None
         prompts.append({"prompt": text, "prompt_token_ids": token_ids})
     per_token = bool(body.echo) + (
@@ -76,61 +105,86 @@ def _only_echoes(body: CompletionRequest) -> bool:
     return bool(body.echo) and body.max_tokens == 0
 
 
-class _ChoiceWriter:
-    """Turns one sample, whole or piece by piece, into choices."""
+class _Echo:
+    """A prompt as its choices repeat it."""
 
-    def __init__(self, job: Job, body: CompletionRequest) -> None:
-        self._job, self._body = job, body
+    def __init__(self, job: Job, prompt: PromptView) -> None:
+        self._tokenizer = job.model.llm._inputs.require_tokenizer("echo")
+        self._token_ids = prompt.token_ids
+        self.text = prompt.text or self._decoded
+
+    @cached_property
+    def _decoded(self) -> str:
+        return "".join(decode_in_parts(self._tokenizer, self._token_ids))
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """What the tokenizer added to the text, such as BOS, takes no room in it."""
+        # Not `rfind`, which can take the square of the length.
+        start = self._decoded[::-1].find(self.text[::-1])
+        num_added = 0 if start < 0 else len(self._decoded) - start - len(self.text)
+        starts = _Offsets(Detokenizer(self._tokenizer, [], skip_special=False)).of(self._token_ids)
+        return [min(max(0, start - num_added), len(self.text)) for start in starts]
+
+
+class _ChoiceWriter:
+    """Turns one sample, whole or piece by piece, into choices. Their arrays are iterators."""
+
+    def __init__(self, job: Job, body: CompletionRequest, echo: _Echo | None) -> None:
+        self._job, self._body, self._echo = job, body, echo
         self._is_first = True
         self._offsets: _Offsets | None = None
 
-    def write(self, output: RequestOutput, sample: CompletionOutput) -> dict[str, Any]:
-        body, inputs = self._body, self._job.model.llm._inputs
-        if _only_echoes(body):
-            self._job.num_generated -= len(sample.token_ids)
-            sample = replace(sample, text="", token_ids=[], logprobs=[], finish_reason="length")
-        text, token_ids, rows = sample.text, sample.token_ids, list[Any](sample.logprobs or ())
-        choice, echoed, prompt_ids = self._job.choice_extras(sample), None, output.prompt_token_ids
+    def write(self, part: Part) -> dict[str, Any]:
+        body, prompt, choice = self._body, part.prompt, self._job.choice_extras(part.sample)
+        echo, self._echo = self._echo, None
         if self._is_first:
             self._is_first = False
-            if body.echo:
-                echoed = output.prompt or inputs.require_tokenizer("echo").decode(prompt_ids)
-                scored = output.prompt_logprobs or []  # short of the prompt, if it was aborted
-                rows = [*scored, *[None] * (len(prompt_ids) - len(scored)), *rows]
-                text, token_ids = echoed + text, prompt_ids + token_ids
             if body.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = prompt_logprobs_body(output.prompt_logprobs)
+                choice["prompt_logprobs"] = prompt.logprobs_body()
             if body.return_token_ids:
-                choice["prompt_token_ids"] = prompt_ids
-        logprobs = None
-        if body.logprobs is not None:
-            offsets = self._text_offsets(prompt_ids, echoed, sample.token_ids)
-            logprobs = self._logprobs(token_ids, rows) | {"text_offset": offsets}
+                is_repeated = (body.n or 1) > 1
+                choice["prompt_token_ids"] = (
+                    prompt.token_ids_body if is_repeated else prompt.token_ids
+                )
+        text = Text([echo.text, part.sample.text]) if echo else part.sample.text
+        logprobs = None if body.logprobs is None else self._logprobs(part, echo)
         return {"text": text, "logprobs": logprobs} | choice
 
-    def _text_offsets(
-        self, prompt_ids: list[int], echoed: str | None, new_ids: list[int]
-    ) -> list[int]:
-        tokenizer = self._job.model.llm._inputs.require_tokenizer("logprobs")
+    def _logprobs(self, part: Part, echo: _Echo | None) -> dict[str, Iterator[Any]]:
+        tokenizer, prompt = self._job.model.llm._inputs.require_tokenizer("logprobs"), part.prompt
         if self._offsets is None:
             skips = self._body.skip_special_tokens is not False
-            self._offsets = _Offsets(Detokenizer(tokenizer, prompt_ids, skips), len(echoed or ""))
-        in_prompt = [] if echoed is None else _prompt_offsets(tokenizer, prompt_ids, echoed)
-        return in_prompt + self._offsets.of(new_ids)
+            detokenizer = Detokenizer(tokenizer, prompt.token_ids, skips)
+            self._offsets = _Offsets(detokenizer, len(echo.text) if echo else 0)
+        columns, offsets = self._columns(part.logprobs), self._offsets.of(part.sample.token_ids)
+        if echo:
+            scored = self._columns(prompt.logprobs)
+            first = self._unscored(prompt.token_ids[:1])
+            # Some are left if the request was aborted.
+            rest = self._unscored(prompt.token_ids[1 + len(prompt.logprobs or ()) :])
+            columns = list(map(chain, first, scored, rest, columns))
+            offsets = chain(echo.offsets, offsets)
+        names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        return dict(zip(names, [*columns, offsets], strict=True))
 
-    def _logprobs(
-        self, token_ids: list[int], rows: list[dict[int, Logprob] | None]
-    ) -> dict[str, list[Any]]:
-        name = self._job.token_name
-        tokens, logprobs, tops = [], [], []
-        for token_id, row in zip(token_ids, rows, strict=True):
-            entry = row[token_id] if row else None
-            tokens.append(name(token_id, entry))
-            logprobs.append(finite(row[token_id].logprob) if row else None)
-            # Several tokens may print alike, and then the likeliest must be the one that stays.
-            ranked = sorted((row or {}).items(), key=lambda item: item[1].logprob)
-            tops.append({name(id_, x): finite(x.logprob) for id_, x in ranked} or None)
-        return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops}
+    def _columns(self, rows: PackedLogprobs | None) -> list[Iterator[Any]]:
+        if not rows:
+            return [iter(())] * 3
+        return [
+            (self._job.token_name(*entry) for entry in rows.own_entries()),
+            (finite(entry.logprob) for _, entry in rows.own_entries()),
+            map(self._top_logprobs, rows),
+        ]
+
+    def _unscored(self, token_ids: list[int]) -> list[Iterator[Any]]:
+        names = map(self._job.token_name, token_ids)
+        return [names, repeat(None, len(token_ids)), repeat(None, len(token_ids))]
+
+    def _top_logprobs(self, row: dict[int, Logprob]) -> dict[str, float]:
+        # Several tokens may print alike, and then the likeliest must be the one that stays.
+        ranked = sorted(row.items(), key=lambda item: item[1].logprob)
+        return {self._job.token_name(id_, x): finite(x.logprob) for id_, x in ranked}
 
 
 @dataclass
@@ -140,16 +194,8 @@ class _Offsets:
     detokenizer: Detokenizer
     length: int = 0
 
-    def of(self, token_ids: list[int]) -> list[int]:
-        starts = []
+    def of(self, token_ids: list[int]) -> Iterator[int]:
         for token_id in token_ids:
-            starts.append(self.length)
+            start = self.length
             self.length += len(self.detokenizer.push(token_id))
-        return starts
-
-
-def _prompt_offsets(tokenizer: Tokenizer, token_ids: list[int], text: str) -> list[int]:
-    """What the tokenizer added to the text, such as BOS, takes no room in it."""
-    num_added = max(0, tokenizer.decode(token_ids).rfind(text))
-    starts = _Offsets(Detokenizer(tokenizer, [], skip_special=False)).of(token_ids)
-    return [min(max(0, start - num_added), len(text)) for start in starts]
+            yield start

@@ -4,74 +4,128 @@ import asyncio
 import itertools
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
-from dataclasses import asdict, dataclass, field
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
-from jaxllm._frontend.collector import PromptLogprobs
 from jaxllm._reporting import logger
-from jaxllm.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxllm.engine.logprobs import PackedLogprobs
+from jaxllm.engine.request import Request, Update
+from jaxllm.outputs import CompletionOutput, Logprob
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.server import protocol
+from jaxllm.server.budget import Budget, Share
+from jaxllm.server.encoding import BLOCK_BYTES, Repeated
 from jaxllm.server.fleet import Fleet
-from jaxllm.server.replies import ApiError
-from jaxllm.server.settings import Settings
-from jaxllm.text.grammar import GRAMMAR_FAILED
+from jaxllm.server.guard import Upload
+from jaxllm.server.inbox import BYTES_PER_LOGPROB, Inbox
+from jaxllm.server.lanes import Lanes
+from jaxllm.server.replies import MAX_QUICK_COST
+from jaxllm.server.settings import MAX_UNSENT_BYTES, Settings
 
 _T = TypeVar("_T")
+Prepare = Callable[[], tuple[list[Any], SamplingParams]]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_BODY_BYTES_PER_TOKEN = 16  # above what ordinary text and token ids take
 
 
 @dataclass
 class Service:
     fleet: Fleet
     settings: Settings
+    readers: Lanes = field(default_factory=Lanes)
+    writers: Lanes = field(default_factory=Lanes)
     # Their own, so that slow grammars hold up only each other.
-    grammar_threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(4))
+    compilers: Lanes = field(default_factory=Lanes)
+    unsent: Budget = field(default_factory=lambda: Budget("unsent output", MAX_UNSENT_BYTES))
+
+
+@dataclass(eq=False)
+class PromptView:
+    """What the choices for one prompt have in common."""
+
+    index: int
+    text: str | None
+    token_ids: list[int]
+    logprobs: PackedLogprobs | None = None  # from the second token on
+    is_counted: bool = False
+    num_cached_tokens: int = 0
+
+    @cached_property
+    def token_ids_body(self) -> Repeated:
+        return Repeated(self.token_ids)
+
+    def logprobs_body(self) -> Iterator[Any]:
+        yield None
+        for row in self.logprobs or ():
+            yield {id_: vars(x) | {"logprob": finite(x.logprob)} for id_, x in row.items()}
+
+
+@dataclass(slots=True)
+class Part:
+    """A sample, or what is new in it."""
+
+    prompt: PromptView
+    sample: CompletionOutput
+    logprobs: PackedLogprobs | None
+    cost: int  # of writing it, in logprobs
 
 
 class Job:
     """One HTTP request's prompts, on their way through a model."""
 
-    def __init__(self, service: Service, body: protocol.Generation, id_prefix: str) -> None:
-        self._service, self._body = service, body
+    def __init__(
+        self, service: Service, body: protocol.Generation, upload: Upload, id_prefix: str
+    ) -> None:
+        self._service, self._body, self._upload = service, body, upload
         self.model = service.fleet.find(body.model)
         self.id = f"{id_prefix}-{body.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())
-        self._prompts_seen: dict[int, tuple[int, int]] = {}  # tokens, and those that were cached
-        self.num_generated, self._has_logprobs = 0, False
+        self._num_prompt_tokens = self._num_cached_tokens = self.num_generated = 0
+        self._started: set[tuple[int, int]] = set()
+        self._unsent = Share(service.unsent)
+        self._release = ExitStack()
 
-    async def run(
-        self, num_prompts: int, prepare: Callable[[], tuple[list[Any], SamplingParams]]
-    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
-        """Yields outputs with their prompt's index. `prepare` runs on a worker thread."""
+    def close(self) -> None:
+        """Call it once the reply is sent, or never will be."""
+        self._release.close()
+        self._unsent.resize(0)
+
+    async def run(self, num_prompts: int, prepare: Prepare) -> AsyncGenerator[Part, None]:
+        """`prepare` runs on a worker thread. Whole samples come in order, after the last ends."""
         fleet, llm = self._service.fleet, self.model.llm
+        self._release.enter_context(fleet.counting(self.model, num_prompts * (self._body.n or 1)))
+        requests = await self._prepare(prepare)
+        inbox, inside = Inbox(requests, self._unsent, self._release.close), asyncio.Event()
+        prompts = {
+            x.id: PromptView(index, x.prompt, x.prompt_token_ids)
+            for index, x in enumerate(requests)
+        }
 
-        inside, num_sent = asyncio.Event(), itertools.count(1)
+        def abort_the_rest() -> None:
+            if inbox.num_unfinished:
+                llm._thread.call("abort", list(prompts))
 
-        def on_sent() -> None:
-            if next(num_sent) == num_prompts:
-                inside.set()
+        async with fleet.entering(self.model, inside):
+            added = llm._submit(requests, inbox.receive)
+            self._release.callback(abort_the_rest)
+            inside.set()
+            await added
+        turns = itertools.count(1)
+        while updates := await inbox.take():
+            if not self._body.stream:
+                updates.sort(key=lambda update: (update.request_id, update.delta.index))
+            for update in updates:
+                prompt = prompts[update.request_id]
+                prompt.logprobs = inbox.prompt_logprobs.get(update.request_id)
+                yield self._account(prompt, update)
+                if len(updates) > 1 and next(turns) % 8 == 0:
+                    await asyncio.sleep(0)  # sending does not wait unless the client does
 
-        with fleet.counting(self.model, num_prompts * (self._body.n or 1)):
-            prompts, params = await asyncio.to_thread(prepare)
-            self._log(prompts, params)
-            self._has_logprobs = params.logprobs is not None
-            threads = self._service.grammar_threads if params.structured_outputs else None
-            streams = await asyncio.get_running_loop().run_in_executor(
-                threads, lambda: llm._generate_all(prompts, params, self.id, on_sent, merges=True)
-            )
-            async with aclosing(_merge(streams)) as outputs:
-                async with fleet.entering(self.model, inside):
-                    first = await anext(outputs)
-                yield self._account(*first)
-                async for index, output in outputs:
-                    yield self._account(index, output)
-
-    def envelope(self, kind: str, choices: list[dict[str, Any]], is_last: bool) -> dict[str, Any]:
+    def envelope(self, kind: str, choices: Any, is_last: bool) -> dict[str, Any]:
         name, options = self.model.names[0], self._body.stream_options
         body: dict[str, Any] = {
             "id": self.id,
@@ -99,82 +153,71 @@ class Job:
             extras["weight_versions"] = list(map(asdict, sample.weight_versions))
         return extras
 
-    async def build(self, write: Callable[..., _T], *arguments: Any) -> _T:
-        """A whole sample's log-probabilities take long enough to hold up other requests."""
-        is_large = self._body.echo or (not self._body.stream and self._has_logprobs)
-        return await asyncio.to_thread(write, *arguments) if is_large else write(*arguments)
+    async def build(self, write: Callable[[Part], _T], part: Part) -> _T:
+        if part.cost <= MAX_QUICK_COST:
+            return write(part)
+        return await self._service.writers.run(BLOCK_BYTES, write, part)
 
-    def token_name(self, token_id: int, entry: Logprob | None) -> str:
+    def token_name(self, token_id: int, entry: Logprob | None = None) -> str:
         if self._body.return_tokens_as_token_ids:
             return f"token_id:{token_id}"
         if entry and entry.decoded_token is not None:
             return entry.decoded_token
         return self.model.llm._inputs.require_tokenizer("logprobs").decode([token_id])
 
-    def _account(self, index: int, output: RequestOutput) -> tuple[int, RequestOutput]:
-        self._prompts_seen[index] = len(output.prompt_token_ids), output.num_cached_tokens
-        for sample in output.outputs:
-            self.num_generated += len(sample.token_ids)
-            if sample.finish_reason == "error":
-                is_own_fault = str(sample.stop_reason).startswith(GRAMMAR_FAILED)
-                raise ApiError(400 if is_own_fault else 500, str(sample.stop_reason))
-        return index, output
+    async def _prepare(self, prepare: Prepare) -> list[Request]:
+        service, upload, inputs = self._service, self._upload, self.model.llm._inputs
+        streams = bool(self._body.stream)
+
+        def check() -> list[Request]:
+            prompts, params = prepare()
+            requests = inputs.requests(prompts, params, streams, compiles=False)
+            self._log(requests)
+            return [replace(x, is_paced=True) for x in requests] if streams else requests
+
+        requests = await service.readers.run(upload.num_bytes, check)
+        num_tokens, params = sum(len(x.prompt_token_ids) for x in requests), requests[0].params
+        if params.prompt_logprobs is not None:
+            self._unsent.check_alone(num_tokens * (1 + params.prompt_logprobs) * BYTES_PER_LOGPROB)
+        if params.structured_outputs:
+            requests = await service.compilers.run(upload.num_bytes, inputs.compiled, requests)
+        # From here the limit on samples bounds the prompts. The rest of the body is still held.
+        upload.hold(max(0, upload.num_bytes - _BODY_BYTES_PER_TOKEN * num_tokens))
+        return requests
+
+    def _account(self, prompt: PromptView, update: Update) -> Part:
+        sample, body = update.delta, self._body
+        self.num_generated += len(sample.token_ids)
+        if not prompt.is_counted:
+            prompt.is_counted = True
+            self._num_prompt_tokens += len(prompt.token_ids)
+        if sample.index == 0:
+            self._num_cached_tokens += update.num_cached_tokens - prompt.num_cached_tokens
+            prompt.num_cached_tokens = update.num_cached_tokens
+        cost = 8 + len(sample.text) // 32 + len(sample.token_ids) // 32
+        cost += update.logprobs.num_entries if update.logprobs else 0
+        if (prompt.index, sample.index) not in self._started:
+            self._started.add((prompt.index, sample.index))
+            cost += prompt.logprobs.num_entries if prompt.logprobs else 0
+            if body.echo or body.return_token_ids:
+                cost += len(prompt.token_ids) // 8 + len(prompt.text or "") // 256
+        return Part(prompt, sample, update.logprobs, cost)
 
     def _usage(self) -> dict[str, Any]:
-        prompt, cached = map(sum, zip(*self._prompts_seen.values(), strict=True))
         return {
-            "prompt_tokens": prompt,
+            "prompt_tokens": self._num_prompt_tokens,
             "completion_tokens": self.num_generated,
-            "total_tokens": prompt + self.num_generated,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "total_tokens": self._num_prompt_tokens + self.num_generated,
+            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
         }
 
-    def _log(self, prompts: list[Any], params: SamplingParams) -> None:
+    def _log(self, requests: list[Request]) -> None:
         settings = self._service.settings
-        for prompt in prompts if settings.enable_log_requests else ():
-            shown = (prompt.get("prompt") or prompt["prompt_token_ids"])[: settings.max_log_len]
+        for request in requests if settings.enable_log_requests else ():
+            shown = (request.prompt or request.prompt_token_ids)[: settings.max_log_len]
             # As reprs, so that no text can pass for another line of the log.
-            logger.info("request %r: n=%d, prompt %r", self.id, params.n, shown)
+            logger.info("request %r: n=%d, prompt %r", self.id, request.params.n, shown)
 
 
 def finite(logprob: float) -> float:
     return max(logprob, _LOWEST_LOGPROB)
-
-
-def prompt_logprobs_body(rows: PromptLogprobs | None) -> list[Any] | None:
-    return rows and [
-        row and {id_: asdict(x) | {"logprob": finite(x.logprob)} for id_, x in row.items()}
-        for row in rows
-    ]
-
-
-async def _merge(
-    streams: list[AsyncGenerator[RequestOutput, None]],
-) -> AsyncGenerator[tuple[int, RequestOutput], None]:
-    if len(streams) == 1:
-        async with aclosing(streams[0]) as stream:
-            async for output in stream:
-                yield 0, output
-        return
-    arrivals: asyncio.Queue[tuple[int, RequestOutput | Exception]] = asyncio.Queue()
-
-    async def forward(index: int) -> None:
-        try:
-            async for output in streams[index]:
-                arrivals.put_nowait((index, output))
-        except Exception as error:
-            arrivals.put_nowait((index, error))
-
-    tasks = [asyncio.create_task(forward(index)) for index in range(len(streams))]
-    try:
-        for _ in streams:
-            is_finished = False
-            while not is_finished:
-                index, arrival = await arrivals.get()
-                if isinstance(arrival, Exception):
-                    raise arrival
-                is_finished = arrival.finished
-                yield index, arrival
-    finally:
-        for task in tasks:
-            task.cancel()

@@ -1,16 +1,21 @@
-"""What every request must pass first: the API key, and limits on its body."""
+"""What every request must pass first: the API key, and limits on reading its body."""
 
+import asyncio
 import hmac
-import re
 
-import numpy as np
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from jaxllm.server.budget import Budget, Share
 from jaxllm.server.replies import ApiError, error_reply
-from jaxllm.server.settings import MAX_JSON_DEPTH, Settings
-
-_ESCAPE = re.compile(rb"\\.", re.DOTALL)
+from jaxllm.server.settings import (
+    MIN_BODY_BYTES_PER_S,
+    NUM_LARGEST_BODIES,
+    READ_TIMEOUT_S,
+    SMALL_BYTES,
+    Settings,
+)
 
 
 class Guard:
@@ -19,54 +24,76 @@ class Guard:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._max_bytes = app, settings.max_body_bytes
         self._keys = [key.encode() for key in settings.api_keys]
+        largest = max(settings.max_body_bytes, Settings.max_body_bytes)
+        self._budget = Budget("request bodies", NUM_LARGEST_BODIES * largest)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        try:
-            headers = Headers(scope=scope)
-            if scope["path"] != "/health":
-                self._check_key(headers.get("authorization", ""))
-            if (body := await self._read_body(headers, receive)) is None:
-                return None
-            if _depth(body) > MAX_JSON_DEPTH:
-                raise ApiError(400, f"the body is nested more than {MAX_JSON_DEPTH} deep")
-        except ApiError as error:
+        headers = Headers(scope=scope)
+        if scope["path"] != "/health" and not self._has_key(headers.get("authorization", "")):
+            message = "a valid API key is needed, as 'Authorization: Bearer KEY'"
+            error = ApiError(401, message, code="invalid_api_key")
             return await error_reply(error)(scope, receive, send)
-        unread: list[Message] = [{"type": "http.request", "body": body}]
+        upload = scope["upload"] = Upload(headers, receive, self._max_bytes, Share(self._budget))
+        try:
+            return await self._app(scope, upload.receive, send)
+        finally:
+            upload.share.resize(0)
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
-
-        return await self._app(scope, replay, send)
-
-    def _check_key(self, header: str) -> None:
+    def _has_key(self, header: str) -> bool:
         scheme, _, given = header.encode("latin-1").partition(b" ")
         matches = [hmac.compare_digest(given.strip(), key) for key in self._keys]
-        if self._keys and not (scheme.lower() == b"bearer" and any(matches)):
-            message = "a valid API key is needed, as 'Authorization: Bearer KEY'"
-            raise ApiError(401, message, code="invalid_api_key")
-
-    async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
-        """None if the client has left."""
-        body, length = bytearray(), headers.get("content-length", "")
-        declared = int(length) if length.isdecimal() else 0
-        while max(declared, len(body)) <= self._max_bytes:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            body += message.get("body", b"")
-            if not message.get("more_body") and len(body) <= self._max_bytes:
-                return bytes(body)
-        raise ApiError(413, f"the body is larger than {self._max_bytes:,} bytes")
+        return not self._keys or (scheme.lower() == b"bearer" and any(matches))
 
 
-def _depth(body: bytes) -> int:
-    """Of JSON's brackets outside strings, or a bound on it that is within the limit."""
-    if (bound := body.count(b"[") + body.count(b"{")) <= MAX_JSON_DEPTH:
-        return bound
-    codes = np.frombuffer(_ESCAPE.sub(b"", body), np.uint8)
-    codes = codes[np.isin(codes, list(b'"[]{}'))]
-    is_outside = np.cumsum(codes == ord('"'), dtype=np.uint8) % 2 == 0
-    steps = np.isin(codes, list(b"[{")).astype(np.int8) - np.isin(codes, list(b"]}"))
-    return int(np.cumsum(steps[is_outside], dtype=np.int32).max(initial=0))
+class Upload:
+    """A request's body, which is read only if its route asks for it.
+
+    It raises `HTTPException`, since FastAPI would replace any other error.
+    """
+
+    def __init__(self, headers: Headers, receive: Receive, max_bytes: int, share: Share) -> None:
+        length = headers.get("content-length", "")
+        self._declared_bytes = int(length) if length.isdecimal() else 0
+        self._receive, self._max_bytes, self._is_read = receive, max_bytes, False
+        self.share, self.num_bytes = share, 0
+
+    def hold(self, num_bytes: int) -> None:
+        self.share.resize(num_bytes)
+        self.num_bytes = num_bytes
+
+    async def receive(self) -> Message:
+        """For routes that parse on the event loop, and so take only small bodies."""
+        if self._is_read:
+            return await self._receive()
+        self._max_bytes = min(self._max_bytes, SMALL_BYTES)
+        return {"type": "http.request", "body": b"".join(await self.read())}
+
+    async def read(self) -> list[bytearray]:
+        """In blocks, since one buffer would be copied as it grew."""
+        self._is_read, blocks, has_more = True, [bytearray()], True
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + READ_TIMEOUT_S
+        while max(self._declared_bytes, self.num_bytes) <= self._max_bytes:
+            if not has_more:
+                return blocks
+            message = await self._next_message(deadline)
+            data, has_more = message.get("body", b""), message.get("more_body", False)
+            if len(blocks[-1]) > SMALL_BYTES:
+                blocks.append(bytearray())
+            blocks[-1] += data
+            self.hold(self.num_bytes + len(data))
+            deadline = min(deadline + len(data) / MIN_BODY_BYTES_PER_S, clock() + READ_TIMEOUT_S)
+        raise HTTPException(413, f"the body is larger than {self._max_bytes:,} bytes")
+
+    async def _next_message(self, deadline: float) -> Message:
+        try:
+            async with asyncio.timeout_at(deadline):
+                message = await self._receive()
+        except TimeoutError:
+            problem = f"the body came too slowly, or not at all for {READ_TIMEOUT_S:g} s"
+            raise HTTPException(408, problem, {"Connection": "close"}) from None
+        if message["type"] == "http.disconnect":
+            raise HTTPException(400, "the client left before the end of its body")
+        return message

@@ -19,6 +19,7 @@ from jaxllm.engine.thread import exit_now
 from jaxllm.engine.topology import choose_devices
 from jaxllm.errors import EngineError, InvalidArgumentError, JaxLLMError
 from jaxllm.server.app import is_healthy, make_app
+from jaxllm.server.connection import Connection
 from jaxllm.server.fleet import Fleet, Model
 from jaxllm.server.metrics import log_periodically
 from jaxllm.server.settings import Settings
@@ -75,6 +76,7 @@ class _Server(uvicorn.Server):
             make_app(fleet, settings),
             log_level="warning",
             lifespan="off",
+            http=Connection,
             ws="none",
             # Longer than clients keep an idle connection, or one could close just as it is reused.
             timeout_keep_alive=75,

@@ -6,8 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, StrictInt
 
 from jaxllm.server.settings import MAX_SAMPLES
 
-# pydantic would build an error for every item of a long list, on the event loop. So these stop at
-# the first, and what has `SkipValidation` is checked later, on a worker thread.
+# pydantic would build an error for every item of a long list, holding the GIL. So these stop at
+# the first, and what has `SkipValidation` is checked later, in Python.
 JsonObject = dict[str, Any]
 JsonObjects = Annotated[list[JsonObject], Field(fail_fast=True)]
 
@@ -17,7 +17,7 @@ class _Body(BaseModel):
 
 
 class ForModel(_Body):
-    model: str | None = None
+    model: Annotated[str, Field(max_length=4096)] | None = None
 
 
 class StreamOptions(_Body):

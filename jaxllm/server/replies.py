@@ -1,10 +1,9 @@
 """JSON replies, errors in OpenAI's shape, and server-sent events."""
 
 import asyncio
-import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -19,6 +18,10 @@ from jaxllm.errors import (
     JaxLLMError,
     WeightsMissingError,
 )
+from jaxllm.server.encoding import BLOCK_BYTES, encode, encode_in_blocks
+from jaxllm.server.lanes import Lanes
+
+MAX_QUICK_COST = 256  # a millisecond or two; what costs more is written on a worker thread
 
 _UNAVAILABLE = (EngineSleepingError, EngineStalledError, EngineClosedError, WeightsMissingError)
 _TYPES = {
@@ -36,8 +39,7 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 ]
-# ASCII only, since a client's text may hold half of a surrogate pair.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 
 
 class ApiError(Exception):
@@ -54,7 +56,7 @@ class ApiError(Exception):
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return _encode(content).encode()
+        return encode(content).encode()
 
 
 def as_api_error(error: BaseException) -> ApiError:
@@ -76,15 +78,21 @@ def error_reply(error: BaseException) -> Response:
     return Json(problem.body(), problem.status, headers)
 
 
+class Reply(NamedTuple):
+    body: dict[str, Any]  # as `encoding` takes it
+    cost: int = 0  # of writing it, in logprobs
+
+
 class Generated(Response):
-    """Sends what `bodies` yields: as events, or its one item as JSON. A disconnect cancels it.
+    """Sends what `replies` yields: as events, or its one item as JSON. A disconnect cancels it.
 
     Nothing is sent before the first item, so that an early error still has its own status.
     """
 
-    def __init__(self, bodies: AsyncGenerator[dict[str, Any], None], streams: bool) -> None:
+    def __init__(self, replies: AsyncGenerator[Reply, None], streams: bool, lanes: Lanes) -> None:
         super().__init__()
-        self._bodies, self._streams = bodies, streams
+        self._replies, self._streams, self._lanes = replies, streams, lanes
+        self._rest: Iterator[str] | None = None  # of the reply that is being sent
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def until_disconnect() -> None:
@@ -101,28 +109,57 @@ class Generated(Response):
             await asyncio.gather(replying, watching, return_exceptions=True)
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
-        whole: Response | None
-        async with aclosing(self._bodies) as bodies:
+        async with aclosing(self._replies) as replies:
             try:
-                first = await anext(bodies)
-                whole = None if self._streams else Json(first)
+                text = await self._begin(await anext(replies))
             except Exception as error:
-                whole = error_reply(error)
-            if whole is None:
-                await self._stream(first, send)
+                await error_reply(error)(scope, receive, send)
                 return
-        await whole(scope, receive, send)
+            if self._streams:
+                await self._stream(text, send)
+            elif self._rest is None:
+                await Response(text, media_type="application/json")(scope, receive, send)
+            else:
+                await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+                try:
+                    await _send_text(send, await self._send_all_but_last(text, send), is_last=True)
+                except Exception as error:  # too late for a status, so the body stays unfinished
+                    logger.error("a reply failed half-way", exc_info=error)
 
-    async def _stream(self, first: dict[str, Any], send: Send) -> None:
-        async def emit(text: str, is_last: bool = False) -> None:
-            body = f"data: {text}\n\n".encode()
-            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+    async def _stream(self, first: str, send: Send) -> None:
+        async def emit(text: str) -> None:
+            text = f"data: {text}"
+            if self._rest:
+                text = await self._send_all_but_last(text, send)
+            await _send_text(send, f"{text}\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:
-            await emit(_encode(first))
-            async for body in self._bodies:
-                await emit(_encode(body))
+            await emit(first)
+            async for reply in self._replies:
+                await emit(await self._begin(reply))
         except Exception as error:
-            await emit(_encode(as_api_error(error).body()))
-        await emit("[DONE]", is_last=True)
+            ending = "\n\n" if self._rest else ""  # of an event that was cut short
+            await _send_text(send, f"{ending}data: {encode(as_api_error(error).body())}\n\n")
+        await _send_text(send, "data: [DONE]\n\n", is_last=True)
+
+    async def _begin(self, reply: Reply) -> str:
+        """Its text, or the first block of it."""
+        if reply.cost <= MAX_QUICK_COST:
+            return encode(reply.body)
+        blocks = encode_in_blocks(reply.body)
+        text = await self._lanes.run(BLOCK_BYTES, next, blocks)
+        self._rest = blocks if len(text) >= BLOCK_BYTES else None
+        return text
+
+    async def _send_all_but_last(self, text: str, send: Send) -> str:
+        """A block at a time, so that large replies take turns and wait for their readers."""
+        while following := await self._lanes.run(BLOCK_BYTES, next, self._rest, ""):
+            await _send_text(send, text)
+            text = following
+        self._rest = None
+        return text
+
+
+async def _send_text(send: Send, text: str, is_last: bool = False) -> None:
+    await send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})

@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+READ_TIMEOUT_S = 30.0  # for a request's head, and for a pause in its body
+WRITE_TIMEOUT_S = 60.0  # for a client to read any of a reply that has filled the buffers
+MIN_BODY_BYTES_PER_S = 2**12
+MAX_HEAD_BYTES = 2**16
+SMALL_BYTES = 2**16  # such a body is parsed on the event loop, and counts against no budget
+NUM_LARGEST_BODIES = 8  # the budget for bodies
+MAX_UNSENT_BYTES = 2**30
 MAX_JSON_DEPTH = 128
+MAX_JSON_OBJECTS = 2**19  # enough for a `logit_bias` on every token of any vocabulary
 MAX_SAMPLES = 4096  # in one request: prompts times `n`
 MAX_REPEATED_ENTRIES = 2**20  # a prompt's tokens and their logprobs, in samples after the first
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -42,16 +42,16 @@ class Tokenizer:
         self._texts: dict[int, str] = {}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidArgumentError(f"the prompt is not valid Unicode: {error}") from None
-        try:
-            # Unlike `encode`, this releases the GIL, so a long prompt does not stall the engine.
-            [own] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        except Exception as error:  # such as an unknown character, without a token for those
-            raise InvalidArgumentError(f"the tokenizer cannot encode the prompt: {error}") from None
-        return own.ids
+        return _encode(self._backend.encode_batch_fast, text, add_special_tokens).ids
+
+    def encode_with_offsets(self, text: str) -> tokenizers.Encoding:
+        return _encode(self._backend.encode_batch, text, add_special_tokens=False)
+
+    def tokens_around(self, text: str) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` adds before and after it."""
+        encoding = _encode(self._backend.encode_batch, text, add_special_tokens=True)
+        own = [index for index, source in enumerate(encoding.sequence_ids) if source is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are kept. Ids that the tokenizer lacks give no text."""
@@ -113,6 +113,20 @@ class Tokenizer:
                 changed.append(earlier)
         self._backend.add_tokens(changed)
         self._backend.add_special_tokens([x for x in all_special_tokens(config) if x not in known])
+
+
+def _encode(
+    encode_batch: Callable[..., Any], text: str, add_special_tokens: bool
+) -> tokenizers.Encoding:
+    """Only the methods for batches release the GIL, without which a prompt stalls the engine."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(f"the prompt is not valid Unicode: {error}") from None
+    try:
+        return encode_batch([text], add_special_tokens=add_special_tokens)[0]
+    except Exception as error:  # such as an unknown character, without a token for those
+        raise InvalidArgumentError(f"the tokenizer cannot encode the prompt: {error}") from None
 
 
 def all_special_tokens(config: Mapping[str, Any]) -> list[str]:

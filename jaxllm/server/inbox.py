@@ -1,0 +1,84 @@
+"""Takes the engine's updates for one HTTP request as they come, however slowly its client reads."""
+
+import asyncio
+from collections.abc import Callable
+
+from jaxllm.engine.logprobs import PackedLogprobs
+from jaxllm.engine.request import Request, Update
+from jaxllm.errors import JaxLLMError
+from jaxllm.server.budget import Share
+from jaxllm.server.replies import ApiError
+from jaxllm.text.grammar import GRAMMAR_FAILED
+
+BYTES_PER_LOGPROB = 8
+_BYTES_PER_TOKEN = 48
+
+
+class Inbox:
+    """Holds one update for each sample, into which its later ones are merged."""
+
+    def __init__(self, requests: list[Request], share: Share, on_end: Callable[[], None]) -> None:
+        """`on_end` is called when the engine is done, or its further work would be in vain."""
+        self._share, self._on_end = share, on_end
+        self._unread: dict[tuple[int, int], Update] = {}
+        self._arrived = asyncio.Event()
+        self._error: Exception | None = None
+        self.num_unfinished = sum(request.params.n for request in requests)
+        self.prompt_logprobs: dict[int, PackedLogprobs] = {}
+        # Any sample may be the first to have a token, but only sample 0 scores the prompt.
+        self._unscored = {x.id for x in requests if x.params.prompt_logprobs is not None}
+        self._streams = requests[0].streams
+        self._held_bytes = self._unread_bytes = self._taken_bytes = 0
+
+    def receive(self, updates: list[Update] | JaxLLMError) -> None:
+        if self._error:
+            return
+        try:
+            if isinstance(updates, JaxLLMError):
+                raise updates
+            for update in updates:
+                self._add(update)
+            self._share.resize(self._held_bytes)
+        except (ApiError, JaxLLMError) as error:
+            self._error = error
+            self._unread.clear()
+        if self._error or not self.num_unfinished:
+            self._on_end()
+        elif not self._streams:
+            return
+        self._arrived.set()
+
+    async def take(self) -> list[Update]:
+        """Waits for some, or for all if they are not streamed. Nothing after the last."""
+        self._held_bytes -= self._taken_bytes  # they have been sent
+        self._taken_bytes = 0
+        while self.num_unfinished or self._unread or self._error:
+            await self._arrived.wait()
+            self._arrived.clear()
+            if self._error:
+                raise self._error
+            if ready := [key for key in self._unread if key[0] not in self._unscored]:
+                self._taken_bytes, self._unread_bytes = self._unread_bytes, 0
+                return list(map(self._unread.pop, ready))
+        return []
+
+    def _add(self, update: Update) -> None:
+        delta, logprobs = update.delta, update.logprobs
+        self.num_unfinished -= delta.finished()
+        if delta.finish_reason == "error":
+            is_own_fault = str(delta.stop_reason).startswith(GRAMMAR_FAILED)
+            raise ApiError(400 if is_own_fault else 500, str(delta.stop_reason))
+        size = _BYTES_PER_TOKEN * len(delta.token_ids) + len(delta.text)
+        size += BYTES_PER_LOGPROB * logprobs.num_entries if logprobs else 0
+        self._held_bytes, self._unread_bytes = self._held_bytes + size, self._unread_bytes + size
+        if update.prompt_logprobs is not None and update.request_id in self._unscored:
+            self._unscored.remove(update.request_id)
+            self.prompt_logprobs[update.request_id] = update.prompt_logprobs
+            self._held_bytes += BYTES_PER_LOGPROB * update.prompt_logprobs.num_entries
+        if earlier := self._unread.get(key := (update.request_id, delta.index)):
+            earlier.delta.token_ids += delta.token_ids
+            delta.text, delta.token_ids = earlier.delta.text + delta.text, earlier.delta.token_ids
+            if earlier.logprobs is not None and logprobs is not None:
+                earlier.logprobs.extend(logprobs)
+                update.logprobs = earlier.logprobs
+        self._unread[key] = update

@@ -1,0 +1,51 @@
+"""Tokenizes a long text a window at a time, since the library takes 200 bytes a character."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+
+from jaxllm.text.tokenizer import Tokenizer
+
+_WINDOW = 2**16  # characters
+_MARGIN = 2**12  # so far from a window's edge, a token does not depend on the edge
+_NUM_COMPARED = 4  # tokens on each side of a seam
+
+
+def encode_in_parts(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
+    """Without special tokens. Two windows are joined only where they agree, or else one grows."""
+    window, num_given = _Window(tokenizer, text, 0, _WINDOW), 0
+    while window.end < len(text):
+        seam = window.end - _MARGIN
+        restart = window.position(window.index_at(seam - _MARGIN))
+        following = _Window(tokenizer, text, restart, _WINDOW)
+        is_joined = window.around(seam) == following.around(seam) != []
+        stop = max(num_given, window.index_at(seam) - _NUM_COMPARED)
+        yield window.token_ids[num_given:stop]
+        if is_joined:
+            window, num_given = following, following.index_at(seam) - _NUM_COMPARED
+        else:
+            size = 2 * (window.end - window.start)
+            window, num_given = _Window(tokenizer, text, window.start, size), stop
+    yield window.token_ids[num_given:]
+
+
+class _Window:
+    def __init__(self, tokenizer: Tokenizer, text: str, start: int, size: int) -> None:
+        self.start, self.end = start, start + size
+        self._encoding = tokenizer.encode_with_offsets(text[start : self.end])
+        self.token_ids: list[int] = self._encoding.ids
+
+    def position(self, index: int) -> int:
+        """Where that token starts in the whole text."""
+        span = self._encoding.token_to_chars(index)
+        return self.start + span[0] if span else self.end
+
+    def index_at(self, position: int) -> int:
+        return bisect_left(range(len(self.token_ids)), position, key=self.position)
+
+    def around(self, position: int) -> list[tuple[int, int]]:
+        """The ids and positions of the tokens there. Nothing if they are too few."""
+        middle = self.index_at(position)
+        if not _NUM_COMPARED <= middle <= len(self.token_ids) - _NUM_COMPARED:
+            return []
+        indices = range(middle - _NUM_COMPARED, middle + _NUM_COMPARED)
+        return [(self.token_ids[index], self.position(index)) for index in indices]
