@@ -99,3 +99,10 @@ def test_an_index_names_only_files_beside_it(name, own_folder, llm):
     for call in (load_model, llm.update_weights):
         with pytest.raises(CheckpointError, match="files in its own folder"):
             call(own_folder)
+
+
+def test_orbax_cannot_use_a_folder_whose_name_is_not_utf8(llm, tmp_path):
+    folder = shutil.copytree(SAVED, tmp_path / os.fsdecode(b"caf\xe9"))
+    for call in (load_model, llm.update_weights, llm.save_checkpoint):
+        with pytest.raises(InvalidArgumentError, match="UTF-8"):
+            call(folder)

@@ -21,9 +21,12 @@ def check_name(argument: str, value: Any) -> None:
     if not isinstance(text, str):
         check.refuse(argument, "a path as text, not bytes", value)
     # Surrogates can stand for the bytes of a name that is not UTF-8.
-    has_surrogates = text.encode(errors="replace").decode() != text
-    if "\0" in text or (has_surrogates and not os.path.exists(text)):
+    if "\0" in text or not (is_utf8(text) or os.path.exists(text)):
         check.refuse(argument, "free of NULs and lone surrogates", value)
+
+
+def is_utf8(path: str | Path) -> bool:
+    return str(path).encode(errors="replace").decode() == str(path)
 
 
 def local_path(argument: str, value: Any) -> Path:

@@ -17,7 +17,7 @@ import tensorstore as ts
 
 from jaxllm._threads import executors_take_work
 from jaxllm.errors import CheckpointError
-from jaxllm.weights.files import read_small_file
+from jaxllm.weights.files import is_utf8, read_small_file
 from jaxllm.weights.source import ALL_ROWS, StoredTensor
 
 METADATA_FILE = "_METADATA"
@@ -38,6 +38,8 @@ def list_tensors(folder: Path) -> Iterator[StoredTensor]:
 
     A tensor's name is its path in the tree, joined with dots.
     """
+    if not is_utf8(folder):
+        raise CheckpointError(f"cannot read {str(folder)!r}: orbax needs a path that is UTF-8")
     metadata, names = _read_metadata(folder)
     _refuse_special_files(folder)
     try:
@@ -118,7 +120,8 @@ def _save_with_orbax(folder: Path, tensors: Sequence[StoredTensor]) -> None:
         spec = ocp.type_handlers.get_json_tspec_write(
             info, uses_ocdbt, *shapes, values.dtype, process_index=0, arg=options
         )
-        return ts.open(spec, create=True, open=True, context=info.ts_context), values
+        opening = ts.open(spec, create=True, open=True, dtype=values.dtype, context=info.ts_context)
+        return opening, values
 
     class InBatches(ocp.type_handlers.NumpyHandler):
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:

@@ -19,7 +19,7 @@ from jaxllm.models.config import HFConfig
 from jaxllm.weights import orbax_files, safetensors_files
 from jaxllm.weights.atomic_folder import replacing, surviving_folder
 from jaxllm.weights.checkpoint import Checkpoint
-from jaxllm.weights.files import local_path
+from jaxllm.weights.files import is_utf8, local_path
 from jaxllm.weights.folder import (
     CONFIG_FILE,
     FORMAT_FILE,
@@ -61,6 +61,8 @@ def small_files(
 
 def check_target(path: Any, may_replace: bool = True) -> Path:
     target = local_path("path", path)
+    if not is_utf8(target):
+        raise InvalidArgumentError(f"cannot save to {str(target)!r}, which is not UTF-8")
     earlier = surviving_folder(target)
     try:
         is_taken = earlier.exists() and not (earlier.is_dir() and not any(earlier.iterdir()))

@@ -34,5 +34,6 @@ def _are_equal(first: StoredTensor, second: StoredTensor, by_sample: bool) -> bo
     if first.shape != second.shape or not all(isinstance(x.dtype, np.dtype) for x in pair):
         return False
     if by_sample:
-        return np.array_equal(*(x.read(slice(_SAMPLE_ROWS)) for x in pair), equal_nan=True)
-    return equal_on_host(*pair)
+        rows = slice(_SAMPLE_ROWS)
+        return np.array_equal(first.read(rows), second.read(rows), equal_nan=True)
+    return equal_on_host(first, second)
