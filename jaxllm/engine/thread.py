@@ -41,6 +41,7 @@ class _Command:
     arguments: tuple[Any, ...]
     sink: Sink | None = None
     is_change: bool = False
+    error: JaxLLMError | None = None  # with which every request then ends
     done: Future[Any] = field(default_factory=Future)
 
     def begin(self) -> bool:
@@ -87,6 +88,9 @@ class EngineThread:
 
     def add(self, requests: list[Request], sink: Sink) -> Future[Any]:
         return self._send(_Command("add", (requests,), sink))
+
+    def drop_requests(self, error: JaxLLMError) -> Future[Any]:
+        return self._send(_Command("forget_requests", (), error=error))
 
     @property
     def has_requests(self) -> bool:
@@ -218,6 +222,8 @@ class EngineThread:
             self._deliver_updates()  # it may have aborted requests before it failed
             command.done.set_exception(as_jaxllm_error(command.name, error))
             return
+        if command.error:
+            self._fail_requests(command.error)
         if command.sink:
             for request in command.arguments[0]:
                 self._listeners[request.id] = _Listener(command.sink, request.params.n)

@@ -1,23 +1,30 @@
 """The routes that --enable-sleep-mode adds. Without `model`, each applies to every model."""
 
-import os
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, TypeVar
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Depends, Query, Request
 from pydantic import ValidationError
 
-from jaxllm import _checks as check
+from jaxllm.outputs import SleepReport
+from jaxllm.server.fleet import Model
 from jaxllm.server.generation import Service
 from jaxllm.server.protocol import ForModel, SleepRequest, UpdateRequest, WakeRequest
 from jaxllm.server.replies import ApiError
+from jaxllm.server.weights_dir import find_update
+
+_Body = TypeVar("_Body", bound=ForModel)
+
+MAX_CALLS = 256  # under way at a time, for each route
 
 
 def admin_routes(service: Service) -> APIRouter:
     router, fleet = APIRouter(), service.fleet
 
-    @router.post("/sleep")
+    @router.post("/sleep", dependencies=[_limit_on_calls()])
     async def sleep(
         request: Request,
         level: int | None = None,
@@ -25,29 +32,28 @@ def admin_routes(service: Service) -> APIRouter:
         model: str | None = None,
     ) -> dict[str, Any]:
         body = await _with_body(request, SleepRequest, level=level, mode=mode, model=model)
-        models, reports = fleet.select(body.model), {}
-        for each in models:
-            reports[each.names[0]] = asdict(
-                await fleet.sleep(each, body.level, body.mode or "abort")
-            )
+        models = fleet.select(body.model)
+        # All at once, so that a later call cannot come between two models.
+        sleeps = {x: fleet.start_sleep(x, body.level, body.mode or "abort") for x in models}
         level = models[0].llm._sleep_level if body.level is None else body.level
-        return {"status": "sleeping", "level": level, "reports": reports}
+        return {"status": "sleeping", "level": level, "reports": await _reports(sleeps)}
 
-    @router.post("/wake_up")
+    @router.post("/wake_up", dependencies=[_limit_on_calls()])
     async def wake_up(
         request: Request,
         tags: Annotated[list[str] | None, Query()] = None,
         model: str | None = None,
     ) -> dict[str, Any]:
         body = await _with_body(request, WakeRequest, tags=tags, model=model)
-        models, reports = fleet.select(body.model), {}
+        models, wakes = fleet.select(body.model), {}
         if body.tags and len(models) > 1:
             raise ApiError(400, "with several models, tags need a model", "model")
         for each in models:
             if len(models) == 1 or each.num_samples:
-                reports[each.names[0]] = asdict(await fleet.wake(each, body.tags or None))
+                wakes[each] = fleet.start_wake(each, body.tags or None)
             else:  # they may not all fit, so each wakes when it is asked for
-                each.is_held = False
+                fleet.release(each)
+        reports = await _reports(wakes)
         status = "sleeping" if any(each.is_held for each in models) else "awake"
         return {"status": status, "tags": body.tags or None, "reports": reports}
 
@@ -56,17 +62,21 @@ def admin_routes(service: Service) -> APIRouter:
         """A model that a request would wake is not sleeping, or routers would send it none."""
         return {"is_sleeping": all(each.is_held for each in fleet.select(model))}
 
-    @router.post("/reset_prefix_cache")
+    @router.post("/reset_prefix_cache", dependencies=[_limit_on_calls()])
     async def reset_prefix_cache(model: str | None = None) -> dict[str, Any]:
         return {"success": all([await x.llm.reset_prefix_cache() for x in fleet.select(model)])}
 
-    @router.post("/update_weights")
-    async def update_weights(body: UpdateRequest) -> dict[str, Any]:
-        path = _inside(service.settings.weights_dir, body.path)
-        llm = fleet.find(body.model).llm
-        return {
-            "weight_version": await llm.update_weights(path, weight_version=body.weight_version)
-        }
+    schema = {"content": {"application/json": {"schema": UpdateRequest.model_json_schema()}}}
+
+    @router.post(
+        "/update_weights", dependencies=[_limit_on_calls()], openapi_extra={"requestBody": schema}
+    )
+    async def update_weights(request: Request) -> dict[str, Any]:
+        body, root = await _with_body(request, UpdateRequest), service.settings.weights_dir
+        if root is None:
+            raise ApiError(403, "updates need a server with --weights-dir")
+        model, find_path = fleet.find(body.model), partial(find_update, root, body.path)
+        return {"weight_version": await fleet.start_update(model, find_path, body.weight_version)}
 
     @router.get("/weight_info")
     async def weight_info(model: str | None = None) -> dict[str, Any]:
@@ -75,19 +85,44 @@ def admin_routes(service: Service) -> APIRouter:
     return router
 
 
-async def _with_body(request: Request, kind: type[ForModel], **query: Any) -> Any:
+def _limit_on_calls() -> Any:
+    """Each route has its own, so that waiting wakes cannot shut out the sleep that ends a wait."""
+    num_calls = 0
+
+    async def count() -> AsyncIterator[None]:
+        nonlocal num_calls
+        if num_calls >= MAX_CALLS:
+            raise ApiError(429, f"this route takes {MAX_CALLS} calls at a time")
+        num_calls += 1
+        try:
+            yield
+        finally:
+            num_calls -= 1
+
+    return Depends(count)
+
+
+async def _reports(changes: Mapping[Model, Awaitable[SleepReport]]) -> dict[str, Any]:
+    """Raises the first failure, once all have ended."""
+    reports, outcomes = {}, await asyncio.gather(*changes.values(), return_exceptions=True)
+    for model, outcome in zip(changes, outcomes, strict=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
+        reports[model.names[0]] = asdict(outcome)
+    return reports
+
+
+async def _with_body(request: Request, kind: type[_Body], **query: Any) -> _Body:
     """Clients send these in the query, or as JSON with any content type. The query wins."""
+    text = await request.body()  # which the guard keeps small
     try:
-        body = kind.model_validate_json((await request.body()).strip() or b"{}")
+        body = kind.model_validate_json(text.strip() or b"{}")  # it refuses lone surrogates
     except ValidationError as error:
-        raise ApiError(400, f"the body is not valid: {error.errors()[0]['msg']}") from None
-    return body.model_copy(update={name: x for name, x in query.items() if x is not None})
-
-
-def _inside(root: Path | None, relative: str) -> Path:
-    if root is None:
-        raise ApiError(403, "updates need a server with --weights-dir")
-    path = check.path("path", os.path.join(root, relative))
-    if not path.is_relative_to(root):
-        raise ApiError(403, "the path is outside --weights-dir", "path")
-    return path
+        first = error.errors()[0]
+        field = str(first["loc"][0]) if first["loc"] else None
+        raise ApiError(400, f"{field or 'the body is not valid'}: {first['msg']}", field) from None
+    body = body.model_copy(update={name: x for name, x in query.items() if x is not None})
+    for name in kind.model_fields:
+        if isinstance(value := getattr(body, name), str) and "\0" in value:
+            raise ApiError(400, f"{name} must not hold a NUL character", name)
+    return body

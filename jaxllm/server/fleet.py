@@ -2,46 +2,41 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
 
 from jaxllm import _checks as check
 from jaxllm._reporting import logger
-from jaxllm.async_llm import AsyncLLM
-from jaxllm.engine.sleeper import TAGS
+from jaxllm.engine.sleeper import MODES, TAGS
+from jaxllm.engine.thread import as_jaxllm_error
 from jaxllm.errors import EngineError, EngineSleepingError, JaxLLMError
 from jaxllm.outputs import SleepReport
+from jaxllm.server import turn
 from jaxllm.server.replies import ApiError
+from jaxllm.server.served_model import Model
 from jaxllm.server.settings import Settings
 
+__all__ = ["Fleet", "Model"]
 
-@dataclass(eq=False)
-class Model:
-    names: Sequence[str]  # replies carry the first
-    llm: AsyncLLM
-    holds_memory: bool = True
-    is_ready: bool = True  # requests may go straight in
-    is_held: bool = False  # asleep at an operator's wish, so that requests do not wake it
-    sleep_level: int = 0  # of its latest sleep
-    last_used: float = field(default_factory=time.monotonic)
-    num_samples: int = 0  # of requests that have not ended
-    num_rejected: int = 0
-    waking: asyncio.Task[None] | None = None
-    queued: set[asyncio.Event] = field(default_factory=set)  # requests that wait for the wake
-    entering: set[asyncio.Event] = field(default_factory=set)  # each is set once it is inside
+_T = TypeVar("_T")
 
-    @property
-    def device_bytes(self) -> int:
-        return self.llm._thread.engine.device_bytes
+_POLL_S = 0.005  # only while a model finishes its requests
+_RESUME_ATTEMPTS, _RESUME_PAUSE_S = 5, 2.0
 
 
 class Fleet:
-    """Wakes take turns, first come first served, and each lets in all who waited for it."""
+    """Wakes take turns, first come first served, and each lets in all who waited for it.
+
+    An operator's calls run in tasks of their own, so that they finish even if the caller has gone.
+    """
 
     def __init__(self, models: list[Model], budget_bytes: int, settings: Settings) -> None:
         self.models, self._budget_bytes, self._settings = models, budget_bytes, settings
-        self._turn = asyncio.Lock()
+        self._switching = asyncio.Lock()
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     def find(self, name: str | None) -> Model:
         if not name and len(self.models) == 1:
@@ -76,113 +71,250 @@ class Fleet:
 
         So a client who reads slowly cannot keep another model waiting.
         """
-        _refuse_if_held(model)
+        if model.is_held:
+            raise model.held_error()
         model.last_used = time.monotonic()
         try:
-            if model.is_ready and not await model.llm.is_sleeping():
-                model.entering.add(inside)
-            else:
-                model.queued.add(inside)
-                model.waking = model.waking or asyncio.create_task(self._wake_on_demand(model))
-                await asyncio.shield(model.waking)
+            model.queued[inside] = admitted = asyncio.get_running_loop().create_future()
+            self._serve_queue(model)
+            await admitted
             yield
         finally:
             inside.set()
-            model.queued.discard(inside)
+            model.queued.pop(inside, None)
             model.entering.discard(inside)
 
     async def sleep(self, model: Model, level: int | None, mode: str) -> SleepReport:
-        """It takes no turn, so that mode "abort" can end a wait that is under way."""
-        done = model.llm._start_sleep(level, mode)  # refuses bad arguments first
-        was_held, model.is_held = model.is_held, True
-        try:
-            report = await asyncio.wrap_future(done)
-        except JaxLLMError:
-            model.is_held = was_held
-            raise
-        model.is_ready, model.is_held = False, True  # an earlier wake may have ended meanwhile
-        level = model.llm._sleep_level if level is None else level
-        if level:
-            model.holds_memory, model.sleep_level = False, level
-        return report
+        return await self.start_sleep(model, level, mode)
 
-    async def wake(self, model: Model, tags: list[str] | None) -> SleepReport:
+    def start_sleep(
+        self, model: Model, level: int | None, mode: str
+    ) -> asyncio.Future[SleepReport]:
+        """From this call on, new requests are refused."""
+        level = model.llm._sleep_level if level is None else check.integer("level", level, 0, 2)
+        mode, number = check.choice("mode", mode, MODES), model.number_call()
+        model.sleeps[number] = self._start(self._sleep(model, number, level, mode))
+        return asyncio.shield(model.sleeps[number])
+
+    def start_wake(self, model: Model, tags: list[str] | None) -> asyncio.Future[SleepReport]:
         for tag in tags or ():  # before another model has made room in vain
             check.choice("each tag", tag, TAGS)
-        async with self._turn:
-            report = await self._make_room_and_wake(model, tags, is_on_demand=False)
-            model.is_ready, model.is_held = not report.is_sleeping, report.is_sleeping
-            model.last_used = time.monotonic()
-            return report
+        return asyncio.shield(self._start(self._wake(model, model.number_call(), tags)))
+
+    def start_update(
+        self, model: Model, find_path: Callable[[], Path], version: str | int | None
+    ) -> asyncio.Future[str]:
+        """`find_path` runs on a worker thread, when the update's turn has come."""
+        update = self._update(model, model.number_call(), find_path, version)
+        return asyncio.shield(self._start(update))
+
+    def release(self, model: Model) -> None:
+        """Lets requests wake it."""
+        model.note_success(model.number_call(), leaves_asleep=False)
+        self._serve_queue(model)
 
     async def sleep_idle_models(self, idle_seconds: float) -> None:
-        def is_idle(model: Model) -> bool:
-            is_unused = not model.num_samples and time.monotonic() - model.last_used > idle_seconds
-            return model.is_ready and not model.is_held and is_unused
+        def is_unused(model: Model) -> bool:
+            return not model.num_samples and time.monotonic() - model.last_used > idle_seconds
 
         while True:
             await asyncio.sleep(min(1.0, idle_seconds / 4))
-            for model in filter(is_idle, self.models):
-                async with self._turn:
-                    try:
-                        if is_idle(model):
-                            await self.evict(model)
-                    except JaxLLMError as error:
-                        model.last_used = time.monotonic()
-                        logger.warning("%s could not sleep: %s", model.names[0], error)
+            for model in filter(is_unused, self.models):
+                async with self._switching:
+                    with suppress(JaxLLMError):
+                        if model.is_open:
+                            await self.evict(model, is_needed=partial(is_unused, model))
 
-    async def evict(self, model: Model) -> None:
-        """Lets it finish its requests, while new ones wait for its next turn."""
-        model.is_ready, level = False, model.llm._sleep_level
-        for inside in list(model.entering):
-            await inside.wait()
+    async def evict(
+        self, model: Model, deadline: float = 0.0, is_needed: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Frees its memory. Requests that outlast the deadline are kept for its next turn.
+
+        It does nothing if the need passes first, and raises if the model cannot sleep without loss.
+        """
         try:
-            report = await model.llm.sleep(level, "wait")
-        except EngineError as error:  # no host memory for level 1, or no files for level 2
-            logger.warning("%s: %s", model.names[0], error)
-            report = await model.llm.sleep(level := 3 - level, "wait")
-        model.holds_memory, model.sleep_level = False, level
-        logger.info("%s sleeps at level %d after %.2f s", model.names[0], level, report.seconds)
+            await self._finish_turn(model, deadline, is_needed)
+            if not is_needed():
+                return
+            reached = turn.progress(model.engine)
+            report = await model.change("sleep_unasked", model.llm._sleep_level)
+            model.turn.end(model.engine, report.seconds, reached)
+            level = model.sleep_level
+            logger.info("%s sleeps at level %d after %.2f s", model.names[0], level, report.seconds)
+        except JaxLLMError as error:
+            model.last_used = time.monotonic()
+            logger.warning("%s stays awake, since it could not sleep: %s", model.names[0], error)
+            raise
+        finally:
+            model.is_leaving = False
+            self._serve_queue(model)
+
+    def has_lost_weights(self) -> bool:
+        """In a sleep that nobody asked for. Each call has the files looked at again."""
+        lacking = [model for model in self.models if model.has_lost_weights]
+        for model in lacking:
+            if not model.checking or model.checking.done():
+                model.checking = self._start(self._look_for_weights(model))
+        return bool(lacking)
+
+    async def _look_for_weights(self, model: Model) -> None:
+        with suppress(JaxLLMError):
+            if model.has_lost_weights and await model.change("can_restore_weights"):
+                model.has_lost_weights = False
+
+    def _start(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        self._tasks.add(task := asyncio.create_task(work))  # the loop holds it only weakly
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _serve_queue(self, model: Model) -> None:
+        """Called after every event that may let a model's requests go on."""
+        # A wake looks for missing weights again.
+        if model.is_open and model.engine.weights.is_complete:
+            model.admit_queued()
+        elif model.is_wanted() and not model.waking:
+            model.waking = self._start(self._wake_on_demand(model))
+
+    async def _sleep(self, model: Model, number: int, level: int, mode: str) -> SleepReport:
+        """Mode "abort" goes ahead of the others, so that it can end a wait."""
+        try:
+            if mode != "abort":
+                await model.until_sleeps_end(before=number)
+            if mode == "wait":  # also for requests that a switch keeps, which need another turn
+                await model.until_inside()
+                while model.is_leaving or model.has_kept_requests:
+                    await asyncio.sleep(_POLL_S)
+            model.num_sleeps_in_engine += 1
+            try:
+                report: SleepReport = await model.change("sleep", level, mode)
+            finally:
+                model.num_sleeps_in_engine -= 1
+            model.last_sleep = max(model.last_sleep, number)
+            model.note_success(number, leaves_asleep=True)
+            return report
+        finally:
+            del model.sleeps[number]
+            self._serve_queue(model)
+
+    async def _wake(self, model: Model, number: int, tags: list[str] | None) -> SleepReport:
+        """It gives way to every sleep, and is dropped if a later one succeeds."""
+
+        def is_due() -> bool:
+            return not model.sleeps and model.last_sleep < number
+
+        async with model.in_order:
+            while model.last_sleep < number:
+                await model.until_sleeps_end()
+                async with self._switching:
+                    if (report := await self._switch_to(model, tags, is_due)) is not None:
+                        model.note_success(number, leaves_asleep=report.is_sleeping)
+                        model.last_used = time.monotonic()
+                        self._serve_queue(model)
+                        return report
+        return SleepReport(0.0, 0, 0, model.engine.is_sleeping, ())
+
+    async def _update(
+        self, model: Model, number: int, find_path: Callable[[], Path], version: str | int | None
+    ) -> str:
+        async with model.in_order:
+            await model.until_sleeps_end(before=number)
+            path = await asyncio.to_thread(find_path)
+            version = await model.llm.update_weights(path, weight_version=version)
+            await self._look_for_weights(model)
+            return version
 
     async def _wake_on_demand(self, model: Model) -> None:
+        """Memory that is short may soon be free, so kept requests get several attempts."""
         try:
-            async with self._turn:
-                if model.queued:  # or its clients have all left
-                    await self._make_room_and_wake(model, None, is_on_demand=True)
-                    _refuse_if_held(model)
-                    model.is_ready = True
-                    model.entering |= model.queued
-                    model.queued.clear()
+            for attempts_left in reversed(range(_RESUME_ATTEMPTS)):
+                try:
+                    return await self._wake_for_requests(model)
+                except Exception as error:
+                    logger.warning("%s could not wake: %s", model.names[0], error)
+                    model.refuse_queued(error)
+                    if not model.has_kept_requests:
+                        return None
+                    if not attempts_left:
+                        return await model.drop_requests(as_jaxllm_error("a wake", error))
+                await asyncio.sleep(_RESUME_PAUSE_S)
         finally:
             model.waking = None
+            self._serve_queue(model)
 
-    async def _make_room_and_wake(
-        self, model: Model, tags: list[str] | None, is_on_demand: bool
-    ) -> SleepReport:
-        others = [other for other in self.models if other is not model and other.holds_memory]
-        others.sort(key=lambda other: (bool(other.num_samples), other.last_used))
-        while others and not model.holds_memory and not self._fits([model, *others]):
-            await self.evict(others.pop(0))
-        while True:
-            if is_on_demand:
-                _refuse_if_held(model)
+    async def _wake_for_requests(self, model: Model) -> None:
+        async with self._switching:
+            held_memory = model.holds_memory
+            if (report := await self._switch_to(model, None, model.is_wanted)) is None:
+                return
+            if report.missing_weights and not held_memory and not model.has_lost_weights:
+                logger.error("%s lacks weights, since files changed while it slept", model.names[0])
+                model.has_lost_weights = True
+            if model.is_open:  # if weights are missing, the engine tells each request which
+                model.admit_queued()
+
+    async def _switch_to(
+        self, model: Model, tags: list[str] | None, is_needed: Callable[[], bool]
+    ) -> SleepReport | None:
+        """Makes room for it and wakes it, unless the need passes first."""
+        deadline, failure = time.monotonic() + self._settings.switch_timeout, None
+        lacks_memory, sleepless = False, set[Model]()
+        while is_needed():
+            others = [other for other in self.models if other is not model and other.holds_memory]
+            has_room = model.holds_memory or not others or self._fits([model, *others])
+            if has_room and not lacks_memory:
+                try:
+                    return await _wake_engine(model, tags)
+                except EngineError as error:  # another process may have taken memory
+                    if "out of memory" not in str(error):
+                        raise
+                    lacks_memory, failure = True, error
+                    continue
+            if not (candidates := [other for other in others if other not in sleepless]):
+                raise failure or EngineError("no model can make way")
+            leaving = min(candidates, key=_order_of_eviction)
             try:
-                report = await model.llm.wake_up(tags)
-                break
-            except EngineError as error:  # another process may have taken memory since the start
-                if not others or "out of memory" not in str(error):
-                    raise
-            await self.evict(others.pop(0))
-        if not model.holds_memory:
-            logger.info("%s woke in %.2f s", model.names[0], report.seconds)
-        model.holds_memory = True
-        return report
+                await self.evict(leaving, deadline, is_needed)
+                lacks_memory = False
+            except JaxLLMError as error:
+                sleepless.add(leaving)
+                names = f"{model.names[0]!r} cannot wake, since {leaving.names[0]!r}"
+                failure = EngineSleepingError(f"{names} cannot sleep: {error}")
+        return None
+
+    async def _finish_turn(
+        self, model: Model, deadline: float, is_needed: Callable[[], bool]
+    ) -> None:
+        """It takes new requests until it has had a fair time, and then finishes those it has."""
+        while is_needed():
+            await model.until_inside()
+            is_done = not model.is_working
+            # An operator's sleep goes first, since in mode "wait" it must see its requests end.
+            if not model.num_sleeps_in_engine and (
+                is_done or model.turn.has_been_fair(model.engine)
+            ):
+                if not model.is_leaving:
+                    model.is_leaving = True
+                    continue  # others may have been let in meanwhile
+                if is_done or time.monotonic() >= deadline:
+                    return
+            await asyncio.sleep(_POLL_S)
 
     def _fits(self, models: list[Model]) -> bool:
         is_few = len(models) <= (self._settings.max_awake_models or len(models))
         return is_few and sum(model.device_bytes for model in models) <= self._budget_bytes
 
 
-def _refuse_if_held(model: Model) -> None:
-    if model.is_held:
-        raise EngineSleepingError(f"{model.names[0]!r} is asleep; POST /wake_up first")
+async def _wake_engine(model: Model, tags: list[str] | None) -> SleepReport:
+    held_memory = model.holds_memory
+    report = await model.llm.wake_up(tags)
+    model.has_lost_weights &= bool(report.missing_weights or report.is_sleeping)
+    if model.holds_memory and not held_memory:
+        model.turn.begin(report.seconds)
+        logger.info("%s woke in %.2f s", model.names[0], report.seconds)
+    return report
+
+
+def _order_of_eviction(model: Model) -> tuple[bool, float]:
+    """Idle ones first, the least recently used of them; then the one whose turn is the oldest."""
+    is_busy = bool(model.num_samples) and not model.engine.is_sleeping
+    return is_busy, model.turn.began if is_busy else model.last_used

@@ -1,0 +1,129 @@
+"""One served model: what its operator wants of it, and which requests wait for it.
+
+Whether it is asleep is read from its engine and never copied, so the two cannot disagree.
+"""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxllm.async_llm import AsyncLLM
+from jaxllm.engine.core import Engine
+from jaxllm.errors import EngineSleepingError, JaxLLMError
+from jaxllm.outputs import SleepReport
+from jaxllm.server.turn import Turn
+
+
+@dataclass(eq=False)
+class Model:
+    """An operator's sleeps and wakes are numbered as they come, and the last to succeed wins."""
+
+    names: Sequence[str]  # replies carry the first
+    llm: AsyncLLM
+    last_used: float = field(default_factory=time.monotonic)
+    num_samples: int = 0  # of requests that have not ended
+    num_rejected: int = 0
+    # Requests that wait for a wake, and those let in. Each event is set once its own is inside.
+    queued: dict[asyncio.Event, asyncio.Future[None]] = field(default_factory=dict)
+    entering: set[asyncio.Event] = field(default_factory=set)
+
+    waking: asyncio.Task[None] | None = None  # for its requests
+    turn: Turn = field(default_factory=Turn)
+    is_leaving: bool = False  # it finishes its requests to make way, while new ones wait
+    has_lost_weights: bool = False  # a wake for its requests found that files had changed
+    checking: asyncio.Task[None] | None = None  # whether they are back
+
+    num_calls: int = 0
+    in_order: asyncio.Lock = field(default_factory=asyncio.Lock)  # for wakes and updates
+    sleeps: dict[int, asyncio.Task[SleepReport]] = field(default_factory=dict)  # under way
+    last_sleep: int = 0  # the number of the last that succeeded
+    num_sleeps_in_engine: int = 0
+    _last_success: int = 0
+    _was_left_asleep: bool = False
+
+    @property
+    def engine(self) -> Engine:
+        return self.llm._thread.engine
+
+    @property
+    def device_bytes(self) -> int:
+        return self.engine.device_bytes
+
+    @property
+    def sleep_level(self) -> int:
+        return self.llm._thread.sleeper.level
+
+    @property
+    def holds_memory(self) -> bool:
+        return not self.sleep_level
+
+    @property
+    def is_held(self) -> bool:
+        """Asleep at an operator's wish, or about to be, so that requests do not wake it."""
+        return self._was_left_asleep or max(self.sleeps, default=0) > self._last_success
+
+    @property
+    def is_open(self) -> bool:
+        """Whether requests may go in now."""
+        is_stopping = self.sleeps or self.is_leaving
+        return not (is_stopping or self._was_left_asleep or self.engine.is_sleeping)
+
+    @property
+    def is_working(self) -> bool:
+        is_stepping = self.llm._thread.has_requests and not self.engine.is_sleeping
+        return is_stepping or bool(self.entering)
+
+    @property
+    def has_kept_requests(self) -> bool:
+        """That the server is to resume. Those that an operator's sleep kept wait for a wake."""
+        is_kept = self.engine.is_sleeping and self.llm._thread.has_requests
+        return is_kept and not self._was_left_asleep
+
+    def is_wanted(self) -> bool:
+        """Whether requests need it to wake, and no sleep stands in their way."""
+        has_new = bool(self.queued) and not self.sleeps and not self._was_left_asleep
+        return (has_new or self.has_kept_requests) and not self.num_sleeps_in_engine
+
+    def number_call(self) -> int:
+        self.num_calls += 1
+        return self.num_calls
+
+    def note_success(self, number: int, leaves_asleep: bool) -> None:
+        if number > self._last_success:
+            self._last_success, self._was_left_asleep = number, leaves_asleep
+        if self._was_left_asleep:
+            self.refuse_queued(self.held_error())
+
+    def held_error(self) -> EngineSleepingError:
+        return EngineSleepingError(f"{self.names[0]!r} is asleep; POST /wake_up first")
+
+    def admit_queued(self) -> None:
+        self.entering.update(self.queued)
+        for admitted in self._take_queued():
+            admitted.set_result(None)
+
+    def refuse_queued(self, error: Exception) -> None:
+        for admitted in self._take_queued():
+            admitted.set_exception(error)
+
+    async def change(self, name: str, *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self.llm._thread.change(name, *arguments))
+
+    async def drop_requests(self, error: JaxLLMError) -> None:
+        await asyncio.wrap_future(self.llm._thread.drop_requests(error))
+
+    async def until_inside(self) -> None:
+        """Until the engine has counted every request that was let in."""
+        for inside in list(self.entering):
+            await inside.wait()
+        await asyncio.wrap_future(self.llm._thread.call("abort", []))
+
+    async def until_sleeps_end(self, before: float = float("inf")) -> None:
+        if earlier := [task for number, task in self.sleeps.items() if number < before]:
+            await asyncio.wait(earlier)
+
+    def _take_queued(self) -> list[asyncio.Future[None]]:
+        waiting, self.queued = self.queued.values(), {}
+        return [admitted for admitted in waiting if not admitted.cancelled()]

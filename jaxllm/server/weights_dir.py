@@ -1,0 +1,85 @@
+"""Keeps /update_weights inside --weights-dir. It reads the file system, so it needs a thread.
+
+Only what an update may read is checked: a trainer's folder often has other links too.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxllm import _checks as check
+from jaxllm.server.replies import ApiError
+from jaxllm.weights import orbax_files
+from jaxllm.weights.atomic_folder import surviving_folder
+from jaxllm.weights.files import unreadable
+from jaxllm.weights.folder import (
+    CONFIG_FILE,
+    FORMAT_FILE,
+    MODELOPT_FILE,
+    SIDECAR_FILES,
+    ModelFolder,
+)
+from jaxllm.weights.gguf.header import part_names
+from jaxllm.weights.shards import INDEX_FILE
+
+MAX_PATH_LENGTH = 4096
+MAX_ENTRIES = 2**20  # without OCDBT, orbax writes a file for each chunk
+
+_SMALL_FILES = (CONFIG_FILE, FORMAT_FILE, INDEX_FILE, MODELOPT_FILE, *SIDECAR_FILES.values())
+
+
+def find_update(root: Path, relative: str) -> Path:
+    if len(relative) > MAX_PATH_LENGTH:
+        raise ApiError(400, f"the path is longer than {MAX_PATH_LENGTH:,} characters", "path")
+    root, path = root.resolve(), check.path("path", os.path.join(root, relative))
+    try:
+        for count, entry in enumerate(_entries_read(path)):
+            if count > MAX_ENTRIES:
+                raise ApiError(400, f"the update has more than {MAX_ENTRIES:,} files", "path")
+            if not Path(os.path.realpath(entry)).is_relative_to(root):
+                what = "the path is" if entry == path else f"{entry.name!r} in the update leads"
+                raise ApiError(403, f"{what} outside --weights-dir", "path")
+            if os.path.exists(entry) and not (os.path.isfile(entry) or os.path.isdir(entry)):
+                raise ApiError(400, f"cannot read {entry}: it is not a regular file", "path")
+    except OSError as error:
+        raise unreadable(path, error) from None
+    return path
+
+
+def _entries_read(path: Path) -> Iterator[Path]:
+    """Each comes before anything is read from it. Some may not exist."""
+    yield path
+    yield (survivor := surviving_folder(path))
+    if not os.path.isdir(survivor):
+        yield from map(path.with_name, part_names(path.name))
+        return
+    if survivor.resolve().name.startswith("models--"):  # a hub's cache, which names a snapshot
+        yield from (survivor / "snapshots", survivor / "refs/main")
+    folder = ModelFolder(path)
+    yield folder.path
+    yield from (folder.path / name for name in _SMALL_FILES)
+    if folder.has(FORMAT_FILE):
+        yield from _orbax_entries(folder.path)
+        return
+    yield from (folder.path / name for name in folder._weight_file_names())
+    if not any(folder.path.glob("*.safetensors")):  # a trainer's step, or one item of it
+        for item in (folder.path, *folder.path.iterdir()):
+            if os.path.lexists(item / orbax_files.METADATA_FILE):
+                yield item
+                yield from _orbax_entries(item)
+
+
+def _orbax_entries(folder: Path) -> Iterator[Path]:
+    """Links to folders are followed, as TensorStore does, but each folder is listed once."""
+    has_array_folders = not os.path.exists(folder / "manifest.ocdbt")
+    unseen = [
+        entry
+        for entry in folder.iterdir()
+        if orbax_files.is_orbax_entry(entry.name) or (has_array_folders and os.path.isdir(entry))
+    ]
+    listed = {folder.resolve()}
+    while unseen:
+        yield (entry := unseen.pop())
+        if os.path.isdir(entry) and (real := entry.resolve()) not in listed:
+            listed.add(real)
+            unseen += entry.iterdir()
