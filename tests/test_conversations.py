@@ -111,6 +111,15 @@ def test_parallel_calls_are_paired_with_their_results_by_id():
     )
 
 
+@every_template
+def test_results_without_ids_belong_to_the_calls_in_order(name):
+    calls = [{"function": {"name": f"Word{index}End"}} for index in (0, 1)]
+    results = [said("tool", f"Word{index}End") for index in (0, 1)]
+    prompt = render(TEMPLATES[name], [USER, said("assistant", "", tool_calls=calls), *results])
+    assert min(prompt.count(f"Word{index}End") for index in (0, 1)) >= 2
+    assert all(called == result for called, result in RESULT_NAMES.findall(prompt))
+
+
 def test_older_and_foreign_forms_of_a_message_are_kept():
     thought = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "So."}]
     messages = [USER, said("assistant", None, refusal="No."), USER]

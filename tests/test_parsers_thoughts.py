@@ -51,6 +51,11 @@ def test_gemmas_thoughts(parsers, prompt, text, expected):
     assert parse(text, *parsers, prompt=prompt) == expected
 
 
+def test_gemmas_thought_before_a_call_in_another_format():
+    text = THOUGHT + "Hm.<channel|>" + hermes('{"count": 1}')
+    assert parse(text, "hermes", "gemma4", prompt=MODEL) == ("Hm.", "", FOUND)
+
+
 @pytest.mark.parametrize(
     ("written", "arguments"),
     [

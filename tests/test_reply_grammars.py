@@ -119,6 +119,32 @@ def test_a_wrong_schema_is_refused_by_tool_and_field(vocabulary, bad, cause):
         vocabulary.compiler.compile(form)
 
 
+def test_references_do_not_multiply_a_schemas_size():
+    fields = {f"f{i}": {"propertyNames": {"$ref": "#/$defs/keys"}} for i in range(3000)}
+    schema = {"properties": fields, "$defs": {"keys": {"enum": list(map(str, range(3000)))}}}
+    assert len(grammar.lark_rule(StructuredOutputsParams(json=schema))) < 10**7
+
+
+@pytest.mark.parametrize(
+    ("prompt", "thoughts"),
+    [
+        ("<|turn>model\n", ["", "<|channel>thought\nHm.<channel|>"]),
+        ("<tool_response|><|channel>thought\n", ["Hm.<channel|>"]),
+        ("<|turn>model\n<|channel>thought\n<channel|>", [""]),
+    ],
+)
+@pytest.mark.usefixtures("no_trial")
+def test_a_call_is_forced_after_gemmas_thought(prompt, thoughts):
+    vocabulary, settings = Vocabulary(special=MARKERS), Settings(reasoning_parser="gemma4")
+    form = chat_structure.whole_reply(forced(None), settings, prompt, vocabulary.tokenizer, [])
+    for thought in thoughts:
+        text = thought + '[{"name": "plan", "parameters": {}}]'
+        assert vocabulary.accepts(form, text)
+        assert not vocabulary.accepts(form, thought + "Hello")
+        found = parse(text, None, "gemma4", prompt=prompt, tool_choice="required")
+        assert found == ("Hm." * bool(thought), "", [("plan", "{}")])
+
+
 def test_a_regexs_error_says_its_cause(vocabulary):
     with pytest.raises(InvalidArgumentError, match=r"look-around.* is not supported"):
         vocabulary.compiler.compile(StructuredOutputsParams(regex="(?=a)b"))

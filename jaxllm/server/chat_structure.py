@@ -19,9 +19,7 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 def arguments_schema(function: Function) -> dict[str, Any]:
-    schema = function.parameters or _NO_ARGUMENTS
-    # llguidance cannot combine a type with a reference that leads back to itself.
-    return ({} if "$ref" in schema else {"type": "object"}) | schema | {TOOL_KEY: function.name}
+    return {"type": "object"} | (function.parameters or _NO_ARGUMENTS) | {TOOL_KEY: function.name}
 
 
 def calls_schema(functions: list[Function], is_parallel: bool) -> dict[str, Any]:
@@ -54,8 +52,7 @@ def whole_reply(
     answer, call_format = "answer", settings.tool_call_parser
     if thoughts == "openai_gptoss":
         answer = f'{rules.marker("<|channel|>")} "final" {rules.marker("<|message|>")} answer'
-    if thoughts in ("openai_gptoss", "gemma4"):
-        call_format = thoughts
+        call_format = "openai"
     if callable_names:
         answer = f"({answer} | {rules.calls(call_format, callable_names)})"
     lines = [f"start: {before} {answer}", *rules.lines, f"answer: {lark_rule(form)}"]
@@ -96,7 +93,7 @@ class _Rules:
             return _call_schema({"enum": names}, key, {"type": "object"})
 
         match call_format:
-            case "openai_gptoss":
+            case "openai":
                 channel, to = f'{marker("<|channel|>")} "commentary"', '" to=functions." NAME'
                 kind = f'(" "? {marker("<|constrain|>")}? "json")?'
                 return (

@@ -80,7 +80,8 @@ def _answered(
     earlier_ids: Container[str],
 ) -> tuple[list[Message], list[Message]]:
     """The messages with calls, each followed by its results; and the results that are left."""
-    if not (is_parallel := probe.shows("upttau")):
+    is_parallel = probe.shows("upttau")
+    if not is_parallel or (probe.names_results and any(map(_repeats_an_id, callers))):
         callers = [single for caller in callers for single in _one_call_each(caller)]
     groups = [[caller] for caller in callers]
     calls = [(call, group) for group in groups for call in group[0]["tool_calls"]]
@@ -102,6 +103,12 @@ def _answered(
         else:
             left.append(result)
     return [message for group in groups for message in group], left
+
+
+def _repeats_an_id(message: Message) -> bool:
+    """Or has none, as is usual outside OpenAI's API."""
+    calls = message["tool_calls"]
+    return len({_id(call, "id") for call in calls}) < len(calls)
 
 
 def _one_call_each(message: Message) -> list[Message]:

@@ -18,7 +18,7 @@ from jaxllm.text.template_sandbox import (
     run_template,
     time_limit,
 )
-from jaxllm.text.tool_fitting import check_tools, fit_tools
+from jaxllm.text.tool_fitting import check_tools, simpler_tools
 
 __all__ = ["Conversation", "compile_template", "decode_template", "read_template", "render_chat"]
 
@@ -77,8 +77,8 @@ def _render(template: str, messages: list[Message], context: dict[str, Any]) -> 
     try:
         return run_template(template, context)
     except TemplateRefusedError:
-        if isinstance(tools, list) and (fitted := fit_tools(probe, tools)) != tools:
-            context["tools"] = fitted
+        for simpler in simpler_tools(probe, tools) if tools and isinstance(tools, list) else ():
+            context["tools"] = simpler
             with suppress(TemplateRefusedError):
                 return run_template(template, context)
         # The template has a rule that no probe found.

@@ -190,7 +190,8 @@ def _located(error: str, lark: str) -> str:
     """Names the tool and the field, if the error is in a JSON schema."""
     if not (match := _SCHEMA_ERROR.match(error)):
         return error
-    _, found, schema = lark.split("\n")[int(match[1]) - 1].partition(_JSON_RULE)
+    number = int(match[1])
+    _, found, schema = "".join(lark.split("\n")[number - 1 : number]).partition(_JSON_RULE)
     places = _run_trial(schema.encode(), "--locate").stdout.splitlines() if found else []
     place = places[-1].decode(errors="replace") if places else "the schema"
     return f"{place}: {error[match.end() :]}"

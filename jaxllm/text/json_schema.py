@@ -6,6 +6,7 @@ Keywords are only added and removed, never moved: a `$ref` may point anywhere in
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from jaxllm._reporting import logger
@@ -33,22 +34,29 @@ _UNENFORCED = (
 )
 # llguidance takes these for rules, and so cannot have them beside a recursive reference.
 _ANNOTATIONS = ("deprecated", "discriminator", "example", "nullable")
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_BOUNDS = {"minimum": -1, "maximum": 1, "exclusiveMinimum": -1, "exclusiveMaximum": 1}
 _LARGEST_BOUND = 2.0**63
 _REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]", re.DOTALL)
 _NOT_REGULAR = re.compile(r"\\[bBk1-9]|\(.*")
-_MAX_KEYS = 4096
 _MAX_LOGGED = 8
+
+
+@dataclass
+class _Budget:
+    """Many references may lead to one large schema, and each would read or copy all of it."""
+
+    characters: int = 2**21
+
+    def covers(self, value: Any) -> bool:
+        if self.characters > 0:
+            self.characters -= len(json.dumps(value))
+        return self.characters > 0
 
 
 def enforceable(schema: Schema) -> Schema:
     """Changes `schema` in place, and logs what it leaves unchecked."""
-    # Listed first, so that what a rewrite adds is not rewritten.
-    relaxed = [
-        (keyword, place)
-        for node, place in list(_walk(schema))
-        for keyword in _rewrite(node, schema)
-    ]
+    nodes, budget = list(_walk(schema)), _Budget()  # what a rewrite adds is not rewritten
+    relaxed = [(key, place) for node, place in nodes for key in _rewrite(node, schema, budget)]
     if relaxed:
         notes = [f"{keyword} of {describe(place)}" for keyword, place in relaxed[:_MAX_LOGGED]]
         more = f", and {len(relaxed) - len(notes)} more" * (len(relaxed) > len(notes))
@@ -81,15 +89,18 @@ def _walk(root: Schema) -> Iterator[tuple[Schema, Place]]:
                 pending.append((child, child_place))
 
 
-def _rewrite(node: Schema, root: Schema) -> Iterator[str]:
+def _rewrite(node: Schema, root: Schema, budget: _Budget) -> Iterator[str]:
     """Yields the keywords that it drops."""
-    _require_tags(node, root)
+    _require_tags(node, root, budget)
     for keyword in _ANNOTATIONS:
         node.pop(keyword, None)
+    if node.get("uniqueItems") is False:
+        del node["uniqueItems"]
     if "not" in node and _is_anything(_followed(node["not"], root)):  # zod's `undefined`
         del node["not"]
         _also(node, False)
-    if "propertyNames" in node and _restrict_keys(node, _followed(node["propertyNames"], root)):
+    names = _followed(node.get("propertyNames"), root)
+    if names is not None and budget.covers(names) and _restrict_keys(node, names):
         del node["propertyNames"]
     if isinstance(name := node.get("format"), str) and name not in _KNOWN_FORMATS:
         del node["format"]
@@ -100,25 +111,26 @@ def _rewrite(node: Schema, root: Schema) -> Iterator[str]:
     if not _is_regular(node.get("pattern")):
         del node["pattern"]
         yield "pattern"
-    for keyword in _BOUNDS:
-        if isinstance(bound := node.get(keyword), int | float) and abs(bound) > _LARGEST_BOUND:
+    for keyword, sign in _BOUNDS.items():
+        if isinstance(bound := node.get(keyword), int | float) and sign * bound > _LARGEST_BOUND:
             del node[keyword]
             yield keyword
     for keyword in _UNENFORCED:
-        if keyword in node and (node.pop(keyword), keyword) != (False, "uniqueItems"):
+        if keyword in node:
+            del node[keyword]
             yield keyword
 
 
-def _require_tags(node: Schema, root: Schema) -> None:
+def _require_tags(node: Schema, root: Schema, budget: _Budget) -> None:
     """pydantic leaves a tag with a default optional, but cannot read a union's value without it."""
     match node:
         case {"discriminator": {"propertyName": str(tag)}, "oneOf": [*options]}:
             for option in options:
                 match _followed(option, root):
-                    case {"properties": {**fields}} as member if tag in fields:
+                    case {"properties": dict(fields)} as member if tag in fields:
                         required = member.setdefault("required", [])
-                        if isinstance(required, list) and tag not in required:
-                            required.append(tag)
+                        if isinstance(required, list) and budget.covers(required):
+                            required += [tag] * (tag not in required)
 
 
 def _restrict_keys(node: Schema, names: Any) -> bool:
@@ -127,7 +139,7 @@ def _restrict_keys(node: Schema, names: Any) -> bool:
         return names is True
     rules = names.keys() - {"type", "title", "description"}
     match names:
-        case {"enum": [*keys]} if len(keys) <= _MAX_KEYS:
+        case {"enum": [*keys]}:
             listed = {key if isinstance(key, str) else json.dumps(key): True for key in keys}
             allowed, rules = {"properties": listed}, rules - {"enum"}
         case {"const": str(key)}:

@@ -44,11 +44,11 @@ def as_plain_turns(messages: list[Message]) -> list[Message]:
 
 def _with_known_role(probe: Probe, message: Message) -> Message:
     role = message["role"]
-    if kind_of(message) != "x" or probe.mentions(role) or probe.shows("uxau"):
+    if kind_of(message) != "x" or probe.shows("uxau"):
         return message
     if role == "function":  # OpenAI's older name
         return message | {"role": "tool"}
-    if probe.shows("uau") and not probe.refuses("uxau"):
+    if probe.shows("uau") and not (probe.mentions(role) or probe.refuses("uxau")):
         raise InvalidArgumentError(f"the chat template drops messages of role {role!r:.100}")
     return message
 

@@ -46,8 +46,8 @@ def _normalize(message: Any) -> Message:
         check.refuse("a message's tool_calls", "a list", calls)
     if calls:
         plain["tool_calls"] = calls
-    elif plain.get("function_call"):  # OpenAI's older form
-        plain["tool_calls"] = [{"type": "function", "function": plain["function_call"]}]
+    elif isinstance(older := plain.get("function_call"), Mapping) and older.get("name"):
+        plain["tool_calls"] = [{"type": "function", "function": older}]
     content = plain.get("content")
     if not content and plain["role"] in _MAY_BE_EMPTY and isinstance(content, str | None):
         content = plain.get("refusal", "")

@@ -1,7 +1,7 @@
 """Rewrites the tools that a chat template fails on, each no further than it must."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -24,8 +24,11 @@ def check_tools(probe: Probe, tools: Any) -> None:
         _warn_once(probe)
 
 
-def fit_tools(probe: Probe, tools: list[Any]) -> list[Any]:
-    return [_fit(probe, tool) for tool in tools]
+def simpler_tools(probe: Probe, tools: list[Any]) -> Iterator[list[Any]]:
+    """Lists to try in turn. The first loses nothing, and so needs no probe of each tool."""
+    mended = [_rewritten(tool, _with_text_default) for tool in tools]
+    yield mended
+    yield [x if probe.accepts_tool(x) else _rewritten(x, _as_description) for x in mended]
 
 
 @lru_cache(maxsize=64)
@@ -36,30 +39,22 @@ def _warn_once(probe: Probe) -> None:
     )
 
 
-def _fit(probe: Probe, tool: Any) -> Any:
-    if not isinstance(tool, Mapping) or probe.accepts_tool(tool):
-        return tool
-    if not isinstance(function := tool.get("function", tool), Mapping):
+def _rewritten(tool: Any, rewrite: Callable[[Any], Any]) -> Any:
+    """With every key that OpenAI lets a client leave out."""
+    if not (function := _object(_object(tool).get("function", tool))):
         return tool
     parameters = _object(function.get("parameters")) or {"type": "object"}
-    properties = _object(parameters.get("properties"))
-    function = {**function, "description": function.get("description") or ""}
-    for rewrite in (_with_text_default, _as_description):
-        try:
-            fields = {name: rewrite(schema) for name, schema in properties.items()}
-        except (TypeError, ValueError, RecursionError):  # it is not JSON
-            break
-        function["parameters"] = {"required": [], **parameters, "properties": fields}
-        if probe.accepts_tool(fitted := {"type": "function", "function": function}):
-            return fitted
-    return tool
+    fields = {name: rewrite(x) for name, x in _object(parameters.get("properties")).items()}
+    parameters = {**parameters, "properties": fields, "required": parameters.get("required") or []}
+    whole = {"description": function.get("description") or "", "parameters": parameters}
+    return {"type": "function", "function": {**function, **whole}}
 
 
 def _with_text_default(schema: Any) -> Any:
     """gpt-oss's template adds the default of a choice to a string."""
     match schema:
         case {"default": value} if not isinstance(value, str) and schema.keys() & {"enum", "oneOf"}:
-            return {**schema, "default": json.dumps(value, ensure_ascii=False)}
+            return {**schema, "default": json.dumps(value, ensure_ascii=False, default=str)}
     return schema
 
 
@@ -69,7 +64,7 @@ def _as_description(schema: Any) -> dict[str, Any]:
     words = [str(rest.pop("description", ""))]
     kind = rest.pop("type") if rest.get("type") in _SIMPLE_TYPES else "any"
     if rest:
-        words.append(f"JSON schema: {json.dumps(rest, ensure_ascii=False)}")
+        words.append(f"JSON schema: {json.dumps(rest, ensure_ascii=False, default=str)}")
     return {"type": kind, "description": " ".join(words).strip()}
 
 

@@ -23,9 +23,12 @@ def read_gemma(
     output: Output,
     state: str,
     allows_calls: bool,
-    read_forced: Callable[[], Reading[None]] | None,
+    read_answer: Callable[[], Reading[None]] | None,
 ) -> Reading[None]:
-    """The model may open a thought even where the prompt has closed one."""
+    """The model may open a thought even where the prompt has closed one.
+
+    `read_answer` reads what follows the thought, if that has another format.
+    """
     space = yield from reader.space()
     if (yield from reader.take(_THOUGHT)):
         yield from reader.take("thought")
@@ -35,8 +38,8 @@ def read_gemma(
         yield from read_thought(reader, output, _THOUGHT_END, calls, _ENDS)
     else:
         output.content.write(space)
-    if read_forced:
-        yield from read_forced()
+    if read_answer:
+        yield from read_answer()
     markers = (_THOUGHT, _THOUGHT_END, *_ENDS, *[CALL] * allows_calls)
     while marker := (yield from reader.until(markers, output.content.write)):
         if marker == CALL:

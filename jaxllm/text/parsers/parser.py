@@ -69,25 +69,26 @@ def parser_factory(
     state = thinking_state(prompt, thoughts) if thoughts and not has_channels else ""
 
     def read(reader: Reader, output: Output) -> Reading[None]:
-        read_forced: Callable[[], Reading[None]] | None = None
+        read_answer: Callable[[], Reading[None]] | None = None
         if tool_choice == "required":
-            read_forced = partial(read_required, reader, output)
+            read_answer = partial(read_required, reader, output)
         elif tool_choice == "named":
-            read_forced = partial(read_named, reader, output, str(named_tool))
+            read_answer = partial(read_named, reader, output, str(named_tool))
         if has_channels:
-            yield from read_channels(reader, output, header, expects_calls, read_forced)
+            yield from read_channels(reader, output, header, expects_calls, read_answer)
             return
+        if calls:
+            read_answer = partial(calls.read, reader, output)
+        elif automatic and tool_parser == "llama4_pythonic":
+            read_answer = partial(read_llama, reader, output, schemas)
         if thoughts == "gemma4":
-            yield from read_gemma(reader, output, state, automatic, read_forced)
+            own_calls = automatic and tool_parser == "gemma4"
+            yield from read_gemma(reader, output, state, own_calls, read_answer)
             return
         if thoughts:
             yield from read_thinking(reader, output, state, calls)
-        if read_forced:
-            yield from read_forced()
-        elif calls:
-            yield from calls.read(reader, output)
-        elif automatic:
-            yield from read_llama(reader, output, schemas)
+        if read_answer:
+            yield from read_answer()
         markers = LLAMA_MARKERS if tool_parser == "llama4_pythonic" else ()
         while (yield from reader.until(markers, output.content.write)):
             pass
