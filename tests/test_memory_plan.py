@@ -6,19 +6,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxllm import InvalidArgumentError
+from jaxllm import EngineError, InvalidArgumentError
+from jaxllm.cli.model_fit import Machine
 from jaxllm.engine.batch_layout import BatchLayout
 from jaxllm.engine.cache_plan import abstract_state
 from jaxllm.engine.memory_plan import plan_memory, usable_bytes
 from jaxllm.engine.options import EngineOptions
 from jaxllm.models import build_model
 from jaxllm.models.config import HFConfig
+from jaxllm.weights.checkpoint import Checkpoint
 from jaxllm.weights.layout import named_shapes, total_bytes
 from pallas_kernels.window import NO_WINDOW, Window
 from tests.families import make_variant
 from tests.helpers import engine_of, generate, greedy, random_prompts, small_engine
 from tests.kernels.common import HOPPER
-from tests.real_widths import full_config
+from tests.real_widths import SHAPES, full_config
 
 GIB = 2**30
 
@@ -104,3 +106,63 @@ def test_sequences_beyond_the_slots_share_still_leave_snapshots():
 def test_sequences_whose_state_cannot_fit_are_named_as_the_cause():
     with pytest.raises(InvalidArgumentError, match=r"max_num_seqs=256 needs 37\.\d+ GiB"):
         plan("qwen3.6-27b", max_num_seqs=256)
+
+
+def plan_on_card(shape, card_gib, **keywords):
+    """As `jaxllm doctor` makes it: from a quantized config too, and less CUDA's own memory."""
+    card, options = Machine.of_size(card_gib), EngineOptions(**keywords)
+    memory = plan_memory(shape_of(shape), options, HOPPER, usable_bytes(options, card, 1), True)
+    assert memory.weight_bytes + memory.working_bytes + memory.cache_bytes <= card.free_bytes
+    return memory
+
+
+@cache
+def shape_of(shape):
+    keywords = {"dtype": "bfloat16", "revision": None, "hf_overrides": None, "load_format": "dummy"}
+    return Checkpoint(SHAPES / f"{shape}-shape", **keywords).model
+
+
+@pytest.mark.parametrize(
+    ("shape", "length"), [("gemma-3-27b-w4a16", 20_480), ("gemma-4-26b-a4b-nvfp4", 32_256)]
+)
+def test_steps_shrink_before_the_context_on_an_rtx_4090(shape, length, caplog):
+    memory = plan_on_card(shape, 23.5)
+    assert memory.capacity.max_model_len >= length
+    assert (memory.capacity.max_num_batched_tokens, memory.capacity.max_num_seqs) == (1024, 32)
+    assert memory.weight_bytes + memory.working_bytes + memory.cache_bytes <= 0.92 * 23.5 * GIB
+    assert memory.is_tight
+    memory.log_notices()
+    assert "steps have at most 1024 tokens" in caplog.text
+
+
+def test_a_large_card_keeps_the_largest_steps():
+    memory = plan_on_card("llama-3.1-8b", 79)
+    assert (memory.capacity.max_num_batched_tokens, memory.capacity.max_num_seqs) == (8192, 256)
+    assert not memory.is_tight
+    assert not memory.changes
+
+
+@pytest.mark.parametrize(
+    "shape",
+    ["gemma-3-27b", "gpt-oss-20b-mxfp4", "qwen3-8b", "nemotron-3-nano", "qwen3.6-27b-fp8"],
+)
+def test_weights_that_leave_4_gib_get_a_useful_context(shape):
+    weights_gib = plan_on_card(shape, 500).weight_bytes / GIB
+    for spare_gib in (4, 5.5, 9):
+        capacity = plan_on_card(shape, weights_gib + spare_gib).capacity
+        assert capacity.max_model_len >= (12_000 if spare_gib == 4 else 16_384)
+        assert capacity.max_num_seqs >= (2 if spare_gib == 4 else 4)
+        assert capacity.num_snapshots or not capacity.is_recurrent
+
+
+def test_what_the_user_set_does_not_give_way():
+    shape = "gemma-3-27b-w4a16"
+    assert plan_on_card(shape, 23.5, max_num_seqs=64).capacity.max_num_seqs == 64
+    capacity = plan_on_card(shape, 23.5, max_num_batched_tokens=2048).capacity
+    assert capacity.max_num_batched_tokens == 2048
+    assert plan_on_card(shape, 23.5, max_model_len=45_000).capacity.max_model_len == 45_000
+    assert plan_on_card(shape, 19).changes[-1].startswith("for a useful cache, the engine takes")
+    with pytest.raises(
+        EngineError, match=r"only 15\.20 GiB\. Change or unset gpu_memory_utilization"
+    ):
+        plan_on_card(shape, 19, gpu_memory_utilization=0.8)

@@ -36,8 +36,9 @@ MEMORY_OPTIONS = (
 
 _CPU_STEPS = [_Step(32, 512)]
 _GPU_STEPS = [_Step(256 >> halvings, 8192 >> halvings) for halvings in range(6)]
-_SMALLEST_FAST_STEP = 3  # 1,024 tokens; below it, a prompt waits for the weights
-_AMPLE_LENGTH = 32_768  # steps do not shrink for more, unless the user asks for it
+_NUM_FAST_STEPS = 4  # below 1,024 tokens, a prompt waits for the weights
+_USEFUL_SEQS = 4
+_AMPLE_LENGTH, _AMPLE_SEQS = 32_768, 16  # steps do not shrink for more, unless the user asks
 _NEARLY = 0.9  # nor for a tenth more
 _DEFAULT_UTILIZATION = 0.92
 _LEFT_FREE_BYTES = 2**28  # when the default share is not enough
@@ -154,7 +155,7 @@ class Planner:
             )
         if taken > usable.share:
             changes.append(
-                f"for a useful context, the engine takes {format_bytes(taken)} of the GPU, where "
+                f"for a useful cache, the engine takes {format_bytes(taken)} of the GPU, where "
                 f"gpu_memory_utilization={_DEFAULT_UTILIZATION} would give it "
                 f"{format_bytes(usable.share)}"
             )
@@ -175,30 +176,31 @@ class Planner:
         return Capacity(self._max_len, *step, self._page_size, {}, page_dtype=self._page_dtype)
 
     def _bytes_to_take(self, usable: Usable) -> int:
-        """The share, or as little more as holds a useful context."""
+        """The share, or as little more as makes the cache useful."""
         if usable.most == usable.share:
             return usable.share
-        step, length = self._steps[_SMALLEST_FAST_STEP], min(USEFUL_LENGTH, self._max_len)
-        sizes = range(usable.share, usable.most)
-        enough = bisect.bisect_left(sizes, True, key=lambda size: self._holds(step, size, length))
-        return usable.share + enough
+        step, length = self._steps[_NUM_FAST_STEPS - 1], min(USEFUL_LENGTH, self._max_len)
+        return usable.share + bisect.bisect_left(
+            range(usable.share, usable.most),
+            True,
+            key=lambda size: self._holds(step, size, length, _USEFUL_SEQS),
+        )
 
     def _choose_step(self, taken: int) -> _Step:
-        """The largest that leaves the cache ample, or nearly as large as any step would."""
-        asked, largest = self._options.max_model_len or 0, self._steps[0]
-        ample = max(asked, min(_AMPLE_LENGTH, self._max_len * largest.num_seqs))
-        if self._holds(largest, taken, ample):
-            return largest
-        needed = asked or min(USEFUL_LENGTH, ample)
-        steps = self._steps[: _SMALLEST_FAST_STEP + 1]
-        if not self._holds(steps[-1], taken, needed):
-            steps, ample = self._steps, needed
-        lengths = {step: self._longest(step, taken, ample) for step in steps}
-        best = max(lengths.values())
-        if best < max(asked, 2):  # the error then offers the most that can be had
-            return max(reversed(steps), key=lengths.__getitem__)
-        enough = max(_NEARLY * best, needed if best >= needed else 2)
-        return next(step for step, length in lengths.items() if length >= enough)
+        """The largest that leaves the cache ample, or nearly as large as a smaller step would."""
+        asked, fast = self._options.max_model_len or 0, self._steps[:_NUM_FAST_STEPS]
+        ample = max(asked, min(_AMPLE_LENGTH, self._max_len * fast[0].num_seqs))
+        for step in fast:
+            if self._holds(step, taken, ample, _AMPLE_SEQS):
+                return step
+        needed = asked or min(USEFUL_LENGTH, self._max_len)
+        if holding := [step for step in self._steps if self._holds(step, taken, needed)]:
+            rivals = [step for step in holding if step in fast] or holding[:1]
+            return _first_near_best({step: self._cache_budget(step, taken) for step in rivals})
+        lengths = {step: self._longest(step, taken, needed) for step in self._steps}
+        if asked or max(lengths.values()) < 2:  # the error then offers the most that can be had
+            return max(reversed(self._steps), key=lengths.__getitem__)
+        return _first_near_best(lengths)
 
     def _longest(self, step: _Step, taken: int, limit: int) -> int:
         if self._holds(step, taken, limit):
@@ -207,12 +209,11 @@ class Planner:
             range(1, limit), True, key=lambda length: not self._holds(step, taken, length)
         )
 
-    def _holds(self, step: _Step, taken: int, length: int) -> bool:
+    def _holds(self, step: _Step, taken: int, length: int, num_seqs: int = 1) -> bool:
+        """A sequence of `length` tokens, and the recurrent state of `num_seqs`."""
         budget = self._cache_budget(step, taken)
-        return bool(
-            budget
-            and divide_cache(self._undivided(step), self._options, self.costs, budget, length)
-        )
+        capacity = divide_cache(self._undivided(step), self._options, self.costs, budget, length)
+        return capacity is not None and capacity.max_num_seqs >= min(num_seqs, step.num_seqs)
 
     def _cache_budget(self, step: _Step, taken: int) -> int:
         """0 if there is no room for the cache."""
@@ -270,3 +271,7 @@ class Planner:
         given = [name for name in MEMORY_OPTIONS if getattr(self._options, name)]
         change = f"Change or unset {', '.join(given)}. " if given else ""
         return f"{change}`jaxllm doctor MODEL` says what would fit"
+
+
+def _first_near_best(sizes: dict[_Step, int]) -> _Step:
+    return next(step for step, size in sizes.items() if size >= _NEARLY * max(sizes.values()))
