@@ -2,6 +2,10 @@ import gc
 import os
 import shutil
 import signal
+import sys
+
+if sys.__stdin__ is None:  # it is closed, and IPython, which Flax imports, asks for its encoding
+    sys.__stdin__ = open(os.devnull)  # noqa: SIM115
 
 import jax
 import pytest

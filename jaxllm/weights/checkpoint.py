@@ -75,6 +75,7 @@ class Checkpoint:
             check_requested(quantization, self.scheme)
         self._constants: dict[str, np.ndarray] = {}
         self._stored: tuple[list[StoredTensor], Stamps] | None = None
+        self._ties_are_checked = False
         if self.model.tied_weights() and self._has_own_head():
             logger.warning("the config ties lm_head to the embedding, but they differ; using both")
             self.config = self.config.with_overrides({"tie_word_embeddings": False})
@@ -94,7 +95,7 @@ class Checkpoint:
         tensors, stamps = self._stored or stored_tensors(self.folder)
         source = TensorSource(tensors, self.naming, stamps)
         source.require_all()
-        if not self._stored:  # or they were compared before the model was built
+        if not self._ties_are_checked:
             source.check_ties(equal_on_host)
         return source
 
@@ -103,17 +104,16 @@ class Checkpoint:
         folder = self.folder
         if isinstance(folder, GGUFFolder):  # its config follows from its tensors
             return False
-        if self._is_dummy:
-            with suppress(CheckpointError):  # dummy weights need no files
-                if folder.has_weights():
-                    return has_own_head(self.model, stored_tensors(folder)[0], by_sample=True)
-            return False
-        if not (self.scheme or folder.has_weights()):
-            names = folder.indexed_tensors()
-            if names is not None and not any(map(names_head, names)):
-                return False
-        self._stored = stored_tensors(folder)
-        return has_own_head(self.model, self._stored[0], by_sample=False)
+        with suppress(CheckpointError):  # `open_tensors` reports it, if the files are needed
+            if not folder.has_weights():
+                names = folder.indexed_tensors()
+                if self._is_dummy or (names is not None and not any(map(names_head, names))):
+                    return False
+            stored = stored_tensors(folder)
+            is_own = has_own_head(self.model, stored[0], by_sample=self._is_dummy)
+            self._stored, self._ties_are_checked = stored, True
+            return is_own
+        return False
 
     def _quantize(self, scheme: Scheme) -> None:
         """Dummy weights follow the files too, where there are any, so that those can follow."""

@@ -75,7 +75,8 @@ def _reshard(
     part: Any
     if array.is_fully_replicated:
         part = _nearest_copy(array, target)
-        part = part if indices is None else taker(None, axis)(part, indices)
+        if indices is not None:  # moved to one device, an array keeps its explicit axes in its type
+            part = taker(None, axis)(part.addressable_data(0), indices)
     elif (part := _part_in_place(array, split, shard, target)) is None:
         array = _with_automatic_axes(array)
         everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]

@@ -34,14 +34,10 @@ def local_path(argument: str, value: Any) -> Path:
     return check.path(argument, value)
 
 
-def require_regular(path: Path) -> None:
-    """To open a FIFO would wait for its writer, and a device may never end."""
-    if not stat.S_ISREG(path.stat().st_mode):
-        raise OSError("it is not a regular file")
-
-
 def open_regular(path: Path) -> BinaryIO:
-    require_regular(path)
+    """To open a FIFO would wait for its writer, and a device may never end."""
+    if stat.S_IFMT(path.stat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+        raise OSError("it is not a regular file")
     return path.open("rb")
 
 
