@@ -39,8 +39,8 @@ class AsyncLLM(Frontend):
     ) -> AsyncGenerator[RequestOutput, None]:
         """Streams one prompt's outputs, in the form that `sampling_params.output_kind` asks for.
 
-        Cancelling the task, or closing the stream, aborts the request. A long text and a structured
-        output are prepared on a worker thread, so their errors come at the first iteration.
+        Cancelling the task, or closing the stream, aborts the request. A long text or schema is
+        prepared on a worker thread, so its errors come at the first iteration.
         """
         _check_arguments(sampling_params, request_id)
         return self._run(prepare_prompt(self._inputs, prompt, sampling_params), request_id)

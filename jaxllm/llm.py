@@ -74,7 +74,6 @@ class LLM(Frontend):
             continue_final_message,
             tools,
             chat_template_kwargs,
-            must_fit=True,
         )
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
@@ -92,8 +91,7 @@ class LLM(Frontend):
         **template_options: Any,
     ) -> _Stream:
         """`stream` for conversations. Takes the template keywords of `chat`."""
-        prompts = self._inputs.chat_prompts(messages, must_fit=True, **template_options)
-        return self.stream(prompts, sampling_params)
+        return self.stream(self._inputs.chat_prompts(messages, **template_options), sampling_params)
 
     def sleep(self, level: int | None = None, mode: str = "abort") -> SleepReport:
         """Level 0 pauses. Level 1 frees the device and keeps the weights on the host; 2 drops them.

@@ -59,6 +59,9 @@ class StructuredOutputsParams:
             check.refuse(name, f"at most {_MAX_GRAMMAR_LENGTH:,} characters", value)
         object.__setattr__(self, name, list(value) if name == "choice" else value)
 
+    def _length(self) -> int:
+        return sum(map(len, self.choice or [self.json or self.regex or self.grammar or ""]))
+
 
 @dataclass(kw_only=True)
 class SamplingParams:

@@ -21,6 +21,7 @@ from jaxllm.text.tokenizer import Tokenizer
 from tests.helpers import greedy, small_engine
 from tests.servers import stepping_while
 from tests.test_async_llm import collect
+from tests.test_structured import shaped
 from tests.vocabularies import PATTERNS, awkward_texts
 
 RUNS = ["", " " * 900, "a" * 901, "1234" * 200, "\n" * 500, "🦙" * 400, "<|end|>" * 99]
@@ -107,6 +108,7 @@ FORM = greedy(2, structured_outputs=StructuredOutputsParams(json=SCHEMA))
 SLOW_CALLS = {
     "schema": ("grammars.compile", lambda llm: llm.generate("a", FORM, "x")),
     "chat with a schema": ("grammars.compile", lambda llm: llm.chat(chat_of("a"), FORM, "x")),
+    "short regex": ("grammars.compile", lambda llm: llm.generate("a", shaped(regex="a+b"), "x")),
     "long prompt": ("tokenizer.encode", lambda llm: llm.generate("a" * 400, greedy(2), "x")),
     "long chat": ("tokenizer.encode", lambda llm: llm.chat(chat_of("a" * 400), greedy(2), "x")),
     "slow template": ("tokenizer.encode", lambda llm: llm.chat(chat_of("a"), greedy(2), "x")),
@@ -160,6 +162,9 @@ def test_arguments_may_change_once_the_call_has_returned(llm, monkeypatch):
         lambda llm: llm.generate({"prompt_token_ids": [1] * 10**6}),
         lambda llm: llm.generate({"prompt_token_ids": [300]}, FORM),
         lambda llm: llm.generate("a" * 10**5, SamplingParams(stop_token_ids=[300])),
+        lambda llm: llm.generate("a", shaped(regex="(a")),
+        lambda llm: llm.generate("a", shaped(json="{")),
+        lambda llm: llm.chat(chat_of("a"), shaped(json={"type": "dog"})),
         lambda llm: llm.chat([]),
         lambda llm: llm.chat("a"),
         lambda llm: llm.chat(chat_of("a" * 600)),
@@ -169,7 +174,7 @@ def test_arguments_may_change_once_the_call_has_returned(llm, monkeypatch):
     ],
 )
 def test_ordinary_mistakes_are_raised_at_the_call(llm, call, monkeypatch):
-    monkeypatch.setattr(preparation, "_TEMPLATE_WAIT_S", 20)
+    monkeypatch.setattr(preparation, "_MAX_WAIT_S", 20)
     with pytest.raises(InvalidArgumentError):
         call(llm)
 

@@ -3,6 +3,7 @@
 import http.client
 import json
 import random
+import re
 import socket
 import sys
 import threading
@@ -366,3 +367,12 @@ def test_long_text_is_tokenized_detokenized_and_truncated(server):
         server.http.post("/v1/chat/completions", json=body).json()["usage"]["prompt_tokens"] == 100
     )
     assert server.http.post("/tokenize", json=body).json()["count"] > reply["count"]
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_a_prompt_that_is_far_too_long_is_not_tokenized_to_its_end(server, path):
+    text = "😀" * 130_000
+    body = {"prompt": text, "messages": [{"role": "user", "content": text}]}
+    error = server.http.post(path, json=body).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert int(re.search(r"at least (\d+) tokens", error["message"])[1]) < 2 * len(text)

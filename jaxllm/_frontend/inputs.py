@@ -12,7 +12,7 @@ from jaxllm.errors import InvalidArgumentError
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.chat_template import Conversation, read_template, render_chat
 from jaxllm.text.grammar import GrammarCompiler
-from jaxllm.text.long_text import encode_in_parts
+from jaxllm.text.long_text import LazyTokens
 from jaxllm.text.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
@@ -81,7 +81,6 @@ class InputProcessor:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        must_fit: bool = False,
         **unknown: Any,
     ) -> list[Prompt]:
         if unknown:
@@ -105,7 +104,7 @@ class InputProcessor:
                 variables=variables | dict(chat_template_kwargs or {}),
             )
             # The template writes its own special tokens; the tokenizer would add a second BOS.
-            token_ids = self.encode(text, add_special_tokens=False, must_fit=must_fit)
+            token_ids = self.encode(text, add_special_tokens=False)
             prompts.append({"prompt": text, "prompt_token_ids": token_ids})
         return prompts
 
@@ -122,13 +121,12 @@ class InputProcessor:
     def check_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
         text, given_ids = self.split_prompt(prompt)
         if given_ids is None:
-            given_ids = self.encode(text, add_special_tokens=True, must_fit=True)
-        if isinstance(given_ids, list | tuple | array) or getattr(given_ids, "ndim", None):
-            self.require_room(len(given_ids))  # before each is looked at
+            given_ids = self.encode(text, add_special_tokens=True)
+        self.require_room(given_ids)
         token_ids = check.token_ids("prompt_token_ids", given_ids, self.vocab_size)
         if not token_ids:
             raise InvalidArgumentError("the prompt is empty")
-        self.require_room(len(token_ids))
+        self.require_room(token_ids)
         return text, token_ids
 
     def split_prompt(self, prompt: Any) -> tuple[str | None, Any]:
@@ -144,22 +142,16 @@ class InputProcessor:
             check.refuse("a prompt", "text", text)
         return text, given_ids
 
-    def encode(self, text: Any, add_special_tokens: bool, must_fit: bool = False) -> Sequence[int]:
-        """With `must_fit`, it gives up on a long text once that has filled the context."""
+    def encode(self, text: Any, add_special_tokens: bool) -> Sequence[int]:
+        """A list, unless the text is far too long for the context."""
         tokenizer = self.check_text(text)
         limit = max(_SHORT_TEXT_BYTES, _USUAL_BYTES_PER_TOKEN * self.max_model_len)
         if len(text) <= limit and len(text.encode(errors="ignore")) <= limit:
             return tokenizer.encode(text, add_special_tokens)
-        before, after = tokenizer.tokens_around(text[:256]) if add_special_tokens else ([], [])
-        token_ids = array("i", before)
-        for part in encode_in_parts(tokenizer, text):
-            token_ids.fromlist(part)
-            if must_fit and len(token_ids) >= self.max_model_len:
-                raise self._too_long(f"at least {len(token_ids)} tokens")
-        if len(token_ids) < self.max_model_len:  # what the model reads rests on no assumption
-            return tokenizer.encode(text, add_special_tokens)
-        token_ids.fromlist(after)
-        return token_ids
+        token_ids = LazyTokens(tokenizer, text, add_special_tokens)
+        if token_ids.count_up_to(self.max_model_len) >= self.max_model_len:
+            return token_ids
+        return tokenizer.encode(text, add_special_tokens)  # so that no seam can change a prompt
 
     def check_text(self, text: Any) -> Tokenizer:
         if not isinstance(text, str):
@@ -168,9 +160,12 @@ class InputProcessor:
             raise self._too_long(f"{len(text)} characters")
         return self.require_tokenizer("a text prompt")
 
-    def require_room(self, num_tokens: int) -> None:
-        if num_tokens >= self.max_model_len:
-            raise self._too_long(f"{num_tokens} tokens")
+    def require_room(self, token_ids: Any) -> None:
+        """Without looking at each of them, which need not have been checked."""
+        if isinstance(token_ids, LazyTokens):
+            raise self._too_long(f"at least {token_ids.count_up_to(self.max_model_len)} tokens")
+        if isinstance(token_ids, list | tuple | array) and len(token_ids) >= self.max_model_len:
+            raise self._too_long(f"{len(token_ids)} tokens")
 
     def _too_long(self, size: str) -> PromptTooLongError:
         # Agents look for OpenAI's words, and then shorten their history.

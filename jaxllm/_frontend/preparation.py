@@ -11,13 +11,15 @@ from typing import Any
 
 from jaxllm._frontend.inputs import InputProcessor
 from jaxllm.engine.request import Request
-from jaxllm.sampling_params import RequestOutputKind, SamplingParams
+from jaxllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from jaxllm.text.grammar import lark_rule
 
 Preparation = Request | Callable[[], Request]
 
 _MAX_QUICK_CHARACTERS = 2**15  # about 20 ms of tokenizing
 _CHARACTERS_PER_VALUE = 16  # a template spends about as long on either
-_TEMPLATE_WAIT_S = 0.1
+_MAX_QUICK_FORM = 1024  # characters; far too few to overflow llguidance's stack
+_MAX_WAIT_S = 0.1  # for work that is small, and yet can take any time
 
 
 def prepare_prompt(inputs: InputProcessor, prompt: Any, params: Any) -> Preparation:
@@ -26,7 +28,11 @@ def prepare_prompt(inputs: InputProcessor, prompt: Any, params: Any) -> Preparat
         inputs.check_text(text)
         return partial(_request, inputs, text, inputs.check_params(params))
     request = _request(inputs, prompt, params, compiles=False)
-    return (lambda: inputs.compiled([request])[0]) if request.params.structured_outputs else request
+    if not (form := request.params.structured_outputs):
+        return request
+    if _is_plainly_invalid(form):
+        return inputs.compiled([request])[0]  # which words the error
+    return lambda: inputs.compiled([request])[0]
 
 
 def prepare_chat(
@@ -37,17 +43,13 @@ def prepare_chat(
     inputs.chat_prompts([], **options)  # which checks the options
 
     def render() -> Any:
-        return inputs.chat_prompts([messages], must_fit=True, **options)[0]
+        return inputs.chat_prompts([messages], **options)[0]
 
+    get_prompt = render
     if copier.size <= _MAX_QUICK_CHARACTERS:
-        # Even so a template can take any time, and then the caller does not wait for it.
-        rendered: Future[Any] = Future()
-        threading.Thread(target=_fulfil, args=(rendered, render), daemon=True).start()
-        if wait([rendered], _TEMPLATE_WAIT_S).done:
+        if (rendered := _run_briefly(render)).done():
             return prepare_prompt(inputs, rendered.result(), params)
-        get_prompt: Callable[[], Any] = rendered.result
-    else:
-        get_prompt = render
+        get_prompt = rendered.result
     checked = inputs.check_params(params)
     return lambda: _request(inputs, get_prompt(), checked)
 
@@ -59,11 +61,33 @@ def _request(
     return inputs.requests([prompt], params, streams, compiles)[0]
 
 
-def _fulfil(future: Future[Any], job: Callable[[], Any]) -> None:
-    try:
-        future.set_result(job())
-    except BaseException as error:
-        future.set_exception(error)
+def _is_plainly_invalid(form: StructuredOutputsParams) -> bool:
+    """Without the process and the vocabulary that compiling needs, so about a millisecond."""
+    if form._length() > _MAX_QUICK_FORM:
+        return False
+
+    def validate() -> str:
+        import llguidance
+
+        return llguidance.LLMatcher.validate_grammar(form.grammar or f"start: {lark_rule(form)}")
+
+    verdict = _run_briefly(validate)
+    return verdict.done() and bool(verdict.exception() or verdict.result())
+
+
+def _run_briefly(job: Callable[[], Any]) -> Future[Any]:
+    """It goes on in the background if it is not done soon."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="jaxllm-input", daemon=True).start()
+    wait([future], _MAX_WAIT_S)
+    return future
 
 
 class _Copier:

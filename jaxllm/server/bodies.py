@@ -25,6 +25,7 @@ _DEPTH_CHANGES[list(b"[{]}")] = 1, 1, -1, -1
 _YIELDING_HOOKS: dict[str, Any] = {
     "parse_int": lambda text: int(text),
     "parse_float": lambda text: float(text),
+    "parse_constant": lambda text: float(text),
     "object_hook": lambda value: value,
 }
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from jaxllm.engine.logprobs import PackedLogprobs
 from jaxllm.outputs import Logprob
-from jaxllm.sampling_params import SamplingParams
 from jaxllm.server.chat_plan import ChatPlan
 from jaxllm.server.encoding import Each
 from jaxllm.server.generation import Job, Part, PromptView, Service, finite
@@ -19,23 +18,18 @@ _CHUNK = "chat.completion.chunk"
 
 
 async def chat(service: Service, body: ChatRequest, upload: Upload) -> AsyncGenerator[Reply, None]:
-    job, plan = Job(service, body, upload, "chatcmpl"), None
+    job = Job(service, body, upload, "chatcmpl")
+    plan = ChatPlan(job.model, service.settings, body)
     writers: dict[int, _ChoiceWriter] = {}
 
-    def prepare() -> tuple[list[Any], SamplingParams]:
-        nonlocal plan
-        plan = ChatPlan(job.model, service.settings, body)
-        return plan.prepare()
-
     def write(part: Part) -> list[dict[str, Any]]:
-        assert plan is not None
         writer = writers.pop(part.sample.index, None) or _ChoiceWriter(job, body, plan)
         if not part.sample.finished():
             writers[part.sample.index] = writer
         return writer.write(part)
 
     with closing(job):
-        async with aclosing(job.run(1, prepare)) as parts:
+        async with aclosing(job.run(1, plan.prepare)) as parts:
             if not body.stream:
                 whole = [part async for part in parts]
                 choices = Each(choice for part in whole for choice in write(part))

@@ -80,15 +80,11 @@ def _prepare(
     if body.echo or body.logprobs is not None:
         inputs.require_tokenizer("echo" if body.echo else "logprobs")
     for prompt in given:
-        if is_text := isinstance(prompt, str):
-            must_fit = not body.truncate_prompt_tokens
-            whole: Any = inputs.encode(prompt, body.add_special_tokens, must_fit)
-        elif isinstance(prompt, list):
-            whole = prompt
-        else:
+        if not isinstance(prompt, str | list):
             check.refuse("prompt", "a list of token ids", prompt)
-        token_ids = truncated(whole, body, job.model)
-        inputs.require_room(len(token_ids))
+        is_text = isinstance(prompt, str)
+        whole: Any = inputs.encode(prompt, body.add_special_tokens) if is_text else prompt
+        inputs.require_room(token_ids := truncated(whole, body, job.model))
         token_ids = check.token_ids("prompt", token_ids, inputs.vocab_size)
         text = prompt if is_text and len(token_ids) == len(whole) else None
         prompts.append({"prompt": text, "prompt_token_ids": token_ids})

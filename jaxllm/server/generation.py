@@ -37,9 +37,9 @@ class Service:
     fleet: Fleet
     settings: Settings
     readers: Lanes = field(default_factory=Lanes)
-    writers: Lanes = field(default_factory=Lanes)
+    writers: Lanes = field(default_factory=lambda: Lanes(max_threads=4))
     # Their own, so that slow grammars hold up only each other.
-    compilers: Lanes = field(default_factory=Lanes)
+    compilers: Lanes = field(default_factory=lambda: Lanes(max_threads=4))
     unsent: Budget = field(default_factory=lambda: Budget("unsent output", MAX_UNSENT_BYTES))
 
 
@@ -179,8 +179,8 @@ class Job:
         num_tokens, params = sum(len(x.prompt_token_ids) for x in requests), requests[0].params
         if params.prompt_logprobs is not None:
             self._unsent.check_alone(num_tokens * (1 + params.prompt_logprobs) * BYTES_PER_LOGPROB)
-        if params.structured_outputs:
-            requests = await service.compilers.run(upload.num_bytes, inputs.compiled, requests)
+        if form := params.structured_outputs:
+            requests = await service.compilers.run(form._length(), inputs.compiled, requests)
         # From here the limit on samples bounds the prompts. The rest of the body is still held.
         upload.hold(max(0, upload.num_bytes - _BODY_BYTES_PER_TOKEN * num_tokens))
         return requests

@@ -18,9 +18,9 @@ _BRISK_SWITCH_S = 2e-4
 
 
 class Lanes:
-    def __init__(self) -> None:
+    def __init__(self, max_threads: int = 8) -> None:
         self._pools = {
-            limit: ThreadPoolExecutor(count, "jaxllm-worker")
+            limit: ThreadPoolExecutor(min(count, max_threads), "jaxllm-worker")
             for limit, count in _NUM_THREADS_UP_TO_BYTES.items()
         }
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, StrictInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SkipValidation, StrictInt
 
 from jaxllm.server.settings import MAX_SAMPLES
 
@@ -89,7 +89,8 @@ class Tool(_Body):
 
 class AllowedTools(_Body):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[Tool], Field(fail_fast=True)]
+    # A call into Python for each lets other threads have the GIL.
+    tools: Annotated[list[Annotated[Tool, AfterValidator(lambda x: x)]], Field(fail_fast=True)]
 
 
 class AllowedToolsChoice(_Body):

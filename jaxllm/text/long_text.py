@@ -1,7 +1,11 @@
 """Tokenizes a long text a window at a time, since the library takes 200 bytes a character."""
 
+from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any
 
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -10,7 +14,36 @@ _MARGIN = 2**12  # so far from a window's edge, a token does not depend on the e
 _NUM_COMPARED = 4  # tokens on each side of a seam
 
 
-def encode_in_parts(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
+class LazyTokens(Sequence[int]):
+    """A text's token ids. The text is tokenized only as far as someone needs."""
+
+    def __init__(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> None:
+        before, after = tokenizer.tokens_around(text[:256]) if add_special_tokens else ([], [])
+        self._known, self._parts = array("i", before), chain(_parts(tokenizer, text), [after])
+
+    def count_up_to(self, enough: int) -> int:
+        """It may be more than `enough`. If it is less, those are all."""
+        while len(self._known) < enough and (part := next(self._parts, None)) is not None:
+            self._known.fromlist(part)
+        return len(self._known)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._all[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._all)
+
+    @cached_property
+    def _all(self) -> Sequence[int]:
+        for part in self._parts:
+            self._known.fromlist(part)
+        return self._known
+
+
+def _parts(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
     """Without special tokens. Two windows are joined only where they agree, or else one grows."""
     window, num_given = _Window(tokenizer, text, 0, _WINDOW), 0
     while window.end < len(text):
