@@ -42,7 +42,7 @@ def open_files(name, **keywords):
         {name: tokenizer.encode(text, False) for name, text in chats.items()},
         tokenizer.encode("hi</s>", True),
         defaults.read_eos_ids(checkpoint, tokenizer),
-        defaults.read_default_sampling(checkpoint.folder),
+        defaults.read_generation_defaults(checkpoint.folder, checkpoint.model.vocab_size).params,
     )
 
 

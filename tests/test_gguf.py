@@ -11,7 +11,7 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 
 from jaxllm import LLM, load_model
-from jaxllm._frontend.defaults import read_default_sampling
+from jaxllm._frontend.defaults import read_generation_defaults
 from jaxllm.errors import CheckpointError
 from jaxllm.text.tokenizer_files import read_chat_templates
 from jaxllm.weights.checkpoint import find_folder, stored_tensors
@@ -210,7 +210,7 @@ def test_sampling_defaults_and_named_templates(tiny_folder, path):
     }
     write_gguf(tiny_folder, path, metadata=metadata)
     folder = find_folder(path.rename(path.with_name("a-name-without-suffix")))
-    params = read_default_sampling(folder)
+    params = read_generation_defaults(folder, vocab_size=0).params
     assert (params.temperature, params.top_k) == (0.6, 20)
     assert read_chat_templates(folder) == {"default": TEMPLATE, "tool_use": "{{ tools }}"}
 

@@ -93,6 +93,12 @@ def test_reasoning_then_a_call(server):
     assert ("<tool_call>" in content, calls, reason) == (True, [], "stop")
 
 
+def test_a_stop_string_ends_only_the_answer(server):
+    for stop in ("Hmm", "think", "\n\n"):
+        assert ask(server, stop=stop, temperature=0) == ask(server, temperature=0)
+    assert ask(server, stop=["\n", "."], temperature=0) == ("Hmm.", "Look:", [], "stop")
+
+
 def test_reasoning_that_the_prompt_opened_stays_reasoning_when_cut_off(server):
     assert ask(server, "<think>", max_tokens=1, temperature=0) == ("Hmm.", None, [], "length")
 

@@ -75,7 +75,9 @@ class Frontend:
             else:
                 templates["default"] = own_template = read_template(options.chat_template)
                 compile_template(own_template)
-        default_params = defaults.read_default_sampling(checkpoint.folder)
+        generation = defaults.read_generation_defaults(
+            checkpoint.folder, checkpoint.model.vocab_size
+        )
         eos_ids = defaults.read_eos_ids(checkpoint, tokenizer)
         # What the engine needs has been read by now, so the rest must not stop it.
         self._small_files = small_files(checkpoint, folder, own_template, skips_unreadable=True)
@@ -92,7 +94,7 @@ class Frontend:
         vocab_size, max_model_len = checkpoint.model.vocab_size, engine.capacity.max_model_len
         grammars = GrammarCompiler(tokenizer, vocab_size, eos_ids) if tokenizer else None
         self._inputs = InputProcessor(
-            tokenizer, templates, default_params, vocab_size, max_model_len, grammars
+            tokenizer, templates, generation, vocab_size, max_model_len, grammars
         )
         self._thread = EngineThread(engine, sleeper, options.step_timeout)
         notebook.note_cell(self._thread)
@@ -101,7 +103,7 @@ class Frontend:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The settings from `generation_config.json`, used when a request gives none."""
-        return replace(self._inputs.default_params)
+        return replace(self._inputs.defaults.params)
 
     def close(self) -> None:
         """Ends every request and frees the device. Repeating it is harmless."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxllm import _checks as check
+from jaxllm._frontend.defaults import GenerationDefaults
 from jaxllm.engine.request import Lookups, Request
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.sampling_params import SamplingParams
@@ -32,7 +33,7 @@ class PromptTooLongError(InvalidArgumentError):
 class InputProcessor:
     tokenizer: Tokenizer | None
     chat_templates: dict[str, str]
-    default_params: SamplingParams
+    defaults: GenerationDefaults
     vocab_size: int
     max_model_len: int
     grammars: GrammarCompiler | None
@@ -54,7 +55,7 @@ class InputProcessor:
             {id(entry): entry for entry in given} if given is params else {id(params): params}
         )
         checked = {key: self.check_params(entry) for key, entry in distinct.items()}
-        lookups = {key: Lookups(entry) for key, entry in checked.items()}
+        lookups = {key: Lookups(x, self.defaults.suppressed_ids) for key, x in checked.items()}
         requests = []
         for prompt, key in zip(prompts, map(id, given), strict=True):
             text, token_ids = self.check_prompt(prompt)
@@ -178,7 +179,7 @@ class InputProcessor:
         if not isinstance(params, SamplingParams | None):
             check.refuse("sampling_params", "a SamplingParams, or one for each prompt", params)
         # A copy, checked again: the caller may have changed it, and may do so later.
-        params = replace(params or self.default_params)
+        params = replace(params or self.defaults.params)
         check.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
         check.token_ids("the ids in logit_bias", list(params.logit_bias or ()), self.vocab_size)
         if params.stop:

@@ -37,6 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     with LLM(arguments.model, **engine_keywords(arguments)) as llm:
+        chosen["max_tokens"] = arguments.max_tokens or llm._inputs.defaults.max_new_tokens
         chat = _Chat(
             llm, replace(llm.get_default_sampling_params(), **chosen), arguments.system_prompt
         )

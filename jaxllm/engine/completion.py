@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from jaxllm.engine.logprobs import PackedLogprobs
-from jaxllm.engine.request import Request, Update
+from jaxllm.engine.request import ReasoningParams, Request, Update
 from jaxllm.engine.sampler import Scores
 from jaxllm.engine.sampler_inputs import SamplerInputs
 from jaxllm.engine.scheduler import Chunk
@@ -45,6 +45,7 @@ class Completion:
         self._stop_finder = None
         if lookups.stop_strings:
             self._stop_finder = StopFinder(lookups.stop_strings, params.include_stop_str_in_output)
+        self._answer_start = params.find_answer() if isinstance(params, ReasoningParams) else None
         self.grammar = request.grammar and request.grammar.fork()
         self.times = Timeline(arrived=time.monotonic())
         self.num_generated = self._num_silent_tokens = 0
@@ -111,7 +112,7 @@ class Completion:
             self._prompt_logprobs = self._no_logprobs(self.params.prompt_logprobs)
 
     def finish(self, reason: str, detail: int | str | None = None) -> None:
-        if self._detokenizer and self._add_text(self._detokenizer.flush()):
+        if self._detokenizer and self._add_text(self._detokenizer.flush(), is_last=True):
             return
         if self._stop_finder:
             self._delta.text += self._stop_finder.flush()
@@ -128,11 +129,14 @@ class Completion:
         num_cached = self.sequence.num_cached_tokens or 0
         return Update(self.request.id, delta, logprobs, num_cached, self._prompt_logprobs)
 
-    def _add_text(self, piece: str) -> bool:
+    def _add_text(self, piece: str, is_last: bool = False) -> bool:
         """True if it completed a stop string."""
         if not self._stop_finder:
             self._delta.text += piece
             return False
+        if self._answer_start:
+            reasoning, piece = self._answer_start.split(piece, is_last)
+            self._delta.text += reasoning
         text, matched = self._stop_finder.push(piece, self.num_generated > self.params.min_tokens)
         self._delta.text += text
         if matched:

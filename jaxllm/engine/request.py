@@ -1,13 +1,23 @@
 """What goes into an engine and what comes out. It is already checked."""
 
+import math
 from array import array
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from jaxllm.engine.logprobs import PackedLogprobs
 from jaxllm.outputs import CompletionOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.grammar import Grammar
+from jaxllm.text.parsers import AnswerStart
 from jaxllm.text.stop_strings import StopStrings
+
+
+@dataclass(kw_only=True)
+class ReasoningParams(SamplingParams):
+    """For a model that reasons first: stop strings end only its answer."""
+
+    find_answer: Callable[[], AnswerStart]
 
 
 class Lookups:
@@ -18,11 +28,11 @@ class Lookups:
 
     __slots__ = ("bias_ids", "biases", "stop_id_array", "stop_ids", "stop_strings")
 
-    def __init__(self, params: SamplingParams) -> None:
+    def __init__(self, params: SamplingParams, suppressed_ids: Iterable[int] = ()) -> None:
         self.stop_strings = StopStrings(params.stop) if params.stop else None
         self.stop_ids = frozenset(params.stop_token_ids or ())
         self.stop_id_array = array("i", self.stop_ids)
-        bias = params.logit_bias or {}
+        bias = dict.fromkeys(suppressed_ids, -math.inf) | (params.logit_bias or {})
         self.bias_ids, self.biases = array("i", bias), array("f", bias.values())
 
 

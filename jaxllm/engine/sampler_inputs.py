@@ -27,7 +27,7 @@ class SamplerInputs:
         params = self.params
         penalised = params.presence_penalty or params.frequency_penalty
         penalised = penalised or params.repetition_penalty != 1
-        return bool(penalised or params.logit_bias or params.min_tokens)
+        return bool(penalised or self.lookups.bias_ids or params.min_tokens)
 
     def settings(self, slot: int, vocab_size: int) -> np.ndarray:
         params, record = self.params, np.zeros((), SETTINGS)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from jaxllm.engine.request import ReasoningParams
 from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
 from jaxllm.server import chat_structure
 from jaxllm.server.fleet import Model
@@ -15,7 +16,13 @@ from jaxllm.server.replies import ApiError
 from jaxllm.server.sampling import requested_structure, sampling_params, truncated
 from jaxllm.server.settings import Settings
 from jaxllm.server.unsupported_fields import FOR_TEMPLATES, WITH_REASONING, refuse_unsupported
-from jaxllm.text.parsers import OutputParser, needs_special_tokens, parser_factory, reasoning_format
+from jaxllm.text.parsers import (
+    OutputParser,
+    answer_finder,
+    needs_special_tokens,
+    parser_factory,
+    reasoning_format,
+)
 from jaxllm.text.tool_fitting import check_count
 
 
@@ -69,7 +76,7 @@ class ChatPlan:
         model, body, settings = self._model, self._body, self._settings
         if body.echo:
             raise ApiError(400, "echo is supported only by /v1/completions", "echo")
-        if reasoning_format(settings.reasoning_parser, settings.tool_call_parser):
+        if thoughts := reasoning_format(settings.reasoning_parser, settings.tool_call_parser):
             refuse_unsupported(body, WITH_REASONING)
         prompt = render(model, body, body.messages, body.add_special_tokens)
         prompt["prompt_token_ids"] = truncated(prompt["prompt_token_ids"], body, model)
@@ -95,7 +102,11 @@ class ChatPlan:
             may_call = self._choice == "auto" and settings.tool_call_parser
             names = [function.name for function in self._functions if may_call]
             form = chat_structure.whole_reply(form, settings, prompt["prompt"], tokenizer, names)
-        return [prompt], sampling_params(body, model, structured_outputs=form, **overrides)
+        params = sampling_params(body, model, structured_outputs=form, **overrides)
+        if thoughts and params.stop:
+            find_answer = answer_finder(thoughts, prompt["prompt"])
+            params = ReasoningParams(**vars(params), find_answer=find_answer)
+        return [prompt], params
 
     def make_parser(self) -> OutputParser:
         return self._make_parser()

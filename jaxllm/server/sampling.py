@@ -23,6 +23,8 @@ def sampling_params(body: protocol.Generation, model: Model, **overrides: Any) -
     given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
     if given.get("stop") == "":
         del given["stop"]
+    if overrides["max_tokens"] is None and (limit := model.llm._inputs.defaults.max_new_tokens):
+        overrides["max_tokens"] = max(limit, body.min_tokens or 0)
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
     return replace(model.llm.get_default_sampling_params(), **given | overrides, output_kind=kind)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from jaxllm.text.parsers.json_text import copy_value
 from jaxllm.text.parsers.output import Output
-from jaxllm.text.parsers.reader import Reader, Reading
+from jaxllm.text.parsers.reader import Reader, Reading, Sink
 
 _START, _MESSAGE = "<|start|>", "<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|endoftext|>")
@@ -32,7 +32,7 @@ def read_channels(
             header, in_body = yield from _read_header(reader, output, header)
         marker = ""
         if in_body:
-            channel = ["final", *_CHANNEL.findall(header)][-1]  # it may have begun again
+            channel = _channel_of(header)
             prose = output.reasoning if channel == "analysis" else output.content
             if allows_calls and (function := _FUNCTION.search(header)):
                 output.start_call(function[1])
@@ -48,6 +48,26 @@ def read_channels(
             return
 
 
+def skip_analysis(reader: Reader, sink: Sink, state: tuple[str, bool]) -> Reading[str]:
+    """Passes on all that comes before the first other body. Returns what it has read of that."""
+    header, in_body = state
+    while True:
+        if not in_body:
+            pieces = [(yield from reader.space())]
+            if not header and not (yield from reader.sees("to=", *_MARKERS)):
+                return pieces[0]
+            pieces.append((yield from reader.until((_MESSAGE, *_ENDS), pieces.append)))
+            sink("".join(pieces))
+            header, in_body = header + "".join(pieces), pieces[-1] == _MESSAGE
+        if in_body and _channel_of(header) != "analysis":
+            return ""
+        marker = (yield from reader.until(_MARKERS, sink)) if in_body else ""
+        sink(marker)
+        header, in_body = marker if marker in _HEADER_STARTS else "", False
+        if not (yield from reader.peek()):
+            return ""
+
+
 def channel_state(prompt: str) -> tuple[str, bool]:
     """The header that the prompt has begun, and whether the prompt goes on into its body."""
     _, found, last = prompt.rpartition(_START)
@@ -55,6 +75,10 @@ def channel_state(prompt: str) -> tuple[str, bool]:
         return "", False
     header, in_body, _ = last.partition(_MESSAGE)
     return header.removeprefix("assistant").strip()[-_MAX_HEADER_LENGTH:], bool(in_body)
+
+
+def _channel_of(header: str) -> str:
+    return ["final", *_CHANNEL.findall(header)][-1]  # it may have begun again
 
 
 def _read_header(reader: Reader, output: Output, begun: str) -> Reading[tuple[str, bool]]:
