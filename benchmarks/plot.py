@@ -1,4 +1,4 @@
-"""Draws docs/decode.svg from the first table of docs/performance.md.
+"""Draws docs/decode.svg from the table under "Decode" in docs/performance.md.
 
 python benchmarks/plot.py
 """
