@@ -1,6 +1,7 @@
 """Models that take turns on one device, and the server's own sleeps."""
 
 import asyncio
+import re
 import shutil
 import threading
 import time
@@ -193,7 +194,7 @@ def test_a_model_that_cannot_sleep_without_loss_stays_awake_and_another_makes_wa
             client.fleet._budget_bytes = a.device_bytes
             refused = await client.complete("c", PROMPT, 1)
         assert refused.status_code == 503
-        assert "'c' cannot wake, since 'a' cannot sleep" in refused.text
+        assert re.search("'c' cannot wake, since 'a'.*host memory.*lose an update", refused.text)
         assert await client.tokens("a", PROMPT, 5) == expected(client, 5, seed=1)
         assert await client.tokens("c", PROMPT, 5) == expected(client, 5)
 

@@ -154,6 +154,7 @@ class History:
                 await asyncio.sleep(0.02)  # for a wake that is still to come
                 assert await self.client.fleet.find(name).llm.is_sleeping(), f"{name} is awake"
                 assert (await self.client.complete(name, PROMPTS[0], 1)).status_code == 503
+                assert not self.client.fleet.find(name).queued
             elif len(self.names) == 1 and not self.idle_seconds:
                 assert not await self.client.fleet.find(name).llm.is_sleeping()
             elif self.rng.random() < 0.3:

@@ -101,9 +101,10 @@ class Machine(RuleBasedStateMachine):
 
         self.engine.step = gated_step
 
-    @initialize(keeps_host_copy=st.booleans(), rng=RANDOMS)
-    def begin(self, keeps_host_copy, rng):
-        self.thread.sleeper.keeps_host_copy = keeps_host_copy
+    @initialize(device=st.sampled_from(["cpu", "discrete", "integrated"]), rng=RANDOMS)
+    def begin(self, device, rng):
+        self.thread.sleeper.keeps_host_copy = device == "discrete"
+        self.thread.sleeper.memory.is_integrated = device == "integrated"
         for _ in range(4):
             self.training_round(rng)
 
@@ -204,6 +205,7 @@ class Machine(RuleBasedStateMachine):
             assert isinstance(error, WeightsMissingError)
 
     @precondition(lambda self: not self.is_spoilt and self.in_origin != GROUPS)
+    @precondition(lambda self: not (self.asleep and self.thread.sleeper.memory.is_integrated))
     @rule()
     def overwrite_the_first_checkpoint(self):
         save_file(self.world.models[1].state_dict(), self.folder / "other")

@@ -89,13 +89,16 @@ class Sleeper:
             return self._start_report()(0)
         if self._weights.has_updates:  # a trainer deletes its old folders, also during a sleep
             level = 1
-        try:
-            return self.sleep(level, "keep", True)
-        except EngineStalledError:
-            raise
-        except Exception as error:
-            logger.warning("sleep at level %d failed: %s", level, error)
-        return self.sleep(3 - level, "keep", True)
+        refusals = []
+        for choice in (level, 3 - level):
+            try:
+                return self.sleep(choice, "keep", True)
+            except EngineStalledError:
+                raise
+            except Exception as error:
+                logger.warning("sleep at level %d failed: %s", choice, error)
+                refusals.append(f"at level {choice} ({error})")
+        raise EngineError(f"sleep failed {' and '.join(refusals)}")
 
     def can_restore_weights(self) -> bool:
         """Whether a wake would leave none missing."""
