@@ -225,13 +225,13 @@ def test_files_that_vanish_during_the_servers_sleep_are_reported_until_they_retu
         for _ in range(2):
             reply = await client.complete("a", PROMPT, 5)
             assert (reply.status_code, "was changed or removed" in reply.text) == (503, True)
-            assert client.fleet.has_lost_weights()
+            assert (await client.http.get("/health")).status_code == 503
         if remedy == "an update":
             await client.update("a", 0)
         else:
             shutil.move(elsewhere, folder)
             await until(lambda: not client.fleet.has_lost_weights())
-        assert not client.fleet.has_lost_weights()
+        assert (await client.http.get("/health")).status_code == 200
         assert await client.tokens("a", PROMPT, 5) == expected(client, 5)
 
     run(scenario, "a", level=2, pool=remedy)

@@ -236,6 +236,18 @@ def test_an_integrated_gpu_never_holds_a_weight_twice(own_folder, caplog):
     assert caplog.text.count("shares the host's memory") == 1
 
 
+def test_an_integrated_gpus_unasked_sleep_does_not_trust_an_updates_files(own_folder):
+    save_file({HEAD: -load_file(own_folder / "model.safetensors")[HEAD]}, own_folder / "update")
+    with engine_on("integrated", own_folder) as llm:
+        llm.update_weights(own_folder / "update")
+        expected = answers(llm)
+        llm._thread.change("sleep_unasked", 2).result()
+        assert len(jax.tree.leaves(engine_of(llm).weights.on_device)) == 1
+        (own_folder / "update").unlink()
+        assert not llm.wake_up().missing_weights
+        assert answers(llm) == expected
+
+
 @pytest.mark.parametrize("has_room", [True, False])
 def test_kept_requests_resume_on_an_integrated_gpu(own_folder, has_room, monkeypatch):
     with engine_on("integrated", own_folder) as llm:

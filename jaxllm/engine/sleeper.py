@@ -75,7 +75,8 @@ class Sleeper:
             if level == 1 and not self.memory.is_integrated:
                 moved += self._copy_to_host(meanwhile=stop)
             else:
-                dispensable = self._weights.arrays_in_files() if level == 1 else dispensable
+                if level == 1:
+                    dispensable = self._weights.arrays_in_files(keeps_updates)
                 stop()
         if level:
             self._free_weights(dispensable, drops_host_copy=level == 2)
@@ -195,6 +196,7 @@ class Sleeper:
         self._engine.is_sleeping, self._parked = True, []
         self._free_cache()
         self._free_weights(self._all_arrays(), drops_host_copy=True)
+        self._weights.forget_files()
         self._engine.compiler.forget()  # last, so that no program is unloaded while it runs
         release_host_memory()
 

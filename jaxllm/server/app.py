@@ -117,7 +117,8 @@ def _status_routes(fleet: Fleet) -> APIRouter:
     @router.get("/health")
     @router.get("/ping")
     async def health() -> Response:
-        return Response(status_code=200 if is_healthy(fleet) else 503)
+        is_well = is_healthy(fleet) and not fleet.has_lost_weights()
+        return Response(status_code=200 if is_well else 503)
 
     def card(name: str) -> dict[str, Any]:
         llm = fleet.find(name).llm

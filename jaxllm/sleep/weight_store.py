@@ -106,10 +106,14 @@ class WeightStore:
         if everything and not all(units <= safe for units in self._units_in):
             raise WeightsMissingError("level 2 would lose an update")
 
-    def arrays_in_files(self) -> set[int]:
+    def arrays_in_files(self, keeps_updates: bool) -> set[int]:
         """Those that can be dropped now, and read again."""
         safe = self._absent.union(*self._units_in_files())
+        safe = safe & self._never_updated if keeps_updates else safe
         return {index for index, units in enumerate(self._units_in) if units <= safe}
+
+    def forget_files(self) -> None:
+        self._backups = []
 
     def unload(self, dispensable: Collection[int]) -> None:
         """Frees these arrays, and those that the host has. The rest stay on the device."""
