@@ -60,7 +60,7 @@ class StructuredOutputsParams:
         object.__setattr__(self, name, list(value) if name == "choice" else value)
 
     def _length(self) -> int:
-        return sum(map(len, self.choice or [self.json or self.regex or self.grammar or ""]))
+        return sum(map(len, self.choice or [str(self.json or self.regex or self.grammar)]))
 
 
 @dataclass(kw_only=True)

@@ -45,7 +45,7 @@ def trained(kind):
 
 def processor(oracle, max_model_len):
     tokenizer = Tokenizer(json.loads(oracle.to_str()), {})
-    return inputs.InputProcessor(tokenizer, {}, SamplingParams(), 500, max_model_len, None)
+    return inputs.InputProcessor(tokenizer, {}, None, 500, max_model_len, None)
 
 
 @pytest.fixture
@@ -80,6 +80,12 @@ def test_an_overlong_prompt_is_refused_after_a_small_part_of_it(kind, unit):
         checker.check_prompt(unit * 2_000_000)
     assert 0 < max(sizes) <= 2**19
     assert sum(sizes) < 1_500_000
+
+
+def test_prompts_share_the_objects_of_their_tokens():
+    checker = processor(trained("qwen2"), 100)
+    first, second = (checker.check_prompt({"prompt_token_ids": [int("400")]})[1] for _ in "ab")
+    assert first[0] is second[0]
 
 
 def test_an_error_shows_little_of_a_large_value():

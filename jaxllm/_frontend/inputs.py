@@ -4,6 +4,7 @@ import itertools
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from jaxllm import _checks as check
@@ -128,7 +129,12 @@ class InputProcessor:
         if not token_ids:
             raise InvalidArgumentError("the prompt is empty")
         self.require_room(token_ids)
-        return text, token_ids
+        return text, list(map(self._all_token_ids.__getitem__, token_ids))
+
+    @cached_property
+    def _all_token_ids(self) -> list[int]:
+        """Prompts share these objects, and so take 8 bytes a token where they would take 40."""
+        return list(range(self.vocab_size))
 
     def split_prompt(self, prompt: Any) -> tuple[str | None, Any]:
         """Its text and its unchecked token ids."""

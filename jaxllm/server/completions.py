@@ -1,5 +1,6 @@
 """POST /v1/completions."""
 
+from array import array
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
@@ -87,7 +88,7 @@ def _prepare(
         inputs.require_room(token_ids := truncated(whole, body, job.model))
         token_ids = check.token_ids("prompt", token_ids, inputs.vocab_size)
         text = prompt if is_text and len(token_ids) == len(whole) else None
-        prompts.append({"prompt": text, "prompt_token_ids": token_ids})
+        prompts.append({"prompt": text, "prompt_token_ids": array("i", token_ids)})
     per_token = bool(body.echo) + (
         0 if params.prompt_logprobs is None else 1 + params.prompt_logprobs
     )
