@@ -1,8 +1,10 @@
 """Short-lived worker threads, for work that releases the GIL."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Self, TypeVar
 
 _T = TypeVar("_T")
@@ -26,6 +28,15 @@ class Workers:
 
     def __exit__(self, *exception: object) -> None:
         self._threads.shutdown(cancel_futures=True)
+
+
+async def off_loop(job: Callable[[], _T]) -> _T:
+    """`asyncio.to_thread`, which also works in a thread that outlives the main one."""
+    try:
+        done = asyncio.get_running_loop().run_in_executor(None, copy_context().run, job)
+    except RuntimeError:
+        return job()
+    return await done
 
 
 def executors_take_work() -> bool:

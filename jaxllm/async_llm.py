@@ -13,6 +13,7 @@ from jaxllm._frontend.collector import OutputCollector
 from jaxllm._frontend.inputs import Prompt
 from jaxllm._frontend.mailbox import Mailbox
 from jaxllm._frontend.preparation import Preparation, prepare_chat, prepare_prompt
+from jaxllm._threads import off_loop
 from jaxllm.engine.request import Request, Update
 from jaxllm.errors import JaxLLMError
 from jaxllm.outputs import RequestOutput, SleepReport
@@ -95,7 +96,7 @@ class AsyncLLM(Frontend):
         return self._thread.engine.is_sleeping
 
     async def warm_up(self) -> None:
-        await asyncio.to_thread(self._warm_up)
+        await off_loop(self._warm_up)
 
     async def reset_prefix_cache(self) -> bool:
         await self._call("reset_prefix_cache")
@@ -105,7 +106,7 @@ class AsyncLLM(Frontend):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await asyncio.to_thread(self.close)
+        await off_loop(self.close)
 
     async def _call(self, name: str, *arguments: Any) -> None:
         await asyncio.wrap_future(self._thread.call(name, *arguments))
@@ -129,7 +130,7 @@ class AsyncLLM(Frontend):
         try:
             if not isinstance(request, Request):
                 self._is_aborted_early[id_] = False
-                request = replace(await asyncio.to_thread(request), id=id_)
+                request = replace(await off_loop(request), id=id_)
             collector = OutputCollector(request, name)
             added = self._submit([request], inbox.put_nowait)
             if self._is_aborted_early.pop(id_, False):
@@ -140,7 +141,7 @@ class AsyncLLM(Frontend):
                 if isinstance(updates := await inbox.get(), JaxLLMError):
                     raise updates
                 if sum(map(collector.count_logprobs, updates)) > _MAX_QUICK_LOGPROBS:
-                    await asyncio.to_thread(list, map(collector.add, updates))
+                    await off_loop(partial(list, map(collector.add, updates)))
                 else:
                     for update in updates:
                         collector.add(update)

@@ -179,6 +179,9 @@ def test_the_work_of_a_template_is_limited(monkeypatch):
         render(DUMP, [USER] * 70_000)
     with pytest.raises(InvalidArgumentError, match="at most 16,384 tools"):
         render(DUMP, [USER], tools=[{}] * 20_000)
+    call = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 10_000})}}
+    with pytest.raises(InvalidArgumentError, match="at most 1,048,576 commas"):
+        render(DUMP, [{"role": "assistant", "tool_calls": [call]}] * 60)
     monkeypatch.setattr(template_sandbox, "_MAX_SECONDS", 0.05)
     deep = json.loads("[" * 100 + "0," * 100_000 + "0" + "]" * 100)
     cubic = "{% for a in messages %}" * 3 + "{% endfor %}" * 3

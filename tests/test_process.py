@@ -17,8 +17,8 @@ from tests.helpers import generate, greedy, small_engine, tokens_of
 PREAMBLE = """
 import os, signal, sys, threading
 import jax, jaxllm
-def start():
-    return jaxllm.LLM(
+def start(kind=jaxllm.LLM):
+    return kind(
         sys.argv[1], dtype="float32", max_model_len=512, max_num_seqs=4, max_num_batched_tokens=32
     )
 def answer(llm):
@@ -49,6 +49,17 @@ def reload_and_answer():
     llm.wake_up()
     answer(llm)
 threading.Thread(target=lambda: threading.main_thread().join() or reload_and_answer()).start()
+""",
+    "an event loop that outlives main": """
+import asyncio
+llm = start(jaxllm.AsyncLLM)
+async def answer_and_close():
+    async with llm:
+        params = jaxllm.SamplingParams(seed=1, top_k=20, min_tokens=2, max_tokens=12)
+        print([x async for x in llm.generate("abc", params)][-1].outputs[0].token_ids)
+threading.Thread(
+    target=lambda: threading.main_thread().join() or asyncio.run(answer_and_close())
+).start()
 """,
     "atexit": """
 import atexit, tempfile

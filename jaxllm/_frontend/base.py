@@ -164,6 +164,8 @@ class Frontend:
             self._thread.engine.weights.loader.warm_up()
         except jax.errors.JaxRuntimeError as error:
             raise as_jaxllm_error("warm-up", error) from error
+        if self._inputs.grammars:
+            self._inputs.grammars.warm_up()
 
 
 def _start_engine(

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -157,8 +157,12 @@ class GrammarCompiler:
             logger.warning("a structured output is relaxed: %.500r", "; ".join(warnings))
         return matcher
 
+    def warm_up(self) -> None:
+        with suppress(ValueError):  # the first structured output gets that error
+            self._read_vocabulary()
+
     def _read_vocabulary(self) -> Any:
-        """Takes about a second, so it waits until someone needs it."""
+        """Holds the GIL for about a second, so it waits until someone needs it."""
         import llguidance
 
         if not self._eos_ids:

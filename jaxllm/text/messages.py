@@ -14,6 +14,7 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 _MAX_MESSAGES = _MAX_CALLS = 2**16
+_MAX_SEPARATORS = 2**20  # in arguments, where each may cost an object of 60 bytes once parsed
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
 _REASONING_PART_TYPES = ("thinking", "reasoning", "redacted_thinking")
 _MAY_BE_EMPTY = ("assistant", "tool", "function")
@@ -25,12 +26,15 @@ def normalize(conversation: Conversation) -> list[Message]:
         check.refuse("messages", "a non-empty list of dicts with role and content", conversation)
     if len(conversation) > _MAX_MESSAGES:
         raise InvalidArgumentError(f"a conversation may have at most {_MAX_MESSAGES:,} messages")
-    messages, num_calls = [], 0
+    messages, num_calls, num_separators = [], 0, 0
     for given in conversation:
         message = _normalize(given)
         if calls := message.get("tool_calls"):
             if (num_calls := num_calls + len(calls)) > _MAX_CALLS:
                 raise InvalidArgumentError(f"a conversation may have at most {_MAX_CALLS:,} calls")
+            if (num_separators := num_separators + _count_separators(calls)) > _MAX_SEPARATORS:
+                limit = f"{_MAX_SEPARATORS:,} commas and opening brackets"
+                raise InvalidArgumentError(f"a conversation's calls may have at most {limit}")
             message["tool_calls"] = [_normalize_call(call) for call in calls]
         messages.append(message)
     return messages
@@ -66,10 +70,20 @@ def _normalize(message: Any) -> Message:
     return plain
 
 
-def _normalize_call(call: Any) -> dict[str, Any]:
+def _function_of(call: Any) -> Mapping[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         check.refuse("each tool call", "a dict whose function has a name", call)
+    return function
+
+
+def _count_separators(calls: Sequence[Any]) -> int:
+    given = (_function_of(call).get("arguments") for call in calls)
+    return sum(text.count(mark) for text in given if isinstance(text, str) for mark in ",[{")
+
+
+def _normalize_call(call: Any) -> dict[str, Any]:
+    function = _function_of(call)
     function = {**function, "arguments": _parse_arguments(function.get("arguments"))}
     return {**call, "function": function} if "function" in call else function
 
