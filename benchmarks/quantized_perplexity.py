@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from jaxllm import LLM, SamplingParams
-from tests import quantizers
+from tests.support import quantizers
 
 MODEL, NUM_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

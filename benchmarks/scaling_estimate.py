@@ -6,8 +6,8 @@ python benchmarks/scaling_estimate.py
 from pathlib import Path
 
 from jaxllm.cli.bench import step_bytes
-from jaxllm.models.sharded import shard_model
-from jaxllm.weights.checkpoint import Checkpoint
+from jaxllm.files.checkpoint import Checkpoint
+from jaxllm.models.splitting import split_model
 
 READ_RATE = 2.95e12  # bytes a second
 FIXED_S_PER_LAYER = 25e-6  # small kernels, which do not shrink
@@ -19,7 +19,7 @@ CASES = [("llama-3.1-8b", 1, 128), ("llama-3.1-8b", 64, 1000), ("qwen3.6-27b", 1
 def step_seconds(shape: str, num_seqs: int, context: int, size: int, link: str) -> float:
     folder = Path(__file__).parents[1] / f"checkpoints/{shape}-shape"
     options = {"dtype": "bfloat16", "revision": None, "hf_overrides": None, "load_format": "dummy"}
-    part = shard_model(Checkpoint(folder, **options).model, size).model
+    part = split_model(Checkpoint(folder, **options).model, size).model
     num_layers, (rate, latency) = len(part.model.layers), LINKS[link]
     alone = step_bytes(part, num_seqs, context) / READ_RATE + num_layers * FIXED_S_PER_LAYER
     if size == 1:

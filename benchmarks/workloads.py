@@ -23,7 +23,7 @@ from timing import normal
 from jaxllm import LLM, RequestOutput, SamplingParams
 from jaxllm.cli.bench import add_model, measure_copy_rate, open_shape, step_bytes
 from jaxllm.cli.flags import add_engine_flags, engine_keywords
-from jaxllm.engine.capacity import pick_bucket
+from jaxllm.engine.scheduling.capacity import pick_bucket
 
 ROWS = ("sampling", "prefill", "burst", "throughput")
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "top_k": 50}

@@ -5,6 +5,7 @@ The names in `__all__` are the public API. Every submodule is private and may ch
 
 # First, so that it imports tqdm before a library that would let its warning through.
 from jaxllm import _reporting  # noqa: F401
+from jaxllm._version import __version__ as __version__
 from jaxllm.async_llm import AsyncLLM
 from jaxllm.errors import (
     CheckpointError,
@@ -18,12 +19,10 @@ from jaxllm.errors import (
 )
 from jaxllm.llm import LLM
 from jaxllm.outputs import CompletionOutput, Logprob, RequestOutput, SleepReport, WeightVersionSpan
+from jaxllm.runtime.memory.allocator import select_allocator as _select_allocator
+from jaxllm.runtime.memory.moves import offload, restore
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
-from jaxllm.sleep.allocator import select_allocator as _select_allocator
-from jaxllm.sleep.moves import offload, restore
-from jaxllm.weights.checkpoint import load_model
-
-__version__ = "0.1.0"
+from jaxllm.weights.trainable import load_model
 
 __all__ = [
     "LLM",

@@ -7,16 +7,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from jaxllm import _checks as check
-from jaxllm._frontend.base import Frontend
-from jaxllm._frontend.collector import OutputCollector
-from jaxllm._frontend.inputs import Prompt
-from jaxllm._frontend.mailbox import Mailbox
-from jaxllm._frontend.preparation import Preparation, prepare_chat, prepare_prompt
-from jaxllm._threads import off_loop
-from jaxllm.engine.request import Request, Update
+import jaxllm._checks as check
+from jaxllm.base_llm import Frontend
+from jaxllm.engine.requests.collector import OutputCollector
+from jaxllm.engine.requests.inputs import Prompt
+from jaxllm.engine.requests.mailbox import Mailbox
+from jaxllm.engine.requests.preparation import Preparation, prepare_chat, prepare_prompt
+from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
 from jaxllm.outputs import RequestOutput, SleepReport
+from jaxllm.runtime.threads import off_loop
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
 from jaxllm.text.chat_template import Conversation
 
@@ -112,7 +112,7 @@ class AsyncLLM(Frontend):
         await asyncio.wrap_future(self._thread.call(name, *arguments))
 
     def _submit(
-        self, requests: list[Request], receive: Callable[[list[Update] | JaxLLMError], None]
+        self, requests: list[Request], receive: Callable[[list[SampleDelta] | JaxLLMError], None]
     ) -> Awaitable[None]:
         """Queues all of them now, or none. `receive` is called on the running loop."""
         loop = asyncio.get_running_loop()
@@ -125,7 +125,7 @@ class AsyncLLM(Frontend):
     ) -> AsyncGenerator[RequestOutput, None]:
         id_ = request.id if isinstance(request, Request) else self._inputs.new_id()
         name, collector = str(id_) if name is None else name, None
-        inbox: asyncio.Queue[list[Update] | JaxLLMError] = asyncio.Queue()
+        inbox: asyncio.Queue[list[SampleDelta] | JaxLLMError] = asyncio.Queue()
         self._ids_by_name.setdefault(name, set()).add(id_)
         try:
             if not isinstance(request, Request):

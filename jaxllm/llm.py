@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
-from jaxllm._frontend.base import Frontend
-from jaxllm._frontend.collector import OutputCollector
-from jaxllm._frontend.inputs import Params, Prompt
 from jaxllm._reporting import logger, progress_bar
-from jaxllm.engine.request import Request, Update
+from jaxllm.base_llm import Frontend
+from jaxllm.engine.requests.collector import OutputCollector
+from jaxllm.engine.requests.inputs import Params, Prompt
+from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
 from jaxllm.outputs import RequestOutput, SleepReport
 from jaxllm.text.chat_template import Conversation
@@ -145,7 +145,7 @@ class LLM(Frontend):
         self.close()
 
     def _run(self, requests: list[Request]) -> _Stream:
-        inbox: queue.SimpleQueue[list[Update] | JaxLLMError] = queue.SimpleQueue()
+        inbox: queue.SimpleQueue[list[SampleDelta] | JaxLLMError] = queue.SimpleQueue()
         unfinished = {request.id: OutputCollector(request) for request in requests}
         streaming = {request.id for request in requests if request.streams}
         try:

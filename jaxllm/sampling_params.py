@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from jaxllm import _checks as check
+import jaxllm._checks as check
 from jaxllm.errors import InvalidArgumentError
 
 MAX_LOGPROBS = 20

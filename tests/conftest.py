@@ -63,8 +63,8 @@ def compile_cache(tmp_path_factory):
 def tiny_folder(tmp_path_factory):
     """A random Llama with a tokenizer and a chat template."""
     # Imported here, since the kernel tests also run where torch is absent.
-    from tests.families import make_reference
-    from tests.scripted import save_tokenizer
+    from tests.support.families import make_reference
+    from tests.support.scripted import save_tokenizer
 
     folder = tmp_path_factory.mktemp("tiny")
     make_reference("llama").save_pretrained(folder)

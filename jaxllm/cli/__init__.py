@@ -1,10 +1,11 @@
-"""The `jaxllm` command."""
+"""The `jaxllm` command, with a file for each of its subcommands."""
 
 import argparse
 import sys
 
-from jaxllm import JaxLLMError, __version__
+from jaxllm._version import __version__
 from jaxllm.cli import bench, bench_sleep, chat, convert, doctor, serve
+from jaxllm.errors import JaxLLMError
 
 _COMMANDS = {
     "chat": chat,

@@ -13,18 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxllm import LLM, EngineError, SamplingParams
-from jaxllm import _checks as check
+import jaxllm._checks as check
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
-from jaxllm.engine.topology import start_jax
+from jaxllm.errors import EngineError
+from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.state import PageSpec
-from jaxllm.models.census import expert_layers
+from jaxllm.llm import LLM
 from jaxllm.models.decoder import CausalLM
-from jaxllm.models.sharded import shard_model
-from jaxllm.weights.checkpoint import Checkpoint
-from jaxllm.weights.layout import total_bytes
+from jaxllm.models.inspect import expert_layers
+from jaxllm.models.splitting import split_model
+from jaxllm.runtime.devices import total_bytes
+from jaxllm.runtime.topology import start_jax
+from jaxllm.sampling_params import SamplingParams
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SETTLING_STEPS = 4
@@ -91,7 +93,7 @@ def run(arguments: argparse.Namespace) -> None:
     num_runs = check.integer("--runs", arguments.runs, 1)
     shape = open_shape(arguments)
     # Devices work side by side, so the floor is that of one, with its part.
-    model = shard_model(shape.model, max(1, arguments.tensor_parallel_size or 1)).model
+    model = split_model(shape.model, max(1, arguments.tensor_parallel_size or 1)).model
     is_gpu = shape.device.platform == "gpu"
     cases = arguments.case or [_Case(1, 128), *([_Case(64, 1000)] if is_gpu else [])]
     copy_rate = measure_copy_rate(2**31 if is_gpu else 2**28)

@@ -15,19 +15,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxllm import LLM, EngineError, SamplingParams
-from jaxllm import _checks as check
+import jaxllm._checks as check
 from jaxllm._reporting import format_bytes
 from jaxllm.cli.bench import add_model, open_shape, start_engine
 from jaxllm.cli.flags import add_engine_flags, add_flag
-from jaxllm.sleep import cuda_driver as cuda
-from jaxllm.sleep import moves
-from jaxllm.sleep.device_memory import GpuMemory
-from jaxllm.sleep.host_memory import available_host_bytes, resident_bytes
-from jaxllm.weights import safetensors_files
-from jaxllm.weights.checkpoint import Checkpoint
-from jaxllm.weights.layout import total_bytes
-from jaxllm.weights.source import ALL_ROWS
+from jaxllm.errors import EngineError
+from jaxllm.files import safetensors_files
+from jaxllm.files.checkpoint import Checkpoint
+from jaxllm.files.source import ALL_ROWS
+from jaxllm.llm import LLM
+from jaxllm.runtime.devices import total_bytes
+from jaxllm.runtime.memory import cuda_driver as cuda
+from jaxllm.runtime.memory import moves
+from jaxllm.runtime.memory.device_memory import GpuMemory
+from jaxllm.runtime.memory.host_memory import available_host_bytes, resident_bytes
+from jaxllm.sampling_params import SamplingParams
 
 _RUNS = 3
 _FILL_STEP_BYTES = 2**27

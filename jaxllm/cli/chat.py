@@ -7,8 +7,10 @@ import sys
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from jaxllm import LLM, EngineError, InvalidArgumentError, JaxLLMError, SamplingParams
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
+from jaxllm.errors import EngineError, InvalidArgumentError, JaxLLMError
+from jaxllm.llm import LLM
+from jaxllm.sampling_params import SamplingParams
 
 _HELP = "Commands: /sleep [1|2], /wake, /clear, /exit. Ctrl-C stops an answer, and Ctrl-D exits."
 # A model's text must not be able to send escape sequences to the terminal.

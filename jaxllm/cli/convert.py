@@ -3,8 +3,8 @@
 import argparse
 
 from jaxllm.cli.flags import add_flag
-from jaxllm.engine.topology import start_jax
-from jaxllm.weights.saving import convert
+from jaxllm.files.convert import convert
+from jaxllm.runtime.topology import start_jax
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm._reporting import format_bytes
-from jaxllm.engine.memory_plan import usable_bytes
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.topology import SEE_DOCTOR, choose_devices
+from jaxllm.engine.planning.memory import usable_bytes
 from jaxllm.errors import EngineError
-from jaxllm.sleep.allocator import PREALLOCATE
-from jaxllm.sleep.device_memory import GpuMemory
+from jaxllm.runtime.memory.allocator import PREALLOCATE
+from jaxllm.runtime.memory.device_memory import GpuMemory
+from jaxllm.runtime.topology import SEE_DOCTOR, choose_devices
 from pallas_kernels.backend import choose_backend
 
 _TIMEOUT_S = 120

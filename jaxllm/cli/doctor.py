@@ -11,18 +11,19 @@ from importlib import import_module, metadata
 
 import jax
 
-from jaxllm import EngineError, InvalidArgumentError, __version__
-from jaxllm import _checks as check
+import jaxllm._checks as check
 from jaxllm._reporting import format_bytes
+from jaxllm._version import __version__
 from jaxllm.cli.device_survey import Survey, survey_in_subprocess
 from jaxllm.cli.findings import Finding, print_findings
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
 from jaxllm.cli.model_fit import Machine, ModelFit
 from jaxllm.cli.serve import INSTALL_SERVER
-from jaxllm.engine.compiler import enable_disk_cache
-from jaxllm.sleep import cuda_driver
-from jaxllm.sleep.allocator import ALLOCATOR, FRACTIONS, PREALLOCATE, chosen_allocator
-from jaxllm.sleep.host_memory import available_host_bytes, cgroup_limit_bytes
+from jaxllm.errors import EngineError, InvalidArgumentError
+from jaxllm.runtime.compile_cache import enable_disk_cache
+from jaxllm.runtime.memory import cuda_driver
+from jaxllm.runtime.memory.allocator import ALLOCATOR, FRACTIONS, PREALLOCATE, chosen_allocator
+from jaxllm.runtime.memory.host_memory import available_host_bytes, cgroup_limit_bytes
 from pallas_kernels.backend import MIN_MOSAIC_JAX
 
 _CUDA_MAJORS = (13, 12)  # those that JAX has plugins for

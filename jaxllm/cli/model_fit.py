@@ -12,13 +12,13 @@ import jax
 from jaxllm._reporting import format_bytes
 from jaxllm.cli.device_survey import Survey
 from jaxllm.cli.findings import Finding
-from jaxllm.engine.cache_plan import USEFUL_LENGTH
-from jaxllm.engine.memory_plan import MEMORY_OPTIONS, MemoryPlan, Planner, usable_bytes
 from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.planning.cache import USEFUL_LENGTH
+from jaxllm.engine.planning.memory import MEMORY_OPTIONS, MemoryPlan, Planner, usable_bytes
 from jaxllm.errors import JaxLLMError
-from jaxllm.models.census import kernel_obstacle
-from jaxllm.models.sharded import shard_model
-from jaxllm.weights.checkpoint import Checkpoint
+from jaxllm.files.checkpoint import Checkpoint
+from jaxllm.models.inspect import kernel_obstacle
+from jaxllm.models.splitting import split_model
 from pallas_kernels.backend import Backend
 
 _GIB = 2**30
@@ -71,7 +71,7 @@ class ModelFit:
             quantization=options.quantization,
         )
         self._model, self._is_quantized = checkpoint.model, bool(checkpoint.scheme)
-        self._part = cache(lambda count: shard_model(checkpoint.model, count).model)
+        self._part = cache(lambda count: split_model(checkpoint.model, count).model)
         self._planner = self._make_planner(options)
         self._plan: MemoryPlan | None = None
         self.refusal: str | None = None

@@ -6,9 +6,9 @@ import os
 from dataclasses import fields
 from typing import Any
 
-from jaxllm import InvalidArgumentError, JaxLLMError
-from jaxllm import _checks as check
+import jaxllm._checks as check
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
+from jaxllm.errors import InvalidArgumentError, JaxLLMError
 from jaxllm.server.settings import Settings
 from jaxllm.text.parsers import REASONING_PARSERS, TOOL_PARSERS
 

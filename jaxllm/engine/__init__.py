@@ -1,1 +1,1 @@
-"""Private. Schedules requests, runs steps on the device, and turns tokens into outputs."""
+"""Runs requests on a model. `core.py` is the step, and `handle.py` is what callers may ask."""

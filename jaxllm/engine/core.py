@@ -9,34 +9,34 @@ import jax
 import numpy as np
 
 from jaxllm._reporting import format_bytes, logger
-from jaxllm.engine.cache_plan import StateCosts
-from jaxllm.engine.compiler import Compiler
-from jaxllm.engine.completion import Completion
-from jaxllm.engine.kernel_check import without_failing_kernels
-from jaxllm.engine.launcher import Launcher
-from jaxllm.engine.memory_plan import Usable, plan_memory, usable_bytes
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.pacer import Pacer
-from jaxllm.engine.prefill_cost import pairs_per_token
-from jaxllm.engine.programs import Programs
-from jaxllm.engine.request import Request, Update
-from jaxllm.engine.runner import Runner, SlotFill, StepResult
-from jaxllm.engine.sampler import NOT_FINITE
-from jaxllm.engine.scheduler import Chunk, Plan, Scheduler
-from jaxllm.engine.sequence import Sequence, SharedPrompt
+from jaxllm.engine.planning.cache import StateCosts
+from jaxllm.engine.planning.costs import pairs_per_token
+from jaxllm.engine.planning.kernel_check import without_failing_kernels
+from jaxllm.engine.planning.memory import Usable, plan_memory, usable_bytes
+from jaxllm.engine.requests.completion import Completion
+from jaxllm.engine.requests.pacer import Pacer
+from jaxllm.engine.requests.request import Request, SampleDelta
+from jaxllm.engine.sampling.stages import NOT_FINITE
+from jaxllm.engine.scheduling.scheduler import Chunk, Plan, Scheduler
+from jaxllm.engine.scheduling.sequence import Sequence, SharedPrompt
 from jaxllm.engine.stats import Stats
+from jaxllm.engine.step.compiler import Compiler
+from jaxllm.engine.step.packing import Launcher
+from jaxllm.engine.step.programs import Programs
+from jaxllm.engine.step.runner import Runner, SlotFill, StepResult
 from jaxllm.errors import EngineError, EngineSleepingError
-from jaxllm.hosts.team import Team
-from jaxllm.models.census import kernel_obstacle
-from jaxllm.models.sharded import shard_model
-from jaxllm.sleep.device_memory import GpuMemory
-from jaxllm.sleep.weight_store import WeightStore
+from jaxllm.files.checkpoint import Checkpoint
+from jaxllm.models.inspect import kernel_obstacle
+from jaxllm.models.splitting import split_model
+from jaxllm.runtime.devices import Devices, total_bytes
+from jaxllm.runtime.hosts.team import Team
+from jaxllm.runtime.memory.device_memory import GpuMemory
 from jaxllm.text.detokenizer import Detokenizer
 from jaxllm.text.tokenizer import Tokenizer
-from jaxllm.weights.checkpoint import Checkpoint
-from jaxllm.weights.devices import Devices
-from jaxllm.weights.layout import WeightLayout, total_bytes
+from jaxllm.weights.layout import WeightLayout
 from jaxllm.weights.loader import WeightLoader
+from jaxllm.weights.store import WeightStore
 from pallas_kernels.backend import choose_backend
 
 _MAX_DESCRIBED = 256
@@ -53,7 +53,7 @@ class Engine:
         eos_ids: frozenset[int],
     ) -> None:
         self.team, device = team, checkpoint.device
-        model, splits = shard_model(checkpoint.model, devices.count)  # one device's part
+        model, splits = split_model(checkpoint.model, devices.count)  # one device's part
         self._options, self._tokenizer, self._eos_ids = options, tokenizer, eos_ids
         self._dtype = checkpoint.dtype
         self._seeds = random.Random(options.seed)
@@ -81,7 +81,7 @@ class Engine:
         processed = options.logprobs_mode == "processed_logprobs"
         self.runner = Runner(programs, compiler, self.weights.on_device, processed)
         self.launcher = Launcher(self.runner, programs, compiler, team, capacity, model.vocab_size)
-        self._updates: list[Update] = []
+        self._updates: list[SampleDelta] = []
         self._in_flight: tuple[Plan, StepResult] | None = None
         self._latest_plan, self.stats = Plan(), Stats()
         self._pairs_per_token = pairs_per_token(model)
@@ -158,7 +158,7 @@ class Engine:
         spans = ", ".join(f"{chunk.start}-{chunk.end}" for chunk in plan.chunks[:_MAX_DESCRIBED])
         return f"{plan.num_tokens} tokens of {len(plan.chunks)} sequences, at positions {spans}"
 
-    def take_updates(self) -> list[Update]:
+    def take_updates(self) -> list[SampleDelta]:
         updates, self._updates = self._updates, []
         return updates
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxllm import _checks as check
+import jaxllm._checks as check
 from jaxllm._reporting import logger
 from jaxllm.errors import InvalidArgumentError
 

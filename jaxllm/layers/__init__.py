@@ -1,1 +1,1 @@
-"""Private. The building blocks of models, and how they declare and reach their state."""
+"""The building blocks of models, and how they declare and reach their state."""

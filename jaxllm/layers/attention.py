@@ -13,7 +13,7 @@ from jaxllm.layers.deferred import Input, Output
 from jaxllm.layers.linear import OutputProjection, declare, split_heads
 from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.layers.projections import ParallelProjections
-from jaxllm.layers.sharding import Split, Splitter, widen
+from jaxllm.layers.splitting import Split, Splitter, widen
 from jaxllm.layers.state import PageSpec
 from pallas_kernels import paged_attention as kernel
 from pallas_kernels.window import NO_WINDOW, Window
@@ -98,7 +98,7 @@ class Attention(ParallelProjections):
         Without, `x` is `[..., position, hidden]` and the state that comes back is keys and values.
         """
         config = self.config
-        positions = jnp.arange(x.shape[-2]) if batch is None else batch.positions
+        positions = jnp.arange(x.shape[-2]) if batch is None else batch.rope_positions
         q, *kv = self.project(x)
         q, *gate = jnp.split(q.reshape(*x.shape[:-1], config.num_heads, -1), 1 + config.gated, -1)
         q = self._encode(q, "q_norm", positions, config.rope, config.query_encoding)
@@ -146,7 +146,7 @@ class Attention(ParallelProjections):
             window=window,
             sinks=sinks,
             kv_scales=cache.scales,
-            decode=batch.decode,
+            decode=batch.tokens_per_sequence == 1,
             backend=batch.backend,
         )
 

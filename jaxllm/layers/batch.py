@@ -27,13 +27,19 @@ class Batch:
     """
 
     token_ids: Array  # [token]
-    positions: Array  # [token]
+    positions: Array  # [token]: its place in its sequence, and so in the cache
+    rope_positions: Array  # [token]: what position encodings take
     token_slots: Array  # [token]
     query_starts: Array  # [sequence + 1]
     kv_lens: Array  # [sequence]: its length after this step
     slots: Array  # [sequence]
     page_tables: dict[Window, PageTable]
-    decode: bool = field(metadata=_STATIC)  # every sequence has one token
+    tokens_per_sequence: int | None = field(metadata=_STATIC)  # None unless all have that many
     backend: Backend = field(metadata=_STATIC)
     num_shards: int = field(default=1, metadata=_STATIC)  # devices, each with a part of the model
-    routes: list[Array] = field(default_factory=list)  # expert layers add their `[token, choice]`
+    taps: dict[str, list[Array]] = field(default_factory=dict)  # what layers are asked to report
+
+    def report(self, name: str, values: Array) -> None:
+        """`values` is `[token, ...]`, as the layer's `tap_specs` declares. Unasked, it is free."""
+        if name in self.taps:
+            self.taps[name].append(values)

@@ -11,7 +11,7 @@ from jaxllm.layers.linear import OutputProjection, declare, split_heads
 from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.recurrent import CausalConv, RecurrentConfig, RecurrentState, recur
-from jaxllm.layers.sharding import Split, Splitter, in_turn
+from jaxllm.layers.splitting import Split, Splitter, in_turn
 from pallas_kernels.recurrence import Inputs
 
 

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxllm.layers import sharding
+from jaxllm.layers import splitting
 from jaxllm.layers.deferred import Input
 from jaxllm.layers.linear import Matrix
-from jaxllm.layers.sharding import Splitter
+from jaxllm.layers.splitting import Splitter
 from pallas_kernels.packed_matmul import Packed
 
 
@@ -24,9 +24,9 @@ class Embedding(Matrix):
     def __call__(self, token_ids: jax.Array) -> jax.Array:
         """An id outside the vocabulary gives NaN, where plain indexing would pick another token."""
         if self.is_split:
-            ids, is_own = sharding.own_ids(token_ids, self.out_size)
+            ids, is_own = splitting.own_ids(token_ids, self.out_size)
             share = jnp.where(is_own[..., None], self._look_up(ids), 0)
-            embedded = _nan_outside(lax.psum(share, sharding.AXIS), token_ids, self.vocab_size)
+            embedded = _nan_outside(lax.psum(share, splitting.AXIS), token_ids, self.vocab_size)
         else:
             embedded = self._look_up(token_ids)
         # Gemma was trained with its scale rounded like this.

@@ -9,19 +9,28 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxllm.layers import sharding, split_fields
+from jaxllm.layers import splitting
 from jaxllm.layers.activations import swiglu
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.linear import declare, precision_for
-from jaxllm.layers.packing import Field, Format
-from jaxllm.layers.quantized import PackedArrays, declare_fields, delete_fields, pack_fields
+from jaxllm.layers.quantized.formats import Format, QuantTensor
+from jaxllm.layers.quantized.packed import PackedArrays, declare_fields, delete_fields, pack_fields
+from jaxllm.layers.quantized.splitting import (
+    Cut,
+    by_columns,
+    by_experts,
+    by_rows,
+    divides_by_columns,
+    split_format,
+)
 from jaxllm.layers.rearranged import Arrangement, Rearranged
 from jaxllm.layers.routing import Route
-from jaxllm.layers.sharding import CannotSplitError, Split, Splitter
-from jaxllm.layers.split_fields import Cut
+from jaxllm.layers.splitting import CannotSplitError, Split, Splitter
 from pallas_kernels import grouped_matmul as kernel
 from pallas_kernels.packed_matmul import Packed
 from pallas_kernels.packed_matmul.packed import padded_width
+
+EXPERTS_TAP = "experts"  # those that each token was routed to
 
 _Matrices = jax.Array | Packed
 
@@ -68,7 +77,7 @@ class Experts(Rearranged):
         config, count = self.config, splitter.num_shards
         width, down = config.width // count, dict(self.formats).get("down_proj")
         divides = config.width % count == 0
-        divides &= down is None or split_fields.divides_by_columns(down, count)
+        divides &= down is None or divides_by_columns(down, count)
         suits_kernels = not kernel.kernel_obstacle(config.hidden_size, width)
         suits_kernels &= down is None or padded_width(width) == width
         if config.num_experts % count == 0 and not (divides and suits_kernels):
@@ -145,20 +154,20 @@ class Experts(Rearranged):
         ]
 
     def _split_by_expert(self, splitter: Splitter) -> None:
-        experts = sharding.even_indices(self.config.num_experts, splitter.num_shards)
+        experts = splitting.even_indices(self.config.num_experts, splitter.num_shards)
         for name in self.arrangements():
             splitter.keep(self, name, Split(0, experts))
-        self._split_formats(splitter, split_fields.by_experts(experts), None)
+        self._split_formats(splitter, by_experts(experts), None)
         self.config = replace(self.config, num_experts=experts.shape[1])
 
     def _split_by_width(self, splitter: Splitter) -> None:
         config, count = self.config, splitter.num_shards
         (first, parts, *_), channels = (
             self.projections()[0],
-            sharding.even_indices(config.width, count),
+            splitting.even_indices(config.width, count),
         )
-        rows = sharding.in_turn(*[channels] * len(parts))
-        rows = sharding.widen(channels, len(parts)) if config.interleaved else rows
+        rows = splitting.in_turn(*[channels] * len(parts))
+        rows = splitting.widen(channels, len(parts)) if config.interleaved else rows
         out_axis, in_axis = (2, 1) if config.input_first else (1, 2)
         splits = {
             first: Split(out_axis, rows, of_piece=Split(0, channels)),
@@ -168,18 +177,18 @@ class Experts(Rearranged):
         for name in self.arrangements():
             splitter.keep(self, name, splits.get(name))
 
-        def cut_first(field: Field) -> tuple[Field, Split | None]:
+        def cut_first(field: QuantTensor) -> tuple[QuantTensor, Split | None]:
             is_joined = field.stacking and field.stacking.joined
-            return split_fields.by_rows(rows if is_joined else channels)(field)
+            return by_rows(rows if is_joined else channels)(field)
 
-        self._split_formats(splitter, cut_first, split_fields.by_columns(count))
+        self._split_formats(splitter, cut_first, by_columns(count))
         self.config = replace(config, width=channels.shape[1])
 
     def _split_formats(self, splitter: Splitter, first: Cut, down: Cut | None) -> None:
         formats = []
         for name, format_ in self.formats:
             cut = down if down and name == "down_proj" else first
-            formats.append((name, split_fields.split_format(splitter, self, format_, cut)))
+            formats.append((name, split_format(splitter, self, format_, cut)))
         self.formats = tuple(formats)
 
     def _stages(self) -> Iterator[tuple[_Matrices, jax.Array | None, kernel.Activation | None]]:
@@ -187,8 +196,12 @@ class Experts(Rearranged):
         for (name, *_), activation in zip(self.projections(), activations, strict=True):
             bias = self.arranged(f"{name}_bias") if self.config.bias else None
             if bias is not None and name == "down_proj" and self.config.width < self.whole.width:
-                bias = sharding.counted_once(bias)
+                bias = splitting.counted_once(bias)
             yield self._matrices(name), bias, activation
+
+    def tap_specs(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """For one token."""
+        return {EXPERTS_TAP: jax.ShapeDtypeStruct((self.config.num_choices,), jnp.int32)}
 
     def _matrices(self, name: str) -> _Matrices:
         if not (format_ := dict(self.formats).get(name)):
@@ -202,9 +215,9 @@ class Experts(Rearranged):
         num_experts, total, backend = self.config.num_experts, self.whole.num_experts, batch.backend
         if len(x) > 1:  # padding reads no expert
             experts = jnp.where(batch.token_slots[:, None] > 0, experts, total)
-        batch.routes.append(experts)
+        batch.report(EXPERTS_TAP, experts)
         if num_experts < total:
-            experts, is_own = sharding.own_ids(experts, num_experts)
+            experts, is_own = splitting.own_ids(experts, num_experts)
             experts = jnp.where(is_own, experts, num_experts)
         groups = kernel.group_by_expert(experts, num_experts, backend, out_of=total)
         rows = groups.spread(x)

@@ -10,12 +10,19 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxllm.layers import sharding, split_fields
+from jaxllm.layers import splitting
 from jaxllm.layers.deferred import Input, Normed, Output, Product, value_of
-from jaxllm.layers.offsets import multiply_packed
-from jaxllm.layers.packing import Format
-from jaxllm.layers.quantized import PackedArrays, declare_fields, delete_fields, pack_fields
-from jaxllm.layers.sharding import Indices, Split, Splitter
+from jaxllm.layers.quantized.formats import Format
+from jaxllm.layers.quantized.offsets import multiply_packed
+from jaxllm.layers.quantized.packed import PackedArrays, declare_fields, delete_fields, pack_fields
+from jaxllm.layers.quantized.splitting import (
+    Cut,
+    by_columns,
+    by_rows,
+    divides_by_columns,
+    split_format,
+)
+from jaxllm.layers.splitting import Indices, Split, Splitter
 from pallas_kernels.backend import Backend
 from pallas_kernels.dense_matmul import MIN_KERNEL_ROWS, Activation, dense_matmul, finish
 from pallas_kernels.packed_matmul import ROW_MULTIPLE, Packed
@@ -54,17 +61,17 @@ class Matrix(nnx.Module):
 
     def keep_rows(self, splitter: Splitter, rows: Indices) -> None:
         self.out_size = rows.shape[1]
-        self._keep(splitter, Split(0, rows), split_fields.by_rows(rows))
+        self._keep(splitter, Split(0, rows), by_rows(rows))
 
     def keep_vocabulary(self, splitter: Splitter) -> None:
         """Any size divides, since the last row is repeated as padding."""
         padded = self.out_size + -self.out_size % (splitter.num_shards * _VOCAB_MULTIPLE)
-        rows = sharding.even_indices(padded, splitter.num_shards)
+        rows = splitting.even_indices(padded, splitter.num_shards)
         self.keep_rows(splitter, np.minimum(rows, self.out_size - 1))
 
-    def _keep(self, splitter: Splitter, plain: Split, quantized: split_fields.Cut) -> None:
+    def _keep(self, splitter: Splitter, plain: Split, quantized: Cut) -> None:
         if self.format:
-            self.format = split_fields.split_format(splitter, self, self.format, quantized)
+            self.format = split_format(splitter, self, self.format, quantized)
         else:
             splitter.keep(self, "weight", plain)
 
@@ -147,13 +154,13 @@ class OutputProjection(Linear):
 
     def keep_columns(self, splitter: Splitter) -> None:
         self.num_shards = count = splitter.num_shards
-        if self.format and not split_fields.divides_by_columns(self.format, count):
+        if self.format and not divides_by_columns(self.format, count):
             self.is_split_by_rows = True
             self.keep_rows(splitter, splitter.evenly(self.out_size, "hidden channels"))
         else:
-            columns = sharding.even_indices(self.in_size, count)
+            columns = splitting.even_indices(self.in_size, count)
             self.in_size //= count
-            self._keep(splitter, Split(1, columns), split_fields.by_columns(count))
+            self._keep(splitter, Split(1, columns), by_columns(count))
 
     def end(self, x: jax.Array, block_input: Input) -> Output:
         product = Product(partial(self._share, x))
@@ -162,9 +169,9 @@ class OutputProjection(Linear):
     def _share(self, x: jax.Array, residual: jax.Array | None) -> jax.Array:
         bias = self._bias()
         if self.is_split_by_rows:  # at the cost of gathering the input
-            y = jnp.tile(self(sharding.gather_columns(x)), self.num_shards)
-            _, is_own = sharding.own_ids(jnp.arange(y.shape[-1]), self.out_size)
+            y = jnp.tile(self(splitting.gather_columns(x)), self.num_shards)
+            _, is_own = splitting.own_ids(jnp.arange(y.shape[-1]), self.out_size)
             return finish(jnp.where(is_own, y, 0), None, None, residual)
         if bias is not None and self.num_shards > 1:
-            bias = sharding.counted_once(bias)
+            bias = splitting.counted_once(bias)
         return self._multiply(x, bias=bias, residual=residual)

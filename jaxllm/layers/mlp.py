@@ -11,7 +11,7 @@ from jaxllm.layers.batch import Batch
 from jaxllm.layers.deferred import Input
 from jaxllm.layers.linear import Linear, OutputProjection
 from jaxllm.layers.projections import ParallelProjections
-from jaxllm.layers.sharding import Splitter
+from jaxllm.layers.splitting import Splitter
 from pallas_kernels.grouped_matmul import Activation
 
 

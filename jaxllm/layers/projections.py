@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.layers.deferred import Input
 from jaxllm.layers.linear import Linear
-from jaxllm.layers.sharding import Indices, Splitter
+from jaxllm.layers.splitting import Indices, Splitter
 from pallas_kernels.dense_matmul import Activation
 
 

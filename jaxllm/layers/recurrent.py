@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.linear import declare
 from jaxllm.layers.rearranged import Arrangement, Rearranged
-from jaxllm.layers.sharding import Indices, Split, Splitter, widen
+from jaxllm.layers.splitting import Indices, Split, Splitter, widen
 from jaxllm.layers.state import SlotSpec
 from pallas_kernels import causal_conv, recurrence
 
@@ -82,7 +82,13 @@ class CausalConv(Rearranged):
             return causal_conv.convolve_from_zero(x, taps, bias), None
         ragged = batch.slots, batch.query_starts, batch.kv_lens
         return causal_conv.causal_conv(
-            x, taps, bias, tails, *ragged, backend=batch.backend, decode=batch.decode
+            x,
+            taps,
+            bias,
+            tails,
+            *ragged,
+            backend=batch.backend,
+            decode=batch.tokens_per_sequence == 1,
         )
 
 
@@ -93,7 +99,12 @@ def recur(
         return recurrence.recur_from_zero(inputs, delta_rule), None
     ragged = batch.slots, batch.query_starts, batch.kv_lens
     return recurrence.recur(
-        inputs, matrices, *ragged, delta_rule=delta_rule, backend=batch.backend, decode=batch.decode
+        inputs,
+        matrices,
+        *ragged,
+        delta_rule=delta_rule,
+        backend=batch.backend,
+        decode=batch.tokens_per_sequence == 1,
     )
 
 

@@ -1,11 +1,12 @@
-"""Private. One file per model family, and the table that picks one from a config."""
+"""Builds a Flax model, with shapes in place of weights, from the family that a config names."""
 
 from contextlib import suppress
 
 from jax.typing import DTypeLike
 
 from jaxllm.errors import CheckpointError, InvalidArgumentError
-from jaxllm.models import (
+from jaxllm.models.decoder import CausalLM, Family
+from jaxllm.models.families import (
     gemma3,
     gemma4,
     gpt_oss,
@@ -18,9 +19,7 @@ from jaxllm.models import (
     qwen3_moe,
     qwen3_next,
 )
-from jaxllm.models.config import HFConfig
-from jaxllm.models.decoder import CausalLM
-from jaxllm.models.family import Family
+from jaxllm.models.hf_config.config import HFConfig
 
 FAMILIES = [
     llama.FAMILY,

@@ -1,9 +1,9 @@
 """The decoder that families assemble. Attribute paths are transformers' tensor names."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from jaxllm.layers.batch import Batch
 from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.norm import NormConfig, RMSNorm
-from jaxllm.layers.sharding import Splitter, add_onto, gather_columns
+from jaxllm.layers.splitting import Splitter, add_onto, gather_columns
 from jaxllm.layers.state import StateTree
-from jaxllm.models.config import HFConfig
-from jaxllm.models.rope_fields import read_max_length
+from jaxllm.models.hf_config.config import HFConfig
+from jaxllm.models.hf_config.rope import read_max_length
 
 
 class Stateful(Protocol):
@@ -65,17 +65,26 @@ def layer_runner(batch: Batch | None) -> Callable[[Any, jax.Array, StateTree], A
 
     @partial(jax.jit, static_argnums=0)
     def layer_step(graph: Any, weights: Any, x: jax.Array, state: StateTree, own: Batch) -> Any:
-        return nnx.merge(graph, weights)(x, state, own), own.routes
+        return nnx.merge(graph, weights)(x, state, own), own.taps
 
     def run(layer: Any, x: jax.Array, state: StateTree) -> Any:
-        results, routes = layer_step(*nnx.split(layer), x, state, replace(batch, routes=[]))
-        batch.routes.extend(routes)
+        own = replace(batch, taps={name: [] for name in batch.taps})
+        results, taps = layer_step(*nnx.split(layer), x, state, own)
+        for name, values in taps.items():
+            batch.taps[name].extend(values)
         return results
 
     return run
 
 
+class Embedded(NamedTuple):
+    rows: jax.Array  # [..., token, hidden]
+    layer_inputs: jax.Array | None = None  # [..., token, layer, size], where each layer takes more
+
+
 class Decoder(nnx.Module):
+    """The embedding and the layers. `CausalLM` applies the last norm, with its head."""
+
     embedding_name, norm_name = "embed_tokens", "norm"
 
     def __init__(
@@ -96,16 +105,27 @@ class Decoder(nnx.Module):
         """Prefixes of tensors that a checkpoint may hold to no purpose."""
         return ()
 
-    def __call__(
-        self, token_ids: jax.Array, state: list[StateTree], batch: Batch | None
+    def embed(self, token_ids: jax.Array) -> Embedded:
+        return Embedded(getattr(self, self.embedding_name)(token_ids))
+
+    def run_layers(
+        self, embedded: Embedded, state: list[StateTree], batch: Batch | None
     ) -> tuple[jax.Array, list[StateTree]]:
         """Stops before the last norm, which only rows that are sampled from need."""
-        x, new_state = getattr(self, self.embedding_name)(token_ids), []
-        run = layer_runner(batch)
-        for layer, layer_state in zip(self.layers, state, strict=True):
-            x, layer_state = run(layer, x, layer_state)
-            new_state.append(layer_state)
+        x, new_state, run = embedded.rows, list[StateTree](), layer_runner(batch)
+        for index, (layer, own) in enumerate(zip(self.layers, state, strict=True)):
+            lent = self.borrowed_state(index, new_state)
+            x, changed = run(layer, x, own if lent is None else lent)
+            new_state.append(changed if lent is None else own)
+            x = self.after_layer(index, x, embedded)
         return x, new_state
+
+    def borrowed_state(self, index: int, earlier: list[StateTree]) -> StateTree | None:
+        """For a layer that reads an earlier one's new state, and has none of its own."""
+        return None
+
+    def after_layer(self, index: int, x: jax.Array, embedded: Embedded) -> jax.Array:
+        return x
 
 
 class CausalLM(nnx.Module):
@@ -124,7 +144,7 @@ class CausalLM(nnx.Module):
         Differentiable, and uses no cache. Pad on the right.
         """
         no_state = [None] * len(self.model.layers)
-        hidden, _ = self.model(jnp.asarray(token_ids), no_state, None)
+        hidden, _ = self.model.run_layers(self.model.embed(jnp.asarray(token_ids)), no_state, None)
         return self.logits(hidden)
 
     def shard(self, splitter: Splitter) -> None:
@@ -142,6 +162,7 @@ class CausalLM(nnx.Module):
         return {f"lm_head.{name}": f"model.{embedding}.{name}" for name in names}
 
     def logits(self, hidden: jax.Array) -> jax.Array:
+        """The head."""
         decoder, cap = self.model, self.logit_cap
         embedding = getattr(decoder, decoder.embedding_name)
         head = embedding.attend if self.lm_head is None else self.lm_head
@@ -150,3 +171,13 @@ class CausalLM(nnx.Module):
             logits = gather_columns(logits)[..., : self.vocab_size]
         # The cap must not hide an infinite logit from the sampler's check.
         return jnp.where(jnp.isinf(logits), logits, cap * jnp.tanh(logits / cap)) if cap else logits
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a family's file exports."""
+
+    build: Callable[[HFConfig, DTypeLike], CausalLM]  # from the language model's own config
+    model_types: tuple[str, ...]  # the first is the family's name
+    architectures: tuple[str, ...]
+    skipped: tuple[str, ...] = ()  # prefixes of tensors that are no part of the language model

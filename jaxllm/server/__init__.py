@@ -1,1 +1,1 @@
-"""Private. The HTTP server, with the routes of OpenAI and vLLM."""
+"""The HTTP server, with the routes of OpenAI and vLLM."""

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from jaxllm.outputs import SleepReport
 from jaxllm.server.fleet import Model
 from jaxllm.server.generation import Service
-from jaxllm.server.protocol import ForModel, SleepRequest, UpdateRequest, WakeRequest
-from jaxllm.server.replies import ApiError
+from jaxllm.server.openai.protocol import ForModel, SleepRequest, UpdateRequest, WakeRequest
+from jaxllm.server.transport.replies import ApiError
 from jaxllm.server.weights_dir import find_update
 
 _Body = TypeVar("_Body", bound=ForModel)

@@ -9,22 +9,22 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-import jaxllm
-from jaxllm import _checks as check
+import jaxllm._checks as check
+from jaxllm._version import __version__
 from jaxllm.errors import JaxLLMError
-from jaxllm.server import protocol
 from jaxllm.server.admin import admin_routes
-from jaxllm.server.bodies import json_route, not_an_object
-from jaxllm.server.chat import chat
-from jaxllm.server.chat_plan import render
-from jaxllm.server.completions import complete
-from jaxllm.server.encoding import Text
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.generation import Service
-from jaxllm.server.guard import Guard
 from jaxllm.server.metrics import FleetCollector
-from jaxllm.server.replies import ApiError, Generated, Json, Reply, error_reply
+from jaxllm.server.openai import protocol
+from jaxllm.server.openai.chat import chat
+from jaxllm.server.openai.chat_plan import render
+from jaxllm.server.openai.completions import complete
 from jaxllm.server.settings import Settings
+from jaxllm.server.transport.bodies import json_route, not_an_object
+from jaxllm.server.transport.encoding import Text
+from jaxllm.server.transport.guard import Guard
+from jaxllm.server.transport.replies import ApiError, Generated, Json, Reply, error_reply
 from jaxllm.text.detokenizer import decode_in_parts
 
 _OPENAI_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models")
@@ -38,7 +38,7 @@ def make_app(fleet: Fleet, settings: Settings) -> FastAPI:
     # The pages of interactive docs would load scripts from other hosts.
     app = FastAPI(
         title="jaxllm",
-        version=jaxllm.__version__,
+        version=__version__,
         docs_url=None,
         redoc_url=None,
         default_response_class=Json,
@@ -136,7 +136,7 @@ def _status_routes(fleet: Fleet) -> APIRouter:
 
     @router.get("/version")
     async def version() -> dict[str, Any]:
-        return {"version": jaxllm.__version__}
+        return {"version": __version__}
 
     @router.get("/load")
     async def load() -> dict[str, Any]:

@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxllm import _checks as check
+import jaxllm._checks as check
 from jaxllm._reporting import logger
-from jaxllm.engine.sleeper import MODES, TAGS
-from jaxllm.engine.thread import as_jaxllm_error
+from jaxllm.engine.loop import as_jaxllm_error
 from jaxllm.errors import EngineError, EngineSleepingError, JaxLLMError
 from jaxllm.outputs import SleepReport
-from jaxllm.server import turn
-from jaxllm.server.replies import ApiError
+from jaxllm.server import time_slice
 from jaxllm.server.served_model import Model
 from jaxllm.server.settings import Settings
+from jaxllm.server.transport.replies import ApiError
+from jaxllm.sleep.sleeper import MODES, TAGS
 
 __all__ = ["Fleet", "Model"]
 
@@ -136,7 +136,7 @@ class Fleet:
             await self._finish_turn(model, deadline, is_needed)
             if not is_needed():
                 return
-            reached = turn.progress(model.engine)
+            reached = time_slice.progress(model.engine)
             report = await model.change("sleep_unasked", model.llm._sleep_level)
             model.turn.end(model.engine, report.seconds, reached)
             level = model.sleep_level

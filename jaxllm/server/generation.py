@@ -11,19 +11,19 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from jaxllm._reporting import logger
-from jaxllm.engine.logprobs import PackedLogprobs
-from jaxllm.engine.request import Request, Update
+from jaxllm.engine.requests.logprobs import PackedLogprobs
+from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.outputs import CompletionOutput, Logprob
 from jaxllm.sampling_params import SamplingParams
-from jaxllm.server import protocol
-from jaxllm.server.budget import Budget, Share
-from jaxllm.server.encoding import BLOCK_BYTES, Repeated
 from jaxllm.server.fleet import Fleet
-from jaxllm.server.guard import Upload
 from jaxllm.server.inbox import BYTES_PER_LOGPROB, Inbox
-from jaxllm.server.lanes import Lanes
-from jaxllm.server.replies import MAX_QUICK_COST
+from jaxllm.server.openai import protocol
 from jaxllm.server.settings import MAX_UNSENT_BYTES, Settings
+from jaxllm.server.transport.budget import Budget, Share
+from jaxllm.server.transport.encoding import BLOCK_BYTES, Repeated
+from jaxllm.server.transport.guard import Upload
+from jaxllm.server.transport.lanes import Lanes
+from jaxllm.server.transport.replies import MAX_QUICK_COST
 
 _T = TypeVar("_T")
 Prepare = Callable[[], tuple[list[Any], SamplingParams]]
@@ -185,7 +185,7 @@ class Job:
         upload.hold(max(0, upload.num_bytes - _BODY_BYTES_PER_TOKEN * num_tokens))
         return requests
 
-    def _account(self, prompt: PromptView, update: Update) -> Part:
+    def _account(self, prompt: PromptView, update: SampleDelta) -> Part:
         sample, body = update.delta, self._body
         self.num_generated += len(sample.token_ids)
         if not prompt.is_counted:

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable
 
-from jaxllm.engine.logprobs import PackedLogprobs
-from jaxllm.engine.request import Request, Update
+from jaxllm.engine.requests.logprobs import PackedLogprobs
+from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
-from jaxllm.server.budget import Share
-from jaxllm.server.replies import ApiError
+from jaxllm.server.transport.budget import Share
+from jaxllm.server.transport.replies import ApiError
 from jaxllm.text.grammar import GRAMMAR_FAILED
 
 BYTES_PER_LOGPROB = 8
@@ -20,7 +20,7 @@ class Inbox:
     def __init__(self, requests: list[Request], share: Share, on_end: Callable[[], None]) -> None:
         """`on_end` is called when the engine is done, or its further work would be in vain."""
         self._share, self._on_end = share, on_end
-        self._unread: dict[tuple[int, int], Update] = {}
+        self._unread: dict[tuple[int, int], SampleDelta] = {}
         self._arrived = asyncio.Event()
         self._error: Exception | None = None
         self.num_unfinished = sum(request.params.n for request in requests)
@@ -30,7 +30,7 @@ class Inbox:
         self._streams = requests[0].streams
         self._held_bytes = self._unread_bytes = self._taken_bytes = 0
 
-    def receive(self, updates: list[Update] | JaxLLMError) -> None:
+    def receive(self, updates: list[SampleDelta] | JaxLLMError) -> None:
         if self._error:
             return
         try:
@@ -48,7 +48,7 @@ class Inbox:
             return
         self._arrived.set()
 
-    async def take(self) -> list[Update]:
+    async def take(self) -> list[SampleDelta]:
         """Waits for some, or for all if they are not streamed. Nothing after the last."""
         self._held_bytes -= self._taken_bytes  # they have been sent
         self._taken_bytes = 0
@@ -62,7 +62,7 @@ class Inbox:
                 return list(map(self._unread.pop, ready))
         return []
 
-    def _add(self, update: Update) -> None:
+    def _add(self, update: SampleDelta) -> None:
         delta, logprobs = update.delta, update.logprobs
         self.num_unfinished -= delta.finished()
         if delta.finish_reason == "error":

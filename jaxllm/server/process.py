@@ -14,17 +14,17 @@ import uvicorn
 
 from jaxllm._reporting import logger
 from jaxllm.async_llm import AsyncLLM
+from jaxllm.engine.loop import exit_now
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.thread import exit_now
-from jaxllm.engine.topology import choose_devices
 from jaxllm.errors import EngineError, InvalidArgumentError, JaxLLMError
+from jaxllm.runtime.memory.device_memory import GpuMemory
+from jaxllm.runtime.memory.host_memory import available_host_bytes
+from jaxllm.runtime.topology import choose_devices
 from jaxllm.server.app import is_healthy, make_app
-from jaxllm.server.connection import Connection
 from jaxllm.server.fleet import Fleet, Model
 from jaxllm.server.metrics import log_periodically
 from jaxllm.server.settings import Settings
-from jaxllm.sleep.device_memory import GpuMemory
-from jaxllm.sleep.host_memory import available_host_bytes
+from jaxllm.server.transport.connection import Connection
 
 _STALL_GRACE_S = 3.0  # for the errors to reach their clients, and for a probe to see the 503
 _ABORT_GRACE_S = 5

@@ -13,7 +13,7 @@ from jaxllm.async_llm import AsyncLLM
 from jaxllm.engine.core import Engine
 from jaxllm.errors import EngineSleepingError, JaxLLMError
 from jaxllm.outputs import SleepReport
-from jaxllm.server.turn import Turn
+from jaxllm.server.time_slice import Turn
 
 
 @dataclass(eq=False)

@@ -7,20 +7,20 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxllm import _checks as check
-from jaxllm.server.replies import ApiError
-from jaxllm.weights import orbax_files
-from jaxllm.weights.atomic_folder import surviving_folder
-from jaxllm.weights.files import unreadable
-from jaxllm.weights.folder import (
+import jaxllm._checks as check
+from jaxllm.files import orbax_files
+from jaxllm.files.atomic_folder import surviving_folder
+from jaxllm.files.folder import (
     CONFIG_FILE,
     FORMAT_FILE,
     MODELOPT_FILE,
     SIDECAR_FILES,
     ModelFolder,
 )
-from jaxllm.weights.gguf.header import part_names
-from jaxllm.weights.shards import INDEX_FILE
+from jaxllm.files.gguf.header import part_names
+from jaxllm.files.local_files import unreadable
+from jaxllm.files.weight_files import INDEX_FILE
+from jaxllm.server.transport.replies import ApiError
 
 MAX_PATH_LENGTH = 4096
 MAX_ENTRIES = 2**20  # without OCDBT, orbax writes a file for each chunk

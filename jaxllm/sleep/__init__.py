@@ -1,1 +1,1 @@
-"""Private. Moving weights off the device and back, and accounting for memory on both sides."""
+"""All that changes an engine between steps: sleep, waking, weight updates and saving."""

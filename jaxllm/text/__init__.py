@@ -1,1 +1,1 @@
-"""Private. Text to tokens and back: tokenizer, chat template, detokenizer, stop strings."""
+"""Text to tokens and back: tokenizers, chat templates, stop strings, parsers and grammars."""

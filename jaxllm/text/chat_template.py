@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jaxllm import _checks as check
+import jaxllm._checks as check
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.text.message_fitting import as_plain_turns, fit_messages
 from jaxllm.text.messages import Conversation, Message, normalize

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxllm import _checks as check
+import jaxllm._checks as check
 from jaxllm.errors import InvalidArgumentError
 
 Conversation = Sequence[Mapping[str, Any]]

@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from jaxllm.errors import CheckpointError, InvalidArgumentError
-from jaxllm.weights.vocabulary.pre_tokenizers import LETTER_OF_BYTE
+from jaxllm.text.vocabulary.pre_tokenizers import LETTER_OF_BYTE
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")

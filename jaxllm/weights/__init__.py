@@ -1,1 +1,1 @@
-"""Private. Where a model's files and named tensors come from, and how they reach the device."""
+"""Takes named tensors into the device's arrays and back, and knows where each one's value is."""

@@ -3,20 +3,20 @@
 A logical tensor is whole and unfused, and has the name and shape that `named_shapes` gives it.
 """
 
-from collections.abc import Iterable
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from flax import nnx
 
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Matrix
-from jaxllm.layers.packing import Field
 from jaxllm.layers.projections import ParallelProjections
-from jaxllm.layers.quantized import PackedArrays
+from jaxllm.layers.quantized.formats import QuantTensor
+from jaxllm.layers.quantized.packed import PackedArrays
 from jaxllm.layers.rearranged import Arrangement, Rearranged
 from jaxllm.models.decoder import CausalLM
+from jaxllm.models.inspect import name_of, named_shapes
 from pallas_kernels.backend import Backend
 
 
@@ -24,17 +24,8 @@ class Place(NamedTuple):
     array_index: int
     first_row: int
     arrangement: Arrangement | None = None
-    field: Field | None = None  # if it is packed
+    field: QuantTensor | None = None  # if it is packed
     order_name: str | None = None  # the tensor that says how its columns are shuffled
-
-
-def named_shapes(model: CausalLM) -> dict[str, jax.ShapeDtypeStruct]:
-    """An abstract model's parameters, in the order of its flattened state."""
-    return {_name(path): param.get_value() for path, param in nnx.to_flat_state(nnx.state(model))}
-
-
-def total_bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 class WeightLayout:
@@ -71,25 +62,27 @@ def _fuse_projections(model: CausalLM) -> dict[str, list[str]]:
         if isinstance(layer, ParallelProjections):
             layer.fuse()
             for (index, names), kind in product(enumerate(layer.fused_names), ("weight", "bias")):
-                parts = [_name((*path, projection, kind)) for projection in names]
-                parts_of[_name((*path, f"fused_{index}", kind))] = parts
+                parts = [name_of((*path, projection, kind)) for projection in names]
+                parts_of[name_of((*path, f"fused_{index}", kind))] = parts
     return parts_of
 
 
-def _pack(model: CausalLM, backend: Backend) -> dict[str, list[tuple[str, Field, str | None]]]:
+def _pack(
+    model: CausalLM, backend: Backend
+) -> dict[str, list[tuple[str, QuantTensor, str | None]]]:
     for _, layer in list(nnx.iter_modules(model)):
         if isinstance(layer, Matrix):
             layer.backend = backend
         if isinstance(layer, Experts) or (isinstance(layer, Matrix) and layer.format):
             layer.pack()
-    parts_of: dict[str, list[tuple[str, Field, str | None]]] = {}
+    parts_of: dict[str, list[tuple[str, QuantTensor, str | None]]] = {}
     for path, arrays in nnx.iter_modules(model):
         for projection, format_ in arrays.parts if isinstance(arrays, PackedArrays) else ():
             owner = (*path[:-2], projection) if projection else path[:-1]
-            order_name = format_.order_field and _name((*owner, format_.order_field.name))
+            order_name = format_.order_field and name_of((*owner, format_.order_field.name))
             for field in format_.fields:
-                part = _name((*owner, field.name)), field, order_name or None
-                parts_of.setdefault(_name((*path, field.role)), []).append(part)
+                part = name_of((*owner, field.name)), field, order_name or None
+                parts_of.setdefault(name_of((*path, field.role)), []).append(part)
     return parts_of
 
 
@@ -97,10 +90,6 @@ def _rearrange(model: CausalLM) -> dict[str, Arrangement]:
     by_name: dict[str, Arrangement] = {}
     for path, layer in list(nnx.iter_modules(model)):
         if isinstance(layer, Rearranged):
-            by_name |= {_name((*path, name)): own for name, own in layer.arrangements().items()}
+            by_name |= {name_of((*path, name)): own for name, own in layer.arrangements().items()}
             layer.rearrange()
     return by_name
-
-
-def _name(path: Iterable[object]) -> str:
-    return ".".join(map(str, path))

@@ -14,17 +14,23 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxllm._reporting import progress_bar
-from jaxllm._threads import Workers
-from jaxllm.layers.packing import Field
-from jaxllm.layers.sharding import Split
-from jaxllm.weights import placement
-from jaxllm.weights.cutting import join_parts, put_parts
-from jaxllm.weights.devices import UNTUNED, Devices, Program
-from jaxllm.weights.layout import WeightLayout, total_bytes
-from jaxllm.weights.naming import Naming
-from jaxllm.weights.source import ALL_ROWS, StoredTensor, stack_experts
+from jaxllm.files.naming import Naming
+from jaxllm.files.source import (
+    ALL_ROWS,
+    StoredTensor,
+    equal_on_host,
+    row_spans,
+    rows_in_block,
+    stack_experts,
+)
+from jaxllm.layers.quantized.formats import QuantTensor
+from jaxllm.layers.splitting import Split
+from jaxllm.runtime.devices import UNTUNED, Devices, Program
+from jaxllm.runtime.threads import Workers
+from jaxllm.weights import device_writes
+from jaxllm.weights.layout import WeightLayout
+from jaxllm.weights.splitting import join_parts, put_parts
 
-_BLOCK_BYTES = 2**25
 _BYTES_IN_TRANSIT = 2**29
 _MAX_THREADS = 8
 
@@ -111,7 +117,7 @@ class WeightLoader:
     def read(self, array: jax.Array, name: str) -> list[jax.Array]:
         """This process's parts of the logical tensor `name`, which may share `array`'s memory."""
         place, order = self.layout.places[name], self._order(name)
-        reader = placement.read_packed if place.field else placement.read_rows
+        reader = device_writes.read_packed if place.field else device_writes.read_rows
         logical = self.layout.logical[name]
         options = (place.first_row, logical, place.field or place.arrangement)
         specs = self.layout.shapes[place.array_index], *map(_spec, order)
@@ -135,7 +141,7 @@ class WeightLoader:
             put_parts(x, ALL_ROWS, split, self.devices.targets, self.devices)
             for x in (first, second)
         ]
-        key = _Key(placement.equal, (), tuple(_spec(parts[0]) for parts in pair))
+        key = _Key(device_writes.equal, (), tuple(_spec(parts[0]) for parts in pair))
         return all(self.devices.unstack(self._program(key)(*map(self.devices.stack, pair))))
 
     def warm_up(self) -> None:
@@ -147,10 +153,10 @@ class WeightLoader:
             floats = () if naming.field_of(name) else map(np.dtype, (np.float32, jnp.bfloat16))
             for dtype in {parameter.dtype, *floats}:
                 is_in_blocks = shape and self._takes_blocks(name)
-                block = (_rows_in_block(shape, dtype), *shape[1:]) if is_in_blocks else shape
+                block = (rows_in_block(shape, dtype), *shape[1:]) if is_in_blocks else shape
                 keys |= {self._writer_key(name, _Spec(x, dtype)) for x in (shape, block)}
                 if name in naming.tied.values():
-                    keys.add(_Key(placement.equal, (), (_Spec(shape, dtype),) * 2))
+                    keys.add(_Key(device_writes.equal, (), (_Spec(shape, dtype),) * 2))
             keys.add(self._zeros_key(self.array_index(name)))
         with Workers(_MAX_THREADS) as workers:
             for finish in [workers.start(partial(self._program, key)) for key in keys]:
@@ -162,7 +168,7 @@ class WeightLoader:
     def _blocks(self, name: str, tensor: StoredTensor) -> list[_Block]:
         shape, spans = self._part_shape(name), [ALL_ROWS]
         if tensor.reads_in_parts and self._takes_blocks(name):
-            spans = _spans(shape, tensor.dtype)
+            spans = row_spans(shape, tensor.dtype)
         num_rows = len(range(math.prod(shape[:1]))[spans[0]])
         size = num_rows * math.prod(shape[1:]) * tensor.dtype.itemsize * len(self._targets(name))
         return [_Block(name, tensor, rows, size) for rows in spans]
@@ -234,7 +240,7 @@ class WeightLoader:
         field = self._field(name)
         return field is None or field.takes_blocks
 
-    def _field(self, name: str) -> Field | None:
+    def _field(self, name: str) -> QuantTensor | None:
         field = self.layout.places[self.naming.parameter_of(name)].field
         return replace(field, stacking=None) if field and name in self.naming.pieces else field
 
@@ -253,7 +259,7 @@ class WeightLoader:
 
     def _zeros_key(self, index: int) -> _Key:
         shape = self.layout.shapes[index]
-        return _Key(placement.zeros, (shape,), (), bool(shape.shape))
+        return _Key(device_writes.zeros, (shape,), (), bool(shape.shape))
 
     def _writer_key(self, name: str, values: _Spec) -> _Key:
         place, piece = (
@@ -263,7 +269,7 @@ class WeightLoader:
         target = self.layout.shapes[place.array_index]
         arguments = (target, values, _INDEX, *map(_spec, self._order(name)))
         key = _Key(
-            placement.write_rows,
+            device_writes.write_rows,
             (place.arrangement,),
             arguments,
             bool(target.shape),
@@ -271,34 +277,14 @@ class WeightLoader:
         )
         if field := self._field(name):
             return key._replace(
-                function=placement.write_packed, options=(field, piece and piece.part)
+                function=device_writes.write_packed, options=(field, piece and piece.part)
             )
         if piece:
             still_to_apply = None if place.arrangement else piece.arrangement
             return key._replace(
-                function=placement.write_piece, options=(piece.part, still_to_apply)
+                function=device_writes.write_piece, options=(piece.part, still_to_apply)
             )
         return key
-
-
-def equal_on_host(first: StoredTensor, second: StoredTensor) -> bool:
-    in_parts = first.reads_in_parts and second.reads_in_parts
-    spans = _spans(first.shape, first.dtype) if in_parts else [ALL_ROWS]
-    pairs = ((np.asarray(first.read(rows)), np.asarray(second.read(rows))) for rows in spans)
-    return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
-
-
-def _spans(shape: tuple[int, ...], dtype: np.dtype) -> list[slice]:
-    """The last block overlaps the one before, so that all have one shape and one program."""
-    if math.prod(shape) * dtype.itemsize <= _BLOCK_BYTES:
-        return [ALL_ROWS]
-    step = _rows_in_block(shape, dtype)
-    starts = [min(start, shape[0] - step) for start in range(0, shape[0], step)]
-    return [slice(start, start + step) for start in starts]
-
-
-def _rows_in_block(shape: tuple[int, ...], dtype: np.dtype) -> int:
-    return math.ceil(shape[0] / math.ceil(total_bytes(_Spec(shape, dtype)) / _BLOCK_BYTES))
 
 
 def _spec(array: jax.Array | np.ndarray) -> _Spec:
@@ -307,13 +293,13 @@ def _spec(array: jax.Array | np.ndarray) -> _Spec:
 
 def _blank_maker(spec: _Spec, target: Sharding | None) -> Callable[[], jax.Array]:
     """Of values for a device that is to ignore them."""
-    return jax.jit(partial(placement.zeros, spec), out_shardings=target)
+    return jax.jit(partial(device_writes.zeros, spec), out_shardings=target)
 
 
 def _compile(key: _Key, devices: Devices) -> Callable[..., Any]:
     """Ahead of time, since warm-up has no memory to spare for running them."""
     function: Callable[..., Any] = partial(key.function, *key.options)
-    function = partial(placement.write_if_own, function) if key.is_for_one_device else function
+    function = partial(device_writes.write_if_own, function) if key.is_for_one_device else function
     name = key.function.__name__
     # The order of shuffled columns comes last, and is the same for all.
     num_stacked = 1 if name.startswith("read") else 3

@@ -6,13 +6,13 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from jaxllm.errors import CheckpointError
-from jaxllm.weights import orbax_files, safetensors_files
-from jaxllm.weights.checkpoint import open_folder
-from jaxllm.weights.files import unreadable
-from jaxllm.weights.folder import CONFIG_FILE, ModelFolder
-from jaxllm.weights.gguf import GGUFFolder, is_gguf
-from jaxllm.weights.naming import Naming, without_variable_suffix
-from jaxllm.weights.source import StoredTensor, TensorSource, some_of, stamp_files
+from jaxllm.files import orbax_files, safetensors_files
+from jaxllm.files.checkpoint import open_folder
+from jaxllm.files.folder import CONFIG_FILE, ModelFolder
+from jaxllm.files.gguf import GGUFFolder, is_gguf
+from jaxllm.files.local_files import unreadable
+from jaxllm.files.naming import Naming, without_variable_suffix
+from jaxllm.files.source import StoredTensor, TensorSource, some_of, stamp_files
 
 _Keys = tuple[str, ...]
 

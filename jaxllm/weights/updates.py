@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxllm import _checks as check
+import jaxllm._checks as check
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.models.census import quantized_formats
+from jaxllm.files.gguf.header import PART_SUFFIX
+from jaxllm.files.local_files import local_path
+from jaxllm.files.naming import Naming, without_variable_suffix
+from jaxllm.files.source import TensorSource, array_tensor
 from jaxllm.models.decoder import CausalLM
-from jaxllm.weights.files import local_path
-from jaxllm.weights.gguf.header import PART_SUFFIX
-from jaxllm.weights.naming import Naming, without_variable_suffix
-from jaxllm.weights.source import TensorSource, array_tensor
+from jaxllm.models.inspect import quantized_formats
 
 _EXPECTED = "a mapping or iterable of names and arrays, an NNX module or state, or a path"
 _MAX_DEPTH = 32

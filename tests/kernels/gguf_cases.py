@@ -1,9 +1,9 @@
 """GGUF's blocks as the tensors of one matrix."""
 
-from jaxllm.weights.gguf.blocks import BLOCK_TYPES
-from jaxllm.weights.quantization.formats import Builder
-from jaxllm.weights.quantization.scheme import Rule
-from jaxllm.weights.source import array_tensor
+from jaxllm.files.gguf.blocks import BLOCK_TYPES
+from jaxllm.files.quantization.published import Builder
+from jaxllm.files.quantization.scheme import Rule
+from jaxllm.files.source import array_tensor
 
 BY_NAME = {kind.name: kind for kind in BLOCK_TYPES.values()}
 

@@ -6,16 +6,16 @@ import re
 import jax
 import pytest
 
-from jaxllm.engine.cache_plan import StateCosts
-from jaxllm.engine.capacity import Capacity
-from jaxllm.engine.programs import Programs
-from jaxllm.models.census import expert_layers, kernel_obstacle
-from jaxllm.models.sharded import shard_model
-from jaxllm.weights.checkpoint import Checkpoint
-from jaxllm.weights.devices import Devices
+from jaxllm.engine.planning.cache import StateCosts
+from jaxllm.engine.scheduling.capacity import Capacity
+from jaxllm.engine.step.programs import Programs
+from jaxllm.files.checkpoint import Checkpoint
+from jaxllm.models.inspect import expert_layers, kernel_obstacle
+from jaxllm.models.splitting import split_model
+from jaxllm.runtime.devices import Devices
 from jaxllm.weights.layout import WeightLayout
 from tests.kernels.common import HOPPER, needs_mosaic
-from tests.real_widths import cut_down_config
+from tests.support.real_widths import cut_down_config
 
 pytestmark = needs_mosaic
 
@@ -25,7 +25,7 @@ def lower(family, key, folder, size=1):
     checkpoint = Checkpoint(
         folder, dtype="bfloat16", revision=None, hf_overrides=None, load_format="dummy"
     )
-    model = shard_model(checkpoint.model, size).model
+    model = split_model(checkpoint.model, size).model
     assert kernel_obstacle(model) is None
     pools = dict.fromkeys(StateCosts(model, HOPPER).page_bytes, 6000)
     capacity = Capacity(131_072, 256, 8192, HOPPER.page_size, pools)

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm.engine import kernel_check
 from jaxllm.engine.options import EngineOptions
-from jaxllm.weights.checkpoint import Checkpoint
+from jaxllm.engine.planning import kernel_check
+from jaxllm.files.checkpoint import Checkpoint
 from pallas_kernels import probes
 from pallas_kernels.backend import Backend, choose_backend
 from tests.kernels.common import HOPPER, needs_mosaic
-from tests.real_widths import QUANTIZED, cut_down_config
+from tests.support.real_widths import QUANTIZED, cut_down_config
 
 PORTABLE = replace(HOPPER, portable=True)
 ALONE = SimpleNamespace(gather=lambda subject, value: [value])

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxllm.layers.offsets import multiply_packed
+from jaxllm.layers.quantized.offsets import multiply_packed
 from tests.kernels.common import HOPPER, assert_lowers, needs_mosaic
 from tests.kernels.gguf_cases import BY_NAME, split_blocks
 

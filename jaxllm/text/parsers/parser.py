@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
-from jaxllm import _checks as check
+import jaxllm._checks as check
 from jaxllm.text.parsers.channels import channel_state, read_channels
 from jaxllm.text.parsers.gemma import read_gemma
 from jaxllm.text.parsers.json_calls import read_hermes, read_named, read_required

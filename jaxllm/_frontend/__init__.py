@@ -1,1 +1,0 @@
-"""Private. What `LLM` and `AsyncLLM` share: start-up, input checks and output assembly."""

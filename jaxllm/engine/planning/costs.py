@@ -1,0 +1,52 @@
+"""What a model's steps cost in time and memory, which sizes the chunks and the cache."""
+
+import math
+
+import jax
+from flax import nnx
+
+from jaxllm.layers.attention import Attention
+from jaxllm.layers.linear import Linear, Matrix
+from jaxllm.layers.state import SlotSpec
+from jaxllm.models.decoder import CausalLM
+from jaxllm.models.inspect import expert_layers
+from pallas_kernels.backend import Backend
+from pallas_kernels.packed_matmul import MAX_KERNEL_TOKENS
+from pallas_kernels.packed_matmul.twin import MAX_DEQUANTIZED
+
+_ATTENTION_SPEED = 0.6  # of a matmul's, for the same arithmetic
+_SCAN_CHUNK = 64
+_EXPERT_TILE = 128
+
+
+def pairs_per_token(model: CausalLM) -> float:
+    """The context at which a token's global attention takes as long as its matmuls."""
+    weights, per_pair = 0.0, 0
+    for _, layer in nnx.iter_modules(model.model):
+        if isinstance(layer, Linear):
+            weights += layer.in_size * layer.out_size
+        elif isinstance(layer, Attention) and not layer.config.window:
+            per_pair += 2 * layer.config.num_heads * layer.config.head_dim
+    for experts in expert_layers(model).values():
+        own = experts.config
+        num_used = own.num_choices * own.num_experts / experts.whole.num_experts
+        weights += num_used * (2 + own.gated) * own.hidden_size * own.width
+    return _ATTENTION_SPEED * weights / per_pair if per_pair else math.inf
+
+
+def activation_bytes(model: CausalLM, num_tokens: int, num_seqs: int, backend: Backend) -> int:
+    """A generous estimate of the temporaries of a forward pass."""
+    linears = (m for _, m in nnx.iter_modules(model.model) if isinstance(m, Linear))
+    elements = num_tokens * (8 * max(m.out_size for m in linears) + 16 * model.hidden_size)
+    for config in {layer.config for layer in expert_layers(model).values()}:
+        rows = num_tokens * config.num_choices + config.num_experts * _EXPERT_TILE
+        elements += rows * (3 * config.hidden_size + config.width)
+    packed = (m for _, m in nnx.iter_modules(model) if isinstance(m, Matrix) and m.format)
+    # Long prompts dequantize a matrix at a time, and three may be fused into one.
+    if num_tokens > MAX_KERNEL_TOKENS or not backend.has_kernel("packed_matmul"):
+        largest = max((m.out_size * m.in_size for m in packed), default=0)
+        elements += min(MAX_DEQUANTIZED, 3 * largest)
+    slots = [s.array(1) for s in jax.tree.leaves(model.state_specs()) if isinstance(s, SlotSpec)]
+    # For each chunk, a scan keeps about half as many bytes as a layer has in a slot.
+    chunk_bytes = max((slot.size * slot.dtype.itemsize for slot in slots), default=0)
+    return elements * model.dtype.itemsize + chunk_bytes * (num_seqs + num_tokens // _SCAN_CHUNK)

@@ -1,0 +1,62 @@
+"""Tries the kernels that a model needs, on a GPU that they have not been tested on."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxllm._reporting import logger
+from jaxllm.engine.options import EngineOptions
+from jaxllm.layers.attention import Attention
+from jaxllm.layers.deltanet import GatedDeltaNet
+from jaxllm.layers.mamba2 import Mamba2
+from jaxllm.layers.quantized.formats import UNUSED_ROLE
+from jaxllm.models.decoder import CausalLM
+from jaxllm.models.inspect import expert_layers, quantized_formats
+from jaxllm.runtime.compile_cache import enable_disk_cache
+from jaxllm.runtime.hosts.team import Team
+from pallas_kernels import probes
+from pallas_kernels.backend import Backend
+
+
+def without_failing_kernels(
+    backend: Backend, model: CausalLM, options: EngineOptions, device: jax.Device, team: Team
+) -> Backend:
+    """Gives each operation whose kernel fails, on any host, to its twin, and logs why."""
+    failures = {}
+    if backend.portable:
+        enable_disk_cache()
+        page_dtype = options.page_dtype(model.dtype.name) or model.dtype
+        needed = dict.fromkeys(_needed_probes(backend, model, page_dtype))
+        failures = probes.failures((make(*sizes) for make, *sizes in needed), backend, device)
+    failures = {name: why for own in team.gather("kernels", failures) for name, why in own.items()}
+    for name, why in failures.items():
+        logger.warning(
+            "the %s kernel failed its check on %s, so slower plain JAX runs instead: %s",
+            *(name, device.device_kind, why),
+        )
+    return replace(backend, twins=tuple(sorted(failures)))
+
+
+def _needed_probes(
+    backend: Backend, model: CausalLM, page_dtype: Any
+) -> Iterator[tuple[Callable[..., probes.Probe], *tuple[Any, ...]]]:
+    """Each as a function and its arguments, which are equal for layers that are alike."""
+    dtype = model.dtype
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, Attention):
+            config = layer.config
+            form = config.num_heads // config.num_kv_heads, config.head_dim, bool(config.window)
+            yield probes.attention_probe, backend, dtype, page_dtype, *form, config.sinks
+        elif isinstance(layer, GatedDeltaNet | Mamba2):
+            delta_rule = isinstance(layer, GatedDeltaNet)
+            yield probes.recurrence_probe, dtype, layer.config.key_dim, delta_rule
+            yield probes.convolution_probe, dtype, layer.config.num_taps
+    if expert_layers(model):
+        yield probes.experts_probe, dtype
+    for _, format_ in quantized_formats(model):
+        shapes = format_.device_shapes().items()
+        dtypes = tuple((role, x.dtype) for role, x in shapes if role not in ("order", UNUSED_ROLE))
+        yield probes.packed_probe, dtype, replace(format_.encoding, in_size=0), dtypes

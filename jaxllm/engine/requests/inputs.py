@@ -1,0 +1,208 @@
+"""Turns prompts and conversations into checked requests, on the caller's thread."""
+
+import itertools
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import jaxllm._checks as check
+from jaxllm.engine.requests.defaults import GenerationDefaults
+from jaxllm.engine.requests.request import Lookups, Request
+from jaxllm.errors import InvalidArgumentError
+from jaxllm.sampling_params import SamplingParams
+from jaxllm.text.chat_template import Conversation, read_template, render_chat
+from jaxllm.text.grammar import GrammarCompiler
+from jaxllm.text.long_text import LazyTokens
+from jaxllm.text.tokenizer import Tokenizer
+
+Prompt = str | Mapping[str, Any]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+# Far above any tokenizer's, so it only spares us tokenizing text that cannot fit.
+_MAX_CHARACTERS_PER_TOKEN = 256
+# Text is tokenized at once if it is short, or about as long as prompts that fit.
+_SHORT_TEXT_BYTES, _USUAL_BYTES_PER_TOKEN = 2**17, 5
+
+
+class PromptTooLongError(InvalidArgumentError):
+    """The server gives it a code of its own."""
+
+
+@dataclass
+class InputProcessor:
+    tokenizer: Tokenizer | None
+    chat_templates: dict[str, str]
+    defaults: GenerationDefaults
+    vocab_size: int
+    max_model_len: int
+    grammars: GrammarCompiler | None
+    _ids: itertools.count = field(default_factory=itertools.count)
+
+    def requests(
+        self, prompts: Any, params: Params, streams: bool, compiles: bool = True
+    ) -> list[Request]:
+        """Checks all of them first, so that no part of a refused batch is queued.
+
+        Without `compiles`, they must still pass through `compiled`.
+        """
+        prompts = _as_list("prompts", prompts, is_single=isinstance(prompts, str | Mapping))
+        given = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(given) != len(prompts):
+            raise InvalidArgumentError(f"{len(given)} sampling_params for {len(prompts)} prompts")
+        # Whatever several prompts have in common is checked and built once.
+        distinct = (
+            {id(entry): entry for entry in given} if given is params else {id(params): params}
+        )
+        checked = {key: self.check_params(entry) for key, entry in distinct.items()}
+        lookups = {key: Lookups(x, self.defaults.suppressed_ids) for key, x in checked.items()}
+        requests = []
+        for prompt, key in zip(prompts, map(id, given), strict=True):
+            text, token_ids = self.check_prompt(prompt)
+            id_ = self.new_id()
+            requests.append(Request(id_, text, token_ids, checked[key], lookups[key], streams))
+        return self.compiled(requests) if compiles else requests
+
+    def compiled(self, requests: list[Request]) -> list[Request]:
+        """With their grammars, which can take seconds."""
+        forms = {id(form): form for x in requests if (form := x.params.structured_outputs)}
+        if not (forms and self.grammars):
+            return requests
+        grammars = {key: self.grammars.compile(form) for key, form in forms.items()}
+        return [replace(x, grammar=grammars.get(id(x.params.structured_outputs))) for x in requests]
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def chat_prompts(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        chat_template: Any = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **unknown: Any,
+    ) -> list[Prompt]:
+        if unknown:
+            raise InvalidArgumentError(f"unknown argument {next(iter(unknown))!r}")
+        tokenizer = self.require_tokenizer("chat")
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            check.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
+        tools = None if tools is None else _as_list("tools", tools)
+        if not all(isinstance(tool, Mapping) for tool in tools or ()):
+            check.refuse("tools", "a list of JSON schemas", tools)
+        template = self._pick_template(chat_template, has_tools=bool(tools))
+        variables = {**tokenizer.special_tokens, "tools": tools, "documents": None}
+        listed = _as_list("messages", messages)
+        prompts: list[Prompt] = []
+        for conversation in [listed] if listed and isinstance(listed[0], Mapping) else listed:
+            text = render_chat(
+                template,
+                conversation,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=variables | dict(chat_template_kwargs or {}),
+            )
+            # The template writes its own special tokens; the tokenizer would add a second BOS.
+            token_ids = self.encode(text, add_special_tokens=False)
+            prompts.append({"prompt": text, "prompt_token_ids": token_ids})
+        return prompts
+
+    def _pick_template(self, given: Any, has_tools: bool) -> str:
+        if given is not None:
+            return read_template(given)
+        name = "tool_use" if has_tools and "tool_use" in self.chat_templates else "default"
+        if name not in self.chat_templates:
+            raise InvalidArgumentError(
+                "the model has no chat template; pass chat_template=, or use generate()"
+            )
+        return self.chat_templates[name]
+
+    def check_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
+        text, given_ids = self.split_prompt(prompt)
+        if given_ids is None:
+            given_ids = self.encode(text, add_special_tokens=True)
+        self.require_room(given_ids)
+        token_ids = check.token_ids("prompt_token_ids", given_ids, self.vocab_size)
+        if not token_ids:
+            raise InvalidArgumentError("the prompt is empty")
+        self.require_room(token_ids)
+        return text, list(map(self._all_token_ids.__getitem__, token_ids))
+
+    @cached_property
+    def _all_token_ids(self) -> list[int]:
+        """Prompts share these objects, and so take 8 bytes a token where they would take 40."""
+        return list(range(self.vocab_size))
+
+    def split_prompt(self, prompt: Any) -> tuple[str | None, Any]:
+        """Its text and its unchecked token ids."""
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
+            check.refuse("a prompt", "text or {'prompt_token_ids': [...]}", prompt)
+        for key in fields.keys() - {"prompt", "prompt_token_ids"}:
+            if fields[key] is not None:
+                raise InvalidArgumentError(f"{key!r} in a prompt is not supported")
+        text, given_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if not isinstance(text, str | None):
+            check.refuse("a prompt", "text", text)
+        return text, given_ids
+
+    def encode(self, text: Any, add_special_tokens: bool) -> Sequence[int]:
+        """A list, unless the text is far too long for the context."""
+        tokenizer = self.check_text(text)
+        limit = max(_SHORT_TEXT_BYTES, _USUAL_BYTES_PER_TOKEN * self.max_model_len)
+        if len(text) <= limit and len(text.encode(errors="ignore")) <= limit:
+            return tokenizer.encode(text, add_special_tokens)
+        token_ids = LazyTokens(tokenizer, text, add_special_tokens)
+        if token_ids.count_up_to(self.max_model_len) >= self.max_model_len:
+            return token_ids
+        return tokenizer.encode(text, add_special_tokens)  # so that no seam can change a prompt
+
+    def check_text(self, text: Any) -> Tokenizer:
+        if not isinstance(text, str):
+            check.refuse("a prompt", "text", text)
+        if len(text) > self.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{len(text)} characters")
+        return self.require_tokenizer("a text prompt")
+
+    def require_room(self, token_ids: Any) -> None:
+        """Without looking at each of them, which need not have been checked."""
+        if isinstance(token_ids, LazyTokens):
+            raise self._too_long(f"at least {token_ids.count_up_to(self.max_model_len)} tokens")
+        if isinstance(token_ids, list | tuple | array) and len(token_ids) >= self.max_model_len:
+            raise self._too_long(f"{len(token_ids)} tokens")
+
+    def _too_long(self, size: str) -> PromptTooLongError:
+        # Agents look for OpenAI's words, and then shorten their history.
+        return PromptTooLongError(
+            f"a prompt of {size} leaves no room for output. This model's maximum context length "
+            f"is {self.max_model_len} tokens (max_model_len={self.max_model_len})"
+        )
+
+    def check_params(self, params: Any) -> SamplingParams:
+        if not isinstance(params, SamplingParams | None):
+            check.refuse("sampling_params", "a SamplingParams, or one for each prompt", params)
+        # A copy, checked again: the caller may have changed it, and may do so later.
+        params = replace(params or self.defaults.params)
+        check.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
+        check.token_ids("the ids in logit_bias", list(params.logit_bias or ()), self.vocab_size)
+        if params.stop:
+            self.require_tokenizer("a stop string")
+        if params.structured_outputs:
+            self.require_tokenizer("structured_outputs")
+        return params
+
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidArgumentError(f"{purpose} needs a tokenizer, but skip_tokenizer_init=True")
+        return self.tokenizer
+
+
+def _as_list(name: str, value: Any, is_single: bool = False) -> list[Any]:
+    if is_single:
+        return [value]
+    if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
+        check.refuse(name, "a list", value)
+    return list(value)

@@ -1,0 +1,1 @@
+"""Chooses tokens from logits on the device, by each request's settings."""

@@ -1,0 +1,185 @@
+"""Sampling, as pure functions that run on the device.
+
+Logits pass through the `STAGES` that some row needs, and the token is drawn from what is left. A
+stage leaves alone the rows that do not need it. The host picks the stages, because a branch
+inside a GPU program would make the host wait for the forward pass.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxllm.engine.sampling.selection import draw, keep_largest, largest
+from jaxllm.sampling_params import MAX_LOGPROBS
+
+NOT_FINITE = -1
+SCORE_ROWS = 128  # prompt positions whose logits exist at one time
+_LARGE = 1e30  # still finite when divided by the lowest temperature
+_MAX_FEW = 64  # up to this top_k, the candidates are sorted
+
+SETTINGS = np.dtype(
+    [
+        ("slot", np.int32),
+        ("position", np.int32),  # of the token to be sampled
+        ("is_adjusted", np.int32),  # the slot's counts and bias are valid and apply
+        ("min_position", np.int32),  # stop tokens are banned before it
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("repetition_penalty", np.float32),
+        ("temperature", np.float32),  # 0 is greedy
+        ("min_p", np.float32),
+        ("top_k", np.int32),  # 0 is off
+        ("top_p", np.float32),  # 0 is off
+        ("key_high", np.uint32),
+        ("key_low", np.uint32),
+    ]
+)
+NUM_SETTINGS = SETTINGS.itemsize // 4
+
+Settings = dict[str, jax.Array]  # each is [row, 1]
+
+
+class SamplerState(NamedTuple):
+    """One row for each slot."""
+
+    last_token: Any
+    output_counts: Any
+    in_prompt: Any
+    is_stop: Any
+    bias: Any
+
+
+class Scores(NamedTuple):
+    """For each row: the chosen token's log-probability and rank, and the likeliest tokens."""
+
+    logprob: Any
+    rank: Any
+    top_logprobs: Any
+    top_ids: Any
+
+
+def abstract_state(max_num_seqs: int, vocab_size: int) -> SamplerState:
+    table = (1 + max_num_seqs, vocab_size)
+    return SamplerState(
+        last_token=jax.ShapeDtypeStruct(table[:1], jnp.int32),
+        output_counts=jax.ShapeDtypeStruct(table, jnp.int32),
+        in_prompt=jax.ShapeDtypeStruct(table, jnp.bool_),
+        is_stop=jax.ShapeDtypeStruct(table, jnp.bool_),
+        bias=jax.ShapeDtypeStruct(table, jnp.float32),
+    )
+
+
+def unpack_settings(packed: jax.Array) -> Settings:
+    """`packed` is an array of `SETTINGS` records, viewed as `[row, NUM_SETTINGS]` int32."""
+    return {
+        name: lax.bitcast_convert_type(packed[:, column, None], SETTINGS[name])
+        for column, name in enumerate(SETTINGS.names or ())
+    }
+
+
+def _adjust(logits: jax.Array, settings: Settings, state: SamplerState) -> jax.Array:
+    _, counts, in_prompt, is_stop, bias = (table[settings["slot"][:, 0]] for table in state)
+    adjusted, penalty = logits + bias, settings["repetition_penalty"]
+    penalised = jnp.where(adjusted > 0, adjusted / penalty, adjusted * penalty)
+    adjusted = jnp.where(in_prompt | (counts > 0), penalised, adjusted)
+    adjusted -= settings["frequency_penalty"] * counts + settings["presence_penalty"] * (counts > 0)
+    banned = is_stop & (settings["position"] < settings["min_position"])
+    adjusted = jnp.where(banned, -jnp.inf, jnp.clip(adjusted, -_LARGE, _LARGE))
+    return jnp.where(settings["is_adjusted"], adjusted, logits)
+
+
+def _temper(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
+    """Also moves the peak to 0, and applies `min_p`."""
+    temperature = jnp.where(settings["temperature"] > 0, settings["temperature"], 1)
+    # Or XLA would give each whole row to one block, which is three times as slow.
+    peak = lax.optimization_barrier(logits.max(-1, keepdims=True))
+    logits = (logits - peak) / temperature
+    return jnp.where(logits < jnp.log(settings["min_p"]), -jnp.inf, logits)
+
+
+def _top_k(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
+    kept = keep_largest(logits, lambda x: 1, settings["top_k"])
+    return jnp.where(settings["top_k"] > 0, kept, logits)
+
+
+def _top_p(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
+    target = settings["top_p"] * jnp.exp(logits).sum(-1, keepdims=True)
+    return jnp.where(settings["top_p"] > 0, keep_largest(logits, jnp.exp, target), logits)
+
+
+def _top_few(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
+    """`_top_k` and then `_top_p`, in a tenth of the time. Rows without a `top_k` have neither."""
+    values, _ids = largest(logits, _MAX_FEW)
+    last = jnp.take_along_axis(values, jnp.maximum(settings["top_k"] - 1, 0), axis=1)
+    total = jnp.where(logits >= last, jnp.exp(logits), 0).sum(-1, keepdims=True)  # with every tie
+    is_enough = jnp.cumsum(jnp.exp(values), axis=1) >= settings["top_p"] * total
+    cut = jnp.where(is_enough & (settings["top_p"] > 0), values, last).max(-1, keepdims=True)
+    return jnp.where(
+        (logits >= jnp.maximum(cut, last)) | (settings["top_k"] == 0), logits, -jnp.inf
+    )
+
+
+STAGES: dict[str, Callable[[jax.Array, Settings, SamplerState], jax.Array]] = {
+    "adjust": _adjust,
+    "temper": _temper,
+    "top_k": _top_k,
+    "top_p": _top_p,
+    "top_few": _top_few,
+}
+
+
+def choose_stages(settings: np.ndarray) -> list[str]:
+    """In their order, for an array of `SETTINGS`."""
+    top_k, top_p = settings["top_k"], settings["top_p"]
+    are_few = top_k.max() <= _MAX_FEW and top_k[top_p > 0].all()
+    needs = {"adjust": settings["is_adjusted"], "temper": settings["temperature"]}
+    needs |= {"top_few": top_k} if are_few else {"top_k": top_k, "top_p": top_p}
+    return [name for name, values in needs.items() if values.any()]
+
+
+def mask(logits: jax.Array, allowed: jax.Array) -> jax.Array:
+    """`allowed` has a bit for each token. It overrules `min_tokens`, or nothing might be left."""
+    bits = (allowed[:, :, None] >> jnp.arange(32)) & 1
+    is_allowed = bits.reshape(len(logits), -1)[:, : logits.shape[1]] != 0
+    is_free = (allowed == -1).all(axis=1, keepdims=True)
+    return jnp.where(is_allowed, jnp.where(is_free, logits, jnp.maximum(logits, -_LARGE)), -jnp.inf)
+
+
+def mask_width(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
+def pick(
+    logits: jax.Array, settings: Settings, state: SamplerState, raw_logits: jax.Array, draws: bool
+) -> tuple[jax.Array, SamplerState]:
+    """A row whose `raw_logits` are not all finite gets `NOT_FINITE` in place of a token.
+
+    `draws` may be false if no row has a temperature.
+    """
+
+    def key_of(data: jax.Array, position: jax.Array) -> jax.Array:
+        return jax.random.fold_in(jax.random.wrap_key_data(data, impl="threefry2x32"), position)
+
+    if draws:
+        data = jnp.concatenate([settings["key_high"], settings["key_low"]], axis=1)
+        keys = jax.vmap(key_of)(data, settings["position"][:, 0])
+        tokens = draw(logits, keys, settings["temperature"] > 0)
+    else:
+        tokens = jnp.argmax(logits, axis=-1)
+    slots = settings["slot"][:, 0]
+    return jnp.where(jnp.isfinite(raw_logits).all(axis=-1), tokens, NOT_FINITE), state._replace(
+        last_token=state.last_token.at[slots].set(tokens),
+        output_counts=state.output_counts.at[slots, tokens].add(1),
+    )
+
+
+def score(logits: jax.Array, tokens: jax.Array) -> Scores:
+    log_total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=-1)
+    rank = 1 + jnp.sum(logits > chosen, axis=-1)
+    top_logits, top_ids = largest(logits, MAX_LOGPROBS)
+    return Scores((chosen - log_total)[:, 0], rank, top_logits - log_total, top_ids)

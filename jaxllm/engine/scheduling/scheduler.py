@@ -1,0 +1,198 @@
+"""Decides what each step computes. Plain Python over integers.
+
+Prefill, chunked prefill and decode are one case: a sequence gets as many of its unscheduled
+tokens as the step has room for. The oldest sequences go first, and the newest are preempted.
+"""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from jaxllm.engine.scheduling.cache_manager import CacheManager
+from jaxllm.engine.scheduling.capacity import Capacity
+from jaxllm.engine.scheduling.sequence import Sequence
+
+# Beside other sequences, a step may cost this many times a full chunk at the start of a prompt.
+_MAX_RELATIVE_COST = 1.25
+_MIN_CHUNK = 512  # a smaller one would wait for the weights, and end no sooner
+_MAX_REUSED_PAGES = 2**16  # by the sequences that one step admits; each takes the host about 1 µs
+
+
+@dataclass(slots=True)
+class Chunk:
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool = False  # it reaches the sequence's last known token
+    snapshot: int | None = None  # takes a copy of the sequence's slot after the step
+
+
+@dataclass
+class Plan:
+    chunks: list[Chunk] = field(default_factory=list)
+    # The sequences that got a slot in this step, each with the snapshot that it starts from.
+    admitted: list[tuple[Sequence, int | None]] = field(default_factory=list)
+    num_tokens: int = 0
+    max_tokens: int = 0  # lowered by a chunk that is deep in its prompt
+    num_pairs: int = 0  # of a token in a prompt, and an earlier one that it attends to
+
+
+class Scheduler:
+    def __init__(
+        self, capacity: Capacity, prefix_caching: bool, pairs_per_token: float = math.inf
+    ) -> None:
+        """Attention over `pairs_per_token` pairs costs as much as the rest of one token."""
+        self._capacity, self._pairs_per_token = capacity, pairs_per_token
+        full = capacity.max_num_batched_tokens
+        self._max_cost = _MAX_RELATIVE_COST * (full + _num_pairs(0, full) / pairs_per_token)
+        self.cache = CacheManager(capacity, prefix_caching)
+        # Ordered sets, so that an abort costs the same however long the queue is.
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._running: dict[Sequence, None] = {}
+        self._num_chunks_in_flight = 0
+        self.num_preemptions = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._running or self._num_chunks_in_flight)
+
+    @property
+    def running(self) -> list[Sequence]:
+        return list(self._running)
+
+    def load(self) -> tuple[int, int, float]:
+        """Sequences running and waiting, and the share held of the fullest pool. For any thread."""
+        shares = (1 - pool.num_available / pool.size for pool in self.cache.pools.values())
+        return len(self._running), len(self._waiting), max(shares, default=0.0)
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting[sequence] = None
+
+    def finish(self, sequence: Sequence) -> None:
+        sequence.is_finished = True
+        self._waiting.pop(sequence, None)
+        if sequence in self._running:
+            del self._running[sequence]
+            self.cache.release(sequence)
+
+    def preempt_all(self) -> None:
+        """No step may be in flight."""
+        while self._running:
+            self._preempt_newest()
+
+    def schedule(self) -> Plan | None:
+        """The next step, or None if nothing can run until the step in flight is complete."""
+        plan = Plan(max_tokens=self._capacity.max_num_batched_tokens)
+        num_preemptions = self.num_preemptions
+        if not self._continue_running(plan):
+            return None
+        if self._waiting and self.num_preemptions == num_preemptions:
+            self._admit_waiting(plan)
+        for chunk in plan.chunks:
+            sequence = chunk.sequence
+            sequence.num_scheduled = chunk.end
+            chunk.samples = chunk.end == sequence.num_known
+            sequence.num_unread += chunk.samples
+            chunk.snapshot = self.cache.take_snapshot(chunk.end)
+        self._num_chunks_in_flight += len(plan.chunks)
+        return plan if plan.chunks else None
+
+    def complete(self, chunk: Chunk, token_id: int) -> None:
+        """Records a result. Finish a sequence first if its result must not be cached."""
+        self._num_chunks_in_flight -= 1
+        sequence = chunk.sequence
+        if not sequence.is_finished:
+            if chunk.samples:
+                sequence.num_unread -= 1
+                sequence.append(token_id)
+            self.cache.advance(sequence, chunk.end, chunk.snapshot)
+        if chunk.snapshot is not None:
+            self.cache.snapshots.release(chunk.snapshot)
+
+    def _continue_running(self, plan: Plan) -> bool:
+        """Each leaves a token for every later one, so that no prefill holds up a decode."""
+        for count, sequence in enumerate(list(self._running), start=1):
+            if sequence.num_known == sequence.max_length:  # its last token is in flight
+                continue
+            while sequence.slot and not self._add_chunk(plan, sequence, len(self._running) - count):
+                # The step in flight may free pages, and it holds tokens that a victim would need.
+                if self._num_chunks_in_flight:
+                    return False
+                self._preempt_newest()
+                self.num_preemptions += 1
+        return True
+
+    def _preempt_newest(self) -> None:
+        sequence, _ = self._running.popitem()
+        self.cache.release(sequence)
+        self._waiting[sequence] = None
+        self._waiting.move_to_end(sequence, last=False)
+
+    def _admit_waiting(self, plan: Plan) -> None:
+        seats = len(self.cache.free_slots)
+        if not seats or plan.num_tokens == plan.max_tokens:
+            return
+        coming = {key for running in self._running for key in self.cache.keys_in_progress(running)}
+        num_reused = 0
+        for sequence in self._waiting:
+            if not seats or plan.num_tokens == plan.max_tokens or num_reused > _MAX_REUSED_PAGES:
+                break
+            seats -= 1
+            if (cached := self._find_prefix(sequence, coming)) is None:
+                continue
+            num_reused += len(cached)
+            if not self.cache.can_admit(sequence, cached):
+                break
+            plan.admitted.append((sequence, self.cache.admit(sequence, cached)))
+            if sequence.num_cached_tokens is None:
+                sequence.num_cached_tokens = sequence.num_computed
+            self._running[sequence] = None
+            has_pages = self._add_chunk(plan, sequence)
+            assert has_pages, "can_admit found room for them"
+            coming.update(self.cache.keys_in_progress(sequence))
+        for sequence, _ in plan.admitted:
+            del self._waiting[sequence]
+
+    def _find_prefix(self, sequence: Sequence, coming: set[bytes]) -> list[bytes] | None:
+        """None while another sequence computes more of it, so that n samples prefill once."""
+        is_all_prompt = sequence.reads_cache and not sequence.output_ids
+        if is_all_prompt and sequence.prompt.awaited_key in coming:
+            return None
+        keys = self.cache.reusable_keys(sequence)
+        num_cached = self.cache.count_cached_pages(keys)
+        awaited = next(filter(coming.__contains__, reversed(keys[num_cached:])), None)
+        if awaited and is_all_prompt:
+            sequence.prompt.awaited_key = awaited
+        return None if awaited else keys[:num_cached]
+
+    def _add_chunk(self, plan: Plan, sequence: Sequence, num_reserved: int = 0) -> bool:
+        start, end, max_tokens = sequence.num_scheduled, sequence.num_known, plan.max_tokens
+        if is_prefill := end - start > 1:
+            num_taken = plan.num_tokens + num_reserved
+            if len(self._running) > 1:
+                max_tokens = self._affordable_tokens(plan, num_taken, start, end)
+            end = self.cache.chunk_end(sequence, min(end, start + max_tokens - num_taken))
+        if not self.cache.grow(sequence, end):
+            return False
+        plan.chunks.append(Chunk(sequence, start, end))
+        plan.num_tokens += end - start
+        if is_prefill:
+            plan.max_tokens = max_tokens
+            plan.num_pairs += _num_pairs(start, end)
+        return True
+
+    def _affordable_tokens(self, plan: Plan, num_taken: int, start: int, end: int) -> int:
+        """For the whole step. It is a bucket, since padding would cost as much as tokens."""
+        size = plan.max_tokens
+        for smaller in reversed(self._capacity.token_buckets):
+            stop = min(end, start + size - num_taken)
+            num_pairs = plan.num_pairs + _num_pairs(start, stop)
+            cost = num_taken + stop - start + num_pairs / self._pairs_per_token
+            if cost <= self._max_cost or smaller <= num_taken or smaller < _MIN_CHUNK:
+                break
+            size = min(size, smaller)
+        return size
+
+
+def _num_pairs(start: int, end: int) -> int:
+    return (end - start) * (start + end) // 2

@@ -1,0 +1,1 @@
+"""Turns the scheduler's plan into arrays, and runs the compiled programs on them."""

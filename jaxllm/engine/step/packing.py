@@ -1,0 +1,124 @@
+"""Turns the scheduler's plan for a step into calls of every host's runner."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxllm.engine.requests.completion import Completion
+from jaxllm.engine.sampling import stages
+from jaxllm.engine.scheduling.capacity import Capacity, pick_bucket
+from jaxllm.engine.scheduling.scheduler import Chunk, Plan
+from jaxllm.engine.scheduling.sequence import Sequence
+from jaxllm.engine.step.compiler import Compiler
+from jaxllm.engine.step.programs import Programs
+from jaxllm.engine.step.runner import Runner, SlotFill, StepResult
+from jaxllm.runtime.hosts.team import Team
+
+
+class Launcher:
+    def __init__(
+        self,
+        runner: Runner,
+        programs: Programs,
+        compiler: Compiler,
+        team: Team,
+        capacity: Capacity,
+        vocab_size: int,
+    ) -> None:
+        self._runner, self._batch_layouts, self._compiler = runner, programs.batch_layouts, compiler
+        self._team, self._capacity, self._vocab_size = team, capacity, vocab_size
+        self._settings_by_slot = np.zeros(1 + capacity.max_num_seqs, stages.SETTINGS)
+        self.is_masking = False
+
+    def launch(
+        self,
+        plan: Plan,
+        page_tables: np.ndarray,
+        completions: Mapping[Sequence, Completion],
+        read_previous: Callable[[], None],
+    ) -> StepResult:
+        """The result's arrays start their way to the host as soon as they are computed.
+
+        They must be read before the launch after next, which writes over them. A grammar needs the
+        token before, so then `read_previous` is called while the forward pass runs.
+        """
+        capacity, chunks = self._capacity, plan.chunks
+        for sequence, snapshot in plan.admitted:
+            self._on_every_host(
+                "fill_slot", *self.admit(completions[sequence], snapshot, page_tables)
+            )
+        rows = [completions[chunk.sequence] for chunk in chunks]
+        scores_tokens = any(row.params.logprobs is not None for row in rows)
+        scores_prompt = any(row.is_scoring_prompt for row in rows)
+
+        num_rows = pick_bucket(capacity.sequence_buckets, len(chunks))
+        decode = plan.num_tokens == len(chunks) and not scores_prompt
+        num_tokens = num_rows if decode else pick_bucket(capacity.token_buckets, plan.num_tokens)
+        settings = self._settings(chunks, num_rows)
+        stages = stages.choose_stages(settings)
+        forward = ("decode" if decode else "mixed", num_tokens)
+        choice = "draw" if "temper" in stages else "pick"
+        others = ["buffers", *stages, choice] + ([] if decode else ["logits"])
+        self._compiler.compile([forward, *((name, num_rows) for name in others)])
+
+        packed = settings.view(np.int32).reshape(num_rows, -1)
+        batch = self._batch_layouts[forward].pack(chunks, page_tables, packed)
+        snapshots = [(x.sequence.slot, x.snapshot) for x in chunks if x.snapshot is not None]
+        self._on_every_host("forward", *forward, batch, packed, snapshots)
+        allowed = None
+        if any(row.grammar and chunk.samples for row, chunk in zip(rows, chunks, strict=True)):
+            read_previous()
+            allowed = self._allowed_tokens(rows, chunks, num_rows)
+            # After the penalties, which would make its bans finite.
+            stages = sorted(["mask", *stages], key=lambda name: name != "adjust")
+        targets = _next_tokens(chunks, num_tokens) if scores_prompt else None
+        result = self._on_every_host("sample", stages, choice, allowed, scores_tokens, targets)
+        for array in jax.tree.leaves(result):
+            array.copy_to_host_async()
+        return result
+
+    def admit(
+        self, completion: Completion, snapshot: int | None, page_tables: np.ndarray
+    ) -> SlotFill:
+        inputs, sequence, size = completion.sampler_inputs, completion.sequence, self._vocab_size
+        self._settings_by_slot[sequence.slot] = inputs.settings(sequence.slot, size)
+        values = inputs.slot_state(sequence.output_ids, size) if inputs.is_adjusted else None
+        # After a prefix hit, or a sleep.
+        rows = page_tables[:, sequence.slot].copy() if sequence.num_computed else None
+        return SlotFill(sequence.slot, values, rows, snapshot)
+
+    def _on_every_host(self, method: str, *arguments: Any) -> Any:
+        self._team.tell(method, *arguments)
+        return getattr(self._runner, method)(*arguments)
+
+    def _allowed_tokens(
+        self, rows: list[Completion], chunks: list[Chunk], num_rows: int
+    ) -> np.ndarray:
+        allowed = np.full((num_rows, stages.mask_width(self._vocab_size)), -1, np.int32)
+        self.is_masking = True
+        try:
+            for row, chunk, bits in zip(rows, chunks, allowed, strict=False):
+                if row.grammar and chunk.samples and not row.is_finished:
+                    row.grammar.fill_mask(bits)
+        finally:
+            self.is_masking = False
+        return allowed
+
+    def _settings(self, chunks: list[Chunk], num_rows: int) -> np.ndarray:
+        """A chunk in the middle of a prompt is sampled like padding, into slot 0."""
+        settings = np.zeros(num_rows, stages.SETTINGS)
+        slots = [chunk.sequence.slot if chunk.samples else 0 for chunk in chunks]
+        settings[: len(chunks)] = self._settings_by_slot[slots]
+        settings["position"][: len(chunks)] = [chunk.end for chunk in chunks]
+        return settings
+
+
+def _next_tokens(chunks: list[Chunk], num_tokens: int) -> np.ndarray:
+    targets, offset = np.zeros(num_tokens, np.int32), 0
+    for chunk in chunks:
+        known = chunk.sequence.tokens(chunk.start + 1, chunk.end + 1)
+        targets[offset : offset + len(known)] = known
+        offset += chunk.end - chunk.start
+    return targets

@@ -1,0 +1,1 @@
+"""Model files in, named tensors out, and back: folders, the hub, safetensors, orbax and GGUF."""

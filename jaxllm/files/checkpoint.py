@@ -1,0 +1,166 @@
+"""Opens a checkpoint: its config, the abstract model, and the source of its tensors."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxllm._checks as check
+from jaxllm._reporting import logger
+from jaxllm.errors import CheckpointError
+from jaxllm.files import orbax_files, safetensors_files
+from jaxllm.files.dummy import random_tensors
+from jaxllm.files.folder import CONFIG_FILE, MODELOPT_FILE, SIDECAR_FILES, ModelFolder
+from jaxllm.files.gguf import GGUFFolder, HubGGUFFolder, is_gguf, is_tagged_id
+from jaxllm.files.local_files import check_name
+from jaxllm.files.naming import Naming
+from jaxllm.files.quantization.detection import quantize_model
+from jaxllm.files.quantization.scheme import Scheme, check_requested, read_scheme, zero_offset
+from jaxllm.files.source import Stamps, StoredTensor, TensorSource, equal_on_host, stamp_files
+from jaxllm.files.tied_head import has_own_head, names_head
+from jaxllm.models import build_model, find_family, with_exact_architectures
+from jaxllm.models.hf_config.config import HFConfig
+
+_LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
+_DTYPES = {
+    "bfloat16": jnp.bfloat16,
+    "float16": jnp.float16,
+    "half": jnp.float16,
+    "float32": jnp.float32,
+    "float": jnp.float32,
+}
+
+
+class Checkpoint:
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        *,
+        dtype: Any,
+        revision: str | None,
+        hf_overrides: Mapping[str, Any] | None,
+        load_format: str,
+        quantization: str | None = None,
+        device: jax.Device | None = None,
+    ) -> None:
+        if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+            check.refuse("model", "a hub id, a folder or a GGUF file", name)
+        if not isinstance(revision, str | None):
+            check.refuse("revision", "a branch, tag or commit", revision)
+        if not isinstance(hf_overrides, Mapping | None):
+            check.refuse("hf_overrides", "a dict of config fields", hf_overrides)
+        self._is_dummy = check.choice("load_format", load_format, _LOAD_FORMATS) == "dummy"
+        self.device = device or jax.local_devices()[0]
+        self.dtype = _resolve_dtype(dtype, self.device)
+        self.folder = find_folder(name, revision)
+        is_ours = self.folder.is_orbax()  # a newer format is refused before its config is misread
+        self.config = _read_config(self.folder, required=True).with_overrides(hf_overrides or {})
+        if is_ours:
+            self.config = with_exact_architectures(self.config)
+        self.model = build_model(self.config, self.dtype, self.folder.describe(CONFIG_FILE))
+        self.scheme = read_scheme(self.config, HFConfig(self.folder.read_json(MODELOPT_FILE)))
+        if quantization is not None:
+            check_requested(quantization, self.scheme)
+        self._constants: dict[str, np.ndarray] = {}
+        self._stored: tuple[list[StoredTensor], Stamps] | None = None
+        self._ties_are_checked = False
+        if self.model.tied_weights() and self._has_own_head():
+            logger.warning("the config ties lm_head to the embedding, but they differ; using both")
+            self.config = self.config.with_overrides({"tie_word_embeddings": False})
+            self.model = build_model(self.config, self.dtype)
+        if self.scheme:
+            self._quantize(self.scheme)
+
+    @cached_property
+    def naming(self) -> Naming:
+        return Naming(
+            self.model, find_family(self.config).skipped, self._constants, zero_offset(self.scheme)
+        )
+
+    def open_tensors(self, seed: int) -> TensorSource:
+        if self._is_dummy:
+            return TensorSource(random_tensors(self.model, self.naming, seed), self.naming, {})
+        tensors, stamps = self._stored or stored_tensors(self.folder)
+        source = TensorSource(tensors, self.naming, stamps)
+        source.require_all()
+        if not self._ties_are_checked:
+            source.check_ties(equal_on_host)
+        return source
+
+    def _has_own_head(self) -> bool:
+        """Weights are downloaded for this only if an index does not rule it out."""
+        folder = self.folder
+        if isinstance(folder, GGUFFolder):  # its config follows from its tensors
+            return False
+        with suppress(CheckpointError):  # `open_tensors` reports it, if the files are needed
+            if not folder.has_weights():
+                names = folder.indexed_tensors()
+                if self._is_dummy or (names is not None and not any(map(names_head, names))):
+                    return False
+            stored = stored_tensors(folder)
+            is_own = has_own_head(self.model, stored[0], by_sample=self._is_dummy)
+            self._stored, self._ties_are_checked = stored, True
+            return is_own
+        return False
+
+    def _quantize(self, scheme: Scheme) -> None:
+        """Dummy weights follow the files too, where there are any, so that those can follow."""
+        if not self._is_dummy or self.folder.has_weights():
+            self._stored = self._stored or stored_tensors(self.folder)
+        plain = Naming(self.model, find_family(self.config).skipped, {})
+        stored = self._stored[0] if self._stored else None
+        if not stored and isinstance(self.folder, GGUFFolder):
+            stored = self.folder.list_tensors()
+        self._constants = quantize_model(self.model, scheme, plain, stored)
+
+
+def find_folder(name: str | os.PathLike[str], revision: str | None = None) -> ModelFolder:
+    check_name("a model's name", name)
+    check_name("revision", revision)
+    if is_tagged_id(name):
+        return HubGGUFFolder(name, revision)
+    return GGUFFolder(name) if is_gguf(name) else ModelFolder(name, revision)
+
+
+def stored_tensors(folder: ModelFolder) -> tuple[list[StoredTensor], Stamps]:
+    """With the stamps of the files that hold them."""
+    stamps = stamp_files(
+        orbax_files.files_of(folder.path) if folder.is_orbax() else folder.weight_files()
+    )
+    if isinstance(folder, GGUFFolder):
+        return folder.list_tensors(), stamps
+    if folder.is_orbax():
+        return list(orbax_files.list_tensors(folder.path)), stamps
+    return [tensor for file in stamps for tensor in safetensors_files.list_tensors(file)], stamps
+
+
+def open_folder(folder: ModelFolder, naming: Naming) -> TensorSource:
+    """For an update."""
+    if naming.fields:
+        config = _read_config(folder, required=False)
+        scheme = read_scheme(config, HFConfig(folder.read_json(MODELOPT_FILE)))
+        if scheme and scheme.method == "gptq" and zero_offset(scheme) != naming.zero_offset:
+            raise CheckpointError(f"{folder.name!r} has another checkpoint_format than the model")
+    tensors, stamps = stored_tensors(folder)
+    return TensorSource(tensors, naming, stamps)
+
+
+def _read_config(folder: ModelFolder, required: bool) -> HFConfig:
+    config = HFConfig(folder.read_json(CONFIG_FILE, required))
+    for method, file_name in SIDECAR_FILES.items():
+        if not config.get("quantization_config") and (own := folder.read_json(file_name)):
+            config = config.with_fields(quantization_config={"quant_method": method} | own)
+    return config
+
+
+def _resolve_dtype(dtype: Any, device: jax.Device) -> np.dtype:
+    # Also takes the dtype objects of JAX, NumPy and torch.
+    name = getattr(dtype, "__name__", str(dtype).removeprefix("torch."))
+    if check.choice("dtype", name, ("auto", *_DTYPES)) == "auto":
+        name = "float32" if device.platform == "cpu" else "bfloat16"
+    return np.dtype(_DTYPES[name])

@@ -1,0 +1,114 @@
+"""From the name that a checkpoint gives a tensor to its place among a model's parameters."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from jaxllm.layers.experts import Piece
+from jaxllm.layers.quantized.formats import UNUSED_ROLE, QuantTensor
+from jaxllm.models.decoder import CausalLM
+from jaxllm.models.inspect import expert_layers, named_shapes, quantized_formats
+
+HEAD = "lm_head."
+
+# Applied in turn. Multimodal wrappers nest the language model in either of the first two ways.
+_RENAMED_PREFIXES = {
+    "model.language_model.": "model.",
+    "language_model.": "",
+    "backbone.": "model.",
+}
+# A table that follows from the config, and scales for attention that computes in FP8.
+_UNUSED_SUFFIXES = (".rotary_emb.inv_freq", ".q_scale", ".prob_scale")
+_KV_SCALE_OWNER = re.compile(r"\.(?:[kv]_proj|attn)(?=\.(?:k|v|kv)_scale$)")
+_KV_OUTPUT_SCALE = re.compile(r"\.([kv])_proj\.output_scale$")
+
+
+class Naming:
+    """A *unit* is the least that can be supplied alone: a parameter, or one expert's matrix."""
+
+    def __init__(
+        self,
+        model: CausalLM,
+        skipped: tuple[str, ...],
+        constants: Mapping[str, np.ndarray],
+        zero_offset: int = 0,
+    ) -> None:
+        """`constants` are tensors that may hold only one value. Most are no parameters."""
+        self.constants, self.zero_offset = constants, zero_offset
+        self.fields: dict[str, QuantTensor] = {}  # of quantized parameters
+        self._formats = dict(quantized_formats(model))
+        self.companions: dict[str, list[str]] = {}  # of codes: all that gives them their meaning
+        for prefix, format_ in quantized_formats(model):
+            own = {f"{prefix}.{field.name}": field for field in format_.fields}
+            self.fields |= own
+            self.companions[next(iter(own))] = [k for k, x in own.items() if x.role != UNUSED_ROLE]
+        self.shapes, self.tied = named_shapes(model), model.tied_weights()
+        self._skipped = skipped + model.model.unused_tensors()
+        self.pieces: dict[str, Piece] = {}
+        self.pieces_of: dict[str, list[str]] = {}
+        for prefix, layer in expert_layers(model).items():
+            for name, piece in layer.pieces():
+                parameter = f"{prefix}.{piece.parameter}"
+                self.pieces[f"{prefix}.{name}"] = piece._replace(parameter=parameter)
+                self.pieces_of.setdefault(parameter, []).append(f"{prefix}.{name}")
+
+    def plain_name(self, stored_name: str) -> str | None:
+        """Without any wrapper's prefix. None for a tensor that is to be skipped."""
+        name = without_wrapper(stored_name).replace(".moe.experts.", ".experts.")  # some Gemma 4s
+        if name.endswith("_scale"):
+            name = _KV_SCALE_OWNER.sub("", _KV_OUTPUT_SCALE.sub(r".\1_scale", name))
+        return None if name.startswith(self._skipped) or name.endswith(_UNUSED_SUFFIXES) else name
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """None if the model has no place for the tensor."""
+        entry = self.pieces.get(name) or self.shapes.get(self.tied.get(name, name))
+        return None if entry is None else entry.shape
+
+    def field_of(self, name: str) -> QuantTensor | None:
+        """None unless the tensor is quantized."""
+        return self.fields.get(self.parameter_of(self.tied.get(name, name)))
+
+    def parameter_of(self, name: str) -> str:
+        return self.pieces[name].parameter if name in self.pieces else name
+
+    def units(self, names: Iterable[str]) -> set[str]:
+        return {unit for name in names for unit in self.pieces_of.get(name, (name,))}
+
+    def summarise(self, units: set[str]) -> list[str]:
+        """The fewest names that cover `units`."""
+        names = set(units)
+        for parameter in set(map(self.parameter_of, units)) & self.pieces_of.keys():
+            if names.issuperset(self.pieces_of[parameter]):
+                names.difference_update(self.pieces_of[parameter])
+                names.add(parameter)
+        return sorted(names)
+
+    def format_hint(self, name: str) -> str:
+        """Empty unless the tensor's module is quantized."""
+        module = re.sub(r"(\.\d+\.\w+_proj)?\.\w+$", "", name[:200])
+        if not (format_ := self._formats.get(module) or self._formats.get(name.rpartition(".")[0])):
+            return ""
+        names = ", ".join(re.sub(r"^\w+_proj_", "", field.name) for field in format_.fields)
+        return f"; that module is in {format_.title}, and takes only that format ({names})"
+
+    def hint_for(self, unknown_name: str) -> str:
+        if hint := self.format_hint(unknown_name):
+            return hint
+        if self.tied and unknown_name.startswith(HEAD):
+            return "; for a head of its own, load with hf_overrides={'tie_word_embeddings': False}"
+        close = difflib.get_close_matches(unknown_name[:200], self.shapes, n=1, cutoff=0.8)
+        return f"; the nearest name is {close[0]!r}" if close else ""
+
+
+def without_wrapper(name: str) -> str:
+    for old, new in _RENAMED_PREFIXES.items():
+        if name.startswith(old):
+            name = new + name.removeprefix(old)
+    return name
+
+
+def without_variable_suffix(name: str) -> str:
+    """As a pytree, and so in a checkpoint, an NNX variable is a node that holds its array."""
+    return name.removesuffix(".value").removesuffix(".raw_value")

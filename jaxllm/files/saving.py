@@ -1,0 +1,127 @@
+"""Writes a whole checkpoint into a folder, in jaxllm's orbax format."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxllm._reporting import format_bytes, logger
+from jaxllm.errors import CheckpointError, EngineError, InvalidArgumentError
+from jaxllm.files import orbax_files
+from jaxllm.files.atomic_folder import replacing, surviving_folder
+from jaxllm.files.checkpoint import Checkpoint
+from jaxllm.files.folder import (
+    CONFIG_FILE,
+    FORMAT_FILE,
+    FORMAT_VERSION,
+    GENERATION_FILE,
+    MODELOPT_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_SIDE_FILES,
+    TOOL_TEMPLATE_FILE,
+    ModelFolder,
+)
+from jaxllm.files.local_files import is_utf8, local_path
+from jaxllm.files.source import StoredTensor
+
+SmallFiles = Mapping[str, bytes]
+
+
+def small_files(
+    checkpoint: Checkpoint,
+    tokenizer: ModelFolder,
+    chat_template: str | None = None,
+    *,
+    skips_unreadable: bool = False,
+) -> SmallFiles:
+    """Read now, since the folders may have changed by the time of a save."""
+    files = checkpoint.folder.read_files([GENERATION_FILE, MODELOPT_FILE])
+    for name in (None, *TOKENIZER_SIDE_FILES):  # None: whichever file has the vocabulary
+        try:
+            files |= tokenizer.read_files(filter(None, [name or tokenizer.vocabulary_file()]))
+        except CheckpointError as error:
+            if not skips_unreadable:
+                raise
+            logger.warning("a saved checkpoint will lack a file: %s", error)
+    if chat_template is not None:
+        files[TEMPLATE_FILE] = chat_template.encode()
+        files.pop(TOOL_TEMPLATE_FILE, None)
+    return files | {CONFIG_FILE: to_json(checkpoint.config.fields)}
+
+
+def check_target(path: Any, may_replace: bool = True) -> Path:
+    target = local_path("path", path)
+    if not is_utf8(target):
+        raise InvalidArgumentError(f"cannot save to {str(target)!r}, which is not UTF-8")
+    earlier = surviving_folder(target)
+    try:
+        is_taken = earlier.exists() and not (earlier.is_dir() and not any(earlier.iterdir()))
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot save to {target}: {error}") from None
+    if is_taken and not (may_replace and (earlier / FORMAT_FILE).is_file()):
+        kind = "and is no jaxllm checkpoint" if may_replace else "and is not an empty folder"
+        raise InvalidArgumentError(f"{target} exists {kind}, so it will not be replaced")
+    if os.path.ismount(target) or Path.cwd().is_relative_to(target):
+        raise InvalidArgumentError(
+            f"{target} is a mount point or the working directory; save to a folder inside it"
+        )
+    return target
+
+
+def save_orbax(target: Path, tensors: Sequence[StoredTensor], files: SmallFiles) -> None:
+    if index := jax.process_index():  # where orbax would skip every array
+        raise InvalidArgumentError(f"only JAX's process 0 can save, and this is process {index}")
+
+    def write(draft: Path) -> None:
+        orbax_files.write_tensors(draft, tensors)
+        # Before it takes the place of one that is whole.
+        if len(list(orbax_files.list_tensors(draft))) != len(tensors):
+            raise OSError("orbax did not write every tensor")
+
+    marker = to_json({"format_version": FORMAT_VERSION, "files": sorted(files)})
+    save_folder(target, tensors, write, {**files, FORMAT_FILE: marker})
+
+
+def save_folder(
+    target: Path,
+    tensors: Sequence[StoredTensor],
+    write_tensors: Callable[[Path], None],
+    files: SmallFiles,
+) -> None:
+    # Another model's chat template must not outlive its save, but one that the user added does.
+    is_taken = os.path.isdir(surviving_folder(target))
+    written_before = ModelFolder(target).read_json(FORMAT_FILE).get("files") if is_taken else None
+
+    def is_ours(name: str) -> bool:
+        listed = written_before if isinstance(written_before, list) else []
+        return orbax_files.is_orbax_entry(name) or any(str(x).split("/")[0] == name for x in listed)
+
+    try:
+        with replacing(target, is_ours) as draft:
+            needed, disk = sum(x.num_bytes for x in tensors), shutil.disk_usage(draft.parent)
+            if disk.total and needed > disk.free:  # some network file systems report no size
+                raise OSError(
+                    f"it needs {format_bytes(needed)}, and the disk has {format_bytes(disk.free)}"
+                )
+            write_tensors(draft)
+            for name, content in files.items():
+                (draft / name).parent.mkdir(exist_ok=True)
+                (draft / name).write_bytes(content)
+    except OSError as error:
+        raise EngineError(f"cannot save to {target}: {error}") from error
+
+
+def to_json(fields: Mapping[str, Any]) -> bytes:
+    """`hf_overrides` may hold NumPy's numbers, or a dtype."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
+
+    return (json.dumps(fields, indent=2, default=plain) + "\n").encode()

@@ -1,0 +1,211 @@
+"""Named tensors from anywhere, checked against a model before a value is read."""
+
+import hashlib
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.errors import CheckpointError, InvalidArgumentError
+from jaxllm.files.local_files import open_regular
+from jaxllm.files.naming import HEAD, Naming
+
+ALL_ROWS = slice(None)
+Stamps = Mapping[Path, tuple[int, int, bytes] | None]
+
+FLOAT_TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
+_NUM_SAMPLES, _SAMPLE_BYTES = 16, 4096
+_BLOCK_BYTES = 2**25
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str  # as its origin spells it
+    shape: tuple[int, ...]
+    dtype: Any  # the origin's name for it, if it is none of NumPy's
+    read: Callable[[slice], Any]  # takes a range of the first axis, if any; any thread may call it
+    origin: str  # for messages
+    reads_in_parts: bool = True  # false if a few rows would cost as much as all
+    on_device: bool = False
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class TensorSource:
+    """`tensors` are by plain name: whole parameters, or single experts' matrices."""
+
+    def __init__(
+        self, stored: Iterable[StoredTensor], naming: Naming, stamps: Stamps | None = None
+    ) -> None:
+        """`stamps` is None for a caller's arrays, which cannot be read again later."""
+        self._naming, self.is_lasting = naming, stamps is not None
+        self._error = CheckpointError if self.is_lasting else InvalidArgumentError
+        self._stamps = stamps or {}
+        self.tensors: dict[str, StoredTensor] = {}
+        self._index(stored)
+        # Tensors that the config ties together, and that came under both names.
+        self.tied_pairs: list[tuple[StoredTensor, StoredTensor]] = []
+        for copy, original in naming.tied.items():
+            if tensor := self.tensors.pop(copy, None):
+                if original in self.tensors:
+                    self.tied_pairs.append((tensor, self.tensors[original]))
+                self.tensors.setdefault(original, tensor)
+        for name, pieces in naming.pieces_of.items():
+            if name in self.tensors and (found := self.tensors.keys() & pieces):
+                raise self._error(f"the input has both {name!r} and {some_of(found)}")
+
+    def require_all(self) -> None:
+        naming = self._naming
+        if missing := naming.units(naming.shapes) - naming.units(self.tensors):
+            hint = ""
+            if all(name.startswith(HEAD) for name in missing):
+                hint = ". If its embedding is its head too, load it with "
+                hint += "hf_overrides={'tie_word_embeddings': True}"
+            raise self._error(f"the checkpoint lacks {some_of(naming.summarise(missing))}{hint}")
+
+    def require_scales(self) -> None:
+        """For a whole model, in which codes that come without them are in another format."""
+        naming, given = self._naming, set(map(self._naming.parameter_of, self.tensors))
+        for codes in given & naming.companions.keys():
+            if missing := set(naming.companions[codes]) - given:
+                hint = naming.format_hint(codes)
+                raise self._error(f"the update has {codes!r} without {some_of(missing)}{hint}")
+
+    def check_ties(self, are_equal: Callable[[StoredTensor, StoredTensor], bool]) -> None:
+        for copy, original in self.tied_pairs:
+            if not are_equal(copy, original):
+                raise self._error(
+                    f"the config ties {copy.name!r} to {original.name!r}, but they differ. To use "
+                    "both, load with hf_overrides={'tie_word_embeddings': False}"
+                )
+
+    def changed_file(self) -> Path | None:
+        """One that no longer holds what it held at first."""
+        return next((path for path, stamp in self._stamps.items() if _stamp(path) != stamp), None)
+
+    def fingerprint(self) -> str:
+        """The same for copies of its files."""
+        stamps = sorted((stamp[0], stamp[2]) for stamp in self._stamps.values() if stamp)
+        return hashlib.sha256(repr(stamps).encode()).hexdigest()[:12]
+
+    def _index(self, stored: Iterable[StoredTensor]) -> None:
+        naming = self._naming
+        named = [(name, x) for x in stored if (name := naming.plain_name(x.name)) is not None]
+        for name, tensor in named:
+            if name in naming.constants:
+                self._check_constant(name, tensor)
+        named = [
+            (name, x) for name, x in named if name not in naming.constants or naming.field_of(name)
+        ]
+        if unexpected := [(name, x) for name, x in named if naming.shape_of(name) is None]:
+            name, first = unexpected[0]
+            raise self._error(
+                f"{first.origin} holds {some_of(x.name for _, x in unexpected)}, which the config "
+                f"has no place for{naming.hint_for(name)}"
+            )
+        for name, tensor in named:
+            field = naming.field_of(name)
+            dtypes = (field.dtype,) if field else FLOAT_TYPES
+            if not (isinstance(tensor.dtype, np.dtype) and tensor.dtype in dtypes):
+                hint = naming.format_hint(name) or ", since the model does not have it quantized"
+                raise self._error(
+                    f"tensor {tensor.name!r} is {tensor.dtype}, but must be "
+                    f"{field.dtype if field else 'a float of 16 bits or more'}{hint}"
+                )
+            if tensor.shape != naming.shape_of(name):
+                raise self._error(
+                    f"tensor {tensor.name!r} has shape {tensor.shape}, but the config implies "
+                    f"{naming.shape_of(name)}"
+                )
+            if other := self.tensors.get(name):
+                places = " and ".join(dict.fromkeys([other.origin, tensor.origin]))
+                raise self._error(f"tensor {name!r} comes twice, in {places}")
+            self.tensors[name] = tensor
+
+    def _check_constant(self, name: str, tensor: StoredTensor) -> None:
+        value = self._naming.constants[name]
+        is_readable = tensor.shape == value.shape and isinstance(tensor.dtype, np.dtype)
+        if not (is_readable and np.array_equal(tensor.read(ALL_ROWS), value)):
+            rule = f"It must be {value.tolist() if value.any() else 'zero'}"
+            if name.endswith("g_idx"):
+                rule = "Groups must be of equal size, and an update must keep their columns"
+            raise self._error(f"tensor {tensor.name!r} is not what the model was built for. {rule}")
+
+
+def array_tensor(name: str, array: np.ndarray | jax.Array, origin: str) -> StoredTensor:
+    if isinstance(array, np.ndarray):
+        read = array.__getitem__ if array.ndim else lambda _: array
+        return StoredTensor(name, array.shape, array.dtype, read, origin)
+    device = next(iter(array.devices()))
+    on_device = device.platform == jax.default_backend()
+    on_device &= array.sharding.memory_kind == device.default_memory().kind
+    return StoredTensor(name, array.shape, array.dtype, lambda _: array, origin, False, on_device)
+
+
+def stack_experts(name: str, tensors: Mapping[str, StoredTensor], naming: Naming) -> StoredTensor:
+    """The parameter `name`, from `tensors` that hold each of its experts apart."""
+    shape, pieces = naming.shapes[name].shape, naming.pieces_of[name]
+    first = tensors[pieces[0]]
+
+    def read(experts: slice) -> np.ndarray:
+        wanted = range(shape[0])[experts]
+        stacked: Any = np.empty((len(wanted), *shape[1:]), first.dtype)
+        parts: Any = naming.pieces[pieces[0]].arrangement(stacked)  # a view
+        for piece_name in pieces:
+            if (piece := naming.pieces[piece_name]).expert in wanted:
+                parts[piece.expert - wanted.start, piece.part] = tensors[piece_name].read(ALL_ROWS)
+        return stacked
+
+    return StoredTensor(name, shape, first.dtype, read, first.origin)
+
+
+def some_of(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = f" and {len(ordered) - 3} more" if len(ordered) > 3 else ""
+    return ", ".join(map(repr, ordered[:3])) + more
+
+
+def stamp_files(paths: Iterable[Path]) -> Stamps:
+    """Call it before reading their headers, so that a change in between shows."""
+    return {path: _stamp(path) for path in paths}
+
+
+def _stamp(path: Path) -> tuple[int, int, bytes] | None:
+    """Retrained weights have the same size, and `cp -p` or an image build can fix their time."""
+    try:
+        with open_regular(path) as file:
+            status, digest = os.fstat(file.fileno()), hashlib.sha256()
+            for index in range(1, _NUM_SAMPLES + 1):
+                offset = max(0, status.st_size * index // _NUM_SAMPLES - _SAMPLE_BYTES)
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, digest.digest()
+
+
+def equal_on_host(first: StoredTensor, second: StoredTensor) -> bool:
+    in_parts = first.reads_in_parts and second.reads_in_parts
+    spans = row_spans(first.shape, first.dtype) if in_parts else [ALL_ROWS]
+    pairs = ((np.asarray(first.read(rows)), np.asarray(second.read(rows))) for rows in spans)
+    return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+
+
+def row_spans(shape: tuple[int, ...], dtype: np.dtype) -> list[slice]:
+    """The last block overlaps the one before, so that all have one shape and one program."""
+    if math.prod(shape) * dtype.itemsize <= _BLOCK_BYTES:
+        return [ALL_ROWS]
+    step = rows_in_block(shape, dtype)
+    starts = [min(start, shape[0] - step) for start in range(0, shape[0], step)]
+    return [slice(start, start + step) for start in starts]
+
+
+def rows_in_block(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    return math.ceil(shape[0] / math.ceil(math.prod(shape) * dtype.itemsize / _BLOCK_BYTES))

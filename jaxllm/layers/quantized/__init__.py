@@ -1,0 +1,1 @@
+"""Quantized weights: their formats, and the packed arrays that the kernels take."""

@@ -1,0 +1,119 @@
+"""Llama 4: layers that attend within chunks, global layers without rope, and experts."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+import jaxllm._checks as check
+from jaxllm.layers.attention import Attention, AttentionConfig
+from jaxllm.layers.batch import Batch
+from jaxllm.layers.experts import Experts
+from jaxllm.layers.linear import Linear
+from jaxllm.layers.rope import Rope
+from jaxllm.layers.routing import Route, top_route
+from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer, Family
+from jaxllm.models.hf_config import readers
+from jaxllm.models.hf_config.config import HFConfig
+from jaxllm.models.hf_config.readers import FULL
+from jaxllm.models.hf_config.rope import read_rope
+from pallas_kernels.window import NO_WINDOW
+
+_CHUNKED = "chunked_attention"
+_DEFAULTS = {
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500_000,
+    "attention_chunk_size": 8192,
+}
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """Sharpens attention as the context grows."""
+
+    scale: float
+    step: int
+
+    def __call__(self, q: jax.Array, positions: jax.Array) -> jax.Array:
+        growth = jnp.log1p(((positions + 1) // self.step).astype(jnp.float32))
+        return (q * (1 + self.scale * growth[:, None, None])).astype(q.dtype)
+
+
+class ExpertBlock(nnx.Module):
+    def __init__(self, config: HFConfig, dtype: DTypeLike) -> None:
+        experts = readers.read_experts(
+            config, width_name="intermediate_size", weighs_input=True, input_first=True
+        )
+        self.router = Linear(experts.hidden_size, experts.num_experts, dtype)
+        self.experts = Experts(experts, dtype)
+        self.shared_expert = readers.read_mlp(config, dtype)
+
+    def __call__(self, x: jax.Array, batch: Batch | None) -> jax.Array:
+        experts, logits = top_route(self.router(x, jnp.float32), self.experts.config.num_choices)
+        route = Route(experts, jax.nn.sigmoid(logits))
+        return self.experts(x, route, batch) + self.shared_expert(x)
+
+
+def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
+    config = config.with_defaults(**_DEFAULTS)
+    norm, step = readers.read_norm(config), config.size("interleave_moe_layer_step", 1)
+    every_step = list(range(step - 1, readers.read_num_layers(config), step))
+    expert_layers = config.integers("moe_layers", every_step)
+
+    def feed_forward(index: int) -> nnx.Module:
+        if index in expert_layers:
+            return ExpertBlock(config, dtype)
+        return readers.read_mlp(config, dtype, "intermediate_size_mlp")
+
+    layers = [
+        DecoderLayer(
+            config, norm, dtype, self_attn=Attention(own, dtype), feed_forward=feed_forward(index)
+        )
+        for index, own in enumerate(_read_attention(config))
+    ]
+    return CausalLM(config, Decoder(config, layers, norm, dtype))
+
+
+def _read_attention(config: HFConfig) -> list[AttentionConfig]:
+    with_rope, without = (
+        readers.read_attention(config, _read_rope),
+        readers.read_attention(config, None),
+    )
+    if config.flag("use_qk_norm", True):
+        with_rope = replace(with_rope, qk_norm=replace(readers.read_norm(config), has_weight=False))
+    if config.get("attn_temperature_tuning", True):  # early configs have 4 for true
+        scale = check.number("attn_scale", config.get("attn_scale", 0.1), 0, 1e6)
+        without = replace(
+            without, query_encoding=Temperature(scale, config.size("floor_scale", 8192))
+        )
+
+    num_layers, interval = readers.read_num_layers(config), config.size("no_rope_layer_interval", 4)
+    # Despite the name, 1 means that a layer has rope.
+    has_rope = config.integers("no_rope_layers") or [(i + 1) % interval for i in range(num_layers)]
+    if len(has_rope) < num_layers:
+        check.refuse("no_rope_layers", f"a list of {num_layers} entries", has_rope)
+    windows = {FULL: NO_WINDOW, _CHUNKED: readers.read_window(config, "attention_chunk_size", True)}
+    kinds = readers.read_layer_types(config, windows, lambda i: _CHUNKED if has_rope[i] else FULL)
+    return [
+        replace(with_rope if has_rope[index] else without, window=windows[kind])
+        for index, kind in enumerate(kinds)
+    ]
+
+
+def _read_rope(config: HFConfig, head_dim: int) -> Rope:
+    rope = replace(read_rope(config, head_dim), pairs_neighbours=True)
+    # Llama 4 normalises after rope. That equals doing so before, if rope keeps lengths.
+    return replace(rope, magnitude=1.0) if config.flag("use_qk_norm", True) else rope
+
+
+FAMILY = Family(
+    build,
+    ("llama4", "llama4_text"),
+    ("Llama4ForConditionalGeneration", "Llama4ForCausalLM"),
+    ("vision_model.", "multi_modal_projector."),
+)

@@ -1,0 +1,68 @@
+"""Qwen3 with experts, and the expert block of later Qwens."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxllm.layers.attention import Attention
+from jaxllm.layers.batch import Batch
+from jaxllm.layers.experts import Experts
+from jaxllm.layers.linear import Linear
+from jaxllm.layers.routing import softmax_route
+from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer, Family
+from jaxllm.models.hf_config import readers
+from jaxllm.models.hf_config.config import HFConfig
+from pallas_kernels.window import NO_WINDOW
+
+
+class ExpertBlock(nnx.Module):
+    def __init__(self, config: HFConfig, dtype: DTypeLike, has_shared: bool) -> None:
+        readers.require_silu(config)
+        experts = readers.read_experts(config)
+        self.renormalize, self.has_shared = config.flag("norm_topk_prob"), has_shared
+        self.gate = Linear(experts.hidden_size, experts.num_experts, dtype)
+        self.experts = Experts(experts, dtype)
+        if has_shared:
+            self.shared_expert = readers.read_mlp(config, dtype, "shared_expert_intermediate_size")
+            self.shared_expert_gate = Linear(experts.hidden_size, 1, dtype)
+
+    def __call__(self, x: jax.Array, batch: Batch | None) -> jax.Array:
+        num_choices = self.experts.config.num_choices
+        route = softmax_route(self.gate(x, jnp.float32), num_choices, self.renormalize)
+        out = self.experts(x, route, batch)
+        if self.has_shared:
+            out += jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32)) * self.shared_expert(x)
+        return out
+
+
+def read_feed_forward(
+    config: HFConfig, dtype: DTypeLike, index: int, has_shared: bool
+) -> nnx.Module:
+    dense_layers, step = config.integers("mlp_only_layers"), config.size("decoder_sparse_step", 1)
+    if index in dense_layers or (index + 1) % step:
+        return readers.read_mlp(config, dtype)
+    return ExpertBlock(config, dtype, has_shared)
+
+
+def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
+    config = config.with_defaults(
+        max_position_embeddings=32_768, num_key_value_heads=4, sliding_window=4096
+    )
+    norm = readers.read_norm(config)
+    window = readers.read_window(config) if config.flag("use_sliding_window") else NO_WINDOW
+    attention = readers.read_attention(config, qk_norm=norm, window=window)
+    layers = [
+        DecoderLayer(
+            config,
+            norm,
+            dtype,
+            self_attn=Attention(attention, dtype),
+            mlp=read_feed_forward(config, dtype, index, has_shared=False),
+        )
+        for index in range(readers.read_num_layers(config))
+    ]
+    return CausalLM(config, Decoder(config, layers, norm, dtype))
+
+
+FAMILY = Family(build, ("qwen3_moe",), ("Qwen3MoeForCausalLM",))

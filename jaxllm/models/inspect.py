@@ -1,0 +1,52 @@
+"""What the engine needs to know about a model's layers, found without knowing its family."""
+
+from collections.abc import Iterable, Iterator
+
+import jax
+from flax import nnx
+
+from jaxllm.layers.experts import Experts
+from jaxllm.layers.linear import Matrix
+from jaxllm.layers.quantized.formats import Format
+from jaxllm.models.decoder import CausalLM
+
+
+def expert_layers(model: CausalLM) -> dict[str, Experts]:
+    """By name."""
+    modules = nnx.iter_modules(model)
+    return {name_of(path): m for path, m in modules if isinstance(m, Experts)}
+
+
+def quantized_formats(model: CausalLM) -> Iterator[tuple[str, Format]]:
+    """Each with the name of the layer that has its tensors."""
+    for path, layer in nnx.iter_modules(model):
+        name = name_of(path)
+        if isinstance(layer, Matrix) and layer.format:
+            yield name, layer.format
+        elif isinstance(layer, Experts):
+            yield from ((name, format_) for _, format_ in layer.formats)
+
+
+def kernel_obstacle(model: CausalLM) -> str | None:
+    """Why some layer cannot run on its kernel, if one cannot."""
+    layers = (m for _, m in nnx.iter_modules(model) if hasattr(m, "kernel_obstacle"))
+    return next(filter(None, (layer.kernel_obstacle() for layer in layers)), None)
+
+
+def named_shapes(model: CausalLM) -> dict[str, jax.ShapeDtypeStruct]:
+    """An abstract model's parameters, in the order of its flattened state."""
+    return {name_of(path): param.get_value() for path, param in nnx.to_flat_state(nnx.state(model))}
+
+
+def name_of(path: Iterable[object]) -> str:
+    return ".".join(map(str, path))
+
+
+def tap_shape(model: CausalLM, name: str, num_tokens: int) -> jax.ShapeDtypeStruct | None:
+    """`[layer, token, ...]`, over the layers that report it. None if none does."""
+    layers = (m for _, m in nnx.iter_modules(model) if hasattr(m, "tap_specs"))
+    if not (
+        specs := [spec for layer in layers if (spec := layer.tap_specs().get(name)) is not None]
+    ):
+        return None
+    return jax.ShapeDtypeStruct((len(specs), num_tokens, *specs[0].shape), specs[0].dtype)

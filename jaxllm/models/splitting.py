@@ -1,0 +1,53 @@
+"""One device's part of a model, found without knowing its family."""
+
+from typing import NamedTuple
+
+from flax import nnx
+
+from jaxllm.errors import InvalidArgumentError
+from jaxllm.layers.splitting import CannotSplitError, Split, Splitter
+from jaxllm.models.decoder import CausalLM
+from jaxllm.models.inspect import name_of
+
+
+class Shard(NamedTuple):
+    """Every device's part has the same shapes."""
+
+    model: CausalLM
+    splits: dict[str, Split]  # by name; every device has the other parameters whole
+
+
+def split_model(model: CausalLM, num_shards: int) -> Shard:
+    if num_shards == 1:
+        return Shard(model, {})
+    try:
+        return _shard(model, Splitter(num_shards))
+    except CannotSplitError as error:
+        sizes = ", ".join(map(str, workable_sizes(model)))
+        raise InvalidArgumentError(
+            f"tensor_parallel_size={num_shards} cannot work, since {error}. For this model it can "
+            f"be {sizes}"
+        ) from None
+
+
+def workable_sizes(model: CausalLM) -> list[int]:
+    _shard(model, whole := Splitter(1))
+    limit, sizes = whole.common_divisor, []
+    for size in (size for size in range(1, limit + 1) if limit % size == 0):
+        try:
+            _shard(model, Splitter(size))
+        except CannotSplitError:
+            continue
+        sizes.append(size)
+    return sizes
+
+
+def _shard(model: CausalLM, splitter: Splitter) -> Shard:
+    model = nnx.clone(model)
+    layers = list(nnx.iter_modules(model))
+    for _, layer in layers:
+        if hasattr(layer, "shard"):
+            layer.shard(splitter)
+    paths = {id(layer): path for path, layer in layers}
+    splits = splitter.splits.items()
+    return Shard(model, {name_of((*paths[id_], name)): x for (id_, name), x in splits})

@@ -1,0 +1,1 @@
+"""Devices, their memory, threads and other hosts. Nothing here knows of models."""

@@ -1,0 +1,136 @@
+"""The devices that share a model, and arrays of which each has a part."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+
+from jaxllm.runtime.jax_settings import default_jax_settings
+
+AXIS = "model"  # of the mesh
+# Otherwise XLA times its choices of kernel, on copies of their arguments.
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+
+
+class Program(NamedTuple):
+    """As one device sees it. What is not marked as stacked is the same on all."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]  # shapes
+    donated: tuple[int, ...] = ()
+    stacked: tuple[int, ...] = ()  # the arguments of which each device has its own part
+    stacks: Any = False  # likewise, for the result or each item of it
+
+
+class Devices:
+    """A *stacked* array is the devices' parts, end to end along the first axis.
+
+    That is so whichever way the tensors in it were split, since only `shard_map` looks inside.
+    """
+
+    def __init__(self, devices: Sequence[jax.Device]) -> None:
+        self.count, self.mesh = len(devices), Mesh(np.array(devices), (AXIS,))
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.stacked = NamedSharding(self.mesh, PartitionSpec(AXIS))
+        self.local = self.mesh.local_devices
+        # This process's, by the number of their shard.
+        self.targets: dict[int, Sharding | None] = {
+            devices.index(device): make_single_device_sharding(device) for device in self.local
+        }
+        self._programs: dict[Hashable, Callable[..., Any]] = {}
+
+    def program(
+        self, make: Callable[..., Callable[..., Any]], *key: Hashable
+    ) -> Callable[..., Any]:
+        """`make(*key)`, made once and kept for as long as the engine has these devices."""
+        if (make, key) not in self._programs:
+            return self._programs.setdefault((make, key), make(*key))
+        return self._programs[make, key]
+
+    def forget_programs(self) -> None:
+        self._programs.clear()
+
+    def __str__(self) -> str:
+        kind = self.local[0].device_kind
+        return kind if self.count == 1 else f"{self.count} x {kind}"
+
+    def lower(self, program: Program, name: str, platform: str | None = None) -> jax.stages.Lowered:
+        """To run on every device. The name shows in profiles."""
+        function, arguments, results = self._spread(program)
+
+        def named(*arguments: Any) -> Any:
+            return function(*arguments)
+
+        named.__name__, donated = name, program.donated
+        # An argument may be there only to be donated, and must then not be pruned.
+        jitted = jax.jit(
+            named, donate_argnums=donated, keep_unused=bool(donated), out_shardings=results
+        )
+        with default_jax_settings():
+            return jitted.trace(*arguments).lower(
+                lowering_platforms=(platform,) if platform else None
+            )
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """Or a process would wait for ever for one that does not need to compile the program."""
+        is_shared = len(self.local) < self.count and self.local[0].platform == "gpu"
+        return {"xla_gpu_shard_autotuning": False} if is_shared else {}
+
+    def whole_of(self, part: Any) -> jax.ShapeDtypeStruct:
+        """The stacked array. Every device has the same scalar."""
+        if not part.shape:
+            return jax.ShapeDtypeStruct((), part.dtype, sharding=self.replicated)
+        shape = (self.count * part.shape[0], *part.shape[1:])
+        return jax.ShapeDtypeStruct(shape, part.dtype, sharding=self.stacked)
+
+    def stack(self, parts: list[jax.Array]) -> jax.Array:
+        """Neither this nor `unstack` copies."""
+        whole = self.whole_of(parts[0])
+        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, parts)
+
+    def unstack(self, array: jax.Array) -> list[jax.Array]:
+        return [array.addressable_data(index) for index in range(len(self.local))]
+
+    def _spread(self, program: Program) -> tuple[Callable[..., Any], Any, Any]:
+        """The function and its arguments for the whole mesh, and the shardings of its results."""
+
+        def replicated(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.replicated)
+
+        arguments = tuple(
+            jax.tree.map(self.whole_of if index in program.stacked else replicated, argument)
+            for index, argument in enumerate(program.arguments)
+        )
+        results = jax.tree.map(lambda x: self.stacked if x else self.replicated, program.stacks)
+        on_each = jax.shard_map(
+            program.function,
+            mesh=self.mesh,
+            in_specs=jax.tree.map(lambda x: x.sharding.spec, arguments),
+            out_specs=jax.tree.map(lambda x: x.spec, results),
+            check_vma=False,  # kernels do not say what their results vary over
+        )
+        return on_each, arguments, results
+
+
+class DefaultDevice(Devices):
+    """Leaves arrays uncommitted, so that they can join a computation on any devices."""
+
+    def __init__(self) -> None:
+        super().__init__(jax.local_devices()[:1])
+        self.targets = {0: None}
+
+    def stack(self, parts: list[jax.Array]) -> jax.Array:
+        return parts[0]
+
+    def unstack(self, array: jax.Array) -> list[jax.Array]:
+        return [array]
+
+    def _spread(self, program: Program) -> tuple[Callable[..., Any], Any, Any]:
+        return program.function, program.arguments, None
+
+
+def total_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,1 @@
+"""Moves arrays between a device and the host, counts memory on both, and gives it back."""

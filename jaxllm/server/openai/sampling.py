@@ -1,0 +1,69 @@
+"""Turns the fields that the two generating routes share into the engine's settings."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import jaxllm._checks as check
+from jaxllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from jaxllm.server.fleet import Model
+from jaxllm.server.openai import protocol
+from jaxllm.server.openai.unsupported_fields import FOR_GENERATION, refuse_unsupported
+from jaxllm.server.transport.replies import ApiError
+
+_SAMPLING_FIELDS = protocol.Sampling.model_fields.keys() - {"model"}
+_STRUCTURE_FIELDS = [form.name for form in fields(StructuredOutputsParams)]
+_LAYOUT_HINTS = ("disable_any_whitespace", "disable_fallback", "whitespace_pattern")
+
+
+def sampling_params(body: protocol.Generation, model: Model, **overrides: Any) -> SamplingParams:
+    refuse_unsupported(body, FOR_GENERATION)
+    extra = body.model_extra or {}
+    if extra.get("best_of") not in (None, body.n or 1):
+        raise ApiError(400, "best_of is supported only when it equals n", "best_of")
+    given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
+    if given.get("stop") == "":
+        del given["stop"]
+    if overrides["max_tokens"] is None and (limit := model.llm._inputs.defaults.max_new_tokens):
+        overrides["max_tokens"] = max(limit, body.min_tokens or 0)
+    kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+    return replace(model.llm.get_default_sampling_params(), **given | overrides, output_kind=kind)
+
+
+def requested_structure(body: protocol.Generation) -> StructuredOutputsParams | None:
+    extra = body.model_extra or {}
+    given = {name: extra.get(f"guided_{name}") for name in _STRUCTURE_FIELDS}  # vLLM's old names
+    given |= body.structured_outputs or {}
+    if (form := body.response_format) and form.type == "json_object":
+        given["json_object"] = True
+    elif form and form.type == "json_schema":
+        given["json"] = _schema_in(form.json_schema)
+    given = {
+        name: value for name, value in given.items() if value is not None and value is not False
+    }
+    for name in _LAYOUT_HINTS:
+        given.pop(name, None)
+    for name in given:
+        check.choice("each key of structured_outputs", name, _STRUCTURE_FIELDS)
+    return StructuredOutputsParams(**given) if given else None
+
+
+def truncated(token_ids: list[int], body: protocol.Generation, model: Model) -> list[int]:
+    """Keeps the end, unless that is the side to cut. -1 leaves room for one new token."""
+    side = (body.model_extra or {}).get("truncation_side")
+    if side not in (None, "left", "right"):
+        raise ApiError(400, "truncation_side must be 'left' or 'right'", "truncation_side")
+    count = body.truncate_prompt_tokens
+    count = model.llm._inputs.max_model_len - 1 if count == -1 else count
+    if not count:
+        return token_ids
+    return token_ids[:count] if side == "right" else token_ids[-count:]
+
+
+def _schema_in(named: protocol.NamedSchema | None) -> protocol.JsonObject:
+    """OpenAI lets the schema be left out. But with unknown keys, it is in the wrong place."""
+    if named and named.definition is not None:
+        return named.definition
+    if named is None or (named.model_extra or {}).keys() - {"name", "description", "strict"}:
+        message = "response_format needs its schema under json_schema.schema"
+        raise ApiError(400, message, "response_format")
+    return {"type": "object"}

@@ -1,0 +1,1 @@
+"""HTTP whatever the protocol: bodies, replies and connections, and what bounds their cost."""

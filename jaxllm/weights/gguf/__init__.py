@@ -1,6 +1,0 @@
-"""Reads llama.cpp's GGUF files as if they were Hugging Face folders."""
-
-from jaxllm.weights.gguf.folder import GGUFFolder, is_gguf
-from jaxllm.weights.gguf.on_hub import HubGGUFFolder, is_tagged_id
-
-__all__ = ["GGUFFolder", "HubGGUFFolder", "is_gguf", "is_tagged_id"]

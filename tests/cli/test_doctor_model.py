@@ -1,0 +1,101 @@
+"""`jaxllm doctor MODEL`: will it fit?"""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from jaxllm import LLM
+from jaxllm.cli import doctor, main
+from jaxllm.cli.device_survey import Survey
+from tests.support.helpers import engine_of
+from tests.support.real_widths import SHAPES
+
+GIB = 2**30
+PUBLISHED = Path(__file__).parents[3] / "shared/reference/configs"
+LLAMA = str(SHAPES / "llama-3.1-8b-shape")
+
+
+@pytest.fixture
+def ask(capsys):
+    def ask(*words, status=0):
+        assert main(["doctor", *map(str, words)]) == status
+        return "".join(capsys.readouterr())
+
+    return ask
+
+
+def length_in(report):
+    [length] = re.findall(r"^max_model_len: (\d+)$", report, re.MULTILINE)
+    return int(length)
+
+
+def test_it_plans_for_a_gpu_that_is_not_there(ask):
+    report = ask(SHAPES / "gemma-3-27b-w4a16-shape", "--gpu-memory-gib", 23.5)
+    assert length_in(report) >= 16_384
+    parts = r"bfloat16.*Weights +14\.92 GiB.*Working memory.*Cache.*max_num_batched_tokens=1024"
+    assert re.search(parts + r".*Nothing to change", report, re.DOTALL)
+
+
+@pytest.mark.skipif(not PUBLISHED.exists(), reason="needs published configs")
+@pytest.mark.parametrize("name", ["Gemma-4-26B-A4B", "Qwen3.6-27B", "Qwen3.6-35B-A3B"])
+def test_published_models_in_4_bits_fit_an_rtx_4090(ask, name, tmp_path):
+    shutil.copy(PUBLISHED / f"nvidia--{name}-NVFP4.json", tmp_path / "config.json")
+    sidecar = "hf_quant_config.json"
+    shutil.copy(PUBLISHED / f"nvidia--{name}-NVFP4.{sidecar}", tmp_path / sidecar)
+    assert length_in(ask(tmp_path, "--gpu-memory-gib", 23.5)) >= 16_384
+
+
+def test_each_remedy_makes_the_model_fit(ask):
+    asked = [LLAMA, "--max-model-len", 60_000, "--gpu-memory-gib", 23.5]
+    report = ask(*asked, status=1)
+    assert "max_model_len: " not in report
+    assert "Without --max-model-len" in report
+    changes = re.findall(r"[Ww]ith (--[\w-]+) (\w+), it has", report)
+    changes.append(("--gpu-memory-gib", re.search(r"GPU of (\d+) GiB gives", report)[1]))
+    assert len(changes) == 3
+    for change in changes:
+        assert length_in(ask(*asked, *change)) == 60_000
+
+
+def test_weights_beyond_the_card_are_named(ask):
+    report = ask(LLAMA, "--gpu-memory-gib", 12, status=1)
+    assert re.search(r"Does not fit +the engine needs 14\.96 GiB for weights", report)
+    assert "--tensor-parallel-size 2" in report
+    assert "fp8," not in report
+
+
+def test_it_plans_for_what_is_free_of_this_gpu(ask, monkeypatch):
+    idle = Survey(["H100"], is_gpu=True, has_kernels=True, total_bytes=79 * GIB)
+    lengths = []
+    for free in (78 * GIB, 22 * GIB):
+        survey = replace(idle, allocatable_bytes=free, free_bytes=free)
+        monkeypatch.setattr(doctor, "survey_in_subprocess", lambda survey=survey: survey)
+        lengths.append(length_in(ask(LLAMA)))
+    assert lengths[0] == 131_072 > lengths[1] >= 16_384
+
+
+def test_on_this_machine_it_says_what_an_engine_gets(ask, own_folder):
+    overrides = {"max_position_embeddings": 2**24}
+    flags = ["--hf-overrides", json.dumps(overrides), "--kv-cache-memory-bytes", 2**22]
+    with LLM(own_folder, hf_overrides=overrides, kv_cache_memory_bytes=2**22) as llm:
+        length = engine_of(llm).capacity.max_model_len
+    (own_folder / "model.safetensors").unlink()
+    assert length_in(ask(own_folder, *flags)) == length < 2**24
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--gpu-memory-gib", 24], "need a model"),
+        *(([LLAMA, "--gpu-memory-gib", x], "--gpu-memory-gib must") for x in (0, "nan", "inf")),
+        ([LLAMA, "--gpu-memory-gib", 0.1], "does not fit"),
+        (["/no/such/model", "--gpu-memory-gib", 24], "there is no folder"),
+        ([LLAMA, "--gpu-memory-gib", 24, "--tensor-parallel-size", 7], "7"),
+    ],
+)
+def test_bad_input_gets_one_line(ask, words, message):
+    assert message in ask(*words, status=1).splitlines()[-1]

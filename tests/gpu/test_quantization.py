@@ -1,0 +1,104 @@
+"""Quantized models on the GPU at real widths: the kernels against the twins, and sleep."""
+
+import json
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from jaxllm import load_model
+from tests.support.families import make_reference
+from tests.support.helpers import (
+    engine_of,
+    generate,
+    greedy,
+    interrupted,
+    random_prompts,
+    small_engine,
+)
+from tests.support.real_widths import QUANTIZED, cut_down_config
+
+pytestmark = pytest.mark.gpu
+
+PROMPT, PARAMS = random_prompts(100), greedy(60, logprobs=20, prompt_logprobs=20)
+ONE_SEQUENCE = {"dtype": "auto", "max_num_seqs": 1, "max_num_batched_tokens": 128}
+
+
+def held_bytes(llm):
+    return [np.asarray(array).tobytes() for array in engine_of(llm).weights.on_device]
+
+
+def run_through_sleep(llm, saved):
+    assert engine_of(llm).backend.mosaic
+    before, [output] = held_bytes(llm), generate(llm, PROMPT, PARAMS)
+    with interrupted(llm, PROMPT, PARAMS, 20, partial(llm._start_sleep, 1, "keep")) as (kept, _):
+        llm.wake_up()
+        assert kept.result()[0].outputs[0].logprobs == output.outputs[0].logprobs
+    assert held_bytes(llm) == before
+    llm.save_checkpoint(saved)
+    llm.sleep(2)
+    llm.update_weights(saved)
+    llm.wake_up()
+    assert held_bytes(llm) == before
+    return output
+
+
+def assert_as_close_to_float32_as_the_twins(output, folder):
+    token_ids = output.prompt_token_ids + output.outputs[0].token_ids
+    run = jax.jit(lambda model: jax.nn.log_softmax(model(token_ids)))
+    truth, twins = (np.asarray(run(load_model(folder, dtype=x))) for x in ("float32", "bfloat16"))
+    phases = (
+        (0, output.prompt_logprobs[1:]),
+        (len(output.prompt_token_ids) - 1, output.outputs[0].logprobs),
+    )
+    for first_row, rows in phases:
+        errors = [
+            (entry.logprob - truth[row, id_], twins[row, id_] - truth[row, id_])
+            for row, entries in enumerate(rows, first_row)
+            for id_, entry in entries.items()
+        ]
+        # A mean would be decided by the few tokens that rounding sends to another expert.
+        ours, theirs = np.median(np.abs(errors), axis=0)
+        print(f"median error {ours:.4f}, the twins' {theirs:.4f}")
+        assert ours <= 1.5 * theirs
+
+
+@pytest.mark.parametrize("family", QUANTIZED)
+def test_dummy_weights(family, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(cut_down_config(f"{family}-quantized")))
+    with small_engine(tmp_path, load_format="dummy", **ONE_SEQUENCE) as llm:
+        output = run_through_sleep(llm, tmp_path / "saved")
+    assert_as_close_to_float32_as_the_twins(output, tmp_path / "saved")
+
+
+@pytest.mark.parametrize("kind", ["Q4_K_M", "Q4_1", "Q5_1", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"])
+def test_gguf(kind, tmp_path):
+    from tests.support.gguf_files import Type, write_gguf
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "head_dim": 128}
+    make_reference("llama", **sizes, num_attention_heads=8).save_pretrained(tmp_path)
+    types = {"attn_v": "Q6_K", "down": "Q5_K", "attn_output": "Q5_0", "output": "Q8_0", "": "Q4_K"}
+    types = types if kind == "Q4_K_M" else {"": kind}
+
+    def type_of(name):
+        return Type[next(own for part, own in types.items() if part in name)]
+
+    write_gguf(tmp_path, tmp_path / "model.gguf", type_of)
+    with small_engine(tmp_path / "model.gguf", **ONE_SEQUENCE) as llm:
+        output = run_through_sleep(llm, tmp_path / "saved")
+    assert_as_close_to_float32_as_the_twins(output, tmp_path / "model.gguf")
+
+
+def test_mamba_with_time_step_limits(tmp_path):
+    config = cut_down_config("nemotron_h") | {"time_step_limit": [0.4, 0.9]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with small_engine(tmp_path, load_format="dummy", **ONE_SEQUENCE) as llm:
+        output = run_through_sleep(llm, tmp_path / "saved")
+    assert_as_close_to_float32_as_the_twins(output, tmp_path / "saved")
+
+
+def test_fp8_pages_are_kept_through_sleep(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(cut_down_config("llama")))
+    with small_engine(tmp_path, load_format="dummy", kv_cache_dtype="fp8", **ONE_SEQUENCE) as llm:
+        assert run_through_sleep(llm, tmp_path / "saved").outputs[0].finish_reason == "length"

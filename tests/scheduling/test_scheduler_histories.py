@@ -1,0 +1,147 @@
+"""Random histories of arrivals, aborts and failures on tiny pools: all end, and nothing leaks."""
+
+import os
+import random
+from collections import Counter
+from functools import partial
+
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
+
+from jaxllm.engine.scheduling.capacity import Capacity
+from jaxllm.engine.scheduling.sequence import SharedPrompt
+from pallas_kernels.window import Window
+from tests.support.pretend_device import PAGE, Simulation
+
+RANDOMS = st.integers(0, 2**32).map(random.Random)
+
+
+def random_capacity(rng):
+    """Pools from the very smallest that the memory plan accepts."""
+    max_len, max_tokens = rng.choice([9, 40, 41]), rng.choice([3, 7, 16, 64])
+    windows = rng.choice([[0], [0], [0, 5], [9], [0, 1, 12], []])
+    num_pages = {}
+    for size in windows:
+        window = Window(size, chunked=size > 0 and rng.random() < 0.4)
+        least = Capacity(max_len, 1, max_tokens, PAGE, {}).pages_held(window, max_len)
+        num_pages[window] = least + rng.choice([0, 0, 3, 40])
+    is_recurrent = not windows or rng.random() < 0.4
+    num_snapshots = rng.choice([0, 1, 8]) if is_recurrent else 0
+    max_seqs = rng.randint(1, min(6, max_tokens))
+    return Capacity(max_len, max_seqs, max_tokens, PAGE, num_pages, is_recurrent, num_snapshots)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, reached):
+        super().__init__()
+        self.reached, self.device, self.aborted = reached, None, set()
+
+    @initialize(rng=RANDOMS)
+    def start(self, rng):
+        self.device = Simulation(random_capacity(rng), prefix_caching=rng.random() < 0.9)
+        self.scheduler = self.device.scheduler
+
+    @rule(rng=RANDOMS)
+    def arrive(self, rng):
+        """Most prompts go on from the start of an earlier sequence."""
+        max_len = self.device.capacity.max_model_len
+        earlier, _ = rng.choice([((), 0), *self.device.truth.values()][-5:])
+        stem = list(earlier[: rng.randrange(max_len - 1)])
+        prompt = stem + rng.choices([0, 1], k=rng.randint(1, min(12, max_len - 1 - len(stem))))
+        max_length = rng.randint(len(prompt) + 1, max_len)
+        shared = SharedPrompt(prompt)
+        for _ in range(rng.choice([1, 1, 3])):
+            stop_length = rng.choice([None, rng.randint(len(prompt) + 1, max_length)])
+            self.device.add(shared, max_length, stop_length, reads_cache=rng.random() < 0.9)
+
+    @rule(count=st.integers(1, 12))
+    def step(self, count):
+        for _ in range(count):
+            if self.scheduler.has_work:
+                self.device.step()
+                self.is_sound()
+
+    @rule(rng=RANDOMS)
+    def abort(self, rng):
+        if live := [x for x in self.device.truth if not x.is_finished]:
+            self.aborted.add(victim := rng.choice(live[:8]))
+            self.reached["an abort in flight"] += victim.num_computed < victim.num_scheduled
+            self.scheduler.finish(victim)
+
+    @rule(rng=RANDOMS)
+    def compute_nan_and_retry(self, rng):
+        if running := self.scheduler.running:
+            self.device.broken.add(victim := rng.choice(running))
+            self.step(rng.randrange(4))
+            retry = self.device.truth[victim][0][: victim.length + rng.randrange(4)]
+            self.device.add(retry[: victim.max_length - 1], victim.max_length)
+
+    @rule()
+    def reset_prefixes(self):
+        self.scheduler.cache.forget_prefixes()
+
+    @rule()
+    def update_weights(self):
+        self.device.settle()
+        self.scheduler.preempt_all()
+        self.reset_prefixes()
+        self.device.version += 1
+
+    @rule()
+    def sleep_and_keep(self):
+        """Only held pages and the slots in use come back."""
+        device, cache = self.device, self.scheduler.cache
+        device.settle()
+        self.reset_prefixes()
+        held = {(window, page) for window, pool in cache.pools.items() for page in pool.held_ids()}
+        device.rows = {row: x for row, x in device.rows.items() if row[:2] in held}
+        device.slots = {slot: device.slots[slot] for slot in cache.used_slots()}
+
+    @rule(rng=RANDOMS)
+    def traffic(self, rng):
+        """Under the other rules alone, the cache would seldom live long enough to fill."""
+        for _ in range(12):
+            rng.choice([self.arrive] * 4 + [self.abort, self.compute_nan_and_retry])(rng)
+            self.step(rng.randrange(8))
+
+    @invariant()
+    def is_sound(self):
+        self.device.assert_nothing_leaks()
+        self.device.assert_only_good_state_is_cached()
+
+    def teardown(self):
+        if self.device is None:
+            return
+        self.device.drain()
+        self.is_sound()
+        for sequence, (_, length) in self.device.truth.items():
+            assert sequence.is_finished
+            if sequence not in self.aborted and sequence not in self.device.broken:
+                assert sequence.length == length
+        capacity = self.device.capacity
+        kind = (
+            "slots" if capacity.is_recurrent else "windows" if any(capacity.num_pages) else "pages"
+        )
+        self.reached[f"a hit with {kind}"] += any(x.num_cached_tokens for x in self.device.truth)
+        self.reached[f"a preemption with {kind}"] += self.scheduler.num_preemptions
+
+
+def test_every_request_ends_with_the_right_tokens_and_nothing_leaks():
+    reached = Counter()
+    options = settings(
+        max_examples=10 * int(os.environ.get("JAXLLM_HISTORIES", 10)),
+        stateful_step_count=20,
+        derandomize=True,
+        deadline=None,
+        phases=[Phase.generate, Phase.shrink],
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(partial(Machine, reached), settings=options)
+    assert len(+reached) == 7, reached

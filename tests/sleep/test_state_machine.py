@@ -1,0 +1,315 @@
+"""Random histories of sleep, waking, updates, requests and failures, against fresh engines."""
+
+import os
+import queue
+import random
+import shutil
+import time
+import zlib
+from contextlib import ExitStack, nullcontext
+from functools import cache, partial
+from pathlib import Path
+from tempfile import mkdtemp
+from unittest import mock
+
+import jax.numpy as jnp
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from safetensors.torch import save_file
+
+from jaxllm import EngineError, EngineSleepingError, WeightsMissingError
+from jaxllm.engine.requests.collector import OutputCollector
+from jaxllm.runtime.memory import moves
+from tests.support.families import make_variant
+from tests.support.helpers import (
+    TOLERANCE,
+    assert_all_free,
+    failing_transfer,
+    generate,
+    greedy,
+    random_prompts,
+    small_engine,
+    split_experts,
+)
+
+GROUPS = frozenset(range(3))  # of tensors; they cut across fused and stacked arrays
+MEMORY = frozenset({"weights", "kv_cache"})
+PROMPTS = random_prompts(3, 37, 70)
+FAILURES = st.sampled_from([None] * 9 + [0, 3, 11])
+RANDOMS = st.integers(0, 2**32).map(random.Random)
+FORMS = {"numpy": lambda x: x.numpy(), "jax": lambda x: jnp.asarray(x.numpy()), "file": None}
+
+
+class World:
+    """Two sets of weights, and a fresh engine for any mixture of them."""
+
+    def __init__(self, variant, root):
+        self.models, self.root = [make_variant(variant, seed) for seed in (0, 1)], root
+        self.engines, self._programs = ExitStack(), {}
+        self.fresh_engine = cache(self._fresh_engine)
+
+    def tensors(self, seed_of_group):
+        return {
+            name: tensor.clone()
+            for group, seed in seed_of_group.items()
+            for name, tensor in split_experts(self.models[seed].state_dict()).items()
+            if zlib.crc32(name.encode()) % len(GROUPS) == group
+        }
+
+    def start(self, tensors):
+        folder = Path(mkdtemp(dir=self.root))
+        self.models[0].config.save_pretrained(folder)
+        save_file(tensors, folder / "model.safetensors")
+        llm = small_engine(folder, max_num_seqs=2, max_num_batched_tokens=16)
+        llm._thread.engine.compiler._compiled = self._programs  # only to spare tracing them again
+        return folder, llm
+
+    def _fresh_engine(self, seeds):
+        return self.engines.enter_context(self.start(self.tensors(dict(enumerate(seeds))))[1])
+
+
+class Machine(RuleBasedStateMachine):
+    """Steps happen only in `step` and `finish`, so every other rule meets requests in flight."""
+
+    def __init__(self, world):
+        super().__init__()
+        self.world = world
+        self.folder, self.llm = world.start(world.models[0].state_dict())
+        self.thread, self.engine = self.llm._thread, self.llm._thread.engine
+        self.seeds = [0] * len(GROUPS)
+        self.seeds_of_version = {"default": tuple(self.seeds)}
+        self.in_memory, self.in_origin, self.on_disk = set(GROUPS), set(GROUPS), set()
+        self.asleep, self.is_spoilt = set(), False
+        self.requests, self.inbox = {}, queue.SimpleQueue()
+        self.steps_left, step = 0, self.engine.step
+
+        def gated_step():
+            if self.steps_left or self.engine.is_draining or self.in_memory != GROUPS:
+                self.steps_left = max(0, self.steps_left - 1)
+                step()
+            else:
+                time.sleep(0.001)  # or the engine's thread would spin, and hog the GIL
+
+        self.engine.step = gated_step
+
+    @initialize(device=st.sampled_from(["cpu", "discrete", "integrated"]), rng=RANDOMS)
+    def begin(self, device, rng):
+        self.thread.sleeper.keeps_host_copy = device == "discrete"
+        self.thread.sleeper.memory.is_integrated = device == "integrated"
+        for _ in range(4):
+            self.training_round(rng)
+
+    @rule(prompt=st.sampled_from(PROMPTS), num_steps=st.integers(0, 6))
+    def generate(self, prompt, num_steps):
+        [request] = self.llm._inputs.requests(prompt, greedy(8, logprobs=0), streams=False)
+        error = self.thread.add([request], self.inbox.put).exception()
+        if self.asleep or self.in_memory != GROUPS:
+            assert isinstance(error, EngineSleepingError if self.asleep else WeightsMissingError)
+            return
+        assert error is None
+        self.requests[request.id] = OutputCollector(request), self.llm.get_weight_version()
+        self.step(num_steps)
+
+    @precondition(lambda self: self.requests)
+    @rule(num_steps=st.sampled_from([1, 3, 1000]))
+    def step(self, num_steps):
+        self.steps_left = num_steps
+        while self.steps_left and self.engine.has_work:
+            self.thread.call("last_routes").result()
+        self.thread.call("last_routes").result()
+        self.steps_left = 0
+        self.check_outputs()
+
+    @precondition(lambda self: self.requests)
+    @rule()
+    def abort(self):
+        self.thread.call("abort", [min(self.requests)]).result()
+        self.check_outputs(may_abort=True)
+
+    @precondition(lambda self: self.requests and not self.asleep)
+    @rule()
+    def fail_a_step(self):
+        with mock.patch.object(
+            self.engine.launcher, "launch", side_effect=RuntimeError("injected")
+        ):
+            self.step(2)
+
+    @rule(
+        level=st.integers(0, 2),
+        mode=st.sampled_from(["abort", "wait", "keep", "keep"]),
+        is_host_full=st.sampled_from([False] * 5 + [True]),
+    )
+    def sleep(self, level, mode, is_host_full):
+        at_risk = self.in_origin - self.on_disk if self.is_spoilt and level == 2 else set()
+        with mock.patch.object(
+            moves, "available_host_bytes", return_value=2**40 * (not is_host_full)
+        ):
+            error = self.llm._start_sleep(level, mode).exception()
+        self.check_outputs(may_abort=mode == "abort" and not error)
+        if error:
+            assert (
+                at_risk if isinstance(error, WeightsMissingError) else is_host_full and level == 1
+            )
+            return
+        assert not at_risk & self.in_memory
+        assert mode == "keep" or (mode == "wait" and self.asleep) or not self.requests
+        self.asleep = set(MEMORY)
+        self.in_memory = set() if level == 2 else self.in_memory
+
+    @rule(tags=st.sampled_from([MEMORY] * 3 + [{"weights"}, {"kv_cache"}]), failure=FAILURES)
+    def wake(self, tags, failure):
+        if not self.attempt(partial(self.llm.wake_up, tags), failure):
+            return
+        self.asleep -= tags
+        if "weights" in tags:
+            self.in_memory |= self.readable()
+
+    @rule(
+        groups=st.one_of(st.just(GROUPS), st.sets(st.sampled_from(sorted(GROUPS)), min_size=1)),
+        seed=st.integers(0, 1),
+        form=st.sampled_from(list(FORMS)),
+        failure=FAILURES,
+    )
+    def update(self, groups, seed, form, failure):
+        tensors = self.world.tensors(dict.fromkeys(groups, seed))
+        if form == "file":
+            save_file(tensors, update := Path(mkdtemp(dir=self.folder)) / "update.safetensors")
+        else:
+            update = {name: FORMS[form](tensor) for name, tensor in tensors.items()}
+        succeeded = self.attempt(partial(self.llm.update_weights, update), failure)
+        for place in (self.in_memory, self.in_origin, self.on_disk):
+            place -= groups
+        if succeeded:
+            self.seeds = [seed if group in groups else old for group, old in enumerate(self.seeds)]
+            self.seeds_of_version[self.llm.get_weight_version()] = tuple(self.seeds)
+            self.in_memory |= groups
+            self.on_disk |= groups if form == "file" else set()
+
+    @precondition(lambda self: self.on_disk != GROUPS and self.in_origin != GROUPS)
+    @rule()
+    def save(self):
+        error = self.llm._start_save(self.folder / "saved").exception()
+        if self.in_memory | self.readable() == GROUPS:
+            assert error is None
+            self.on_disk = set(GROUPS)
+        else:
+            assert isinstance(error, WeightsMissingError)
+
+    @precondition(lambda self: not self.is_spoilt and self.in_origin != GROUPS)
+    @precondition(lambda self: not (self.asleep and self.thread.sleeper.memory.is_integrated))
+    @rule()
+    def overwrite_the_first_checkpoint(self):
+        save_file(self.world.models[1].state_dict(), self.folder / "other")
+        os.replace(self.folder / "other", self.folder / "model.safetensors")
+        self.is_spoilt = True
+
+    @rule(rng=RANDOMS)
+    def training_round(self, rng):
+        """The other rules alone would seldom get a request through a whole sleep or update."""
+        prompt = rng.choice(PROMPTS)
+        self.make_usable()
+        self.generate(prompt, rng.randrange(2, 8))
+        actions = [
+            partial(self.sleep, rng.choice([0, 1, 1, 2]), "keep", False),
+            partial(
+                self.update, {rng.choice([*GROUPS])}, rng.randrange(2), rng.choice([*FORMS]), None
+            ),
+        ]
+        for action in rng.sample(actions, rng.choice([1, 2])):
+            action()
+        self.make_usable()
+        self.generate(prompt, 1000)
+
+    @invariant()
+    def agrees_on_being_asleep(self):
+        assert self.llm.is_sleeping() == bool(self.asleep)
+        while not self.asleep and self.in_memory != GROUPS and self.engine.has_work:
+            self.thread.call("last_routes").result()
+        self.thread.call("last_routes").result()
+        self.check_outputs()
+
+    def teardown(self):
+        try:
+            self.make_usable()
+            self.generate(PROMPTS[2], 1000)
+            assert not self.requests
+            assert_all_free(self.engine.scheduler)
+        finally:
+            self.engine.compiler._compiled = {}  # closing would clear the shared ones
+            self.llm.close()
+            shutil.rmtree(self.folder)
+
+    def make_usable(self):
+        self.wake(MEMORY, None)
+        self.agrees_on_being_asleep()
+        for group in GROUPS - self.in_memory:
+            self.update({group}, self.seeds[group], "numpy", None)
+
+    def readable(self):
+        return self.on_disk | (set() if self.is_spoilt else self.in_origin)
+
+    def attempt(self, action, failure):
+        try:
+            with nullcontext() if failure is None else failing_transfer(failure):
+                action()
+        except EngineError as error:
+            if "out of memory" not in str(error):
+                raise
+            return False
+        return True
+
+    def check_outputs(self, may_abort=False):
+        while not self.inbox.empty():
+            updates = self.inbox.get()
+            if isinstance(updates, EngineError):
+                is_missing = isinstance(updates, WeightsMissingError) and self.in_memory != GROUPS
+                assert is_missing or "injected" in str(updates)
+                self.requests.clear()
+                continue
+            for update in updates:
+                collector, first_version = self.requests.pop(update.request_id)
+                collector.add(update)
+                self.check(collector.output(), first_version, may_abort)
+
+    def check(self, output, first_version, may_abort):
+        [sample], versions = output.outputs, list(self.seeds_of_version)
+        assert sample.finish_reason == "length" or (may_abort and sample.finish_reason == "abort")
+        order = [first_version, *(span.version for span in sample.weight_versions)]
+        assert order == sorted(order, key=versions.index)
+        whole, checked = {"prompt_token_ids": output.prompt_token_ids + sample.token_ids}, []
+        for span in sample.weight_versions:
+            fresh = self.world.fresh_engine(self.seeds_of_version[span.version])
+            [scored] = generate(fresh, whole, greedy(1, prompt_logprobs=1))
+            for index in range(span.start, span.end):
+                token_id = sample.token_ids[index]
+                expected = scored.prompt_logprobs[len(output.prompt_token_ids) + index]
+                best = max(entry.logprob for entry in expected.values())
+                assert expected[token_id].logprob == pytest.approx(best, abs=TOLERANCE)
+                assert sample.logprobs[index][token_id].logprob == pytest.approx(
+                    best, abs=TOLERANCE
+                )
+                checked.append(index)
+        assert checked == list(range(len(sample.token_ids)))
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3_next"])
+def test_every_output_is_a_fresh_engines_or_a_named_error(variant, tmp_path):
+    world = World(variant, tmp_path)
+    options = settings(
+        max_examples=int(os.environ.get("JAXLLM_HISTORIES", 10)),
+        stateful_step_count=30,
+        derandomize=True,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    with world.engines:
+        run_state_machine_as_test(partial(Machine, world), settings=options)

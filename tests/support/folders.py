@@ -1,0 +1,59 @@
+"""Opens a model's files as an engine does, without the cost of starting one."""
+
+import json
+from typing import NamedTuple
+
+from safetensors.numpy import load_file, save_file
+
+from jaxllm import SamplingParams
+from jaxllm.engine.requests import defaults
+from jaxllm.files.checkpoint import Checkpoint
+from jaxllm.files.source import ALL_ROWS
+from jaxllm.files.tokenizer_files import read_chat_templates, read_tokenizer
+from jaxllm.text.chat_template import render_chat
+
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+class Opened(NamedTuple):
+    tensors: dict[str, bytes]
+    chat_ids: dict[str, list[int]]  # by the template's name
+    text_ids: list[int]
+    eos_ids: frozenset[int]
+    sampling: SamplingParams
+
+
+def open_checkpoint(name, **keywords):
+    options = {"dtype": "auto", "revision": None, "hf_overrides": None, "load_format": "auto"}
+    return Checkpoint(name, **options | keywords)
+
+
+def open_files(name, **keywords):
+    checkpoint = open_checkpoint(name, **keywords)
+    tokenizer = read_tokenizer(checkpoint.folder)
+    options = {"add_generation_prompt": True, "continue_final_message": False}
+    chats = {
+        name: render_chat(template, HELLO, variables=tokenizer.special_tokens, **options)
+        for name, template in read_chat_templates(checkpoint.folder).items()
+    }
+    tensors = checkpoint.open_tensors(seed=0).tensors
+    return Opened(
+        {name: tensor.read(ALL_ROWS).tobytes() for name, tensor in tensors.items()},
+        {name: tokenizer.encode(text, False) for name, text in chats.items()},
+        tokenizer.encode("hi</s>", True),
+        defaults.read_eos_ids(checkpoint, tokenizer),
+        defaults.read_generation_defaults(checkpoint.folder, checkpoint.model.vocab_size).params,
+    )
+
+
+def save_in_shards(folder):
+    """Replaces `model.safetensors` with three shards and their index."""
+    tensors = load_file(folder / "model.safetensors")
+    shards = [folder / f"model-{number:05}-of-00003.safetensors" for number in (1, 2, 3)]
+    file_of = {name: shards[index % 3].name for index, name in enumerate(tensors)}
+    for shard in shards:
+        save_file({name: tensors[name] for name in tensors if file_of[name] == shard.name}, shard)
+    index = {"metadata": {"total_size": 1}, "weight_map": file_of}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    (folder / "model.safetensors").unlink()
+    return shards

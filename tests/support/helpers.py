@@ -1,0 +1,213 @@
+"""Small engines, and checks of their outputs against an oracle."""
+
+import gc
+import itertools
+import json
+import queue
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from jaxllm import LLM, SamplingParams, load_model
+from jaxllm.engine.scheduling.scheduler import Scheduler
+from tests.support.families import VOCAB_SIZE
+
+TOLERANCE = 1e-3
+
+
+def reference_logits(model, token_ids):
+    with torch.no_grad():
+        input_ids = torch.tensor([token_ids], device=model.device)
+        return model(input_ids=input_ids, use_cache=False).logits[0].float().cpu()
+
+
+def reference_logprobs(model, token_ids):
+    return reference_logits(model, token_ids).log_softmax(-1).numpy()
+
+
+def small_engine(folder, engine=LLM, **keywords):
+    defaults = {
+        "dtype": "float32",
+        "max_model_len": 512,
+        "max_num_seqs": 4,
+        "max_num_batched_tokens": 32,
+        "skip_tokenizer_init": not (folder / "tokenizer.json").exists(),
+        "use_tqdm_on_load": False,
+    }
+    return engine(folder, **defaults | keywords)
+
+
+def random_prompts(*lengths, seed=0, vocab_size=VOCAB_SIZE):
+    rng = np.random.default_rng(seed)
+    return [{"prompt_token_ids": rng.integers(vocab_size, size=n).tolist()} for n in lengths]
+
+
+def greedy(max_tokens=12, **fields):
+    return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "logprobs": 5} | fields)
+
+
+def generate(llm, prompts, params=None):
+    return llm.generate(prompts, params or greedy(), use_tqdm=False)
+
+
+def tokens_of(outputs):
+    return [sample.token_ids for output in outputs for sample in output.outputs]
+
+
+def assert_matches(outputs, logprobs_of, is_greedy=True):
+    """Checks every reported log-probability and rank against `logprobs_of(token_ids)`."""
+    assert outputs
+    for output in outputs:
+        prompt = output.prompt_token_ids
+        for sample in output.outputs:
+            assert sample.finish_reason == "length"
+            assert len(sample.logprobs) == len(sample.token_ids)
+            token_ids = prompt + sample.token_ids
+            expected = logprobs_of(token_ids)
+            reported = (output.prompt_logprobs or [None] * len(prompt)) + sample.logprobs
+            assert len(reported) == len(token_ids)
+            for position, entries in enumerate(reported):
+                if entries is not None:
+                    assert token_ids[position] in entries
+                    _assert_entries_match(entries, expected[position - 1])
+            if is_greedy:
+                rows = expected[len(prompt) - 1 : -1]
+                chosen = rows[np.arange(len(rows)), sample.token_ids]
+                np.testing.assert_allclose(chosen, rows.max(-1), atol=TOLERANCE)
+
+
+def _assert_entries_match(entries, row):
+    by_rank = np.sort(row)[::-1]
+    for token_id, entry in entries.items():
+        assert abs(entry.logprob - row[token_id]) < TOLERANCE
+        assert abs(entry.logprob - by_rank[entry.rank - 1]) < TOLERANCE
+
+
+def assert_same_logits(folder, reference, **keywords):
+    token_ids = random_prompts(100)[0]["prompt_token_ids"]
+    model = load_model(folder, dtype="float32", use_tqdm_on_load=False, **keywords)
+    logits = jax.jit(lambda model: model(token_ids))(model)
+    np.testing.assert_allclose(logits, reference_logits(reference, token_ids), atol=1e-4)
+
+
+def engine_of(llm):
+    """The engine, once it has nothing left to do."""
+    engine = llm._thread.engine
+    for _ in range(100_000):
+        llm._thread.call("take_updates").result()
+        if not engine.has_work and engine._in_flight is None:
+            return engine
+    raise AssertionError("the engine never became idle")
+
+
+def assert_all_free(scheduler):
+    cache = scheduler.cache
+    assert not scheduler.has_work
+    assert sorted(cache.free_slots) == list(range(1, len(cache._table_ends)))
+    for pool in (*cache.pools.values(), cache.snapshots):
+        assert pool.num_available == pool.size
+    assert not cache.page_tables.any()
+
+
+def edit_json(path, **changes):
+    fields = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in fields.items() if value is not ...}))
+
+
+@contextmanager
+def squeezed(llm):
+    """Leaves it 7 pages of 16 tokens in each pool: enough for one sequence, and not for four."""
+    engine = engine_of(llm)
+    few_pages = replace(engine.capacity, num_pages=dict.fromkeys(engine.capacity.num_pages, 7))
+    engine.scheduler = scheduler = Scheduler(few_pages, prefix_caching=True)
+    yield
+    assert engine_of(llm).scheduler.num_preemptions > 0
+    assert_all_free(scheduler)
+    engine.scheduler = Scheduler(engine.capacity, prefix_caching=True)
+
+
+def poison_state(llm):
+    """Fills every page and slot of an idle engine with NaN."""
+    llm.reset_prefix_cache()
+    runner = engine_of(llm).runner
+    runner.state = jax.tree.map(
+        lambda x: jax.device_put(np.full(x.shape, np.nan, x.dtype), x.sharding), runner.state
+    )
+    runner.state = jax.tree.map(jnp.copy, runner.state)
+
+
+def live_bytes(memory_kind):
+    gc.collect()
+    return sum(x.nbytes for x in jax.live_arrays() if x.sharding.memory_kind == memory_kind)
+
+
+@contextmanager
+def interrupted(llm, prompts, params, num_steps, *start_changes):
+    """Generates in the background, and has each change start after exactly `num_steps` steps.
+
+    Yields the future of the outputs, and the futures of the changes.
+    """
+    engine, counter, started = engine_of(llm), itertools.count(1), queue.SimpleQueue()
+    step = engine.step
+
+    def counted_step():
+        step()
+        if next(counter) == num_steps:
+            started.put([start() for start in start_changes])
+
+    with mock.patch.object(engine, "step", counted_step), ThreadPoolExecutor(1) as thread:
+        outputs = thread.submit(generate, llm, prompts, params)
+        try:
+            yield outputs, *started.get(timeout=200)
+        except BaseException:
+            llm.sleep(0)  # or the thread would never end
+            raise
+
+
+@contextmanager
+def counted_tokens(llm):
+    """Yields a list of how many tokens each step computes."""
+    launcher, counts = llm._thread.engine.launcher, []
+    launch = launcher.launch
+
+    def counted_launch(plan, *arguments):
+        counts.append(plan.num_tokens)
+        return launch(plan, *arguments)
+
+    with mock.patch.object(launcher, "launch", counted_launch):
+        yield counts
+
+
+@contextmanager
+def failing_transfer(number, message="RESOURCE_EXHAUSTED: out of memory"):
+    """Makes one `jax.device_put` fail, counting from 0."""
+    device_put, calls = jax.device_put, itertools.count()
+
+    def failing_put(*arguments, **keywords):
+        if next(calls) == number:
+            raise jax.errors.JaxRuntimeError(message)
+        return device_put(*arguments, **keywords)
+
+    with mock.patch.object(jax, "device_put", failing_put):
+        yield
+
+
+def split_experts(tensors):
+    """With each expert as a module of its own, as most are published."""
+    apart = {}
+    for name, tensor in tensors.items():
+        if match := re.fullmatch(r"(.*\.experts)\.(\w+)_proj", name):
+            matrices, parts = tensor.mT if "feed_forward" in name else tensor, match[2].split("_")
+            for expert, matrix in enumerate(matrices):
+                for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                    apart[f"{match[1]}.{expert}.{part}_proj.weight"] = rows
+        else:
+            apart[name] = tensor
+    return apart

@@ -1,0 +1,121 @@
+"""Runs a scheduler as the engine does, and checks that every read finds the right data."""
+
+from collections import Counter
+
+import numpy as np
+
+from jaxllm.engine.scheduling.scheduler import Scheduler
+from jaxllm.engine.scheduling.sequence import Sequence, SharedPrompt
+from tests.support.helpers import assert_all_free
+
+PAGE = 4
+
+
+def next_token(prefix):
+    return hash(tuple(prefix)) % 2
+
+
+class Simulation:
+    """A page's row, or a slot, holds the weights' version and the prefix that it came from."""
+
+    def __init__(self, capacity, prefix_caching=True):
+        self.capacity, self.scheduler = capacity, Scheduler(capacity, prefix_caching)
+        self.rows, self.slots, self.last_token = {}, {}, {}
+        self.truth, self.in_flight, self.num_computed = {}, None, 0
+        self.version, self.broken = 0, set()  # sequences that compute NaN
+
+    def add(self, prompt, max_length, stop_length=None, reads_cache=True):
+        """At `stop_length` it meets an EOS, which the scheduler cannot foresee."""
+        shared = prompt if isinstance(prompt, SharedPrompt) else SharedPrompt(prompt)
+        sequence, truth = Sequence(shared, max_length, reads_cache), list(shared.token_ids)
+        while len(truth) < max_length:
+            truth.append(next_token(truth))
+        self.truth[sequence] = tuple(truth), stop_length or max_length
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self):
+        results = None
+        if plan := self.scheduler.schedule():
+            assert plan.num_tokens == sum(chunk.end - chunk.start for chunk in plan.chunks)
+            assert plan.num_tokens <= self.capacity.max_num_batched_tokens
+            for sequence, snapshot in plan.admitted:
+                assert sequence.reads_cache or not sequence.num_computed
+                self.slots[sequence.slot] = self.slots.get(snapshot)
+                self.last_token.pop(sequence.slot, None)
+            results = [(chunk, self.compute(chunk)) for chunk in plan.chunks]
+        else:
+            assert self.in_flight, "deadlock"
+        self.settle()
+        self.in_flight = results
+
+    def settle(self):
+        previous, self.in_flight = self.in_flight, None
+        for chunk, token in previous or ():
+            sequence = chunk.sequence
+            if token is None:
+                self.scheduler.finish(sequence)
+            self.scheduler.complete(chunk, token)
+            truth, stop_length = self.truth[sequence]
+            assert tuple(sequence.tokens(0, len(truth))) == truth[: sequence.length]
+            if sequence.length == stop_length:
+                self.scheduler.finish(sequence)
+
+    def compute(self, chunk):
+        sequence, (truth, _) = chunk.sequence, self.truth[chunk.sequence]
+        is_broken = sequence in self.broken
+
+        def state_after(length):
+            return "NaN" if is_broken else (self.version, truth[:length])
+
+        assert not sequence.is_finished
+        tokens = sequence.tokens(chunk.start, chunk.end) or [self.last_token[sequence.slot]]
+        assert tuple(tokens) == truth[chunk.start : chunk.end]
+        self.num_computed += len(tokens)
+        tables = self.scheduler.cache.page_tables
+        for window, table in zip(self.capacity.num_pages, tables, strict=True):
+            size, pages = window.size or chunk.end, table[sequence.slot].tolist()
+            first = chunk.start // size * size if window.chunked else chunk.start - size + 1
+            for position in range(max(0, first), chunk.end):
+                row = window, pages[position // PAGE], position % PAGE
+                assert row[1] != 0
+                if position >= chunk.start:
+                    self.rows[row] = state_after(position + 1)
+                assert is_broken or self.rows[row] == state_after(position + 1)
+        if self.capacity.is_recurrent:
+            if chunk.start and not is_broken:
+                assert self.slots[sequence.slot] == state_after(chunk.start)
+            self.slots[sequence.slot] = state_after(chunk.end)
+            if chunk.snapshot is not None:
+                self.slots[chunk.snapshot] = state_after(chunk.end)
+        if chunk.samples:
+            self.last_token[sequence.slot] = truth[chunk.end]
+        return None if is_broken else truth[chunk.end]
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.scheduler.has_work:
+                return assert_all_free(self.scheduler)
+            self.step()
+        raise AssertionError("livelock")
+
+    def assert_nothing_leaks(self):
+        """What is held is exactly what running sequences and the step in flight use."""
+        cache, running = self.scheduler.cache, self.scheduler.running
+        slots = [sequence.slot for sequence in running]
+        assert sorted(slots + cache.free_slots) == list(range(1, 1 + self.capacity.max_num_seqs))
+        assert all(x.num_computed <= x.num_scheduled <= x.num_known for x in running)
+        assert not np.count_nonzero(cache.page_tables[:, [0, *cache.free_slots]])
+        users = [table[table > 0].tolist() for table in cache.page_tables]
+        users.append([x.snapshot for x, _ in self.in_flight or () if x.snapshot is not None])
+        for pool, used in zip([*cache.pools.values(), cache.snapshots], users, strict=True):
+            assert pool._num_holders == Counter(used)
+            assert len({*used, *pool._blank, *pool._idle}) == pool.size
+            assert pool.num_available == pool.size - len(set(used))
+
+    def assert_only_good_state_is_cached(self):
+        cache = self.scheduler.cache
+        states = [self.slots[snapshot] for snapshot in cache.snapshots._key_of]
+        for window, pool in cache.pools.items():
+            states += [self.rows[window, page, PAGE - 1] for page in pool._key_of]
+        assert all(state[0] == self.version and len(state[1]) % PAGE == 0 for state in states)
