@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm import LLM, AsyncLLM, RequestOutputKind, SamplingParams
+from jaxllm._base_llm import handle_of
 
 _CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 _TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 300}
@@ -87,7 +88,7 @@ def run_async(llm: AsyncLLM, requests: Requests, on_end: OnEnd) -> None:
 def measure_time(llm: Any, run: Callable[..., None], requests: Requests) -> np.ndarray:
     """The milliseconds that the engine's thread and the caller's spend on a step."""
     [thread] = [x for x in threading.enumerate() if x.name == "jaxllm-engine"]
-    clock, stats = time.pthread_getcpuclockid(thread.ident or 0), llm._thread.engine.stats
+    clock, stats = time.pthread_getcpuclockid(thread.ident or 0), handle_of(llm).snapshot().stats
     marks = []
 
     def on_end() -> bool:

@@ -21,8 +21,10 @@ import numpy as np
 from timing import normal
 
 from jaxllm import LLM, RequestOutput, SamplingParams
+from jaxllm._base_llm import handle_of
 from jaxllm.cli.bench import add_model, measure_copy_rate, open_shape, step_bytes
 from jaxllm.cli.flags import add_engine_flags, engine_keywords
+from jaxllm.engine.handle import EngineHandle
 from jaxllm.engine.scheduling.capacity import pick_bucket
 
 ROWS = ("sampling", "prefill", "burst", "throughput")
@@ -89,10 +91,10 @@ class Workloads:
     def sampling(self) -> None:
         """After one prefill, the prefix cache lets every run start with all sequences decoding."""
         count, context = self._arguments.sequences, self._arguments.context
-        page_size = self._engine.capacity.page_size
+        page_size = self._engine.info.capacity.page_size
         length = max(1, (context - _TIMED_STEPS // 2) // page_size) * page_size + 1
         prompts = self._prompts(count, length)
-        full = self._engine.capacity.max_num_batched_tokens
+        full = self._engine.info.capacity.max_num_batched_tokens
         self._compile(mixed=[full, count * length % full or full], decode=[count])
         self._generate(prompts, 1)
         runs = [
@@ -117,7 +119,10 @@ class Workloads:
 
     def burst(self) -> None:
         """The reference is a prompt that fills one step: the cheapest of full chunks."""
-        full, length = self._engine.capacity.max_num_batched_tokens, self._arguments.burst_tokens
+        full, length = (
+            self._engine.info.capacity.max_num_batched_tokens,
+            self._arguments.burst_tokens,
+        )
         count = min(_NUM_BURST_DECODES, self._arguments.sequences // 2)
         self._compile(mixed=[full, full * 3 // 4, full // 2], decode=[count])
         chunk_s = self._first_token_seconds(full)
@@ -132,13 +137,16 @@ class Workloads:
 
     def throughput(self) -> None:
         count, length = self._arguments.sequences, self._arguments.request_tokens
-        capacity = self._engine.capacity
+        capacity = self._engine.info.capacity
         full = capacity.max_num_batched_tokens
         # Sequences end as they began, a few in each step, so the batch shrinks through all sizes.
         self._compile([full], [x for x in capacity.sequence_buckets if x >= full // length // 2])
         # It goes through the same buckets, once the first sequence outlasts the last one's prefill.
         self._generate(self._prompts(count, length), min(length, 2 * count * length // full + 2))
-        prompts, before = self._prompts(count, length), self._engine.stats.num_preemptions
+        prompts, before = (
+            self._prompts(count, length),
+            self._engine.snapshot().stats.num_preemptions,
+        )
         seconds = seconds_of(self._generate, prompts, length)
         prefill_s = self._matmuls_s * count * length / self._arguments.prefill_tokens
         floor = prefill_s + length * self._floor_seconds(count, 1.5 * length)
@@ -146,20 +154,19 @@ class Workloads:
             f"{count} requests of {length:,} in and {length:,} out: {seconds:.2f} s, "
             f"{count * length / seconds:,.0f} output tokens/s, {floor / seconds:.1%} of the speed "
             f"of the prompts' matmuls plus the decode floor; "
-            f"{self._engine.stats.num_preemptions - before} preemptions"
+            f"{self._engine.snapshot().stats.num_preemptions - before} preemptions"
         )
 
     @property
-    def _engine(self) -> Any:
-        """For its sizes and counts, and to compile. All that is timed goes through `LLM`."""
-        return self.llm._thread.engine
+    def _engine(self) -> EngineHandle:
+        return handle_of(self.llm)
 
     def _compile(self, mixed: list[int], decode: list[int]) -> None:
         """Side by side. They would compile one by one, and `warm_up` would compile far more."""
-        capacity = self._engine.capacity
+        capacity = self._engine.info.capacity
         keys = {("mixed", pick_bucket(capacity.token_buckets, size)) for size in mixed}
         keys |= {("decode", pick_bucket(capacity.sequence_buckets, size)) for size in decode}
-        self._engine.compiler.compile(keys)
+        self._engine.warm_up(keys)
 
     def _prompts(self, count: int, length: int) -> Prompts:
         rows = self._rng.integers(self._model.vocab_size, size=(count, length)).tolist()
@@ -169,7 +176,7 @@ class Workloads:
         check(self.llm.generate(prompts, params(max_tokens), use_tqdm=False))
 
     def _floor_seconds(self, num_seqs: int, context: float) -> float:
-        page_dtype = self._engine.capacity.page_dtype
+        page_dtype = self._engine.info.capacity.page_dtype
         return step_bytes(self._model, num_seqs, context, page_dtype=page_dtype) / self._copy_rate
 
     def _first_token_seconds(self, length: int) -> float:
@@ -191,7 +198,7 @@ class Workloads:
 
     def _gaps_in_burst(self, num_decodes: int, length: int) -> list[float]:
         """Between the tokens of one stream. All get theirs from the same steps."""
-        short = self._engine.capacity.max_num_batched_tokens // 2 // num_decodes
+        short = self._engine.info.capacity.max_num_batched_tokens // 2 // num_decodes
         long_prompts, marks, burst = self._prompts(_NUM_BURST_PROMPTS, length), [], None
         stream = self.llm.stream(self._prompts(num_decodes, short), params(None))
         with closing(stream), ThreadPoolExecutor(1) as thread:

@@ -2,16 +2,15 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import jaxllm._checks as check
-from jaxllm.base_llm import Frontend
-from jaxllm.engine.requests.collector import OutputCollector
+from jaxllm._base_llm import BaseLLM
+from jaxllm.engine.requests.delivery import AsyncSubmitter, OutputCollector
 from jaxllm.engine.requests.inputs import Prompt
-from jaxllm.engine.requests.mailbox import Mailbox
 from jaxllm.engine.requests.preparation import Preparation, prepare_chat, prepare_prompt
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
@@ -23,14 +22,14 @@ from jaxllm.text.chat_template import Conversation
 _MAX_QUICK_LOGPROBS = 4096  # more are unpacked on a worker thread
 
 
-class AsyncLLM(Frontend):
+class AsyncLLM(BaseLLM):
     """The engine of `LLM`, with the same arguments, for use from an event loop."""
 
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
         super().__init__(model, **keywords)
         self._ids_by_name: dict[str, set[int]] = {}
         self._is_aborted_early: dict[int, bool] = {}  # for requests that are being prepared
-        self._mailbox: Mailbox | None = None
+        self._submit = AsyncSubmitter(self._engine.submit)
 
     def generate(
         self,
@@ -44,7 +43,7 @@ class AsyncLLM(Frontend):
         prepared on a worker thread, so its errors come at the first iteration.
         """
         _check_arguments(sampling_params, request_id)
-        return self._run(prepare_prompt(self._inputs, prompt, sampling_params), request_id)
+        return self._run(prepare_prompt(self._engine.inputs, prompt, sampling_params), request_id)
 
     def chat(
         self,
@@ -57,7 +56,7 @@ class AsyncLLM(Frontend):
         if isinstance(messages, list | tuple) and messages and isinstance(messages[0], list):
             check.refuse("messages", "one conversation", messages)
         _check_arguments(sampling_params, request_id)
-        preparation = prepare_chat(self._inputs, messages, sampling_params, template_options)
+        preparation = prepare_chat(self._engine.inputs, messages, sampling_params, template_options)
         return self._run(preparation, request_id)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
@@ -66,18 +65,18 @@ class AsyncLLM(Frontend):
         names = [names] if isinstance(names, str) else names
         ids = [id_ for name in names for id_ in self._ids_by_name.get(name, ())]
         self._is_aborted_early |= {id_: True for id_ in ids if id_ in self._is_aborted_early}
-        await self._call("abort", ids)
+        await asyncio.wrap_future(self._engine.abort(ids))
 
     async def sleep(self, level: int | None = None, mode: str = "abort") -> SleepReport:
         """See `LLM.sleep`."""
-        return await asyncio.wrap_future(self._start_sleep(level, mode))
+        return await asyncio.wrap_future(self._engine.sleep(level, mode))
 
     async def wake_up(self, tags: str | Iterable[str] | None = None) -> SleepReport:
-        return await asyncio.wrap_future(self._start_wake(tags))
+        return await asyncio.wrap_future(self._engine.wake_up(tags))
 
     async def update_weights(self, weights: Any, *, weight_version: str | int | None = None) -> str:
         """See `LLM.update_weights`. Cancelling withdraws it, or waits for it if it has begun."""
-        done = self._start_update(weights, weight_version)
+        done = self._engine.update_weights(weights, weight_version)
         result = asyncio.wrap_future(done)
         try:
             return await asyncio.shield(result)
@@ -87,19 +86,19 @@ class AsyncLLM(Frontend):
             raise
 
     async def get_weight_version(self) -> str:
-        return self._thread.engine.weight_version
+        return self._engine.snapshot().weight_version
 
     async def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        await asyncio.wrap_future(self._start_save(path))
+        await asyncio.wrap_future(self._engine.save_checkpoint(path))
 
     async def is_sleeping(self) -> bool:
-        return self._thread.engine.is_sleeping
+        return self._engine.snapshot().is_sleeping
 
     async def warm_up(self) -> None:
-        await off_loop(self._warm_up)
+        await off_loop(self._engine.warm_up)
 
     async def reset_prefix_cache(self) -> bool:
-        await self._call("reset_prefix_cache")
+        await asyncio.wrap_future(self._engine.reset_prefix_cache())
         return True
 
     async def __aenter__(self) -> Self:
@@ -108,22 +107,10 @@ class AsyncLLM(Frontend):
     async def __aexit__(self, *exception: object) -> None:
         await off_loop(self.close)
 
-    async def _call(self, name: str, *arguments: Any) -> None:
-        await asyncio.wrap_future(self._thread.call(name, *arguments))
-
-    def _submit(
-        self, requests: list[Request], receive: Callable[[list[SampleDelta] | JaxLLMError], None]
-    ) -> Awaitable[None]:
-        """Queues all of them now, or none. `receive` is called on the running loop."""
-        loop = asyncio.get_running_loop()
-        if self._mailbox is None or self._mailbox.loop is not loop:
-            self._mailbox = Mailbox(loop)
-        return asyncio.wrap_future(self._thread.add(requests, partial(self._mailbox.post, receive)))
-
     async def _run(
         self, request: Preparation, name: str | None
     ) -> AsyncGenerator[RequestOutput, None]:
-        id_ = request.id if isinstance(request, Request) else self._inputs.new_id()
+        id_ = request.id if isinstance(request, Request) else self._engine.inputs.new_id()
         name, collector = str(id_) if name is None else name, None
         inbox: asyncio.Queue[list[SampleDelta] | JaxLLMError] = asyncio.Queue()
         self._ids_by_name.setdefault(name, set()).add(id_)
@@ -134,17 +121,17 @@ class AsyncLLM(Frontend):
             collector = OutputCollector(request, name)
             added = self._submit([request], inbox.put_nowait)
             if self._is_aborted_early.pop(id_, False):
-                self._thread.call("abort", [id_])
+                self._engine.abort([id_])
             await added
             wants_deltas = request.params.output_kind is RequestOutputKind.DELTA
             while not collector.is_finished:
-                if isinstance(updates := await inbox.get(), JaxLLMError):
-                    raise updates
-                if sum(map(collector.count_logprobs, updates)) > _MAX_QUICK_LOGPROBS:
-                    await off_loop(partial(list, map(collector.add, updates)))
+                if isinstance(deltas := await inbox.get(), JaxLLMError):
+                    raise deltas
+                if sum(map(collector.count_logprobs, deltas)) > _MAX_QUICK_LOGPROBS:
+                    await off_loop(partial(list, map(collector.add, deltas)))
                 else:
-                    for update in updates:
-                        collector.add(update)
+                    for delta in deltas:
+                        collector.add(delta)
                 if request.streams or collector.is_finished:
                     yield collector.take_delta() if wants_deltas else collector.output()
         finally:
@@ -153,7 +140,7 @@ class AsyncLLM(Frontend):
             if not self._ids_by_name[name]:
                 del self._ids_by_name[name]
             if collector and not collector.is_finished:
-                self._thread.call("abort", [id_])
+                self._engine.abort([id_])
 
 
 def _check_arguments(params: Any, request_id: Any) -> None:

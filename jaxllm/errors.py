@@ -34,3 +34,26 @@ class EngineStalledError(EngineError):
 
 class WeightsMissingError(EngineError):
     """Some weights are neither in memory nor in an unchanged checkpoint, or would not be."""
+
+
+# The rest are private. They let our own code tell causes apart without reading messages.
+
+
+class PromptTooLongError(InvalidArgumentError):
+    """A prompt leaves no room for output in the context."""
+
+
+class GrammarError(InvalidArgumentError):
+    """A request's structured output cannot go on."""
+
+
+class DeviceMemoryError(EngineError):
+    """The device lacks memory now. Nothing is lost, and the call may succeed later."""
+
+
+def as_jaxllm_error(action: str, error: Exception) -> JaxLLMError:
+    if isinstance(error, JaxLLMError):
+        return error
+    wrapped = EngineError(f"{action} failed: {type(error).__name__}: {error}")
+    wrapped.__cause__ = error
+    return wrapped

@@ -8,9 +8,9 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
+from jaxllm._base_llm import BaseLLM
 from jaxllm._reporting import logger, progress_bar
-from jaxllm.base_llm import Frontend
-from jaxllm.engine.requests.collector import OutputCollector
+from jaxllm.engine.requests.delivery import OutputCollector
 from jaxllm.engine.requests.inputs import Params, Prompt
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
@@ -20,7 +20,7 @@ from jaxllm.text.chat_template import Conversation
 _Stream = Generator[RequestOutput, None, None]
 
 
-class LLM(Frontend):
+class LLM(BaseLLM):
     """An engine for one model: a Hugging Face hub id, a folder or a GGUF file.
 
     The keywords are vLLM's, described in `docs/python-api.md`: `tokenizer`,
@@ -41,8 +41,12 @@ class LLM(Frontend):
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Completes text or `{"prompt_token_ids": ...}` prompts; the outputs are in their order."""
-        requests = self._inputs.requests(prompts, sampling_params, streams=False)
+        """Completes text or `{"prompt_token_ids": ...}` prompts; the outputs are in their order.
+
+        A prompt that is a dict may have a `"cache_salt"`. It then shares cached prefixes only with
+        prompts that have the same one.
+        """
+        requests = self._engine.inputs.requests(prompts, sampling_params, streams=False)
         outputs, num_tokens, start = {}, 0, time.perf_counter()
         bar = progress_bar("Generating", len(requests), "prompt", show=bool(use_tqdm))
         with bar, closing(self._run(requests)) as finished:
@@ -67,7 +71,7 @@ class LLM(Frontend):
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
-        prompts = self._inputs.chat_prompts(
+        prompts = self._engine.inputs.chat_prompts(
             messages,
             chat_template,
             add_generation_prompt,
@@ -82,7 +86,7 @@ class LLM(Frontend):
 
         Closing or dropping the iterator aborts its requests.
         """
-        return self._run(self._inputs.requests(prompts, sampling_params, streams=True))
+        return self._run(self._engine.inputs.requests(prompts, sampling_params, streams=True))
 
     def stream_chat(
         self,
@@ -91,7 +95,9 @@ class LLM(Frontend):
         **template_options: Any,
     ) -> _Stream:
         """`stream` for conversations. Takes the template keywords of `chat`."""
-        return self.stream(self._inputs.chat_prompts(messages, **template_options), sampling_params)
+        return self.stream(
+            self._engine.inputs.chat_prompts(messages, **template_options), sampling_params
+        )
 
     def sleep(self, level: int | None = None, mode: str = "abort") -> SleepReport:
         """Level 0 pauses. Level 1 frees the device and keeps the weights on the host; 2 drops them.
@@ -99,13 +105,13 @@ class LLM(Frontend):
         The default is `sleep_level`. Running requests are ended (`mode="abort"`), finished first
         ("wait"), or continued after waking ("keep").
         """
-        report = self._start_sleep(level, mode).result()
+        report = self._engine.sleep(level, mode).result()
         self._paused_by = threading.get_ident()
         return report
 
     def wake_up(self, tags: str | Iterable[str] | None = None) -> SleepReport:
         """Brings back "weights", "kv_cache", or both. If that fails, nothing changes."""
-        return self._start_wake(tags).result()
+        return self._engine.wake_up(tags).result()
 
     def update_weights(self, weights: Any, *, weight_version: str | int | None = None) -> str:
         """Replaces some or all weights, awake or asleep, and returns their version.
@@ -113,7 +119,7 @@ class LLM(Frontend):
         Takes Hugging Face names with JAX, NumPy or torch arrays, as a mapping or as pairs; a
         torch module; the module from `load_model`, or its state; or a checkpoint's path.
         """
-        done = self._start_update(weights, weight_version)
+        done = self._engine.update_weights(weights, weight_version)
         try:
             return done.result()
         finally:
@@ -121,21 +127,21 @@ class LLM(Frontend):
                 done.exception()
 
     def get_weight_version(self) -> str:
-        return self._thread.engine.weight_version
+        return self._engine.snapshot().weight_version
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Writes the weights, config and tokenizer as an orbax checkpoint that `LLM` opens."""
-        self._start_save(path).result()
+        self._engine.save_checkpoint(path).result()
 
     def is_sleeping(self) -> bool:
-        return self._thread.engine.is_sleeping
+        return self._engine.snapshot().is_sleeping
 
     def warm_up(self) -> None:
         """Compiles every program now. Otherwise each compiles when it is first needed."""
-        self._warm_up()
+        self._engine.warm_up()
 
     def reset_prefix_cache(self) -> bool:
-        self._thread.call("reset_prefix_cache").result()
+        self._engine.reset_prefix_cache().result()
         return True
 
     def __enter__(self) -> Self:
@@ -149,24 +155,21 @@ class LLM(Frontend):
         unfinished = {request.id: OutputCollector(request) for request in requests}
         streaming = {request.id for request in requests if request.streams}
         try:
-            self._thread.add(requests, inbox.put).result()
+            self._engine.submit(requests, inbox.put).result()
             while unfinished:
-                if (
-                    self.is_sleeping()
-                    and inbox.empty()
-                    and self._paused_by == threading.get_ident()
-                ):
+                is_own_sleep = self._paused_by == threading.get_ident()
+                if is_own_sleep and inbox.empty() and self.is_sleeping():
                     logger.warning("this stream waits until another thread calls wake_up()")
-                updates = inbox.get()
-                if isinstance(updates, JaxLLMError):
-                    raise updates
-                for update in updates:
-                    collector = unfinished[update.request_id]
-                    collector.add(update)
+                deltas = inbox.get()
+                if isinstance(deltas, JaxLLMError):
+                    raise deltas
+                for delta in deltas:
+                    collector = unfinished[delta.request_id]
+                    collector.add(delta)
                     if collector.is_finished:
-                        del unfinished[update.request_id]
-                    if collector.is_finished or update.request_id in streaming:
+                        del unfinished[delta.request_id]
+                    if collector.is_finished or delta.request_id in streaming:
                         yield collector.take_delta()
         finally:
             if unfinished:  # Ctrl-C, or a stream that was left
-                self._thread.call("abort", list(unfinished))
+                self._engine.abort(list(unfinished))

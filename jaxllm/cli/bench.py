@@ -6,7 +6,7 @@ import statistics
 import time
 from collections import Counter
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,12 @@ import numpy as np
 from flax import nnx
 
 import jaxllm._checks as check
+from jaxllm._base_llm import handle_of
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
 from jaxllm.errors import EngineError
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.layers.embedding import Embedding
-from jaxllm.layers.experts import Experts
+from jaxllm.layers.experts import EXPERTS_TAP, Experts
 from jaxllm.layers.state import PageSpec
 from jaxllm.llm import LLM
 from jaxllm.models.decoder import CausalLM
@@ -71,10 +72,11 @@ def open_shape(arguments: argparse.Namespace) -> Checkpoint:
     )
 
 
-def start_engine(arguments: argparse.Namespace, shape: Checkpoint) -> LLM:
+def start_engine(arguments: argparse.Namespace, shape: Checkpoint, **keywords: Any) -> LLM:
     has_tokenizer = arguments.tokenizer or shape.folder.vocabulary_file()
-    llm = LLM(arguments.model, skip_tokenizer_init=not has_tokenizer, **engine_keywords(arguments))
-    devices = llm._thread.engine.compiler.devices
+    keywords |= engine_keywords(arguments)
+    llm = LLM(arguments.model, skip_tokenizer_init=not has_tokenizer, **keywords)
+    devices = handle_of(llm).info.devices
     print(f"{arguments.model}, {shape.dtype}, {devices}, JAX {jax.__version__}")
     return llm
 
@@ -99,10 +101,10 @@ def run(arguments: argparse.Namespace) -> None:
     copy_rate = measure_copy_rate(2**31 if is_gpu else 2**28)
     rng = np.random.default_rng(0)
 
-    with start_engine(arguments, shape) as llm:
+    with start_engine(arguments, shape, _taps=(EXPERTS_TAP,)) as llm:
         print(f"device copy rate: {copy_rate / 1e9:,.1f} GB/s, read plus written")
         print("sequences  context  step ms  (min to max)  floor ms  of floor speed  tokens/s")
-        page_dtype = llm._thread.engine.capacity.page_dtype
+        page_dtype = handle_of(llm).info.capacity.page_dtype
         for case in cases:
             runs = [_time_decode(llm, case, num_steps, model, rng) for _ in range(1 + num_runs)][1:]
             times, context = [run.seconds_per_step for run in runs], runs[0].context
@@ -175,7 +177,7 @@ def _time_decode(
                 marks.append((time.perf_counter(), counts.total()))
             if output.finished or len(marks) > _SETTLING_STEPS + num_steps:
                 break
-        routes = llm._thread.call("last_routes").result()
+        routes = handle_of(llm).read_taps().result().get(EXPERTS_TAP)
     timed = marks[_SETTLING_STEPS:]
     if output.outputs[0].finish_reason == "error":
         raise EngineError(output.outputs[0].stop_reason)

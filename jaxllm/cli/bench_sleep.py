@@ -16,11 +16,11 @@ import jax
 import jax.numpy as jnp
 
 import jaxllm._checks as check
+from jaxllm._base_llm import handle_of
 from jaxllm._reporting import format_bytes
 from jaxllm.cli.bench import add_model, open_shape, start_engine
 from jaxllm.cli.flags import add_engine_flags, add_flag
 from jaxllm.errors import EngineError
-from jaxllm.files import safetensors_files
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.files.source import ALL_ROWS
 from jaxllm.llm import LLM
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     floor = weight_bytes / link_rate
 
     with start_engine(arguments, shape) as llm:
-        cache_bytes = total_bytes(llm._thread.engine.programs.state_shapes)
+        cache_bytes = handle_of(llm).info.cache_bytes
         print(f"{weight_bytes / 1e9:.2f} GB of weights, {format_bytes(cache_bytes)} of cache")
         print(f"link to the host: {link_rate / 1e9:.1f} GB/s")
         _wake_to_token(llm)
@@ -144,7 +144,7 @@ def _new_weights(shape: Checkpoint, free_bytes: int) -> Iterator[dict[str, jax.A
 
 def _time_files(llm: LLM, weight_bytes: int) -> None:
     def save_safetensors(folder: Path) -> None:
-        safetensors_files.write_tensors(folder, llm._thread.engine.weights.logical_tensors())
+        handle_of(llm).write_safetensors(folder).result()
         llm.update_weights(folder)
 
     for name, save in (("orbax", llm.save_checkpoint), ("safetensors", save_safetensors)):

@@ -7,6 +7,7 @@ import sys
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from jaxllm._base_llm import handle_of
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
 from jaxllm.errors import EngineError, InvalidArgumentError, JaxLLMError
 from jaxllm.llm import LLM
@@ -39,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     with LLM(arguments.model, **engine_keywords(arguments)) as llm:
-        chosen["max_tokens"] = arguments.max_tokens or llm._inputs.defaults.max_new_tokens
+        chosen["max_tokens"] = arguments.max_tokens or handle_of(llm).inputs.defaults.max_new_tokens
         chat = _Chat(
             llm, replace(llm.get_default_sampling_params(), **chosen), arguments.system_prompt
         )
@@ -107,7 +108,7 @@ class _Chat:
         return text
 
     def sleep(self, level: int | None) -> None:
-        level = level or self._llm._sleep_level
+        level = level or handle_of(self._llm).info.sleep_level
         _note(f"Asleep at level {level} after {self._llm.sleep(level).seconds:.2f} s.")
 
     def wake(self) -> None:

@@ -18,7 +18,7 @@ from jaxllm.engine.planning.memory import usable_bytes
 from jaxllm.errors import EngineError
 from jaxllm.runtime.memory.allocator import PREALLOCATE
 from jaxllm.runtime.memory.device_memory import GpuMemory
-from jaxllm.runtime.topology import SEE_DOCTOR, choose_devices
+from jaxllm.runtime.topology import SEE_DOCTOR
 from pallas_kernels.backend import choose_backend
 
 _TIMEOUT_S = 120
@@ -63,7 +63,7 @@ def survey_in_subprocess() -> Survey:
 
 def survey_here() -> Survey:
     options = EngineOptions()
-    [device] = choose_devices(options).local
+    [device] = options.choose_devices().local
     backend = choose_backend(device, jnp.bfloat16)
     survey = Survey(
         devices=list(map(_describe, jax.local_devices())),

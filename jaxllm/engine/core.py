@@ -1,98 +1,44 @@
-"""The engine: requests in, steps on the device, updates out. It is used from one thread."""
+"""The engine: requests in, steps on the device, deltas out. It is used from one thread."""
 
-import random
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import jax
 import numpy as np
 
-from jaxllm._reporting import format_bytes, logger
-from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.planning.cache import StateCosts
-from jaxllm.engine.planning.costs import pairs_per_token
-from jaxllm.engine.planning.kernel_check import without_failing_kernels
-from jaxllm.engine.planning.memory import Usable, plan_memory, usable_bytes
+from jaxllm._reporting import logger
 from jaxllm.engine.requests.completion import Completion
-from jaxllm.engine.requests.pacer import Pacer
+from jaxllm.engine.requests.delivery import Pacer
 from jaxllm.engine.requests.request import Request, SampleDelta
-from jaxllm.engine.sampling.stages import NOT_FINITE
+from jaxllm.engine.sampling.settings import NO_TOKEN, NOT_FINITE
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan, Scheduler
-from jaxllm.engine.scheduling.sequence import Sequence, SharedPrompt
+from jaxllm.engine.scheduling.sequence import Sequence
 from jaxllm.engine.stats import Stats
-from jaxllm.engine.step.compiler import Compiler
-from jaxllm.engine.step.packing import Launcher
-from jaxllm.engine.step.programs import Programs
+from jaxllm.engine.step.packing import StepPacker
 from jaxllm.engine.step.runner import Runner, SlotFill, StepResult
 from jaxllm.errors import EngineError, EngineSleepingError
-from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.models.inspect import kernel_obstacle
-from jaxllm.models.splitting import split_model
-from jaxllm.runtime.devices import Devices, total_bytes
-from jaxllm.runtime.hosts.team import Team
-from jaxllm.runtime.memory.device_memory import GpuMemory
-from jaxllm.text.detokenizer import Detokenizer
-from jaxllm.text.tokenizer import Tokenizer
-from jaxllm.weights.layout import WeightLayout
-from jaxllm.weights.loader import WeightLoader
 from jaxllm.weights.store import WeightStore
-from pallas_kernels.backend import choose_backend
-
-_MAX_DESCRIBED = 256
 
 
 class Engine:
     def __init__(
         self,
-        checkpoint: Checkpoint,
-        options: EngineOptions,
-        devices: Devices,
-        team: Team,
-        tokenizer: Tokenizer | None,
-        eos_ids: frozenset[int],
+        weights: WeightStore,
+        packer: StepPacker,
+        runner: Runner,
+        make_scheduler: Callable[[], Scheduler],
+        make_completions: Callable[[Request], list[Completion]],
+        dtype: np.dtype,
     ) -> None:
-        self.team, device = team, checkpoint.device
-        model, splits = split_model(checkpoint.model, devices.count)  # one device's part
-        self._options, self._tokenizer, self._eos_ids = options, tokenizer, eos_ids
-        self._dtype = checkpoint.dtype
-        self._seeds = random.Random(options.seed)
-        self.backend = choose_backend(device, checkpoint.dtype, kernel_obstacle(model))
-        self.backend = without_failing_kernels(self.backend, model, options, device, team)
-        self.gpu = GpuMemory(*devices.local) if device.platform == "gpu" else None
-        if self.gpu:
-            self.gpu.keep_until_released()
-        by_host = team.gather("memory", list(usable_bytes(options, self.gpu, len(devices.local))))
-        usable = Usable(*map(min, zip(*by_host, strict=True)))
-        memory = plan_memory(model, options, self.backend, usable, bool(self.gpu))
-        memory.log_notices()
-        self.capacity = capacity = memory.capacity
-
-        layout, show_progress = WeightLayout(model, self.backend), options.use_tqdm_on_load
-        loader = WeightLoader(layout, checkpoint.naming, devices, splits, memory.is_tight)
-        self.weights = WeightStore(
-            loader, checkpoint.open_tensors(options.seed), team, show_progress
-        )
-        self.weight_version = "default"
-        self.programs = programs = Programs(model, layout, capacity, self.backend)
-        self.compiler = compiler = Compiler(programs.table, devices, team, show_progress)
-        if memory.is_tight:
-            compiler.finish_tuning()
-        processed = options.logprobs_mode == "processed_logprobs"
-        self.runner = Runner(programs, compiler, self.weights.on_device, processed)
-        self.launcher = Launcher(self.runner, programs, compiler, team, capacity, model.vocab_size)
-        self._updates: list[SampleDelta] = []
+        self._weights, self._packer, self._runner, self._dtype = weights, packer, runner, dtype
+        self._make_scheduler, self._make_completions = make_scheduler, make_completions
+        self._deltas: list[SampleDelta] = []
         self._in_flight: tuple[Plan, StepResult] | None = None
-        self._latest_plan, self.stats = Plan(), Stats()
-        self._pairs_per_token = pairs_per_token(model)
-        self.forget_requests()
+        self.latest_plan, self.stats, self.weight_version = Plan(), Stats(), "default"
         self.is_sleeping = True  # a `Sleeper` loads the weights and makes the cache
         self.is_draining = False
-        held = total_bytes((layout.shapes, programs.state_shapes))
-        # Of each GPU. A CPU's devices share one memory.
-        self.device_bytes = held + memory.working_bytes if self.gpu else held * len(devices.local)
-        costs = StateCosts(model, self.backend, capacity.page_dtype)
-        self._report_start(devices, total_bytes(layout.shapes), costs)
+        self.forget_requests()
 
     @property
     def has_work(self) -> bool:
@@ -104,9 +50,9 @@ class Engine:
             raise EngineSleepingError("the engine is asleep; call wake_up() first")
         if self.is_draining:
             raise EngineSleepingError("the engine is finishing its requests in order to sleep")
-        self.weights.require_complete()
+        self._weights.require_complete()
         # All are built before any is queued, so that a failure leaves nothing behind.
-        for completion in [sample for request in requests for sample in self._samples(request)]:
+        for completion in [x for request in requests for x in self._make_completions(request)]:
             sequence = completion.sequence
             self._completions[sequence] = completion
             self._live_samples.setdefault(completion.request.id, {})[sequence] = completion
@@ -123,48 +69,38 @@ class Engine:
 
     def step(self) -> None:
         """Launches the next step before it reads the last, so that the device never waits."""
-        self.weights.require_complete()
+        self._weights.require_complete()
         num_preemptions = self.scheduler.num_preemptions
         if not (plan := self.scheduler.schedule()):
             if self._in_flight is None:
                 raise EngineError("requests are waiting, but none of them can be scheduled")
-            self.settle()
+            self.complete_step()
             return
-        self._latest_plan = plan
+        self.latest_plan = plan
         self.stats.num_preemptions += self.scheduler.num_preemptions - num_preemptions
         self.stats.histograms["iteration_tokens_total"].add(plan.num_tokens)
         for sequence, _ in plan.admitted:
             times = self._completions[sequence].times
             times.scheduled = times.scheduled or time.monotonic()
         tables = self.scheduler.cache.page_tables
-        result = self.launcher.launch(plan, tables, self._completions, self.settle)
-        self.settle()
+        result = self._packer.launch(plan, tables, self._completions, self.complete_step)
+        self.complete_step()
         self._in_flight = plan, result
 
-    def settle(self) -> None:
+    def complete_step(self) -> None:
         """Reads the step in flight without launching another."""
         previous, self._in_flight = self._in_flight, None
         if previous:
             self._complete(*previous)
 
-    def pause(self) -> None:
+    def flush(self) -> None:
         """Reads the step in flight, and holds back no token."""
-        self.settle()
-        self._updates += map(Completion.take_update, self._pacer.take_all())
+        self.complete_step()
+        self._deltas += map(Completion.take_delta, self._pacer.take_all())
 
-    def describe_batch(self) -> str:
-        """The latest step's, without what users wrote."""
-        plan = self._latest_plan
-        spans = ", ".join(f"{chunk.start}-{chunk.end}" for chunk in plan.chunks[:_MAX_DESCRIBED])
-        return f"{plan.num_tokens} tokens of {len(plan.chunks)} sequences, at positions {spans}"
-
-    def take_updates(self) -> list[SampleDelta]:
-        updates, self._updates = self._updates, []
-        return updates
-
-    def last_routes(self) -> np.ndarray | None:
-        """The experts `[layer, sequence, choice]` that the latest step read, if it only decoded."""
-        return self.runner.last_routes()
+    def take_deltas(self) -> list[SampleDelta]:
+        deltas, self._deltas = self._deltas, []
+        return deltas
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.cache.forget_prefixes()
@@ -173,85 +109,67 @@ class Engine:
         """Their tokens stay, and their state is computed again. No step may be in flight."""
         self.scheduler.preempt_all()
         for completion in self._completions.values():
-            completion.rescore_prompt()
+            completion.forget_prompt_logprobs()
 
     def running_slots(self) -> list[SlotFill]:
         """The page tables and sampler state that a new cache needs."""
         tables, running = self.scheduler.cache.page_tables, self.scheduler.running
-        return [self.launcher.admit(self._completions[x], None, tables) for x in running]
+        return [self._packer.slot_fill(self._completions[x], None, tables) for x in running]
 
     def forget_requests(self) -> None:
         """Without a word to their callers."""
         if self._in_flight:  # until it ends, the step keeps its arguments alive
             with suppress(RuntimeError):
-                jax.block_until_ready((self._in_flight[1], self.runner.state))
-        prefix_caching = self._options.enable_prefix_caching
-        self.scheduler = Scheduler(self.capacity, prefix_caching, self._pairs_per_token)
+                jax.block_until_ready((self._in_flight[1], self._runner.state))
+        self.scheduler = self._make_scheduler()
         self._completions: dict[Sequence, Completion] = {}
         self._live_samples: dict[int, dict[Sequence, Completion]] = {}
-        self._updates.clear()
+        self._deltas.clear()
         self._pacer = Pacer()
         self._in_flight = None
 
-    def _samples(self, request: Request) -> list[Completion]:
-        seed, max_len = request.params.seed, self.capacity.max_model_len
-        if seed is None:
-            seed = self._seeds.getrandbits(64)
-        prompt, detokenizer = SharedPrompt(request.prompt_token_ids), None
-        if self._tokenizer and request.params.detokenize:
-            skips = request.params.skip_special_tokens
-            detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, skips)
-        return [
-            Completion(request, prompt, index, seed, max_len, self._eos_ids, detokenizer)
-            for index in range(request.params.n)
-        ]
-
-    def _report_start(self, devices: Devices, weight_bytes: int, costs: StateCosts) -> None:
-        capacity, cache_bytes = self.capacity, total_bytes(self.programs.state_shapes)
-        logger.info(
-            f"{self._dtype} on {devices} with {self.backend}: "
-            f"{format_bytes(weight_bytes)} of weights, {format_bytes(cache_bytes)} of cache"
-            f"{' on each' if devices.count > 1 else ''}; "
-            f"up to {capacity.max_num_seqs} sequences, and {capacity.max_model_len} tokens in one"
-        )
-        logger.info("the cache holds %s", costs.describe(capacity))
-        if self._options.enable_prefix_caching and not self.scheduler.cache.prefix_caching:
-            logger.warning("prefix caching is off, since the cache has no room for a snapshot")
-        # XLA assumes that it has 80% of the GPU, and JAX has no way to tell it otherwise.
-        if self.gpu and weight_bytes + cache_bytes > 0.8 * self.gpu.free_and_total_bytes()[1]:
-            logger.info("XLA will log that arguments exceed its 'base limit'; that is harmless")
-
     def _complete(self, plan: Plan, on_device: StepResult) -> None:
         result: StepResult = jax.tree.map(np.asarray, on_device)
-        token_ids, first_token, now = result.token_ids.tolist(), 0, time.monotonic()
-        for row, chunk in enumerate(plan.chunks):
+        rows, width = result.token_ids.tolist(), result.token_ids.shape[1]
+        first_token, now = 0, time.monotonic()
+        for row, (chunk, token_ids) in enumerate(zip(plan.chunks, rows, strict=False)):
+            while token_ids[-1] == NO_TOKEN:
+                token_ids.pop()
             # It is gone if it was aborted, or stopped while this step was in flight.
             completion = self._completions.get(chunk.sequence)
-            is_finite = token_ids[row] != NOT_FINITE
-            if completion and completion.is_scoring_prompt and result.prompt_scores and is_finite:
-                is_finite = completion.add_prompt_scores(result.prompt_scores, first_token, chunk)
+            is_finite, of_prompts = NOT_FINITE not in token_ids, result.prompt_logprobs
+            if completion and completion.needs_prompt_logprobs and of_prompts and is_finite:
+                is_finite = completion.add_prompt_logprobs(of_prompts, first_token, chunk)
             if completion and not is_finite:
                 self._fail_non_finite(completion, chunk)
                 completion = None
-            self.scheduler.complete(chunk, token_ids[row])
+            self.scheduler.complete(chunk, token_ids)
             first_token += chunk.end - chunk.start
             if completion and chunk.samples:
-                completion.add_token(token_ids[row], result.scores, row, self.weight_version)
-                num_prompt = len(chunk.sequence.prompt.token_ids)
-                num_cached = chunk.sequence.num_cached_tokens or 0
-                self.stats.note_token(completion.times, now, num_prompt, num_cached)
-                if completion.is_finished:
-                    self._retire(completion)
-                elif completion.request.is_paced and completion.num_generated > 1:
-                    self._pacer.hold(completion)
-                elif completion.request.streams:
-                    self._updates.append(completion.take_update())
-        self._updates += map(Completion.take_update, self._pacer.take_due(now))
+                self._add_tokens(completion, token_ids, result, row * width, now)
+        self._deltas += map(Completion.take_delta, self._pacer.take_due(now))
+
+    def _add_tokens(
+        self, completion: Completion, token_ids: list[int], result: StepResult, row: int, now: float
+    ) -> None:
+        """Those after a stop are dropped."""
+        sequence = completion.sequence
+        num_prompt, num_cached = len(sequence.prompt.token_ids), sequence.num_cached_tokens or 0
+        for own_row, token_id in enumerate(token_ids, row):
+            completion.add_token(token_id, result.logprobs, own_row, self.weight_version)
+            self.stats.note_token(completion.times, now, num_prompt, num_cached)
+            if completion.is_finished:
+                self._retire(completion)
+                return
+        if completion.request.is_paced and completion.num_generated > len(token_ids):
+            self._pacer.hold(completion)
+        elif completion.request.streams:
+            self._deltas.append(completion.take_delta())
 
     def _fail_non_finite(self, completion: Completion, chunk: Chunk) -> None:
         advice = "try bfloat16" if self._dtype == "float16" else "check the weights"
         problem = f"the model gave non-finite logits (NaN or infinity) by token {chunk.end}"
-        completion.finish("error", f"{problem} in {self._dtype}; {advice}")
+        completion.fail(EngineError(f"{problem} in {self._dtype}; {advice}"))
         self._retire(completion)
 
     def _retire(self, completion: Completion) -> None:
@@ -261,9 +179,9 @@ class Engine:
         del self._completions[sequence], self._live_samples[request_id][sequence]
         if not self._live_samples[request_id]:
             del self._live_samples[request_id]
-        update = completion.take_update()
+        delta = completion.take_delta()
         sizes = len(sequence.prompt.token_ids), completion.num_generated
-        self.stats.note_end(completion.times, str(update.delta.finish_reason), *sizes)
-        if update.delta.finish_reason == "error":
-            logger.warning("a request ended with an error: %s", update.delta.stop_reason)
-        self._updates.append(update)
+        self.stats.note_end(completion.times, str(delta.output.finish_reason), *sizes)
+        if delta.output.finish_reason == "error":
+            logger.warning("a request ended with an error: %s", delta.output.stop_reason)
+        self._deltas.append(delta)

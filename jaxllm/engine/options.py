@@ -12,6 +12,8 @@ from jax.sharding import Mesh
 import jaxllm._checks as check
 from jaxllm._reporting import logger
 from jaxllm.errors import InvalidArgumentError
+from jaxllm.runtime.devices import Devices
+from jaxllm.runtime.topology import choose_devices
 
 # vLLM keywords that mean nothing here: their defaults, and what happens instead.
 _IGNORED = {
@@ -59,6 +61,7 @@ class EngineOptions:
     node_rank: int = 0
     master_addr: str = "127.0.0.1"
     master_port: int = 29501
+    _taps: tuple[str, ...] = ()  # private: what the layers report in each decode step
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any], warns: bool = True) -> "EngineOptions":
@@ -69,7 +72,7 @@ class EngineOptions:
                 if warns and value != default:
                     logger.warning("%s=%r has no effect: %s", name, value, reason)
             elif name not in known:
-                close = difflib.get_close_matches(name, known, n=1)
+                close = difflib.get_close_matches(name, [x for x in known if x[0] != "_"], n=1)
                 hint = f"; did you mean {close[0]!r}?" if close else ""
                 raise InvalidArgumentError(f"unknown argument {name!r}{hint}")
         # vLLM users pass None for "the default".
@@ -113,6 +116,9 @@ class EngineOptions:
             raise InvalidArgumentError("give either mesh or nnodes")
         if (size := self.tensor_parallel_size or 1) % self.nnodes:
             check.refuse("tensor_parallel_size", f"a multiple of nnodes={self.nnodes}", size)
+
+    def choose_devices(self) -> Devices:
+        return choose_devices(self.tensor_parallel_size, self.mesh, self.nnodes)
 
     def page_dtype(self, model_dtype: str) -> str | None:
         """What the cache holds keys and values in, if not in the model's dtype."""

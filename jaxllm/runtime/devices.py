@@ -1,6 +1,6 @@
 """The devices that share a model, and arrays of which each has a part."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,19 +13,28 @@ AXIS = "model"  # of the mesh
 # Otherwise XLA times its choices of kernel, on copies of their arguments.
 UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
+_Function = Callable[..., Any]
+
+
+class Input(NamedTuple):
+    shapes: Any  # of one device's part
+    is_sharded: bool = False  # each device has its own part; otherwise all have the same
+    is_donated: bool = False
+
 
 class Program(NamedTuple):
-    """As one device sees it. What is not marked as stacked is the same on all."""
+    """As one device sees it. `function` takes the inputs as keywords.
 
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]  # shapes
-    donated: tuple[int, ...] = ()
-    stacked: tuple[int, ...] = ()  # the arguments of which each device has its own part
-    stacks: Any = False  # likewise, for the result or each item of it
+    JAX pairs donated inputs with outputs of their shape in order, so list both in the same order.
+    """
+
+    function: _Function
+    inputs: Mapping[str, Input]
+    sharded_outputs: Any = False  # for all of the result, or for each of its fields
 
 
 class Devices:
-    """A *stacked* array is the devices' parts, end to end along the first axis.
+    """A *sharded* array is the devices' parts, end to end along the first axis.
 
     That is so whichever way the tensors in it were split, since only `shard_map` looks inside.
     """
@@ -33,17 +42,15 @@ class Devices:
     def __init__(self, devices: Sequence[jax.Device]) -> None:
         self.count, self.mesh = len(devices), Mesh(np.array(devices), (AXIS,))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
-        self.stacked = NamedSharding(self.mesh, PartitionSpec(AXIS))
+        self.sharded = NamedSharding(self.mesh, PartitionSpec(AXIS))
         self.local = self.mesh.local_devices
         # This process's, by the number of their shard.
         self.targets: dict[int, Sharding | None] = {
             devices.index(device): make_single_device_sharding(device) for device in self.local
         }
-        self._programs: dict[Hashable, Callable[..., Any]] = {}
+        self._programs: dict[Hashable, _Function] = {}
 
-    def program(
-        self, make: Callable[..., Callable[..., Any]], *key: Hashable
-    ) -> Callable[..., Any]:
+    def program(self, make: Callable[..., _Function], *key: Hashable) -> _Function:
         """`make(*key)`, made once and kept for as long as the engine has these devices."""
         if (make, key) not in self._programs:
             return self._programs.setdefault((make, key), make(*key))
@@ -58,15 +65,16 @@ class Devices:
 
     def lower(self, program: Program, name: str, platform: str | None = None) -> jax.stages.Lowered:
         """To run on every device. The name shows in profiles."""
-        function, arguments, results = self._spread(program)
 
-        def named(*arguments: Any) -> Any:
-            return function(*arguments)
+        def by_position(*values: Any) -> Any:  # JAX dispatches these sooner than keywords
+            return program.function(**dict(zip(program.inputs, values, strict=True)))
 
-        named.__name__, donated = name, program.donated
+        function, arguments, results = self._spread(by_position, program)
+        function.__name__ = name
+        donated = tuple(index for index, x in enumerate(program.inputs.values()) if x.is_donated)
         # An argument may be there only to be donated, and must then not be pruned.
         jitted = jax.jit(
-            named, donate_argnums=donated, keep_unused=bool(donated), out_shardings=results
+            function, donate_argnums=donated, keep_unused=bool(donated), out_shardings=results
         )
         with default_jax_settings():
             return jitted.trace(*arguments).lower(
@@ -80,11 +88,11 @@ class Devices:
         return {"xla_gpu_shard_autotuning": False} if is_shared else {}
 
     def whole_of(self, part: Any) -> jax.ShapeDtypeStruct:
-        """The stacked array. Every device has the same scalar."""
+        """The sharded array. Every device has the same scalar."""
         if not part.shape:
             return jax.ShapeDtypeStruct((), part.dtype, sharding=self.replicated)
         shape = (self.count * part.shape[0], *part.shape[1:])
-        return jax.ShapeDtypeStruct(shape, part.dtype, sharding=self.stacked)
+        return jax.ShapeDtypeStruct(shape, part.dtype, sharding=self.sharded)
 
     def stack(self, parts: list[jax.Array]) -> jax.Array:
         """Neither this nor `unstack` copies."""
@@ -94,19 +102,21 @@ class Devices:
     def unstack(self, array: jax.Array) -> list[jax.Array]:
         return [array.addressable_data(index) for index in range(len(self.local))]
 
-    def _spread(self, program: Program) -> tuple[Callable[..., Any], Any, Any]:
+    def _spread(self, function: _Function, program: Program) -> tuple[_Function, Any, Any]:
         """The function and its arguments for the whole mesh, and the shardings of its results."""
 
         def replicated(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.replicated)
 
         arguments = tuple(
-            jax.tree.map(self.whole_of if index in program.stacked else replicated, argument)
-            for index, argument in enumerate(program.arguments)
+            jax.tree.map(self.whole_of if x.is_sharded else replicated, x.shapes)
+            for x in program.inputs.values()
         )
-        results = jax.tree.map(lambda x: self.stacked if x else self.replicated, program.stacks)
+        results = jax.tree.map(
+            lambda x: self.sharded if x else self.replicated, program.sharded_outputs
+        )
         on_each = jax.shard_map(
-            program.function,
+            function,
             mesh=self.mesh,
             in_specs=jax.tree.map(lambda x: x.sharding.spec, arguments),
             out_specs=jax.tree.map(lambda x: x.spec, results),
@@ -128,8 +138,8 @@ class DefaultDevice(Devices):
     def unstack(self, array: jax.Array) -> list[jax.Array]:
         return [array]
 
-    def _spread(self, program: Program) -> tuple[Callable[..., Any], Any, Any]:
-        return program.function, program.arguments, None
+    def _spread(self, function: _Function, program: Program) -> tuple[_Function, Any, Any]:
+        return function, [x.shapes for x in program.inputs.values()], None
 
 
 def total_bytes(tree: Any) -> int:

@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
-from typing import Self, TypeVar
+from typing import NoReturn, Self, TypeVar
 
 _T = TypeVar("_T")
 
@@ -47,3 +49,11 @@ def executors_take_work() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def exit_now(status: int) -> NoReturn:
+    """Without the clean-up, in which XLA would wait for a step that never ends."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(status)

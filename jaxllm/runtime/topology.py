@@ -1,26 +1,14 @@
-"""Chooses an engine's devices, and checks that its processes were started alike."""
-
-import hashlib
-import json
-from dataclasses import fields
-from importlib import import_module
+"""Starts JAX, and chooses an engine's devices."""
 
 import jax
+from jax.sharding import Mesh
 
-from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import EngineError, InvalidArgumentError
-from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.runtime.devices import Devices
 from jaxllm.runtime.forks import refuse_forked_process
-from jaxllm.runtime.hosts.team import Team
 from jaxllm.runtime.memory.allocator import yield_memory_fraction
 
 SEE_DOCTOR = ". See `jaxllm doctor`"
-
-# Followers never use these, or each has its own.
-_MAY_DIFFER = frozenset(
-    {"node_rank", "master_addr", "use_tqdm_on_load", "tokenizer", "chat_template", "hf_overrides"}
-)
 
 
 def start_jax() -> None:
@@ -33,36 +21,20 @@ def start_jax() -> None:
         raise EngineError(f"JAX could not start: {reason}{SEE_DOCTOR}") from error
 
 
-def choose_devices(options: EngineOptions) -> Devices:
+def choose_devices(size: int | None, mesh: Mesh | None, num_hosts: int) -> Devices:
     """Of a mesh, a process uses only its own."""
     start_jax()
-    size, mesh = options.tensor_parallel_size, options.mesh
     if mesh is not None:
         return Devices(
             _first(size or max(1, len(mesh.local_devices)), mesh.local_devices, "the mesh")
         )
-    if options.nnodes == 1:
+    if num_hosts == 1:
         return Devices(_first(size or 1, jax.local_devices(), "this process"))
-    count, chosen = (size or 0) // options.nnodes, []
-    for rank in range(options.nnodes):
+    count, chosen = (size or 0) // num_hosts, []
+    for rank in range(num_hosts):
         own = [device for device in jax.devices() if device.process_index == rank]
         chosen += _first(count, own, f"process {rank}")
     return Devices(chosen)
-
-
-def require_same_start(team: Team, options: EngineOptions, checkpoint: Checkpoint) -> None:
-    if team.size == 1:
-        return
-    own = {x.name: repr(getattr(options, x.name)) for x in fields(options)}
-    config = json.dumps(checkpoint.config.fields, default=str).encode()
-    start = {name: value for name, value in own.items() if name not in _MAY_DIFFER} | {
-        "the hash of the model's config": hashlib.sha256(config).hexdigest()[:12],
-        "the device": checkpoint.device.device_kind,
-        "JAX's version": jax.__version__,
-        "jaxllm's version": import_module("jaxllm").__version__,
-    }
-    if difference := team.differences("settings", start):
-        raise InvalidArgumentError(f"every process must be started alike: {difference}")
 
 
 def _first(count: int, devices: list[jax.Device], owner: str) -> list[jax.Device]:

@@ -35,7 +35,7 @@ def admin_routes(service: Service) -> APIRouter:
         models = fleet.select(body.model)
         # All at once, so that a later call cannot come between two models.
         sleeps = {x: fleet.start_sleep(x, body.level, body.mode or "abort") for x in models}
-        level = models[0].llm._sleep_level if body.level is None else body.level
+        level = models[0].engine.info.sleep_level if body.level is None else body.level
         return {"status": "sleeping", "level": level, "reports": await _reports(sleeps)}
 
     @router.post("/wake_up", dependencies=[_limit_on_calls()])
@@ -64,7 +64,9 @@ def admin_routes(service: Service) -> APIRouter:
 
     @router.post("/reset_prefix_cache", dependencies=[_limit_on_calls()])
     async def reset_prefix_cache(model: str | None = None) -> dict[str, Any]:
-        return {"success": all([await x.llm.reset_prefix_cache() for x in fleet.select(model)])}
+        for each in fleet.select(model):
+            await asyncio.wrap_future(each.engine.reset_prefix_cache())
+        return {"success": True}
 
     schema = {"content": {"application/json": {"schema": UpdateRequest.model_json_schema()}}}
 
@@ -80,7 +82,7 @@ def admin_routes(service: Service) -> APIRouter:
 
     @router.get("/weight_info")
     async def weight_info(model: str | None = None) -> dict[str, Any]:
-        return {"weight_version": await fleet.find(model).llm.get_weight_version()}
+        return {"weight_version": fleet.find(model).engine.snapshot().weight_version}
 
     return router
 

@@ -55,7 +55,7 @@ def make_app(fleet: Fleet, settings: Settings) -> FastAPI:
 
 
 def is_healthy(fleet: Fleet) -> bool:
-    return all(model.llm._state() in ("awake", "asleep") for model in fleet.models)
+    return all(model.engine.snapshot().health == "running" for model in fleet.models)
 
 
 def _text_routes(service: Service) -> APIRouter:
@@ -80,7 +80,7 @@ def _text_routes(service: Service) -> APIRouter:
     @router.post("/tokenize")
     async def tokenize(body: protocol.TokenizeRequest, request: Request) -> Response:
         model = fleet.find(body.model)
-        inputs = model.llm._inputs
+        inputs = model.engine.inputs
 
         def encode() -> Reply:
             if body.messages is None:
@@ -97,7 +97,7 @@ def _text_routes(service: Service) -> APIRouter:
 
     @router.post("/detokenize")
     async def detokenize(body: protocol.DetokenizeRequest, request: Request) -> Response:
-        inputs = fleet.find(body.model).llm._inputs
+        inputs = fleet.find(body.model).engine.inputs
 
         def decode() -> Reply:
             tokens = check.token_ids("tokens", body.tokens, inputs.vocab_size)
@@ -121,10 +121,10 @@ def _status_routes(fleet: Fleet) -> APIRouter:
         return Response(status_code=200 if is_well else 503)
 
     def card(name: str) -> dict[str, Any]:
-        llm = fleet.find(name).llm
+        info = fleet.find(name).engine.info
         openai = {"id": name, "object": "model", "created": started, "owned_by": "jaxllm"}
-        vllm: dict[str, Any] = {"root": llm._name, "parent": None, "permission": []}
-        return openai | vllm | {"max_model_len": llm._inputs.max_model_len}
+        vllm: dict[str, Any] = {"root": info.name, "parent": None, "permission": []}
+        return openai | vllm | {"max_model_len": info.capacity.max_model_len}
 
     @router.get("/v1/models")
     async def models() -> dict[str, Any]:

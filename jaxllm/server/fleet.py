@@ -2,22 +2,26 @@
 
 import asyncio
 import time
+from asyncio import wrap_future
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import jaxllm._checks as check
 from jaxllm._reporting import logger
-from jaxllm.engine.loop import as_jaxllm_error
-from jaxllm.errors import EngineError, EngineSleepingError, JaxLLMError
+from jaxllm.engine.handle import check_sleep, check_tags
+from jaxllm.errors import (
+    DeviceMemoryError,
+    EngineError,
+    EngineSleepingError,
+    JaxLLMError,
+    as_jaxllm_error,
+)
 from jaxllm.outputs import SleepReport
-from jaxllm.server import time_slice
 from jaxllm.server.served_model import Model
 from jaxllm.server.settings import Settings
 from jaxllm.server.transport.replies import ApiError
-from jaxllm.sleep.sleeper import MODES, TAGS
 
 __all__ = ["Fleet", "Model"]
 
@@ -91,14 +95,13 @@ class Fleet:
         self, model: Model, level: int | None, mode: str
     ) -> asyncio.Future[SleepReport]:
         """From this call on, new requests are refused."""
-        level = model.llm._sleep_level if level is None else check.integer("level", level, 0, 2)
-        mode, number = check.choice("mode", mode, MODES), model.number_call()
+        level, mode = check_sleep(level, mode, model.engine.info.sleep_level)
+        number = model.number_call()
         model.sleeps[number] = self._start(self._sleep(model, number, level, mode))
         return asyncio.shield(model.sleeps[number])
 
     def start_wake(self, model: Model, tags: list[str] | None) -> asyncio.Future[SleepReport]:
-        for tag in tags or ():  # before another model has made room in vain
-            check.choice("each tag", tag, TAGS)
+        check_tags(tags)  # before another model has made room in vain
         return asyncio.shield(self._start(self._wake(model, model.number_call(), tags)))
 
     def start_update(
@@ -136,10 +139,10 @@ class Fleet:
             await self._finish_turn(model, deadline, is_needed)
             if not is_needed():
                 return
-            reached = time_slice.progress(model.engine)
-            report = await model.change("sleep_unasked", model.llm._sleep_level)
-            model.turn.end(model.engine, report.seconds, reached)
-            level = model.sleep_level
+            reached = model.engine.progress()
+            report = await wrap_future(model.engine.sleep_without_loss())
+            model.time_slice.end(model.engine, report.seconds, reached)
+            level = model.engine.snapshot().sleep_level
             logger.info("%s sleeps at level %d after %.2f s", model.names[0], level, report.seconds)
         except JaxLLMError as error:
             model.last_used = time.monotonic()
@@ -159,7 +162,7 @@ class Fleet:
 
     async def _look_for_weights(self, model: Model) -> None:
         with suppress(JaxLLMError):
-            if model.has_lost_weights and await model.change("can_restore_weights"):
+            if model.has_lost_weights and await wrap_future(model.engine.can_restore_weights()):
                 model.has_lost_weights = False
 
     def _start(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
@@ -170,7 +173,7 @@ class Fleet:
     def _serve_queue(self, model: Model) -> None:
         """Called after every event that may let a model's requests go on."""
         # A wake looks for missing weights again.
-        if model.is_open and model.engine.weights.is_complete:
+        if model.is_open and model.engine.snapshot().has_all_weights:
             model.admit_queued()
         elif model.is_wanted() and not model.waking:
             model.waking = self._start(self._wake_on_demand(model))
@@ -186,7 +189,7 @@ class Fleet:
                     await asyncio.sleep(_POLL_S)
             model.num_sleeps_in_engine += 1
             try:
-                report: SleepReport = await model.change("sleep", level, mode)
+                report = await wrap_future(model.engine.sleep(level, mode))
             finally:
                 model.num_sleeps_in_engine -= 1
             model.last_sleep = max(model.last_sleep, number)
@@ -211,7 +214,7 @@ class Fleet:
                         model.last_used = time.monotonic()
                         self._serve_queue(model)
                         return report
-        return SleepReport(0.0, 0, 0, model.engine.is_sleeping, ())
+        return SleepReport(0.0, 0, 0, model.is_sleeping, ())
 
     async def _update(
         self, model: Model, number: int, find_path: Callable[[], Path], version: str | int | None
@@ -219,7 +222,7 @@ class Fleet:
         async with model.in_order:
             await model.until_sleeps_end(before=number)
             path = await asyncio.to_thread(find_path)
-            version = await model.llm.update_weights(path, weight_version=version)
+            version = await wrap_future(model.engine.update_weights(path, version))
             await self._look_for_weights(model)
             return version
 
@@ -235,7 +238,8 @@ class Fleet:
                     if not model.has_kept_requests:
                         return None
                     if not attempts_left:
-                        return await model.drop_requests(as_jaxllm_error("a wake", error))
+                        failure = as_jaxllm_error("a wake", error)
+                        return await wrap_future(model.engine.fail_requests(failure))
                 await asyncio.sleep(_RESUME_PAUSE_S)
         finally:
             model.waking = None
@@ -256,7 +260,8 @@ class Fleet:
         self, model: Model, tags: list[str] | None, is_needed: Callable[[], bool]
     ) -> SleepReport | None:
         """Makes room for it and wakes it, unless the need passes first."""
-        deadline, failure = time.monotonic() + self._settings.switch_timeout, None
+        deadline = time.monotonic() + self._settings.switch_timeout
+        failure: EngineError | None = None
         lacks_memory, sleepless = False, set[Model]()
         while is_needed():
             others = [other for other in self.models if other is not model and other.holds_memory]
@@ -264,9 +269,7 @@ class Fleet:
             if has_room and not lacks_memory:
                 try:
                     return await _wake_engine(model, tags)
-                except EngineError as error:  # another process may have taken memory
-                    if "out of memory" not in str(error):
-                        raise
+                except DeviceMemoryError as error:  # another process may have taken memory
                     lacks_memory, failure = True, error
                     continue
             if not (candidates := [other for other in others if other not in sleepless]):
@@ -290,7 +293,7 @@ class Fleet:
             is_done = not model.is_working
             # An operator's sleep goes first, since in mode "wait" it must see its requests end.
             if not model.num_sleeps_in_engine and (
-                is_done or model.turn.has_been_fair(model.engine)
+                is_done or model.time_slice.has_been_fair(model.engine)
             ):
                 if not model.is_leaving:
                     model.is_leaving = True
@@ -301,20 +304,20 @@ class Fleet:
 
     def _fits(self, models: list[Model]) -> bool:
         is_few = len(models) <= (self._settings.max_awake_models or len(models))
-        return is_few and sum(model.device_bytes for model in models) <= self._budget_bytes
+        return is_few and sum(x.engine.info.device_bytes for x in models) <= self._budget_bytes
 
 
 async def _wake_engine(model: Model, tags: list[str] | None) -> SleepReport:
     held_memory = model.holds_memory
-    report = await model.llm.wake_up(tags)
+    report = await wrap_future(model.engine.wake_up(tags))
     model.has_lost_weights &= bool(report.missing_weights or report.is_sleeping)
     if model.holds_memory and not held_memory:
-        model.turn.begin(report.seconds)
+        model.time_slice.begin(report.seconds)
         logger.info("%s woke in %.2f s", model.names[0], report.seconds)
     return report
 
 
 def _order_of_eviction(model: Model) -> tuple[bool, float]:
     """Idle ones first, the least recently used of them; then the one whose turn is the oldest."""
-    is_busy = bool(model.num_samples) and not model.engine.is_sleeping
-    return is_busy, model.turn.began if is_busy else model.last_used
+    is_busy = bool(model.num_samples) and not model.is_sleeping
+    return is_busy, model.time_slice.began if is_busy else model.last_used

@@ -96,7 +96,7 @@ class Job:
 
     async def run(self, num_prompts: int, prepare: Prepare) -> AsyncGenerator[Part, None]:
         """`prepare` runs on a worker thread. Whole samples come in order, after the last ends."""
-        fleet, llm = self._service.fleet, self.model.llm
+        fleet = self._service.fleet
         self._release.enter_context(fleet.counting(self.model, num_prompts * (self._body.n or 1)))
         requests = await self._prepare(prepare)
         inbox, inside = Inbox(requests, self._unsent, self._release.close), asyncio.Event()
@@ -107,22 +107,22 @@ class Job:
 
         def abort_the_rest() -> None:
             if inbox.num_unfinished:
-                llm._thread.call("abort", list(prompts))
+                self.model.engine.abort(list(prompts))
 
         async with fleet.entering(self.model, inside):
-            added = llm._submit(requests, inbox.receive)
+            added = self.model.submit(requests, inbox.receive)
             self._release.callback(abort_the_rest)
             inside.set()
             await added
         turns = itertools.count(1)
-        while updates := await inbox.take():
+        while deltas := await inbox.take():
             if not self._body.stream:
-                updates.sort(key=lambda update: (update.request_id, update.delta.index))
-            for update in updates:
-                prompt = prompts[update.request_id]
-                prompt.logprobs = inbox.prompt_logprobs.get(update.request_id)
-                yield self._account(prompt, update)
-                if len(updates) > 1 and next(turns) % 8 == 0:
+                deltas.sort(key=lambda delta: (delta.request_id, delta.output.index))
+            for delta in deltas:
+                prompt = prompts[delta.request_id]
+                prompt.logprobs = inbox.prompt_logprobs.get(delta.request_id)
+                yield self._account(prompt, delta)
+                if len(deltas) > 1 and next(turns) % 8 == 0:
                     await asyncio.sleep(0)  # sending does not wait unless the client does
 
     def envelope(self, kind: str, choices: Any, is_last: bool) -> dict[str, Any]:
@@ -163,14 +163,15 @@ class Job:
             return f"token_id:{token_id}"
         if entry and entry.decoded_token is not None:
             return entry.decoded_token
-        return self.model.llm._inputs.require_tokenizer("logprobs").decode([token_id])
+        return self.model.engine.inputs.require_tokenizer("logprobs").decode([token_id])
 
     async def _prepare(self, prepare: Prepare) -> list[Request]:
-        service, upload, inputs = self._service, self._upload, self.model.llm._inputs
+        service, upload, inputs = self._service, self._upload, self.model.engine.inputs
         streams = bool(self._body.stream)
 
         def check() -> list[Request]:
             prompts, params = prepare()
+            prompts = [prompt | {"cache_salt": self._body.cache_salt} for prompt in prompts]
             requests = inputs.requests(prompts, params, streams, compiles=False)
             self._log(requests)
             return [replace(x, is_paced=True) for x in requests] if streams else requests
@@ -185,23 +186,23 @@ class Job:
         upload.hold(max(0, upload.num_bytes - _BODY_BYTES_PER_TOKEN * num_tokens))
         return requests
 
-    def _account(self, prompt: PromptView, update: SampleDelta) -> Part:
-        sample, body = update.delta, self._body
+    def _account(self, prompt: PromptView, delta: SampleDelta) -> Part:
+        sample, body = delta.output, self._body
         self.num_generated += len(sample.token_ids)
         if not prompt.is_counted:
             prompt.is_counted = True
             self._num_prompt_tokens += len(prompt.token_ids)
         if sample.index == 0:
-            self._num_cached_tokens += update.num_cached_tokens - prompt.num_cached_tokens
-            prompt.num_cached_tokens = update.num_cached_tokens
+            self._num_cached_tokens += delta.num_cached_tokens - prompt.num_cached_tokens
+            prompt.num_cached_tokens = delta.num_cached_tokens
         cost = 8 + len(sample.text) // 32 + len(sample.token_ids) // 32
-        cost += update.logprobs.num_entries if update.logprobs else 0
+        cost += delta.logprobs.num_entries if delta.logprobs else 0
         if (prompt.index, sample.index) not in self._started:
             self._started.add((prompt.index, sample.index))
             cost += prompt.logprobs.num_entries if prompt.logprobs else 0
             if body.echo or body.return_token_ids:
                 cost += len(prompt.token_ids) // 8 + len(prompt.text or "") // 256
-        return Part(prompt, sample, update.logprobs, cost)
+        return Part(prompt, sample, delta.logprobs, cost)
 
     def _usage(self) -> dict[str, Any]:
         return {

@@ -1,4 +1,4 @@
-"""Takes the engine's updates for one HTTP request as they come, however slowly its client reads."""
+"""Takes the engine's deltas for one HTTP request as they come, however slowly its client reads."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,14 +8,13 @@ from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
 from jaxllm.server.transport.budget import Share
 from jaxllm.server.transport.replies import ApiError
-from jaxllm.text.grammar import GRAMMAR_FAILED
 
 BYTES_PER_LOGPROB = 8
 _BYTES_PER_TOKEN = 48
 
 
 class Inbox:
-    """Holds one update for each sample, into which its later ones are merged."""
+    """Holds one delta for each sample, into which its later ones are merged."""
 
     def __init__(self, requests: list[Request], share: Share, on_end: Callable[[], None]) -> None:
         """`on_end` is called when the engine is done, or its further work would be in vain."""
@@ -30,14 +29,14 @@ class Inbox:
         self._streams = requests[0].streams
         self._held_bytes = self._unread_bytes = self._taken_bytes = 0
 
-    def receive(self, updates: list[SampleDelta] | JaxLLMError) -> None:
+    def receive(self, deltas: list[SampleDelta] | JaxLLMError) -> None:
         if self._error:
             return
         try:
-            if isinstance(updates, JaxLLMError):
-                raise updates
-            for update in updates:
-                self._add(update)
+            if isinstance(deltas, JaxLLMError):
+                raise deltas
+            for delta in deltas:
+                self._add(delta)
             self._share.resize(self._held_bytes)
         except (ApiError, JaxLLMError) as error:
             self._error = error
@@ -62,23 +61,25 @@ class Inbox:
                 return list(map(self._unread.pop, ready))
         return []
 
-    def _add(self, update: SampleDelta) -> None:
-        delta, logprobs = update.delta, update.logprobs
-        self.num_unfinished -= delta.finished()
-        if delta.finish_reason == "error":
-            is_own_fault = str(delta.stop_reason).startswith(GRAMMAR_FAILED)
-            raise ApiError(400 if is_own_fault else 500, str(delta.stop_reason))
-        size = _BYTES_PER_TOKEN * len(delta.token_ids) + len(delta.text)
+    def _add(self, delta: SampleDelta) -> None:
+        sample, logprobs = delta.output, delta.logprobs
+        self.num_unfinished -= sample.finished()
+        if delta.error and sample.finish_reason == "error":
+            raise delta.error
+        size = _BYTES_PER_TOKEN * len(sample.token_ids) + len(sample.text)
         size += BYTES_PER_LOGPROB * logprobs.num_entries if logprobs else 0
         self._held_bytes, self._unread_bytes = self._held_bytes + size, self._unread_bytes + size
-        if update.prompt_logprobs is not None and update.request_id in self._unscored:
-            self._unscored.remove(update.request_id)
-            self.prompt_logprobs[update.request_id] = update.prompt_logprobs
-            self._held_bytes += BYTES_PER_LOGPROB * update.prompt_logprobs.num_entries
-        if earlier := self._unread.get(key := (update.request_id, delta.index)):
-            earlier.delta.token_ids += delta.token_ids
-            delta.text, delta.token_ids = earlier.delta.text + delta.text, earlier.delta.token_ids
+        if delta.prompt_logprobs is not None and delta.request_id in self._unscored:
+            self._unscored.remove(delta.request_id)
+            self.prompt_logprobs[delta.request_id] = delta.prompt_logprobs
+            self._held_bytes += BYTES_PER_LOGPROB * delta.prompt_logprobs.num_entries
+        if earlier := self._unread.get(key := (delta.request_id, sample.index)):
+            earlier.output.token_ids += sample.token_ids
+            sample.text, sample.token_ids = (
+                earlier.output.text + sample.text,
+                earlier.output.token_ids,
+            )
             if earlier.logprobs is not None and logprobs is not None:
                 earlier.logprobs.extend(logprobs)
-                update.logprobs = earlier.logprobs
-        self._unread[key] = update
+                delta.logprobs = earlier.logprobs
+        self._unread[key] = delta

@@ -37,11 +37,11 @@ class FleetCollector(Collector):
 
 
 def _series(model: Model) -> _Series:
-    engine = model.llm._thread.engine
-    stats, (running, waiting, usage) = engine.stats, engine.scheduler.load()
+    info, now = model.engine.info, model.engine.snapshot()
+    stats, usage = now.stats, now.cache_usage
     gauges = {
-        "num_requests_running": running,
-        "num_requests_waiting": waiting + len(model.queued),
+        "num_requests_running": now.num_running,
+        "num_requests_waiting": now.num_waiting + len(model.queued),
         "kv_cache_usage_perc": usage,
         # Routers still read the names that vLLM had before.
         "gpu_cache_usage_perc": usage,
@@ -62,14 +62,14 @@ def _series(model: Model) -> _Series:
     yield from ((CounterMetricFamily, name, {}, (value,)) for name, value in counters.items())
     for reason, count in stats.finished.items():
         yield CounterMetricFamily, "request_success", {"finished_reason": reason}, (count,)
-    level = 0 if model.holds_memory else model.sleep_level
-    states = {"awake": not engine.is_sleeping, "weights_offloaded": level == 1}
+    level = now.sleep_level
+    states = {"awake": not now.is_sleeping, "weights_offloaded": level == 1}
     for state, is_so in (states | {"discard_all": level == 2}).items():
         yield GaugeMetricFamily, "engine_sleep_state", {"sleep_state": state}, (int(is_so),)
     cache = {
-        "block_size": str(engine.capacity.page_size),
-        "num_gpu_blocks": str(max(engine.capacity.num_pages.values(), default=0)),
-        "enable_prefix_caching": str(engine.scheduler.cache.prefix_caching),
+        "block_size": str(info.capacity.page_size),
+        "num_gpu_blocks": str(max(info.capacity.num_pages.values(), default=0)),
+        "enable_prefix_caching": str(info.has_prefix_caching),
     }
     yield GaugeMetricFamily, "cache_config_info", cache, (1,)
     for name, histogram in stats.histograms.items():
@@ -85,12 +85,12 @@ async def log_periodically(fleet: Fleet) -> None:
         await asyncio.sleep(_LOG_INTERVAL_S)
         seconds, start = time.monotonic() - start, time.monotonic()
         for model, (prompt, generated) in before.items():
-            engine = model.llm._thread.engine
-            stats, (running, waiting, usage) = engine.stats, engine.scheduler.load()
+            state = model.engine.snapshot()
+            stats, running, waiting = state.stats, state.num_running, state.num_waiting
             before[model] = now = stats.prompt_tokens, stats.generated_tokens
             if now != (prompt, generated) or running or waiting:
                 logger.info(
                     f"{model.names[0]}: {(now[0] - prompt) / seconds:.1f} prompt and "
                     f"{(now[1] - generated) / seconds:.1f} generated tokens/s; {running} running, "
-                    f"{waiting + len(model.queued)} waiting; cache {usage:.1%} full"
+                    f"{waiting + len(model.queued)} waiting; cache {state.cache_usage:.1%} full"
                 )

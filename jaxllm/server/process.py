@@ -12,14 +12,13 @@ from typing import Any
 import jax
 import uvicorn
 
+from jaxllm._local_engine import start_engine
 from jaxllm._reporting import logger
-from jaxllm.async_llm import AsyncLLM
-from jaxllm.engine.loop import exit_now
 from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import EngineError, InvalidArgumentError, JaxLLMError
 from jaxllm.runtime.memory.device_memory import GpuMemory
 from jaxllm.runtime.memory.host_memory import available_host_bytes
-from jaxllm.runtime.topology import choose_devices
+from jaxllm.runtime.threads import exit_now
 from jaxllm.server.app import is_healthy, make_app
 from jaxllm.server.fleet import Fleet, Model
 from jaxllm.server.metrics import log_periodically
@@ -52,11 +51,11 @@ def serve(
         for source, names in reversed(names_of):
             if fleet.models:
                 asyncio.run(fleet.evict(fleet.models[0]))
-            llm = AsyncLLM(source, **engine_keywords)  # on a follower, it does not return
-            stack.callback(llm.close)
+            engine = start_engine(source, engine_keywords)  # on a follower, it does not return
+            stack.callback(engine.close)
             if jax.default_backend() == "gpu" if warms_up is None else warms_up:
-                llm._warm_up()
-            fleet.models.insert(0, Model(names, llm))
+                engine.warm_up()
+            fleet.models.insert(0, Model(names, engine))
         _listen(listener, *address)
         gc.freeze()  # or a full collection would walk the traced programs between two steps
         # uvicorn raises the signal again once it has drained, which would skip the clean-up.
@@ -65,7 +64,7 @@ def serve(
 
 
 def _budget_bytes(options: EngineOptions) -> int:
-    devices = choose_devices(options).local
+    devices = options.choose_devices().local
     is_gpu = devices[0].platform == "gpu"
     return GpuMemory(*devices).allocatable_bytes() if is_gpu else available_host_bytes()
 

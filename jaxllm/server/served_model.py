@@ -7,13 +7,12 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from jaxllm.async_llm import AsyncLLM
-from jaxllm.engine.core import Engine
-from jaxllm.errors import EngineSleepingError, JaxLLMError
+from jaxllm.engine.handle import EngineHandle
+from jaxllm.engine.requests.delivery import AsyncSubmitter
+from jaxllm.errors import EngineSleepingError
 from jaxllm.outputs import SleepReport
-from jaxllm.server.time_slice import Turn
+from jaxllm.server.time_slice import TimeSlice
 
 
 @dataclass(eq=False)
@@ -21,7 +20,7 @@ class Model:
     """An operator's sleeps and wakes are numbered as they come, and the last to succeed wins."""
 
     names: Sequence[str]  # replies carry the first
-    llm: AsyncLLM
+    engine: EngineHandle
     last_used: float = field(default_factory=time.monotonic)
     num_samples: int = 0  # of requests that have not ended
     num_rejected: int = 0
@@ -30,7 +29,7 @@ class Model:
     entering: set[asyncio.Event] = field(default_factory=set)
 
     waking: asyncio.Task[None] | None = None  # for its requests
-    turn: Turn = field(default_factory=Turn)
+    time_slice: TimeSlice = field(default_factory=TimeSlice)
     is_leaving: bool = False  # it finishes its requests to make way, while new ones wait
     has_lost_weights: bool = False  # a wake for its requests found that files had changed
     checking: asyncio.Task[None] | None = None  # whether they are back
@@ -43,21 +42,16 @@ class Model:
     _last_success: int = 0
     _was_left_asleep: bool = False
 
-    @property
-    def engine(self) -> Engine:
-        return self.llm._thread.engine
+    def __post_init__(self) -> None:
+        self.submit = AsyncSubmitter(self.engine.submit)
 
     @property
-    def device_bytes(self) -> int:
-        return self.engine.device_bytes
-
-    @property
-    def sleep_level(self) -> int:
-        return self.llm._thread.sleeper.level
+    def is_sleeping(self) -> bool:
+        return self.engine.snapshot().is_sleeping
 
     @property
     def holds_memory(self) -> bool:
-        return not self.sleep_level
+        return not self.engine.snapshot().sleep_level
 
     @property
     def is_held(self) -> bool:
@@ -68,18 +62,18 @@ class Model:
     def is_open(self) -> bool:
         """Whether requests may go in now."""
         is_stopping = self.sleeps or self.is_leaving
-        return not (is_stopping or self._was_left_asleep or self.engine.is_sleeping)
+        return not (is_stopping or self._was_left_asleep or self.is_sleeping)
 
     @property
     def is_working(self) -> bool:
-        is_stepping = self.llm._thread.has_requests and not self.engine.is_sleeping
-        return is_stepping or bool(self.entering)
+        now = self.engine.snapshot()
+        return (now.has_requests and not now.is_sleeping) or bool(self.entering)
 
     @property
     def has_kept_requests(self) -> bool:
         """That the server is to resume. Those that an operator's sleep kept wait for a wake."""
-        is_kept = self.engine.is_sleeping and self.llm._thread.has_requests
-        return is_kept and not self._was_left_asleep
+        now = self.engine.snapshot()
+        return now.is_sleeping and now.has_requests and not self._was_left_asleep
 
     def is_wanted(self) -> bool:
         """Whether requests need it to wake, and no sleep stands in their way."""
@@ -108,17 +102,11 @@ class Model:
         for admitted in self._take_queued():
             admitted.set_exception(error)
 
-    async def change(self, name: str, *arguments: Any) -> Any:
-        return await asyncio.wrap_future(self.llm._thread.change(name, *arguments))
-
-    async def drop_requests(self, error: JaxLLMError) -> None:
-        await asyncio.wrap_future(self.llm._thread.drop_requests(error))
-
     async def until_inside(self) -> None:
         """Until the engine has counted every request that was let in."""
         for inside in list(self.entering):
             await inside.wait()
-        await asyncio.wrap_future(self.llm._thread.call("abort", []))
+        await asyncio.wrap_future(self.engine.abort([]))
 
     async def until_sleeps_end(self, before: float = float("inf")) -> None:
         if earlier := [task for number, task in self.sleeps.items() if number < before]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from jaxllm._reporting import format_bytes, logger
-from jaxllm.errors import EngineError
+from jaxllm.errors import DeviceMemoryError, EngineError
 from jaxllm.runtime.memory import moves
 from jaxllm.runtime.memory.device_memory import GpuMemory
 from jaxllm.runtime.memory.host_memory import (
@@ -49,14 +49,14 @@ class SleepMemory:
     def require_shared(self, needs: Mapping[str, int]) -> None:
         """On an integrated GPU. Allocating too much there would starve the whole system."""
         if sum(needs.values()) > (available := available_host_bytes()):
-            raise EngineError(f"RESOURCE_EXHAUSTED: the host has {format_bytes(available)} left")
+            raise DeviceMemoryError(f"the host has {format_bytes(available)} left")
 
-    def out_of_memory(self, needs: Mapping[str, int], error: BaseException) -> EngineError:
+    def out_of_memory(self, needs: Mapping[str, int], error: BaseException) -> DeviceMemoryError:
         parts, free = [f"{format_bytes(size)} for {tag}" for tag, size in needs.items()], ""
         if self._gpu:
             with warning_on_failure("free memory was not counted"):
                 free = f", and {format_bytes(self._gpu.allocatable_bytes())} is free"
-        return EngineError(
+        return DeviceMemoryError(
             f"the device is out of memory: the engine needs {' and '.join(sorted(parts))}{free}. "
             f"Nothing is lost; free some and try again ({str(error).splitlines()[0]})"
         )
@@ -86,6 +86,12 @@ class SleepMemory:
                 return self._gpu.free_and_total_bytes()[0] * self._gpu.count
             return -resident_bytes()
         return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA and the driver tell only by their words."""
+    words = "RESOURCE_EXHAUSTED", "out of memory"
+    return isinstance(error, DeviceMemoryError) or any(word in str(error) for word in words)
 
 
 @contextmanager

@@ -8,26 +8,26 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from jaxllm._reporting import logger
-from jaxllm.engine.loop import EngineThread
+from jaxllm.engine.handle import EngineHandle
 from jaxllm.errors import JaxLLMError
 
-_made_in: WeakKeyDictionary[EngineThread, tuple[str, int]] = WeakKeyDictionary()
+_made_in: WeakKeyDictionary[EngineHandle, tuple[str, int]] = WeakKeyDictionary()
 
 
-def note_cell(thread: EngineThread) -> None:
+def note_cell(engine: EngineHandle) -> None:
     if run := _current_run():
-        _made_in[thread] = run
+        _made_in[engine] = run
 
 
 def make_way() -> None:
     """Sleep, unlike closing, loses nothing if the user has kept the old engine on purpose."""
     if not (run := _current_run()):
         return
-    for thread, (cell, count) in list(_made_in.items()):
+    for engine, (cell, count) in list(_made_in.items()):
         if cell == run[0] and count != run[1]:
-            del _made_in[thread]
+            del _made_in[engine]
             try:
-                if thread.change("step_aside").result():
+                if engine.step_aside().result():
                     logger.info("the engine from this cell's last run was put to sleep")
             except JaxLLMError:  # it is closed, or cannot sleep
                 continue

@@ -16,8 +16,9 @@ import numpy as np
 from jaxllm.engine.scheduling.cache_manager import CacheManager
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.step.compiler import Compiler, Key
+from jaxllm.engine.step.programs import Programs
 from jaxllm.layers.state import PageSpec, StateTree
-from jaxllm.runtime.devices import Program, total_bytes
+from jaxllm.runtime.devices import Input, Program, total_bytes
 from jaxllm.runtime.memory import moves
 
 _BATCH_BYTES = 2**27
@@ -39,8 +40,9 @@ class _Group:
 
 
 class Parking:
-    def __init__(self, specs: StateTree, shapes: StateTree, capacity: Capacity) -> None:
-        self._shapes, self._windows = shapes, list(capacity.num_pages)
+    def __init__(self, programs: Programs, compiler: Compiler, capacity: Capacity) -> None:
+        specs, shapes = programs.state_specs, programs.state_shapes.layers
+        self._compiler, self._windows = compiler, list(capacity.num_pages)
         leaves_of: dict[int, list[int]] = {}
         for leaf, spec in enumerate(jax.tree.leaves(specs)):
             is_paged = isinstance(spec, PageSpec)
@@ -55,14 +57,18 @@ class Parking:
                 size = max(1, min(fitting, num_pages // 8))
             batch = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in arrays]
             self._groups[group] = _Group(tuple(leaves), batch)
+        compiler.add(self._programs(shapes))
 
-    def programs(self) -> Iterator[tuple[Key, Program]]:
+    def _programs(self, shapes: StateTree) -> Iterator[tuple[Key, Program]]:
+        layers = Input(shapes, is_sharded=True)
         for number, group in self._groups.items():
-            ids = jax.ShapeDtypeStruct((group.batch_size,), np.int32)
+            ids = Input(jax.ShapeDtypeStruct((group.batch_size,), np.int32))
             gather, scatter = partial(_gather, group.leaves), partial(_scatter, group.leaves)
-            yield ("gather_state", number), Program(gather, (self._shapes, ids), (), (0,), True)
-            arguments = self._shapes, ids, group.batch
-            yield ("scatter_state", number), Program(scatter, arguments, (0,), (0, 2), True)
+            inputs = {"layers": layers, "ids": ids}
+            yield ("gather_state", number), Program(gather, inputs, sharded_outputs=True)
+            values = Input(group.batch, is_sharded=True)
+            inputs = {"layers": layers._replace(is_donated=True), "ids": ids, "values": values}
+            yield ("scatter_state", number), Program(scatter, inputs, sharded_outputs=True)
 
     def live_batches(self, cache: CacheManager) -> Batches:
         live = [*(cache.pools[window].held_ids() for window in self._windows), cache.used_slots()]
@@ -74,20 +80,20 @@ class Parking:
         return batches
 
     def num_bytes(self, batches: Batches) -> int:
-        """On one device."""
-        return sum(total_bytes(self._groups[number].batch) for number, _ in batches)
+        """Of all of this process's devices."""
+        each = sum(total_bytes(self._groups[number].batch) for number, _ in batches)
+        return each * len(self._compiler.devices.local)
 
-    def park(self, compiler: Compiler, state: StateTree, batches: Batches) -> ParkedState:
-        return [
-            (number, ids, moves.copy_to_host(compiler.run("gather_state", number, state, ids)))
-            for number, ids in batches
-        ]
+    def park(self, state: StateTree, batches: Batches) -> ParkedState:
+        gather = partial(self._compiler.run, "gather_state", layers=state)
+        return [(group, ids, moves.copy_to_host(gather(group, ids=ids))) for group, ids in batches]
 
-    def unpark(self, compiler: Compiler, state: StateTree, parked: ParkedState) -> StateTree:
+    def unpark(self, state: StateTree, parked: ParkedState) -> StateTree:
+        scatter = partial(self._compiler.run, "scatter_state")
         try:
             for number, ids, on_host in parked:
                 values = moves.start_copy_to_device(on_host)
-                state = compiler.run("scatter_state", number, state, ids, values)
+                state = scatter(number, layers=state, ids=ids, values=values)
                 jax.block_until_ready(state)
                 moves.delete_arrays(values)
         except BaseException:
@@ -96,15 +102,15 @@ class Parking:
         return state
 
 
-def _gather(leaves: tuple[int, ...], state: StateTree, ids: jax.Array) -> list[jax.Array]:
-    arrays = jax.tree.leaves(state)
+def _gather(leaves: tuple[int, ...], layers: StateTree, ids: jax.Array) -> list[jax.Array]:
+    arrays = jax.tree.leaves(layers)
     return [arrays[leaf][ids] for leaf in leaves]
 
 
 def _scatter(
-    leaves: tuple[int, ...], state: StateTree, ids: jax.Array, values: list[jax.Array]
+    leaves: tuple[int, ...], layers: StateTree, ids: jax.Array, values: list[jax.Array]
 ) -> Any:
-    arrays, tree = jax.tree.flatten(state)
+    arrays, tree = jax.tree.flatten(layers)
     for leaf, rows in zip(leaves, values, strict=True):
         # Padding is dropped, since a GPU's stores are slow unless their places are unique.
         places = jnp.where(ids > 0, ids, len(arrays[leaf]) + jnp.arange(len(ids)))

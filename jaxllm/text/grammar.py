@@ -22,7 +22,7 @@ from jaxllm.text import grammar_trial
 from jaxllm.text.json_schema import enforceable
 from jaxllm.text.tokenizer import Tokenizer
 
-GRAMMAR_FAILED = "the structured output cannot go on"
+_FAILED = "the structured output cannot go on"
 
 # With free whitespace, a model that has lost its way prints nothing else until `max_tokens`.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -85,11 +85,11 @@ class Grammar:
     def error(self) -> str | None:
         if self._allowance.seconds < 0:
             return (
-                f"{GRAMMAR_FAILED}: it takes over {_SECONDS_PER_MASK * 1e3:g} ms a token, or "
+                f"{_FAILED}: it takes over {_SECONDS_PER_MASK * 1e3:g} ms a token, or "
                 f"{_SECONDS_PER_FURTHER_MASK * 1e3:g} ms with many samples"
             )
         if self._matcher.is_error():
-            return f"{GRAMMAR_FAILED}: {_summary(self._matcher.get_error())}"
+            return f"{_FAILED}: {_summary(self._matcher.get_error())}"
         return None
 
     def fill_mask(self, row: np.ndarray) -> None:

@@ -23,9 +23,9 @@ def equal(first: jax.Array, second: jax.Array) -> jax.Array:
 
 
 def write_rows(
-    arrangement: Arrangement | None, target: jax.Array, rows: jax.Array, position: jax.Array
+    arrangement: Arrangement | None, target: jax.Array, values: jax.Array, position: jax.Array
 ) -> jax.Array:
-    rows = rows.astype(target.dtype)
+    rows = values.astype(target.dtype)
     if not rows.ndim:
         return rows
     if arrangement is None:
@@ -41,11 +41,11 @@ def write_piece(
     part: int,
     arrangement: Arrangement | None,
     target: jax.Array,
-    rows: jax.Array,
+    values: jax.Array,
     position: jax.Array,
 ) -> jax.Array:
     """Without an arrangement, `target` is `[expert, part, out, in]` already."""
-    (expert, first_row), rows = position, rows.astype(target.dtype)[None, None]
+    (expert, first_row), rows = position, values.astype(target.dtype)[None, None]
     if arrangement is None:
         return lax.dynamic_update_slice(target, rows, (expert, part, first_row, 0))
     own = lax.dynamic_slice_in_dim(target, expert, 1)
@@ -65,12 +65,12 @@ def write_packed(
     field: QuantTensor,
     part: int | None,
     target: jax.Array,
-    stored: jax.Array,
+    values: jax.Array,
     position: jax.Array,
     order: jax.Array | None = None,
 ) -> jax.Array:
     """`part` is given for one expert's tensor."""
-    values, start = field.to_device(stored, order), list[Any]([0] * target.ndim)
+    values, start = field.to_device(values, order), list[Any]([0] * target.ndim)
     if part is None:
         start[0 if field.stacking else field.row_axis] = position[0]
     else:

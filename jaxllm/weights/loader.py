@@ -25,7 +25,7 @@ from jaxllm.files.source import (
 )
 from jaxllm.layers.quantized.formats import QuantTensor
 from jaxllm.layers.splitting import Split
-from jaxllm.runtime.devices import UNTUNED, Devices, Program
+from jaxllm.runtime.devices import UNTUNED, Devices, Input, Program
 from jaxllm.runtime.threads import Workers
 from jaxllm.weights import device_writes
 from jaxllm.weights.layout import WeightLayout
@@ -39,11 +39,11 @@ _INDEX = _Spec((2,), np.int32)
 
 
 class _Key(NamedTuple):
-    """A function of `placement`."""
+    """A function of `device_writes`."""
 
     function: Callable[..., Any]
     options: tuple[Any, ...]
-    arguments: tuple[_Spec, ...]
+    inputs: tuple[tuple[str, Input], ...]
     has_result_part: bool = True  # false for a scalar, which every device has
     is_for_one_device: bool = False
 
@@ -120,10 +120,12 @@ class WeightLoader:
         reader = device_writes.read_packed if place.field else device_writes.read_rows
         logical = self.layout.logical[name]
         options = (place.first_row, logical, place.field or place.arrangement)
-        specs = self.layout.shapes[place.array_index], *map(_spec, order)
+        shape = self.layout.shapes[place.array_index]
         # A full card has no room for a second embedding.
-        if options[-1] or logical.shape != specs[0].shape:
-            read = self._program(_Key(reader, options, specs, bool(logical.shape)))
+        if options[-1] or logical.shape != shape.shape:
+            read = self._program(
+                _Key(reader, options, _inputs(order, array=shape), bool(logical.shape))
+            )
             array = read(array, *order)
         parts = self.devices.unstack(array)
         return parts if name in self._splits else parts[:1]
@@ -141,7 +143,7 @@ class WeightLoader:
             put_parts(x, ALL_ROWS, split, self.devices.targets, self.devices)
             for x in (first, second)
         ]
-        key = _Key(device_writes.equal, (), tuple(_spec(parts[0]) for parts in pair))
+        key = _equality_key(*(_spec(parts[0]) for parts in pair))
         return all(self.devices.unstack(self._program(key)(*map(self.devices.stack, pair))))
 
     def warm_up(self) -> None:
@@ -156,7 +158,7 @@ class WeightLoader:
                 block = (rows_in_block(shape, dtype), *shape[1:]) if is_in_blocks else shape
                 keys |= {self._writer_key(name, _Spec(x, dtype)) for x in (shape, block)}
                 if name in naming.tied.values():
-                    keys.add(_Key(device_writes.equal, (), (_Spec(shape, dtype),) * 2))
+                    keys.add(_equality_key(_Spec(shape, dtype), _Spec(shape, dtype)))
             keys.add(self._zeros_key(self.array_index(name)))
         with Workers(_MAX_THREADS) as workers:
             for finish in [workers.start(partial(self._program, key)) for key in keys]:
@@ -267,11 +269,11 @@ class WeightLoader:
             self.naming.pieces.get(name),
         )
         target = self.layout.shapes[place.array_index]
-        arguments = (target, values, _INDEX, *map(_spec, self._order(name)))
+        inputs = (("target", Input(target, is_sharded=True, is_donated=True)),)
         key = _Key(
             device_writes.write_rows,
             (place.arrangement,),
-            arguments,
+            inputs + _inputs(self._order(name), values=values, position=_INDEX),
             bool(target.shape),
             self._owner(name) is not None,
         )
@@ -291,6 +293,16 @@ def _spec(array: jax.Array | np.ndarray) -> _Spec:
     return _Spec(array.shape, array.dtype)
 
 
+def _inputs(order: tuple[np.ndarray, ...], **sharded: _Spec) -> tuple[tuple[str, Input], ...]:
+    """The order of shuffled columns comes last, and is the same on every device."""
+    inputs = {name: Input(spec, is_sharded=True) for name, spec in sharded.items()}
+    return *inputs.items(), *(("order", Input(_spec(x))) for x in order)
+
+
+def _equality_key(first: _Spec, second: _Spec) -> _Key:
+    return _Key(device_writes.equal, (), _inputs((), first=first, second=second))
+
+
 def _blank_maker(spec: _Spec, target: Sharding | None) -> Callable[[], jax.Array]:
     """Of values for a device that is to ignore them."""
     return jax.jit(partial(device_writes.zeros, spec), out_shardings=target)
@@ -300,10 +312,6 @@ def _compile(key: _Key, devices: Devices) -> Callable[..., Any]:
     """Ahead of time, since warm-up has no memory to spare for running them."""
     function: Callable[..., Any] = partial(key.function, *key.options)
     function = partial(device_writes.write_if_own, function) if key.is_for_one_device else function
-    name = key.function.__name__
-    # The order of shuffled columns comes last, and is the same for all.
-    num_stacked = 1 if name.startswith("read") else 3
-    donated = (0,) if name.startswith("write") else ()
-    program = Program(function, key.arguments, donated, (*range(num_stacked),), key.has_result_part)
+    program = Program(function, dict(key.inputs), sharded_outputs=key.has_result_part)
     options = devices.compiler_options | UNTUNED if devices.local[0].platform == "gpu" else None
-    return devices.lower(program, name).compile(options)
+    return devices.lower(program, key.function.__name__).compile(options)

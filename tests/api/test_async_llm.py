@@ -13,7 +13,8 @@ from jaxllm import (
     RequestOutputKind,
     SamplingParams,
 )
-from tests.support.helpers import assert_all_free, engine_of, generate, small_engine
+from tests.support.engine import assert_all_free, engine_of
+from tests.support.helpers import generate, small_engine
 
 SEEDED = SamplingParams(seed=3, n=2, logprobs=1, ignore_eos=True)
 # Far more than can finish before the test has aborted it.
@@ -152,8 +153,8 @@ def test_bad_input_is_refused_before_the_stream_starts(llm):
 
 
 def test_many_paced_streams_take_turns_and_a_pause_holds_no_token_back(tiny_folder, monkeypatch):
-    monkeypatch.setattr("jaxllm.engine.requests.pacer._MIN_TURNS_IN_STEP", 1)
-    monkeypatch.setattr("jaxllm.engine.requests.pacer._ROUND_S", 1e9)
+    monkeypatch.setattr("jaxllm.engine.requests.delivery._MIN_TURNS_IN_STEP", 1)
+    monkeypatch.setattr("jaxllm.engine.requests.delivery._ROUND_S", 1e9)
     prompts, params = ["ab", "cd", "ef", "gh"], replace(SEEDED, n=1, max_tokens=300)
 
     async def run(llm):

@@ -16,22 +16,25 @@ import transformers
 
 import jaxllm
 from jaxllm import EngineClosedError, EngineError, InvalidArgumentError, SamplingParams
-from jaxllm.engine.sampling.stages import SCORE_ROWS
+from jaxllm.engine.sampling.stages import PROMPT_LOGPROB_ROWS
 from jaxllm.files.checkpoint import Checkpoint
+from tests.support.engine import (
+    assert_all_free,
+    counted_tokens,
+    engine_of,
+    idle_parts_of,
+    squeezed,
+)
 from tests.support.families import VOCAB_SIZE, make_variant
 from tests.support.helpers import (
-    assert_all_free,
     assert_matches,
-    counted_tokens,
     edit_json,
-    engine_of,
     generate,
     greedy,
     random_prompts,
     reference_logits,
     reference_logprobs,
     small_engine,
-    squeezed,
     tokens_of,
 )
 from tests.support.scripted import byte_ids, ids
@@ -200,7 +203,7 @@ def test_ctrl_c_leaves_a_working_engine(llm, steps, request):
 
 
 def test_a_failed_step_fails_its_requests_and_not_the_engine(llm, steps):
-    expected, runner = tokens_of(generate(llm, "abc" * 20)), engine_of(llm).runner
+    expected, runner = tokens_of(generate(llm, "abc" * 20)), idle_parts_of(llm).runner
 
     def lose_the_state():
         if steps.count == 3:
@@ -231,7 +234,7 @@ def test_prompt_logprobs_compile_by_bucket_and_only_the_top_reach_the_host(llm, 
     for prompt in prompts:
         generate(llm, prompt, params)
     sizes = {size for _, size in set(engine.compiler._compiled) - before}
-    assert sizes <= {1, *engine.capacity.token_buckets, SCORE_ROWS}
+    assert sizes <= {1, *engine.capacity.token_buckets, PROMPT_LOGPROB_ROWS}
     assert max(x.shape[-1] for x in jax.tree.leaves(results) if x.ndim > 1) == 20
 
 
@@ -437,7 +440,7 @@ def test_without_a_tokenizer_only_ids_work(tiny_folder):
 
 
 def test_decode_steps_write_over_the_same_buffers(llm, steps):
-    runner, addresses = engine_of(llm).runner, []
+    runner, addresses = idle_parts_of(llm).runner, []
 
     def record():
         if steps.count > 2:

@@ -19,7 +19,8 @@ from jaxllm.text.stop_strings import StopFinder, StopStrings
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.vocabulary.pre_tokenizers import LETTER_OF_BYTE
 from tests.scheduling.test_scheduler import KINDS
-from tests.support.helpers import engine_of, generate, small_engine
+from tests.support.engine import engine_of
+from tests.support.helpers import generate, small_engine
 from tests.support.pretend_device import PAGE, Simulation
 from tests.support.scripted import TOKENIZER, byte_ids
 from tests.text.test_text import BYTE_FALLBACK, BYTE_LEVEL, SENTENCEPIECE

@@ -15,15 +15,13 @@ from jaxllm.engine.planning.cache import StateCosts
 from pallas_kernels.window import NO_WINDOW
 from tests.engine.test_memory_plan import GIB, model_of, plan
 from tests.kernels.common import HOPPER
+from tests.support.engine import idle_parts_of, interrupted, poison_state
 from tests.support.families import FULL, SLIDING, VARIANTS, make_reference, make_variant
 from tests.support.helpers import (
     assert_matches,
     edit_json,
-    engine_of,
     generate,
     greedy,
-    interrupted,
-    poison_state,
     random_prompts,
     reference_logprobs,
     small_engine,
@@ -71,7 +69,9 @@ def llm(reference, tmp_path_factory):
 
 
 def test_outputs_and_prefix_hits_match_the_oracle(llm, oracle):
-    assert {x.dtype.name for x in jax.tree.leaves(engine_of(llm).runner.state)} == {"float8_e4m3fn"}
+    assert {x.dtype.name for x in jax.tree.leaves(idle_parts_of(llm).runner.state.layers)} == {
+        "float8_e4m3fn"
+    }
     outputs = generate(llm, PROMPTS) + generate(llm, PROMPTS[:1])
     assert [output.num_cached_tokens for output in outputs] == [0, 0, 16]
     assert_matches(outputs, oracle)
@@ -88,7 +88,7 @@ def test_sleep_keeps_fp8_pages(llm, oracle):
 
 def assert_wakes_the_same(llm):
     def held_bytes():
-        return [np.asarray(array).tobytes() for array in engine_of(llm).weights.on_device]
+        return [np.asarray(array).tobytes() for array in idle_parts_of(llm).weights.on_device]
 
     llm.reset_prefix_cache()
     [expected], before = generate(llm, PROMPTS[:1]), held_bytes()

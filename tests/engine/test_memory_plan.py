@@ -19,8 +19,9 @@ from jaxllm.models.inspect import named_shapes
 from jaxllm.runtime.devices import total_bytes
 from pallas_kernels.window import NO_WINDOW, Window
 from tests.kernels.common import HOPPER
+from tests.support.engine import handle_of
 from tests.support.families import make_variant
-from tests.support.helpers import engine_of, generate, greedy, random_prompts, small_engine
+from tests.support.helpers import generate, greedy, random_prompts, small_engine
 from tests.support.real_widths import SHAPES, full_config
 
 GIB = 2**30
@@ -94,7 +95,7 @@ def test_start_up_says_how_the_cache_was_divided(tmp_path, caplog):
     longer = {"max_position_embeddings": 262_144}
     with small_engine(tmp_path, max_model_len=262_144, hf_overrides=longer) as llm:
         assert len(generate(llm, random_prompts(5), greedy(3))[0].outputs[0].token_ids) == 3
-        assert engine_of(llm).capacity.max_model_len == 262_144
+        assert handle_of(llm).info.capacity.max_model_len == 262_144
     pages = r"[\d,]+ tokens for global attention \([\d.]+ MiB\)"
     assert re.search(f"{pages}; the recurrent state of 4 sequences and 16 snapshots", caplog.text)
 

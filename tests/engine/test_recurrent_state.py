@@ -9,18 +9,15 @@ from unittest import mock
 import pytest
 
 from jaxllm.engine.scheduling.scheduler import Scheduler
+from tests.support.engine import assert_all_free, engine_of, poison_state, squeezed
 from tests.support.families import make_variant
 from tests.support.helpers import (
-    assert_all_free,
     assert_matches,
-    engine_of,
     generate,
     greedy,
-    poison_state,
     random_prompts,
     reference_logprobs,
     small_engine,
-    squeezed,
 )
 
 # They share the code that these tests are about, and each takes seconds.
@@ -74,7 +71,7 @@ def test_the_only_slot_keeps_nothing_of_an_earlier_prompt(llm, oracle, monkeypat
 
     def preempt(engine, count):
         if count in (2, 9, 21):
-            engine.settle()
+            engine.complete_step()
             engine.restart_requests()
 
     prompts = random_prompts(30, 20)

@@ -10,9 +10,8 @@ import transformers
 from scipy import stats
 
 from jaxllm import SamplingParams
-from jaxllm.engine.requests.request import Lookups
 from jaxllm.engine.sampling import stages
-from jaxllm.engine.sampling.settings import SamplerInputs
+from jaxllm.engine.sampling.settings import Lookups, SamplerInputs
 
 VOCAB_SIZE = 3001
 PROMPT, OUTPUT = [3, 4, 5, 5], [5, 6, 6, 6, 7]
@@ -35,7 +34,7 @@ def sample(logits, all_params, positions=None):
         shaped, unpacked = logits, stages.unpack_settings(packed)
         for name in stages.choose_stages(settings):
             shaped = stages.STAGES[name](shaped, unpacked, state)
-        return shaped, stages.pick(shaped, unpacked, state, logits, draws=True)[0]
+        return shaped, stages.choose_tokens(shaped, unpacked, state, logits, is_random=True)[0]
 
     return jax.device_get(run(logits, settings.view(np.int32).reshape(len(inputs), -1), state))
 
@@ -76,11 +75,11 @@ def random_params(rng):
     return SamplingParams(**{name: value for name, value in options.items() if rng.random() < 0.45})
 
 
-@pytest.mark.parametrize("are_few", [False, True])
-def test_a_batch_of_different_settings_matches_transformers(are_few):
+@pytest.mark.parametrize("are_small", [False, True])
+def test_a_batch_of_different_settings_matches_transformers(are_small):
     rng = np.random.default_rng(0)
     all_params = [random_params(rng) for _ in range(96)]
-    if are_few:
+    if are_small:
         all_params = [
             p if p.top_p == 1 else replace(p, top_k=rng.integers(1, 65)) for p in all_params
         ]
@@ -137,7 +136,7 @@ def test_scores_match_a_sort(vocab_size):
     logits = rng.normal(0, 3, (5, vocab_size)).astype(np.float32)
     logits[0].sort()  # the whole top in one block
     tokens = rng.integers(vocab_size, size=5)
-    scores = jax.jit(stages.score)(logits, tokens)
+    scores = jax.jit(stages.logprobs)(logits, tokens)
     logprobs, order = torch.tensor(logits).log_softmax(-1).numpy(), np.argsort(-logits)
     np.testing.assert_array_equal(scores.top_ids, order[:, :20])
     np.testing.assert_array_equal(scores.rank, 1 + np.argmax(order == tokens[:, None], axis=-1))

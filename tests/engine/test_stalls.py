@@ -16,14 +16,14 @@ from tests.support.servers import SMALL, server_process, wait_until
 # A real program that never ends, run by a step that has a sequence at position 7.
 HANG = """
 import jax
-from jaxllm.engine.step.packing import Launcher
-launch = Launcher.launch
+from jaxllm.engine.step.packing import StepPacker
+launch = StepPacker.launch
 spin = jax.jit(lambda n: jax.lax.while_loop(lambda x: x > 0, lambda x: x | 1, n))
 spin(0)
 def hanging(self, plan, *arguments):
     result = launch(self, plan, *arguments)
     return result._replace(token_ids=spin(1)) if plan.chunks[0].end == 7 else result
-Launcher.launch = hanging
+StepPacker.launch = hanging
 """
 OFFLINE = """
 import sys, jaxllm

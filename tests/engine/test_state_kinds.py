@@ -17,16 +17,8 @@ from jaxllm.layers.state import SlotSpec
 from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer
 from jaxllm.models.hf_config import readers
 from pallas_kernels.window import Window
-from tests.support.helpers import (
-    assert_all_free,
-    assert_matches,
-    engine_of,
-    generate,
-    greedy,
-    poison_state,
-    random_prompts,
-    small_engine,
-)
+from tests.support.engine import assert_all_free, engine_of, poison_state
+from tests.support.helpers import assert_matches, generate, greedy, random_prompts, small_engine
 
 HIDDEN = 32
 

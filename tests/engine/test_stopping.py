@@ -3,7 +3,8 @@
 import pytest
 
 from jaxllm import SamplingParams
-from tests.support.helpers import assert_all_free, edit_json, engine_of, generate, small_engine
+from tests.support.engine import assert_all_free, engine_of
+from tests.support.helpers import edit_json, generate, small_engine
 from tests.support.scripted import TOKENIZER, byte_ids, ids, save_scripted
 
 NAN, NO_TEXT = 298, 299

@@ -7,7 +7,8 @@ import jsonschema
 import pytest
 
 from jaxllm import InvalidArgumentError, SamplingParams, StructuredOutputsParams
-from tests.support.helpers import generate, greedy, small_engine, squeezed, tokens_of
+from tests.support.engine import squeezed
+from tests.support.helpers import generate, greedy, small_engine, tokens_of
 from tests.support.scripted import TOKENIZER
 
 SCHEMA = {

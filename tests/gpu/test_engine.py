@@ -11,15 +11,18 @@ import transformers
 
 from jaxllm import LLM, SamplingParams, load_model
 from jaxllm.runtime.memory.device_memory import GpuMemory
-from tests.support.families import make_reference, randomize
-from tests.support.helpers import (
+from tests.support.engine import (
     assert_all_free,
-    assert_matches,
     engine_of,
-    generate,
-    greedy,
+    idle_parts_of,
     interrupted,
     poison_state,
+)
+from tests.support.families import make_reference, randomize
+from tests.support.helpers import (
+    assert_matches,
+    generate,
+    greedy,
     random_prompts,
     reference_logprobs,
     small_engine,
@@ -72,7 +75,7 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own(family, tmp_path):
     with small_engine(
         tmp_path, dtype="auto", max_model_len=1024, max_num_batched_tokens=step
     ) as llm:
-        assert engine_of(llm).backend.mosaic
+        assert idle_parts_of(llm).backend.mosaic
         poison_state(llm)
         outputs = generate(llm, prompts, greedy(80, logprobs=20, prompt_logprobs=20))
         # One sequence alone has its own matmuls and its own write to the pages.
@@ -109,7 +112,7 @@ def test_float32_runs_the_twin_exactly(tmp_path):
     reference = make_reference("qwen3")
     reference.save_pretrained(tmp_path)
     with small_engine(tmp_path, max_num_seqs=2) as llm:
-        assert not engine_of(llm).backend.mosaic
+        assert not idle_parts_of(llm).backend.mosaic
         outputs = generate(llm, random_prompts(70, 5), greedy(prompt_logprobs=2))
     assert_matches(outputs, lambda token_ids: reference_logprobs(reference, token_ids))
 

@@ -19,14 +19,8 @@ import jaxllm
 from jaxllm.cli.bench_sleep import _fill_from_another_process
 from jaxllm.runtime.memory import cuda_driver, pageable
 from jaxllm.runtime.memory.device_memory import GpuMemory
-from tests.support.helpers import (
-    generate,
-    greedy,
-    interrupted,
-    random_prompts,
-    small_engine,
-    tokens_of,
-)
+from tests.support.engine import interrupted
+from tests.support.helpers import generate, greedy, random_prompts, small_engine, tokens_of
 
 pytestmark = pytest.mark.gpu
 

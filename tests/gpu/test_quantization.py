@@ -8,15 +8,9 @@ import numpy as np
 import pytest
 
 from jaxllm import load_model
+from tests.support.engine import idle_parts_of, interrupted
 from tests.support.families import make_reference
-from tests.support.helpers import (
-    engine_of,
-    generate,
-    greedy,
-    interrupted,
-    random_prompts,
-    small_engine,
-)
+from tests.support.helpers import generate, greedy, random_prompts, small_engine
 from tests.support.real_widths import QUANTIZED, cut_down_config
 
 pytestmark = pytest.mark.gpu
@@ -26,11 +20,11 @@ ONE_SEQUENCE = {"dtype": "auto", "max_num_seqs": 1, "max_num_batched_tokens": 12
 
 
 def held_bytes(llm):
-    return [np.asarray(array).tobytes() for array in engine_of(llm).weights.on_device]
+    return [np.asarray(array).tobytes() for array in idle_parts_of(llm).weights.on_device]
 
 
 def run_through_sleep(llm, saved):
-    assert engine_of(llm).backend.mosaic
+    assert idle_parts_of(llm).backend.mosaic
     before, [output] = held_bytes(llm), generate(llm, PROMPT, PARAMS)
     with interrupted(llm, PROMPT, PARAMS, 20, partial(llm._start_sleep, 1, "keep")) as (kept, _):
         llm.wake_up()

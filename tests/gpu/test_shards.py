@@ -12,7 +12,8 @@ import pytest
 
 from jaxllm.engine import core
 from jaxllm.models.splitting import split_model
-from tests.support.helpers import engine_of, generate, greedy, random_prompts, small_engine
+from tests.support.engine import idle_parts_of
+from tests.support.helpers import generate, greedy, random_prompts, small_engine
 from tests.support.real_widths import cut_down_config
 
 pytestmark = pytest.mark.gpu
@@ -30,7 +31,7 @@ def test_a_shards_kernels_are_as_close_to_float32_as_the_twins(family, tmp_path,
     monkeypatch.setattr(core, "split_model", lambda model, _: split_model(model, 4))
     monkeypatch.setattr(jax.lax, "all_gather", lambda x, *_, **__: jnp.tile(x, 4))
     with small_engine(tmp_path, dtype="bfloat16", **OPTIONS) as llm:
-        assert engine_of(llm).backend.mosaic
+        assert idle_parts_of(llm).backend.mosaic
         [output] = generate(llm, random_prompts(200), greedy(200, logprobs=0, prompt_logprobs=0))
     token_ids = output.prompt_token_ids + output.outputs[0].token_ids
     ours = chosen_logprobs(token_ids[1:], output.prompt_logprobs[1:] + output.outputs[0].logprobs)

@@ -12,14 +12,8 @@ from jaxllm import LLM, SamplingParams
 from jaxllm.cli.model_fit import Machine, ModelFit
 from jaxllm.runtime.memory import cuda_driver
 from jaxllm.runtime.memory.device_memory import GpuMemory
-from tests.support.helpers import (
-    engine_of,
-    generate,
-    greedy,
-    interrupted,
-    random_prompts,
-    tokens_of,
-)
+from tests.support.engine import engine_of, interrupted
+from tests.support.helpers import generate, greedy, random_prompts, tokens_of
 from tests.support.real_widths import SHAPES
 
 pytestmark = pytest.mark.gpu

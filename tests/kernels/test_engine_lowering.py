@@ -10,7 +10,7 @@ from jaxllm.engine.planning.cache import StateCosts
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.step.programs import Programs
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.models.inspect import expert_layers, kernel_obstacle
+from jaxllm.models.inspect import kernel_obstacle
 from jaxllm.models.splitting import split_model
 from jaxllm.runtime.devices import Devices
 from jaxllm.weights.layout import WeightLayout
@@ -32,7 +32,7 @@ def lower(family, key, folder, size=1):
     table = Programs(model, WeightLayout(model, HOPPER), capacity, HOPPER).table
     text = Devices(jax.devices()[:size]).lower(table[key], "step", "cuda").as_text()
     # The state and the page tables are updated in place, and so are a decode step's results.
-    results = 2 + bool(expert_layers(model)) if key[0] == "decode" else 0
+    results = 2 if key[0] == "decode" else 0
     assert (
         text.count("tf.aliasing_output") == len(jax.tree.leaves(model.state_specs())) + 1 + results
     )

@@ -13,23 +13,26 @@ from flax import nnx
 
 import jaxllm
 from jaxllm.cli import main
+from tests.support.engine import (
+    assert_all_free,
+    counted_tokens,
+    engine_of,
+    handle_of,
+    interrupted,
+    poison_state,
+    squeezed,
+)
 from tests.support.families import LLAMA3_ROPE, VARIANTS, make_reference, make_variant
 from tests.support.helpers import (
     TOLERANCE,
-    assert_all_free,
     assert_matches,
     assert_same_logits,
-    counted_tokens,
     edit_json,
-    engine_of,
     generate,
     greedy,
-    interrupted,
-    poison_state,
     random_prompts,
     reference_logprobs,
     small_engine,
-    squeezed,
 )
 
 # A group runs on one worker, which then builds its engine once.
@@ -78,7 +81,7 @@ def test_prefix_hit(llm, oracle):
     stems = [turn, turn[:62], turn[:40], turn[:41]]
     outputs = [generate(llm, {"prompt_token_ids": [*stem, 5, 6] + [7] * 40})[0] for stem in stems]
     # Recurrent state at a fork is kept only once the fork is known.
-    at_fork = 0 if engine_of(llm).capacity.is_recurrent else 32
+    at_fork = 0 if handle_of(llm).info.capacity.is_recurrent else 32
     assert [output.num_cached_tokens for output in (first, *outputs)] == [0, 80, 48, at_fork, 32]
     assert_matches(outputs, oracle)
 

@@ -16,13 +16,13 @@ from jaxllm import InvalidArgumentError, load_model
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.files.convert import convert
 from tests.support import quantizers as q
+from tests.support.engine import idle_parts_of
 from tests.support.families import VARIANTS, make_reference
 from tests.support.gguf_files import write_gguf
 from tests.support.helpers import (
     assert_matches,
     assert_same_logits,
     edit_json,
-    engine_of,
     generate,
     greedy,
     random_prompts,
@@ -104,7 +104,7 @@ def assert_generates_as(llm, reference):
 
 
 def held_bytes(llm):
-    return [np.asarray(array).tobytes() for array in engine_of(llm).weights.on_device]
+    return [np.asarray(array).tobytes() for array in idle_parts_of(llm).weights.on_device]
 
 
 def assert_right_through_sleep(llm, reference):
@@ -132,7 +132,7 @@ def as_bytes(tensors):
 def test_published_formats_match_transformers_through_sleep(name, tmp_path):
     reference, _ = save(tmp_path, *PUBLISHED[name])
     with small_engine(tmp_path) as llm:
-        assert engine_of(llm).weights.loader.naming.fields
+        assert idle_parts_of(llm).weights.loader.naming.fields
         assert_right_through_sleep(llm, reference)
 
 

@@ -12,14 +12,8 @@ import pytest
 
 import jaxllm
 from jaxllm.runtime.memory import cuda_driver, pageable, pinned
-from tests.support.helpers import (
-    generate,
-    greedy,
-    interrupted,
-    random_prompts,
-    small_engine,
-    tokens_of,
-)
+from tests.support.engine import interrupted
+from tests.support.helpers import generate, greedy, random_prompts, small_engine, tokens_of
 
 
 @pytest.fixture(params=["refusal", "WSL"])

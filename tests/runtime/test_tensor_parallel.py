@@ -29,14 +29,13 @@ from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
 from tests.kernels.common import HOPPER
 from tests.models import test_quantization as formats
+from tests.support.engine import handle_of, idle_parts_of, interrupted
 from tests.support.families import VARIANTS, make_reference
 from tests.support.gguf_files import write_gguf
 from tests.support.helpers import (
     assert_matches,
-    engine_of,
     generate,
     greedy,
-    interrupted,
     live_bytes,
     random_prompts,
     reference_logprobs,
@@ -102,13 +101,13 @@ def assert_right_through_sleep(llm, reference):
 
 
 def held_tensors(llm):
-    tensors = engine_of(llm).weights.logical_tensors()
+    tensors = idle_parts_of(llm).weights.logical_tensors()
     return {tensor.name: tensor.read(ALL_ROWS).tobytes() for tensor in tensors}
 
 
 def collectives(llm):
     """The kind and size of each in the compiled decode step."""
-    text = engine_of(llm).compiler._compiled["decode", 1].as_text()
+    text = idle_parts_of(llm).compiler._compiled["decode", 1].as_text()
     found = re.findall(r"= (\S+) (all-\w+|collective-\w+|reduce-scatter|send|recv)[-\w]*\(", text)
     shapes = (re.search(r"\[([\d,]*)\]", shape)[1] for shape, _ in found)
     sizes = (np.prod([int(n) for n in shape.split(",") if n]) for shape in shapes)
@@ -138,7 +137,7 @@ def test_every_family_through_sleep_and_an_update(family, size, tmp_path):
         llm.update_weights(trained.state_dict())
         assert_generates_as(llm, trained)
 
-        model = engine_of(llm).programs._model
+        model = idle_parts_of(llm).programs._model
         num_embeddings = sum(isinstance(x, Embedding) for _, x in nnx.iter_modules(model))
         reduced = [count for kind, count in collectives(llm) if kind == "all-reduce"]
         assert 0 < len(reduced) <= 2 * len(model.model.layers) + num_embeddings
@@ -237,12 +236,14 @@ def test_a_device_is_sent_and_holds_only_its_part_and_sleep_frees_all(tmp_path, 
         llm = engine(tmp_path, 4)
     with llm:
         assert_generates_as(llm, reference)
-        held = bytes_by_device(engine_of(llm).weights.on_device)
+        held = bytes_by_device(idle_parts_of(llm).weights.on_device)
         assert sent.keys() == held.keys() == set(jax.devices())
         assert max(*sent.values(), *held.values()) < 1.1 * whole / 4
         model = Checkpoint(tmp_path, **AS_IT_IS).model
-        cache = total_bytes(abstract_state(model.state_specs(), engine_of(llm).capacity, Backend()))
-        assert set(bytes_by_device(engine_of(llm).runner.state).values()) == {cache // 4}
+        cache = total_bytes(
+            abstract_state(model.state_specs(), handle_of(llm).info.capacity, Backend())
+        )
+        assert set(bytes_by_device(idle_parts_of(llm).runner.state.layers).values()) == {cache // 4}
         llm.sleep(1)
         assert live_bytes("device") == before
 
@@ -283,7 +284,7 @@ def test_a_trainers_mesh_and_arrays_in_any_sharding(kind, llama):
 
     for size, used in ((None, devices.flat), (1, devices.flat[:1])):
         with jax.set_mesh(mesh), engine(llama[0], size, mesh=mesh) as llm:
-            assert list(engine_of(llm).weights.on_device[0].sharding.mesh.devices) == list(used)
+            assert list(idle_parts_of(llm).weights.on_device[0].sharding.mesh.devices) == list(used)
             # Every way to the host goes through it.
             with mock.patch.object(type(jnp.zeros(1)), "_value", property(lambda _: 1 / 0)):
                 llm.update_weights(arrays)

@@ -112,5 +112,5 @@ def test_chunks_shrink_deep_in_a_prompt_if_others_would_wait(num_decodes):
         cost = sum((x.end - x.start) * (1 + (x.start + x.end) / 32_000) for x in plan.chunks)
         assert not num_decodes or cost < 1.3 * 8192 * (1 + 8192 / 32_000)
         for chunk in plan.chunks:
-            scheduler.complete(chunk, 0)
+            scheduler.complete(chunk, [0])
     assert set(sizes[:-1]) == ({8192, 6144, 4096} if num_decodes else {8192})

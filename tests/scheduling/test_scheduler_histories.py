@@ -89,7 +89,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def update_weights(self):
-        self.device.settle()
+        self.device.complete_step()
         self.scheduler.preempt_all()
         self.reset_prefixes()
         self.device.version += 1
@@ -98,7 +98,7 @@ class Machine(RuleBasedStateMachine):
     def sleep_and_keep(self):
         """Only held pages and the slots in use come back."""
         device, cache = self.device, self.scheduler.cache
-        device.settle()
+        device.complete_step()
         self.reset_prefixes()
         held = {(window, page) for window, pool in cache.pools.items() for page in pool.held_ids()}
         device.rows = {row: x for row, x in device.rows.items() if row[:2] in held}

@@ -18,7 +18,8 @@ from jaxllm import SamplingParams
 from jaxllm.server import generation
 from jaxllm.server.transport import bodies, connection, encoding, guard, replies
 from jaxllm.server.transport.encoding import Each, Repeated, Text
-from tests.support.helpers import engine_of, generate, small_engine
+from tests.support.engine import engine_of
+from tests.support.helpers import generate, small_engine
 from tests.support.servers import KEY, server_thread, wait_until
 
 HELLO = [{"role": "user", "content": "hi"}]

@@ -9,15 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
+from tests.support.engine import assert_all_free, engine_of
 from tests.support.families import make_variant
-from tests.support.helpers import (
-    assert_all_free,
-    engine_of,
-    generate,
-    greedy,
-    small_engine,
-    tokens_of,
-)
+from tests.support.helpers import generate, greedy, small_engine, tokens_of
 from tests.support.servers import KEY, server_thread, stepping_while, wait_until
 
 LONG = {"prompt": [1] * 100, "n": 3, "max_tokens": 200, "ignore_eos": True}

@@ -16,15 +16,9 @@ from openai.types import Completion, ErrorObject, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from jaxllm import SamplingParams
+from tests.support.engine import engine_of
 from tests.support.families import make_reference
-from tests.support.helpers import (
-    engine_of,
-    generate,
-    greedy,
-    live_bytes,
-    reference_logprobs,
-    small_engine,
-)
+from tests.support.helpers import generate, greedy, live_bytes, reference_logprobs, small_engine
 from tests.support.scripted import TOKENIZER
 from tests.support.servers import HEADERS, server_thread, stepping_while
 

@@ -15,8 +15,8 @@ import pytest
 
 from jaxllm import EngineError
 from jaxllm.server import fleet as fleet_module
+from tests.support.engine import assert_all_free, engine_of
 from tests.support.fleets import Bench, reference_tokens
-from tests.support.helpers import assert_all_free, engine_of
 
 NUM_HISTORIES = int(os.environ.get("JAXLLM_HISTORIES", 10))
 PROMPTS = [[1, 2, 3], list(range(5, 45))]

@@ -17,14 +17,17 @@ from jaxllm import (
 )
 from jaxllm.runtime.memory import moves
 from jaxllm.sleep.sleeper import Sleeper
-from tests.support.helpers import (
+from tests.support.engine import (
     assert_all_free,
     counted_tokens,
     engine_of,
+    idle_parts_of,
+    interrupted,
+)
+from tests.support.helpers import (
     failing_transfer,
     generate,
     greedy,
-    interrupted,
     live_bytes,
     random_prompts,
     small_engine,
@@ -67,7 +70,7 @@ def answers(llm):
 
 
 def weight_bytes(llm):
-    return sum(weight.nbytes for weight in engine_of(llm).weights.on_device)
+    return sum(weight.nbytes for weight in idle_parts_of(llm).weights.on_device)
 
 
 def test_any_order_of_sleeps_and_wakes(llm):
@@ -156,7 +159,7 @@ def test_kept_requests_give_the_tokens_that_they_would_have(llm, level, num_step
 
 def test_level_1_moves_only_live_pages(llm):
     size, sleep = weight_bytes(llm), partial(llm._start_sleep, 1, "keep")
-    cache_bytes = sum(layer.nbytes for layer in engine_of(llm).runner.state)
+    cache_bytes = sum(layer.nbytes for layer in idle_parts_of(llm).runner.state.layers)
     with interrupted(llm, PROMPTS, greedy(), 5, sleep) as (_, slept):
         moved = slept.result().moved_bytes
         assert size < moved < size + cache_bytes / 4
@@ -236,7 +239,7 @@ def test_a_bad_argument_changes_nothing(llm, method, arguments):
 def test_a_wake_that_fails_at_any_point_can_be_retried(llm, level):
     expected = tokens_of(generate(llm, PROMPTS))
     sleep = partial(llm._start_sleep, level, "keep")
-    num_transfers = len(engine_of(llm).weights.on_device) + 2
+    num_transfers = len(idle_parts_of(llm).weights.on_device) + 2
     with interrupted(llm, PROMPTS, greedy(), 5, sleep) as (outputs, slept):
         slept.result()
         asleep = live_bytes("device")
@@ -265,7 +268,7 @@ def test_the_host_copy_is_made_at_start_and_refreshed_only_where_it_changed(tiny
     with small_engine(tiny_folder, enable_sleep_mode=True) as llm:
         assert llm.sleep().moved_bytes == 0
         llm.wake_up()
-        gain = engine_of(llm).weights.on_device[-1] * 2
+        gain = idle_parts_of(llm).weights.on_device[-1] * 2
         llm.update_weights({"model.norm.weight": gain})
         expected = answers(llm)
         for moved in (gain.nbytes, 0):

@@ -15,13 +15,16 @@ from jaxllm import EngineError, WeightsMissingError
 from jaxllm.runtime.memory import moves, pinned
 from jaxllm.sleep import memory
 from jaxllm.weights import store
-from tests.support.helpers import (
+from tests.support.engine import (
     assert_all_free,
     counted_tokens,
     engine_of,
+    idle_parts_of,
+    interrupted,
+)
+from tests.support.helpers import (
     generate,
     greedy,
-    interrupted,
     live_bytes,
     random_prompts,
     small_engine,
@@ -54,7 +57,7 @@ def fallible_calls(engine):
     calls += [(store.TensorSource, "changed_file")]
     if engine.gpu:
         return [*calls, (engine.gpu, "release"), (engine.gpu, "free_and_total_bytes")]
-    return [*calls, (sleep_memory, "resident_bytes"), (sleep_memory, "release_host_memory")]
+    return [*calls, (memory, "resident_bytes"), (memory, "release_host_memory")]
 
 
 @contextmanager
@@ -132,7 +135,7 @@ def test_a_sleep_that_fails_at_any_point_finishes_or_changes_nothing(kind, own_f
 def test_the_driver_trims_while_changed_weights_are_on_their_way(own_folder):
     with engine_on("discrete", own_folder) as llm:
         llm.update_weights({HEAD: load_file(own_folder / "model.safetensors")[HEAD]})
-        (events := engine_of(llm).gpu.events).clear()
+        (events := idle_parts_of(llm).gpu.events).clear()
         llm.sleep(1)
         assert events == ["copy", "trim", "wait", "trim"]
 
@@ -144,7 +147,7 @@ def test_weights_whose_copy_fails_after_the_cache_has_gone_stay_on_the_device(ow
         with failing_in_sleep(llm, lambda names: "release" in names):
             assert llm.sleep(1).is_sleeping
         assert "some weights stay on the device" in caplog.text
-        assert len(jax.tree.leaves(engine_of(llm).weights.on_device)) == 1
+        assert len(jax.tree.leaves(idle_parts_of(llm).weights.on_device)) == 1
         assert not llm.wake_up().missing_weights
         assert answers(llm) == expected
 
@@ -153,7 +156,7 @@ def test_a_driver_that_fails_after_a_wake_or_an_update_does_not_undo_it(own_fold
     with engine_on("discrete", own_folder) as llm:
         llm.sleep(1)
         broken = dict.fromkeys(["release", "free_and_total_bytes"], mock.Mock(side_effect=OSError))
-        with mock.patch.multiple(engine_of(llm).gpu, **broken):
+        with mock.patch.multiple(idle_parts_of(llm).gpu, **broken):
             assert llm.update_weights({NORM: np.ones(48)}, weight_version="new") == "new"
             assert llm.wake_up()
 
@@ -233,7 +236,7 @@ def test_an_integrated_gpu_never_holds_a_weight_twice(own_folder, caplog):
         llm.save_checkpoint(own_folder / "saved")
         cycle(0)
         shutil.rmtree(own_folder)
-        cycle(sum(x.nbytes for x in engine_of(llm).weights.on_device))
+        cycle(sum(x.nbytes for x in idle_parts_of(llm).weights.on_device))
     assert caplog.text.count("shares the host's memory") == 1
 
 
@@ -243,7 +246,7 @@ def test_an_integrated_gpus_unasked_sleep_does_not_trust_an_updates_files(own_fo
         llm.update_weights(own_folder / "update")
         expected = answers(llm)
         llm._thread.change("sleep_unasked", 2).result()
-        assert len(jax.tree.leaves(engine_of(llm).weights.on_device)) == 1
+        assert len(jax.tree.leaves(idle_parts_of(llm).weights.on_device)) == 1
         (own_folder / "update").unlink()
         assert not llm.wake_up().missing_weights
         assert answers(llm) == expected

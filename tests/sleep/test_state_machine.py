@@ -27,12 +27,12 @@ from hypothesis.stateful import (
 from safetensors.torch import save_file
 
 from jaxllm import EngineError, EngineSleepingError, WeightsMissingError
-from jaxllm.engine.requests.collector import OutputCollector
+from jaxllm.engine.requests.delivery import OutputCollector
 from jaxllm.runtime.memory import moves
+from tests.support.engine import assert_all_free
 from tests.support.families import make_variant
 from tests.support.helpers import (
     TOLERANCE,
-    assert_all_free,
     failing_transfer,
     generate,
     greedy,

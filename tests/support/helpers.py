@@ -3,20 +3,15 @@
 import gc
 import itertools
 import json
-import queue
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 
 from jaxllm import LLM, SamplingParams, load_model
-from jaxllm.engine.scheduling.scheduler import Scheduler
 from tests.support.families import VOCAB_SIZE
 
 TOLERANCE = 1e-3
@@ -97,92 +92,14 @@ def assert_same_logits(folder, reference, **keywords):
     np.testing.assert_allclose(logits, reference_logits(reference, token_ids), atol=1e-4)
 
 
-def engine_of(llm):
-    """The engine, once it has nothing left to do."""
-    engine = llm._thread.engine
-    for _ in range(100_000):
-        llm._thread.call("take_updates").result()
-        if not engine.has_work and engine._in_flight is None:
-            return engine
-    raise AssertionError("the engine never became idle")
-
-
-def assert_all_free(scheduler):
-    cache = scheduler.cache
-    assert not scheduler.has_work
-    assert sorted(cache.free_slots) == list(range(1, len(cache._table_ends)))
-    for pool in (*cache.pools.values(), cache.snapshots):
-        assert pool.num_available == pool.size
-    assert not cache.page_tables.any()
-
-
 def edit_json(path, **changes):
     fields = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in fields.items() if value is not ...}))
 
 
-@contextmanager
-def squeezed(llm):
-    """Leaves it 7 pages of 16 tokens in each pool: enough for one sequence, and not for four."""
-    engine = engine_of(llm)
-    few_pages = replace(engine.capacity, num_pages=dict.fromkeys(engine.capacity.num_pages, 7))
-    engine.scheduler = scheduler = Scheduler(few_pages, prefix_caching=True)
-    yield
-    assert engine_of(llm).scheduler.num_preemptions > 0
-    assert_all_free(scheduler)
-    engine.scheduler = Scheduler(engine.capacity, prefix_caching=True)
-
-
-def poison_state(llm):
-    """Fills every page and slot of an idle engine with NaN."""
-    llm.reset_prefix_cache()
-    runner = engine_of(llm).runner
-    runner.state = jax.tree.map(
-        lambda x: jax.device_put(np.full(x.shape, np.nan, x.dtype), x.sharding), runner.state
-    )
-    runner.state = jax.tree.map(jnp.copy, runner.state)
-
-
 def live_bytes(memory_kind):
     gc.collect()
     return sum(x.nbytes for x in jax.live_arrays() if x.sharding.memory_kind == memory_kind)
-
-
-@contextmanager
-def interrupted(llm, prompts, params, num_steps, *start_changes):
-    """Generates in the background, and has each change start after exactly `num_steps` steps.
-
-    Yields the future of the outputs, and the futures of the changes.
-    """
-    engine, counter, started = engine_of(llm), itertools.count(1), queue.SimpleQueue()
-    step = engine.step
-
-    def counted_step():
-        step()
-        if next(counter) == num_steps:
-            started.put([start() for start in start_changes])
-
-    with mock.patch.object(engine, "step", counted_step), ThreadPoolExecutor(1) as thread:
-        outputs = thread.submit(generate, llm, prompts, params)
-        try:
-            yield outputs, *started.get(timeout=200)
-        except BaseException:
-            llm.sleep(0)  # or the thread would never end
-            raise
-
-
-@contextmanager
-def counted_tokens(llm):
-    """Yields a list of how many tokens each step computes."""
-    launcher, counts = llm._thread.engine.launcher, []
-    launch = launcher.launch
-
-    def counted_launch(plan, *arguments):
-        counts.append(plan.num_tokens)
-        return launch(plan, *arguments)
-
-    with mock.patch.object(launcher, "launch", counted_launch):
-        yield counts
 
 
 @contextmanager

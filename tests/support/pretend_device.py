@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.engine.scheduling.sequence import Sequence, SharedPrompt
-from tests.support.helpers import assert_all_free
+from tests.support.engine import assert_all_free
 
 PAGE = 4
 
@@ -46,7 +46,7 @@ class Simulation:
             results = [(chunk, self.compute(chunk)) for chunk in plan.chunks]
         else:
             assert self.in_flight, "deadlock"
-        self.settle()
+        self.complete_step()
         self.in_flight = results
 
     def settle(self):
@@ -55,7 +55,7 @@ class Simulation:
             sequence = chunk.sequence
             if token is None:
                 self.scheduler.finish(sequence)
-            self.scheduler.complete(chunk, token)
+            self.scheduler.complete(chunk, [token])
             truth, stop_length = self.truth[sequence]
             assert tuple(sequence.tokens(0, len(truth))) == truth[: sequence.length]
             if sequence.length == stop_length:

@@ -30,9 +30,9 @@ def pretend_gpu(is_integrated=False):
     """For engines that start inside the block, for as long as it lasts."""
     gpu, init = PretendGpu(is_integrated), Sleeper.__init__
 
-    def init_with_gpu(sleeper, engine):
-        engine.gpu = gpu
-        init(sleeper, engine)
+    def init_with_gpu(sleeper, parts):
+        object.__setattr__(parts, "gpu", gpu)
+        init(sleeper, parts)
 
     def start_copy(array, earlier_copy):
         gpu.events.append("copy")

@@ -15,13 +15,13 @@ import jaxllm
 from jaxllm import EngineError, InvalidArgumentError, WeightsMissingError, WeightVersionSpan
 from jaxllm.runtime.memory import moves
 from jaxllm.weights import loader
+from tests.support.engine import interrupted
 from tests.support.families import make_variant
 from tests.support.helpers import (
     assert_matches,
     failing_transfer,
     generate,
     greedy,
-    interrupted,
     live_bytes,
     random_prompts,
     reference_logprobs,

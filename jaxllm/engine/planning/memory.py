@@ -108,7 +108,7 @@ def plan_memory(
 
 def _working_bytes(model: CausalLM, capacity: Capacity, backend: Backend) -> int:
     """A generous estimate of what two steps in flight need besides weights and cache."""
-    logit_rows = 6 * capacity.max_num_seqs + 2 * stages.SCORE_ROWS
+    logit_rows = 6 * capacity.max_num_seqs + 2 * stages.PROMPT_LOGPROB_ROWS
     sampler_state = stages.abstract_state(capacity.max_num_seqs, model.vocab_size)
     return (
         _GPU_RUNTIME_BYTES

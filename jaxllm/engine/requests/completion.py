@@ -1,19 +1,21 @@
 """One sample of a request: turns its tokens into output, and decides when it ends."""
 
+import random
 import time
 
 import numpy as np
 
 from jaxllm.engine.requests.logprobs import PackedLogprobs
 from jaxllm.engine.requests.request import ReasoningParams, Request, SampleDelta
-from jaxllm.engine.sampling.settings import SamplerInputs
-from jaxllm.engine.sampling.stages import Scores
+from jaxllm.engine.sampling.settings import Logprobs, SamplerInputs
 from jaxllm.engine.scheduling.scheduler import Chunk
 from jaxllm.engine.scheduling.sequence import Sequence, SharedPrompt
 from jaxllm.engine.stats import Timeline
+from jaxllm.errors import EngineError, GrammarError, JaxLLMError
 from jaxllm.outputs import CompletionOutput, WeightVersionSpan
 from jaxllm.text.detokenizer import Detokenizer
 from jaxllm.text.stop_strings import StopFinder
+from jaxllm.text.tokenizer import Tokenizer
 
 _MAX_SILENT_TOKENS = 256
 
@@ -34,10 +36,11 @@ class Completion:
         self.request, self.params, self._index = request, params, index
         self._detokenizer = detokenizer and detokenizer.fork()
         # The samples share a prompt, so the first scores it for all.
-        self.is_scoring_prompt = params.prompt_logprobs is not None and index == 0
+        self.needs_prompt_logprobs = params.prompt_logprobs is not None and index == 0
         self._prompt_logprobs = self._no_logprobs(params.prompt_logprobs if index == 0 else None)
         max_length = min(num_prompt + (params.max_tokens or max_model_len), max_model_len)
-        self.sequence = Sequence(prompt, max_length, reads_cache=not self.is_scoring_prompt)
+        self._max_tokens = max_length - num_prompt
+        self.sequence = Sequence(prompt, max_length, reads_cache=not self.needs_prompt_logprobs)
 
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids
         self._stop_ids = lookups.stop_ids
@@ -47,29 +50,29 @@ class Completion:
             self._stop_finder = StopFinder(lookups.stop_strings, params.include_stop_str_in_output)
         self._answer_start = params.find_answer() if isinstance(params, ReasoningParams) else None
         self.grammar = request.grammar and request.grammar.fork()
+        self._error: JaxLLMError | None = None
         self.times = Timeline(arrived=time.monotonic())
         self.num_generated = self._num_silent_tokens = 0
         self._version_starts: list[tuple[str, int]] = []
-        self._start_delta(cumulative_logprob=None if params.logprobs is None else 0.0)
+        self._start_output(cumulative_logprob=None if params.logprobs is None else 0.0)
 
     @property
     def is_finished(self) -> bool:
-        return self._delta.finish_reason is not None
+        return self._output.finish_reason is not None
 
-    def add_token(self, token_id: int, scores: Scores | None, row: int, version: str) -> None:
-        """Call once the sequence holds the token."""
-        delta, params = self._delta, self.params
-        delta.token_ids.append(token_id)
+    def add_token(self, token_id: int, logprobs: Logprobs | None, row: int, version: str) -> None:
+        output, params = self._output, self.params
+        output.token_ids.append(token_id)
         self.num_generated += 1
         if not self._version_starts or self._version_starts[-1][0] != version:
             self._version_starts.append((version, self.num_generated - 1))
-        if scores and self._logprobs is not None:
-            logprob = self._logprobs.add_row(token_id, scores, row)
-            delta.cumulative_logprob = (delta.cumulative_logprob or 0) + logprob
+        if logprobs and self._logprobs is not None:
+            logprob = self._logprobs.add_row(token_id, logprobs, row)
+            output.cumulative_logprob = (output.cumulative_logprob or 0) + logprob
 
         is_complete = self.grammar is not None and not self.grammar.advance(token_id)
         if self.grammar and (problem := self.grammar.error):
-            self.finish("error", problem)
+            self.fail(GrammarError(problem))
             return
         is_eos = token_id in self._eos_ids
         is_stop = is_eos or token_id in self._stop_ids
@@ -83,15 +86,13 @@ class Completion:
         elif is_complete:
             self.finish("stop")
         elif self._num_silent_tokens >= _MAX_SILENT_TOKENS and not params.ignore_eos:
-            self.finish(
-                "error",
-                f"{_MAX_SILENT_TOKENS} tokens in a row decoded to no text (the last was id "
-                f"{token_id}); the weights, dtype or tokenizer are probably wrong",
-            )
-        elif self.sequence.length == self.sequence.max_length:
+            problem = f"{_MAX_SILENT_TOKENS} tokens in a row decoded to no text"
+            advice = "the weights, dtype or tokenizer are probably wrong"
+            self.fail(EngineError(f"{problem} (the last was id {token_id}); {advice}"))
+        elif self.num_generated == self._max_tokens:
             self.finish("length")
 
-    def add_prompt_scores(self, scores: Scores, first_row: int, chunk: Chunk) -> bool:
+    def add_prompt_logprobs(self, logprobs: Logprobs, first_row: int, chunk: Chunk) -> bool:
         """Takes the chunk's rows. False if one of them is not finite."""
         scored, num_rows = self._prompt_logprobs, len(self.sequence.prompt.token_ids) - 1
         assert scored is not None
@@ -99,52 +100,58 @@ class Completion:
         start, end = len(scored), min(chunk.end, num_rows)
         if start < end:
             rows = slice(first_row + start - chunk.start, first_row + end - chunk.start)
-            if not np.isfinite(scores.logprob[rows]).all():
+            if not np.isfinite(logprobs.logprob[rows]).all():
                 return False
-            scored.add_rows(self.sequence.tokens(start + 1, end + 1), scores, rows)
+            scored.add_rows(self.sequence.tokens(start + 1, end + 1), logprobs, rows)
         if len(scored) == num_rows:
-            self.is_scoring_prompt, self.sequence.reads_cache = False, True
+            self.needs_prompt_logprobs, self.sequence.reads_cache = False, True
         return True
 
-    def rescore_prompt(self) -> None:
+    def forget_prompt_logprobs(self) -> None:
         """After an update, so that one version of the weights scores all of a prompt."""
-        if self.is_scoring_prompt:
+        if self.needs_prompt_logprobs:
             self._prompt_logprobs = self._no_logprobs(self.params.prompt_logprobs)
 
     def finish(self, reason: str, detail: int | str | None = None) -> None:
         if self._detokenizer and self._add_text(self._detokenizer.flush(), is_last=True):
             return
         if self._stop_finder:
-            self._delta.text += self._stop_finder.flush()
-        self._delta.finish_reason, self._delta.stop_reason = reason, detail
+            self._output.text += self._stop_finder.flush()
+        self._output.finish_reason, self._output.stop_reason = reason, detail
 
-    def take_update(self) -> SampleDelta:
-        delta, logprobs = self._delta, self._logprobs
-        if delta.finish_reason is None:
-            self._start_delta(delta.cumulative_logprob)
+    def fail(self, error: JaxLLMError) -> None:
+        self._error = error
+        self.finish("error", str(error))
+
+    def take_delta(self) -> SampleDelta:
+        output, logprobs = self._output, self._logprobs
+        if output.finish_reason is None:
+            self._start_output(output.cumulative_logprob)
         end = self.num_generated
         for version, start in reversed(self._version_starts):
-            delta.weight_versions.insert(0, WeightVersionSpan(version, start, end))
+            output.weight_versions.insert(0, WeightVersionSpan(version, start, end))
             end = start
         num_cached = self.sequence.num_cached_tokens or 0
-        return SampleDelta(self.request.id, delta, logprobs, num_cached, self._prompt_logprobs)
+        return SampleDelta(
+            self.request.id, output, logprobs, num_cached, self._prompt_logprobs, self._error
+        )
 
     def _add_text(self, piece: str, is_last: bool = False) -> bool:
         """True if it completed a stop string."""
         if not self._stop_finder:
-            self._delta.text += piece
+            self._output.text += piece
             return False
         if self._answer_start:
             reasoning, piece = self._answer_start.split(piece, is_last)
-            self._delta.text += reasoning
+            self._output.text += reasoning
         text, matched = self._stop_finder.push(piece, self.num_generated > self.params.min_tokens)
-        self._delta.text += text
+        self._output.text += text
         if matched:
-            self._delta.finish_reason, self._delta.stop_reason = "stop", matched
+            self._output.finish_reason, self._output.stop_reason = "stop", matched
         return matched is not None
 
-    def _start_delta(self, cumulative_logprob: float | None) -> None:
-        self._delta = CompletionOutput(self._index, "", [], cumulative_logprob)
+    def _start_output(self, cumulative_logprob: float | None) -> None:
+        self._output = CompletionOutput(self._index, "", [], cumulative_logprob)
         self._logprobs = self._no_logprobs(self.params.logprobs)
 
     def _no_logprobs(self, num_top: int | None) -> PackedLogprobs | None:
@@ -152,3 +159,23 @@ class Completion:
             return None
         text_of = self._detokenizer.tokenizer.text_of if self._detokenizer else None
         return PackedLogprobs(num_top, text_of)
+
+
+class CompletionFactory:
+    def __init__(
+        self, tokenizer: Tokenizer | None, eos_ids: frozenset[int], max_model_len: int, seed: int
+    ) -> None:
+        self._tokenizer, self._eos_ids, self._max_model_len = tokenizer, eos_ids, max_model_len
+        self._seeds = random.Random(seed)
+
+    def __call__(self, request: Request) -> list[Completion]:
+        """One for each of its `n` samples."""
+        params, detokenizer = request.params, None
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        prompt = SharedPrompt(request.prompt_token_ids, request.salts)
+        if self._tokenizer and params.detokenize:
+            detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, params.skip_special_tokens)
+        return [
+            Completion(request, prompt, i, seed, self._max_model_len, self._eos_ids, detokenizer)
+            for i in range(params.n)
+        ]

@@ -9,8 +9,10 @@ from typing import Any
 
 import jaxllm._checks as check
 from jaxllm.engine.requests.defaults import GenerationDefaults
-from jaxllm.engine.requests.request import Lookups, Request
-from jaxllm.errors import InvalidArgumentError
+from jaxllm.engine.requests.request import Request
+from jaxllm.engine.sampling.settings import Lookups
+from jaxllm.engine.scheduling.sequence import Salts
+from jaxllm.errors import InvalidArgumentError, PromptTooLongError
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.chat_template import Conversation, read_template, render_chat
 from jaxllm.text.grammar import GrammarCompiler
@@ -24,10 +26,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 _MAX_CHARACTERS_PER_TOKEN = 256
 # Text is tokenized at once if it is short, or about as long as prompts that fit.
 _SHORT_TEXT_BYTES, _USUAL_BYTES_PER_TOKEN = 2**17, 5
-
-
-class PromptTooLongError(InvalidArgumentError):
-    """The server gives it a code of its own."""
+_MAX_SALT_CHARACTERS = 4096
 
 
 @dataclass
@@ -59,9 +58,9 @@ class InputProcessor:
         lookups = {key: Lookups(x, self.defaults.suppressed_ids) for key, x in checked.items()}
         requests = []
         for prompt, key in zip(prompts, map(id, given), strict=True):
-            text, token_ids = self.check_prompt(prompt)
-            id_ = self.new_id()
-            requests.append(Request(id_, text, token_ids, checked[key], lookups[key], streams))
+            text, token_ids, salts = self.check_prompt(prompt)
+            settings = checked[key], lookups[key], streams
+            requests.append(Request(self.new_id(), text, token_ids, *settings, salts))
         return self.compiled(requests) if compiles else requests
 
     def compiled(self, requests: list[Request]) -> list[Request]:
@@ -120,8 +119,8 @@ class InputProcessor:
             )
         return self.chat_templates[name]
 
-    def check_prompt(self, prompt: Any) -> tuple[str | None, list[int]]:
-        text, given_ids = self.split_prompt(prompt)
+    def check_prompt(self, prompt: Any) -> tuple[str | None, list[int], Salts]:
+        text, given_ids, salts = self.split_prompt(prompt)
         if given_ids is None:
             given_ids = self.encode(text, add_special_tokens=True)
         self.require_room(given_ids)
@@ -129,25 +128,25 @@ class InputProcessor:
         if not token_ids:
             raise InvalidArgumentError("the prompt is empty")
         self.require_room(token_ids)
-        return text, list(map(self._all_token_ids.__getitem__, token_ids))
+        return text, list(map(self._all_token_ids.__getitem__, token_ids)), salts
 
     @cached_property
     def _all_token_ids(self) -> list[int]:
         """Prompts share these objects, and so take 8 bytes a token where they would take 40."""
         return list(range(self.vocab_size))
 
-    def split_prompt(self, prompt: Any) -> tuple[str | None, Any]:
-        """Its text and its unchecked token ids."""
+    def split_prompt(self, prompt: Any) -> tuple[str | None, Any, Salts]:
+        """Its text, its unchecked token ids, and its salts."""
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
             check.refuse("a prompt", "text or {'prompt_token_ids': [...]}", prompt)
-        for key in fields.keys() - {"prompt", "prompt_token_ids"}:
+        for key in fields.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
             if fields[key] is not None:
                 raise InvalidArgumentError(f"{key!r} in a prompt is not supported")
         text, given_ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if not isinstance(text, str | None):
             check.refuse("a prompt", "text", text)
-        return text, given_ids
+        return text, given_ids, _salts(fields.get("cache_salt"))
 
     def encode(self, text: Any, add_special_tokens: bool) -> Sequence[int]:
         """A list, unless the text is far too long for the context."""
@@ -198,6 +197,17 @@ class InputProcessor:
         if self.tokenizer is None:
             raise InvalidArgumentError(f"{purpose} needs a tokenizer, but skip_tokenizer_init=True")
         return self.tokenizer
+
+
+def _salts(cache_salt: Any) -> Salts:
+    if cache_salt is None:
+        return ()
+    if not isinstance(cache_salt, str) or len(cache_salt) > _MAX_SALT_CHARACTERS:
+        # Unlike other values it is not quoted, since it may be a secret.
+        raise InvalidArgumentError(
+            f"cache_salt must be a string of at most {_MAX_SALT_CHARACTERS:,} characters"
+        )
+    return ((0, cache_salt.encode(errors="surrogatepass")),) if cache_salt else ()
 
 
 def _as_list(name: str, value: Any, is_single: bool = False) -> list[Any]:

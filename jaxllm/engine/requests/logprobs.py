@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jaxllm.engine.sampling.stages import Scores
+from jaxllm.engine.sampling.settings import Logprobs
 from jaxllm.outputs import Logprob
 
 
@@ -26,21 +26,21 @@ class PackedLogprobs:
     def num_entries(self) -> int:
         return len(self._ids)
 
-    def add_row(self, token_id: int, scores: Scores, row: int) -> float:
+    def add_row(self, token_id: int, logprobs: Logprobs, row: int) -> float:
         """Returns the token's own."""
-        own, num_top = scores.logprob.item(row), self._width - 1
-        self._ids.fromlist([token_id, *scores.top_ids[row, :num_top].tolist()])
-        self._values.fromlist([own, *scores.top_logprobs[row, :num_top].tolist()])
-        self._ranks.append(scores.rank.item(row))
+        own, num_top = logprobs.logprob.item(row), self._width - 1
+        self._ids.fromlist([token_id, *logprobs.top_ids[row, :num_top].tolist()])
+        self._values.fromlist([own, *logprobs.top_logprobs[row, :num_top].tolist()])
+        self._ranks.append(logprobs.rank.item(row))
         return own
 
-    def add_rows(self, token_ids: list[int], scores: Scores, rows: slice) -> None:
+    def add_rows(self, token_ids: list[int], logprobs: Logprobs, rows: slice) -> None:
         top = rows, slice(self._width - 1)
-        ids = np.column_stack([token_ids, scores.top_ids[top]])
-        values = np.column_stack([scores.logprob[rows], scores.top_logprobs[top]])
+        ids = np.column_stack([token_ids, logprobs.top_ids[top]])
+        values = np.column_stack([logprobs.logprob[rows], logprobs.top_logprobs[top]])
         self._ids.frombytes(ids.astype(np.int32).tobytes())
         self._values.frombytes(values.astype(np.float32).tobytes())
-        self._ranks.frombytes(scores.rank[rows].astype(np.int32).tobytes())
+        self._ranks.frombytes(logprobs.rank[rows].astype(np.int32).tobytes())
 
     def extend(self, later: "PackedLogprobs") -> None:
         self._ids += later._ids

@@ -23,10 +23,11 @@ _MAX_WAIT_S = 0.1  # for work that is small, and yet can take any time
 
 
 def prepare_prompt(inputs: InputProcessor, prompt: Any, params: Any) -> Preparation:
-    text, token_ids = inputs.split_prompt(prompt)
+    text, token_ids, _ = inputs.split_prompt(prompt)
     if token_ids is None and text and len(text) > _MAX_QUICK_CHARACTERS:
         inputs.check_text(text)
-        return partial(_request, inputs, text, inputs.check_params(params))
+        own = prompt if isinstance(prompt, str) else dict(prompt)
+        return partial(_request, inputs, own, inputs.check_params(params))
     request = _request(inputs, prompt, params, compiles=False)
     if not (form := request.params.structured_outputs):
         return request

@@ -1,16 +1,16 @@
 """What goes into an engine and what comes out. It is already checked."""
 
-import math
-from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxllm.engine.requests.logprobs import PackedLogprobs
+from jaxllm.engine.sampling.settings import Lookups
+from jaxllm.engine.scheduling.sequence import Salts
+from jaxllm.errors import JaxLLMError
 from jaxllm.outputs import CompletionOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.parsers import AnswerStart
-from jaxllm.text.stop_strings import StopStrings
 
 
 @dataclass(kw_only=True)
@@ -18,22 +18,6 @@ class ReasoningParams(SamplingParams):
     """For a model that reasons first: stop strings end only its answer."""
 
     find_answer: Callable[[], AnswerStart]
-
-
-class Lookups:
-    """The fields of a `SamplingParams` that may be large, in the forms that the engine reads.
-
-    They are made on the caller's thread, once for all prompts and samples.
-    """
-
-    __slots__ = ("bias_ids", "biases", "stop_id_array", "stop_ids", "stop_strings")
-
-    def __init__(self, params: SamplingParams, suppressed_ids: Iterable[int] = ()) -> None:
-        self.stop_strings = StopStrings(params.stop) if params.stop else None
-        self.stop_ids = frozenset(params.stop_token_ids or ())
-        self.stop_id_array = array("i", self.stop_ids)
-        bias = dict.fromkeys(suppressed_ids, -math.inf) | (params.logit_bias or {})
-        self.bias_ids, self.biases = array("i", bias), array("f", bias.values())
 
 
 @dataclass(frozen=True)
@@ -44,8 +28,9 @@ class Request:
     params: SamplingParams
     lookups: Lookups
     streams: bool
+    salts: Salts = ()
     grammar: Grammar | None = None
-    is_paced: bool = False  # among many streams, an update may hold several tokens
+    is_paced: bool = False  # among many streams, a delta may hold several tokens
 
 
 @dataclass(slots=True)
@@ -53,7 +38,12 @@ class SampleDelta:
     """What is new in one sample. Unless its request streams, it gets one, at its end."""
 
     request_id: int
-    delta: CompletionOutput  # without its `logprobs`
+    output: CompletionOutput  # without its `logprobs`
     logprobs: PackedLogprobs | None
     num_cached_tokens: int
     prompt_logprobs: PackedLogprobs | None  # from the second token on; only sample 0 has them
+    error: JaxLLMError | None = None  # if the finish reason is "error"
+
+
+# Called on the engine's thread, once a step at most. An error ends all of the sink's requests.
+Sink = Callable[[list[SampleDelta] | JaxLLMError], None]

@@ -1,16 +1,85 @@
-"""Translates a request's `SamplingParams` into the arrays that the sampler takes."""
+"""The host's side of sampling: the arrays that the device takes and gives, and their making."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+import math
+from array import array
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxllm.engine.requests.request import Lookups
-from jaxllm.engine.sampling.stages import SETTINGS, SamplerState
 from jaxllm.sampling_params import SamplingParams
+from jaxllm.text.stop_strings import StopStrings
 
 _FLOAT32_RANGE = (1e-30, 1e30)
+# In place of a token: its logits held NaN or infinity, or the row has fewer tokens than others.
+NOT_FINITE, NO_TOKEN = -1, -2
+MAX_SMALL_TOP_K = 64  # up to this top_k, the candidates are sorted
+
+
+SETTINGS = np.dtype(
+    [
+        ("slot", np.int32),
+        ("position", np.int32),  # of the token to be sampled
+        ("has_penalties", np.int32),  # the slot's counts and bias are valid and apply
+        ("min_position", np.int32),  # stop tokens are banned before it
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("repetition_penalty", np.float32),
+        ("temperature", np.float32),  # 0 is greedy
+        ("min_p", np.float32),
+        ("top_k", np.int32),  # 0 is off
+        ("top_p", np.float32),  # 0 is off
+        ("key_high", np.uint32),
+        ("key_low", np.uint32),
+    ]
+)
+NUM_SETTINGS = SETTINGS.itemsize // 4
+
+
+class SamplerState(NamedTuple):
+    """One row for each slot."""
+
+    last_token: Any
+    output_counts: Any
+    in_prompt: Any
+    is_stop: Any
+    bias: Any
+
+
+class Logprobs(NamedTuple):
+    """For each row: the chosen token's log-probability and rank, and the likeliest tokens."""
+
+    logprob: Any
+    rank: Any
+    top_logprobs: Any
+    top_ids: Any
+
+
+def choose_stages(settings: np.ndarray) -> list[str]:
+    """In their order, for an array of `SETTINGS`."""
+    top_k, top_p = settings["top_k"], settings["top_p"]
+    are_small = top_k.max() <= MAX_SMALL_TOP_K and top_k[top_p > 0].all()
+    needs = {"penalties": settings["has_penalties"], "temperature": settings["temperature"]}
+    needs |= {"small_top_k": top_k} if are_small else {"top_k": top_k, "top_p": top_p}
+    return [name for name, values in needs.items() if values.any()]
+
+
+class Lookups:
+    """The fields of a `SamplingParams` that may be large, in the forms that the engine reads.
+
+    They are made on the caller's thread, once for all prompts and samples.
+    """
+
+    __slots__ = ("bias_ids", "biases", "stop_id_array", "stop_ids", "stop_strings")
+
+    def __init__(self, params: SamplingParams, suppressed_ids: Iterable[int] = ()) -> None:
+        self.stop_strings = StopStrings(params.stop) if params.stop else None
+        self.stop_ids = frozenset(params.stop_token_ids or ())
+        self.stop_id_array = array("i", self.stop_ids)
+        bias = dict.fromkeys(suppressed_ids, -math.inf) | (params.logit_bias or {})
+        self.bias_ids, self.biases = array("i", bias), array("f", bias.values())
 
 
 @dataclass(slots=True)
@@ -23,7 +92,7 @@ class SamplerInputs:
     index: int
 
     @property
-    def is_adjusted(self) -> bool:
+    def has_penalties(self) -> bool:
         params = self.params
         penalised = params.presence_penalty or params.frequency_penalty
         penalised = penalised or params.repetition_penalty != 1
@@ -32,7 +101,7 @@ class SamplerInputs:
     def settings(self, slot: int, vocab_size: int) -> np.ndarray:
         params, record = self.params, np.zeros((), SETTINGS)
         record["slot"] = slot
-        record["is_adjusted"] = self.is_adjusted
+        record["has_penalties"] = self.has_penalties
         record["min_position"] = min(len(self.prompt) + params.min_tokens, 2**31 - 1)
         record["presence_penalty"] = params.presence_penalty
         record["frequency_penalty"] = params.frequency_penalty

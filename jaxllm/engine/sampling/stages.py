@@ -6,60 +6,26 @@ inside a GPU program would make the host wait for the forward pass.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxllm.engine.sampling.selection import draw, keep_largest, largest
+from jaxllm.engine.sampling.settings import (
+    MAX_SMALL_TOP_K,
+    NOT_FINITE,
+    SETTINGS,
+    Logprobs,
+    SamplerState,
+)
 from jaxllm.sampling_params import MAX_LOGPROBS
 
-NOT_FINITE = -1
-SCORE_ROWS = 128  # prompt positions whose logits exist at one time
+PROMPT_LOGPROB_ROWS = 128  # prompt positions whose logits exist at one time
 _LARGE = 1e30  # still finite when divided by the lowest temperature
-_MAX_FEW = 64  # up to this top_k, the candidates are sorted
 
-SETTINGS = np.dtype(
-    [
-        ("slot", np.int32),
-        ("position", np.int32),  # of the token to be sampled
-        ("is_adjusted", np.int32),  # the slot's counts and bias are valid and apply
-        ("min_position", np.int32),  # stop tokens are banned before it
-        ("presence_penalty", np.float32),
-        ("frequency_penalty", np.float32),
-        ("repetition_penalty", np.float32),
-        ("temperature", np.float32),  # 0 is greedy
-        ("min_p", np.float32),
-        ("top_k", np.int32),  # 0 is off
-        ("top_p", np.float32),  # 0 is off
-        ("key_high", np.uint32),
-        ("key_low", np.uint32),
-    ]
-)
-NUM_SETTINGS = SETTINGS.itemsize // 4
 
 Settings = dict[str, jax.Array]  # each is [row, 1]
-
-
-class SamplerState(NamedTuple):
-    """One row for each slot."""
-
-    last_token: Any
-    output_counts: Any
-    in_prompt: Any
-    is_stop: Any
-    bias: Any
-
-
-class Scores(NamedTuple):
-    """For each row: the chosen token's log-probability and rank, and the likeliest tokens."""
-
-    logprob: Any
-    rank: Any
-    top_logprobs: Any
-    top_ids: Any
 
 
 def abstract_state(max_num_seqs: int, vocab_size: int) -> SamplerState:
@@ -81,7 +47,7 @@ def unpack_settings(packed: jax.Array) -> Settings:
     }
 
 
-def _adjust(logits: jax.Array, settings: Settings, state: SamplerState) -> jax.Array:
+def _penalties(logits: jax.Array, settings: Settings, state: SamplerState) -> jax.Array:
     _, counts, in_prompt, is_stop, bias = (table[settings["slot"][:, 0]] for table in state)
     adjusted, penalty = logits + bias, settings["repetition_penalty"]
     penalised = jnp.where(adjusted > 0, adjusted / penalty, adjusted * penalty)
@@ -89,10 +55,10 @@ def _adjust(logits: jax.Array, settings: Settings, state: SamplerState) -> jax.A
     adjusted -= settings["frequency_penalty"] * counts + settings["presence_penalty"] * (counts > 0)
     banned = is_stop & (settings["position"] < settings["min_position"])
     adjusted = jnp.where(banned, -jnp.inf, jnp.clip(adjusted, -_LARGE, _LARGE))
-    return jnp.where(settings["is_adjusted"], adjusted, logits)
+    return jnp.where(settings["has_penalties"], adjusted, logits)
 
 
-def _temper(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
+def _temperature(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
     """Also moves the peak to 0, and applies `min_p`."""
     temperature = jnp.where(settings["temperature"] > 0, settings["temperature"], 1)
     # Or XLA would give each whole row to one block, which is three times as slow.
@@ -111,9 +77,9 @@ def _top_p(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
     return jnp.where(settings["top_p"] > 0, keep_largest(logits, jnp.exp, target), logits)
 
 
-def _top_few(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
+def _small_top_k(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
     """`_top_k` and then `_top_p`, in a tenth of the time. Rows without a `top_k` have neither."""
-    values, _ids = largest(logits, _MAX_FEW)
+    values, _ids = largest(logits, MAX_SMALL_TOP_K)
     last = jnp.take_along_axis(values, jnp.maximum(settings["top_k"] - 1, 0), axis=1)
     total = jnp.where(logits >= last, jnp.exp(logits), 0).sum(-1, keepdims=True)  # with every tie
     is_enough = jnp.cumsum(jnp.exp(values), axis=1) >= settings["top_p"] * total
@@ -124,21 +90,12 @@ def _top_few(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Arra
 
 
 STAGES: dict[str, Callable[[jax.Array, Settings, SamplerState], jax.Array]] = {
-    "adjust": _adjust,
-    "temper": _temper,
+    "penalties": _penalties,
+    "temperature": _temperature,
     "top_k": _top_k,
     "top_p": _top_p,
-    "top_few": _top_few,
+    "small_top_k": _small_top_k,
 }
-
-
-def choose_stages(settings: np.ndarray) -> list[str]:
-    """In their order, for an array of `SETTINGS`."""
-    top_k, top_p = settings["top_k"], settings["top_p"]
-    are_few = top_k.max() <= _MAX_FEW and top_k[top_p > 0].all()
-    needs = {"adjust": settings["is_adjusted"], "temper": settings["temperature"]}
-    needs |= {"top_few": top_k} if are_few else {"top_k": top_k, "top_p": top_p}
-    return [name for name, values in needs.items() if values.any()]
 
 
 def mask(logits: jax.Array, allowed: jax.Array) -> jax.Array:
@@ -153,18 +110,22 @@ def mask_width(vocab_size: int) -> int:
     return -(-vocab_size // 32)
 
 
-def pick(
-    logits: jax.Array, settings: Settings, state: SamplerState, raw_logits: jax.Array, draws: bool
+def choose_tokens(
+    logits: jax.Array,
+    settings: Settings,
+    state: SamplerState,
+    raw_logits: jax.Array,
+    is_random: bool,
 ) -> tuple[jax.Array, SamplerState]:
     """A row whose `raw_logits` are not all finite gets `NOT_FINITE` in place of a token.
 
-    `draws` may be false if no row has a temperature.
+    `is_random` may be false if no row has a temperature.
     """
 
     def key_of(data: jax.Array, position: jax.Array) -> jax.Array:
         return jax.random.fold_in(jax.random.wrap_key_data(data, impl="threefry2x32"), position)
 
-    if draws:
+    if is_random:
         data = jnp.concatenate([settings["key_high"], settings["key_low"]], axis=1)
         keys = jax.vmap(key_of)(data, settings["position"][:, 0])
         tokens = draw(logits, keys, settings["temperature"] > 0)
@@ -177,9 +138,9 @@ def pick(
     )
 
 
-def score(logits: jax.Array, tokens: jax.Array) -> Scores:
+def logprobs(logits: jax.Array, tokens: jax.Array) -> Logprobs:
     log_total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=-1)
     rank = 1 + jnp.sum(logits > chosen, axis=-1)
     top_logits, top_ids = largest(logits, MAX_LOGPROBS)
-    return Scores((chosen - log_total)[:, 0], rank, top_logits - log_total, top_ids)
+    return Logprobs((chosen - log_total)[:, 0], rank, top_logits - log_total, top_ids)

@@ -16,6 +16,7 @@ from jaxllm.engine.scheduling.sequence import Sequence
 _MAX_RELATIVE_COST = 1.25
 _MIN_CHUNK = 512  # a smaller one would wait for the weights, and end no sooner
 _MAX_REUSED_PAGES = 2**16  # by the sequences that one step admits; each takes the host about 1 µs
+_MAX_DESCRIBED = 256
 
 
 @dataclass(slots=True)
@@ -35,6 +36,11 @@ class Plan:
     num_tokens: int = 0
     max_tokens: int = 0  # lowered by a chunk that is deep in its prompt
     num_pairs: int = 0  # of a token in a prompt, and an earlier one that it attends to
+
+    def __str__(self) -> str:
+        """For the log, so without what users wrote."""
+        spans = ", ".join(f"{chunk.start}-{chunk.end}" for chunk in self.chunks[:_MAX_DESCRIBED])
+        return f"{self.num_tokens} tokens of {len(self.chunks)} sequences, at positions {spans}"
 
 
 class Scheduler:
@@ -97,14 +103,14 @@ class Scheduler:
         self._num_chunks_in_flight += len(plan.chunks)
         return plan if plan.chunks else None
 
-    def complete(self, chunk: Chunk, token_id: int) -> None:
+    def complete(self, chunk: Chunk, token_ids: list[int]) -> None:
         """Records a result. Finish a sequence first if its result must not be cached."""
         self._num_chunks_in_flight -= 1
         sequence = chunk.sequence
         if not sequence.is_finished:
             if chunk.samples:
                 sequence.num_unread -= 1
-                sequence.append(token_id)
+                sequence.extend(token_ids)
             self.cache.advance(sequence, chunk.end, chunk.snapshot)
         if chunk.snapshot is not None:
             self.cache.snapshots.release(chunk.snapshot)

@@ -5,14 +5,17 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+# What decides a page's contents beside its tokens: a position, and bytes that enter the key there.
+Salts = tuple[tuple[int, bytes], ...]
+
 
 class SharedPrompt:
     """One for all of a request's samples."""
 
-    __slots__ = ("awaited_key", "page_keys", "token_ids")
+    __slots__ = ("awaited_key", "page_keys", "salts", "token_ids")
 
-    def __init__(self, token_ids: Iterable[int]) -> None:
-        self.token_ids = array("i", token_ids)
+    def __init__(self, token_ids: Iterable[int], salts: Salts = ()) -> None:
+        self.token_ids, self.salts = array("i", token_ids), salts
         self.page_keys: list[bytes] = []
         self.awaited_key = b""  # of a page that another sequence was last seen to be computing
 
@@ -43,9 +46,9 @@ class Sequence:
     def num_known(self) -> int:
         return self.length + self.num_unread
 
-    def append(self, token_id: int) -> None:
-        self.output_ids.append(token_id)
-        self.length += 1
+    def extend(self, token_ids: list[int]) -> None:
+        self.output_ids += token_ids
+        self.length += len(token_ids)
 
     def tokens(self, start: int, stop: int) -> list[int]:
         prompt = self.prompt.token_ids
@@ -54,11 +57,14 @@ class Sequence:
         return prompt[start:stop].tolist() + self.output_ids[: max(0, stop - len(prompt))]
 
     def page_keys(self, start: int, stop: int, page_size: int) -> list[bytes]:
-        """A page's key is a digest of every token up to the page's end."""
+        """A page's key is a digest of every token and salt up to the page's end."""
         shared, own = self.prompt.page_keys, self._page_keys
         num_shared = len(self.prompt.token_ids) // page_size
         for index in range(len(shared) + len(own), stop):
             tokens = array("i", self.tokens(index * page_size, (index + 1) * page_size))
-            key = hashlib.sha256((own or shared or [b""])[-1] + tokens.tobytes()).digest()
-            (shared if index < num_shared else own).append(key)
+            key = hashlib.sha256((own or shared or [b""])[-1] + tokens.tobytes())
+            for position, salt in self.prompt.salts:
+                if position // page_size == index:  # at a fixed size, so that none run together
+                    key.update(position.to_bytes(4) + hashlib.sha256(salt).digest())
+            (shared if index < num_shared else own).append(key.digest())
         return shared[start:stop] + own[max(0, start - num_shared) : max(0, stop - num_shared)]

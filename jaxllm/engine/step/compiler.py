@@ -26,7 +26,7 @@ class Compiler:
     def __init__(
         self, programs: Mapping[Key, Program], devices: Devices, team: Team, show_progress: bool
     ) -> None:
-        self._programs, self.devices, self._team = programs, devices, team
+        self._programs, self.devices, self._team = dict(programs), devices, team
         self._show_progress = show_progress and not team.rank
         self._compiled: dict[Key, jax.stages.Compiled] = {}
         self.busy_threads: set[int] = set()
@@ -44,10 +44,15 @@ class Compiler:
             self._compiled |= {key: result() for key, result in zip(keys, results, strict=True)}
         self._tunes = False
 
-    def run(self, name: str, bucket: int, *arguments: Any) -> Any:
-        if (name, bucket) not in self._compiled:
-            self.compile([(name, bucket)])
-        return self._compiled[name, bucket](*arguments)
+    def add(self, programs: Iterable[tuple[Key, Program]]) -> None:
+        """For a feature that has programs of its own. Warm-up then compiles them too."""
+        self._programs.update(programs)
+
+    def run(self, name: str, bucket: int = 0, /, **inputs: Any) -> Any:
+        """The program takes those of `inputs` that it declares."""
+        if (key := (name, bucket)) not in self._compiled:
+            self.compile([key])
+        return self._compiled[key](*map(inputs.__getitem__, self._programs[key].inputs))
 
     def compile(self, keys: Iterable[Key] | None = None) -> None:
         """Compiles, in parallel, those of `keys` that are not compiled yet. None means all."""

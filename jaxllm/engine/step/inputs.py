@@ -1,17 +1,20 @@
-"""Packs a step's batch into one int32 buffer, so that it costs one transfer to the device.
+"""A step's inputs, packed into one int32 buffer so that they cost one transfer to the device.
 
-It names only the pages that the step writes. The device keeps the rest of the page tables, so the
-buffer does not grow with `max_model_len`.
+To add an input, add it to `step_inputs`, and a field of its name to `Batch`. The buffer names only
+the pages that the step writes. The device keeps the rest of the page tables, so the buffer does not
+grow with `max_model_len`.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.engine.sampling.stages import NUM_SETTINGS
+from jaxllm.engine.sampling.settings import NUM_SETTINGS
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.scheduling.scheduler import Chunk
 from jaxllm.layers.batch import Batch, PageTable
@@ -21,84 +24,102 @@ _LAST_SAMPLED = -1  # in place of a token id that only the device knows yet
 _ALIGNMENT = 64  # elements; Mosaic takes only buffers that start at a multiple of 256 bytes
 
 
-class _Fields(NamedTuple):
-    """On the host they are views of the buffer; inside the step, slices of it."""
+class HostBatch:
+    """What the inputs are computed from, without padding."""
 
-    settings: Any
-    token_ids: Any
-    positions: Any
-    token_slots: Any
-    query_starts: Any
-    kv_lens: Any
-    slots: Any
-    pages: Any  # [pool, token]
+    def __init__(self, chunks: list[Chunk], page_tables: np.ndarray, settings: np.ndarray) -> None:
+        self.chunks, self.page_tables, self.settings = chunks, page_tables, settings
+        rows = [(chunk.sequence.slot, chunk.start, chunk.end) for chunk in chunks]
+        self.slots, starts, self.ends = np.array(rows, np.int32).T
+        lengths = self.ends - starts
+        self.query_ends = lengths.cumsum()
+        offsets = np.repeat(self.ends - self.query_ends, lengths)
+        self.positions = np.arange(len(offsets)) + offsets
+        self.token_slots = np.repeat(self.slots, lengths)
+
+
+class StepInput(NamedTuple):
+    shape: tuple[int, ...]
+    values: Callable[[HostBatch], Any]  # they fill the start of the last axis, and zeros the rest
+
+
+def step_inputs(capacity: Capacity, num_tokens: int, is_decode: bool) -> dict[str, StepInput]:
+    num_seqs = min(num_tokens, capacity.max_num_seqs)
+
+    def query_starts(batch: HostBatch) -> np.ndarray:
+        starts = np.full(num_seqs + 1, batch.query_ends[-1])
+        starts[0], starts[1 : len(batch.chunks) + 1] = 0, batch.query_ends
+        return starts
+
+    def pages(batch: HostBatch) -> np.ndarray:
+        return batch.page_tables[:, batch.token_slots, batch.positions // capacity.page_size]
+
+    # A decode step carries the sampler's settings too, to spare the host a transfer.
+    settings = {"settings": StepInput((num_seqs, NUM_SETTINGS), lambda batch: batch.settings)}
+    return (settings if is_decode else {}) | {
+        "token_ids": StepInput((num_tokens,), _token_ids),
+        "positions": StepInput((num_tokens,), lambda batch: batch.positions),
+        "token_slots": StepInput((num_tokens,), lambda batch: batch.token_slots),
+        "query_starts": StepInput((num_seqs + 1,), query_starts),
+        "kv_lens": StepInput((num_seqs,), lambda batch: batch.ends),
+        "slots": StepInput((num_seqs,), lambda batch: batch.slots),
+        "pages": StepInput((len(capacity.num_pages), num_tokens), pages),
+    }
+
+
+def _token_ids(batch: HostBatch) -> np.ndarray:
+    token_ids: list[int] = []
+    for chunk in batch.chunks:
+        if chunk.start < chunk.sequence.length:
+            token_ids += chunk.sequence.tokens(chunk.start, chunk.end)
+        else:
+            token_ids.append(_LAST_SAMPLED)
+    return np.array(token_ids, np.int32)
 
 
 class BatchLayout:
-    def __init__(self, capacity: Capacity, backend: Backend, num_tokens: int, decode: bool) -> None:
-        self._capacity, self._backend, self.decode = capacity, backend, decode
-        tokens, seqs = num_tokens, min(num_tokens, capacity.max_num_seqs)
-        shapes: list[tuple[int, ...]] = [(seqs if decode else 0, NUM_SETTINGS)]
-        shapes += [(tokens,), (tokens,), (tokens,), (seqs + 1,), (seqs,), (seqs,)]
-        shapes += [(len(capacity.num_pages), tokens)]
-        self.size, self._fields = 0, []
-        for shape in shapes:
-            self._fields.append((slice(self.size, self.size + math.prod(shape)), shape))
+    """Where each of one bucket's inputs lies in the buffer."""
+
+    def __init__(
+        self, capacity: Capacity, backend: Backend, num_tokens: int, is_decode: bool
+    ) -> None:
+        self._capacity, self._backend, self.is_decode = capacity, backend, is_decode
+        self._inputs = step_inputs(capacity, num_tokens, is_decode)
+        self.size, self._spans = 0, {}
+        for name, (shape, _) in self._inputs.items():
+            self._spans[name] = slice(self.size, self.size + math.prod(shape))
             self.size += math.ceil(math.prod(shape) / _ALIGNMENT) * _ALIGNMENT
 
-    def unpack(
-        self, buffer: jax.Array, page_tables: jax.Array, last_tokens: jax.Array, num_shards: int
-    ) -> tuple[Batch, jax.Array, jax.Array]:
-        """The batch, the page tables with its pages added, and a decode step's sampler settings."""
-        fields, pools = self._split(buffer), self._capacity.num_pages
-        index = fields.positions // self._capacity.page_size
-        page_tables = page_tables.at[:, fields.token_slots, index].set(fields.pages)
-        tables = map(PageTable, page_tables[:, fields.slots], fields.pages)
-        is_unread = fields.token_ids == _LAST_SAMPLED
-        batch = Batch(
-            token_ids=jnp.where(is_unread, last_tokens[fields.token_slots], fields.token_ids),
-            positions=fields.positions,
-            token_slots=fields.token_slots,
-            query_starts=fields.query_starts,
-            kv_lens=fields.kv_lens,
-            slots=fields.slots,
-            page_tables=dict(zip(pools, tables, strict=True)),
-            decode=self.decode,
-            backend=self._backend,
-            num_shards=num_shards,
-        )
-        return batch, page_tables, fields.settings
-
-    def pack(
-        self, chunks: list[Chunk], page_tables: np.ndarray, settings: np.ndarray
-    ) -> np.ndarray:
+    def pack(self, batch: HostBatch) -> np.ndarray:
         buffer = np.zeros(self.size, np.int32)  # new each time: a step in flight may read the last
-        batch = self._split(buffer)
-        if self.decode:
-            batch.settings[:] = settings
-        token_ids: list[int] = []
-        for chunk in chunks:
-            if chunk.start < chunk.sequence.length:
-                token_ids += chunk.sequence.tokens(chunk.start, chunk.end)
-            else:
-                token_ids.append(_LAST_SAMPLED)
-        rows = [(chunk.sequence.slot, chunk.start, chunk.end) for chunk in chunks]
-        slots, starts, ends = np.array(rows, np.int32).T
-        lengths, num_seqs, num_tokens = ends - starts, len(chunks), len(token_ids)
-        query_ends = lengths.cumsum()
-        positions = np.arange(num_tokens) + np.repeat(ends - query_ends, lengths)
-        token_slots = np.repeat(slots, lengths)
-
-        batch.token_ids[:num_tokens] = token_ids
-        batch.positions[:num_tokens] = positions
-        batch.token_slots[:num_tokens] = token_slots
-        batch.query_starts[1 : num_seqs + 1] = query_ends
-        batch.query_starts[num_seqs + 1 :] = num_tokens
-        batch.kv_lens[:num_seqs] = ends
-        batch.slots[:num_seqs] = slots
-        index = positions // self._capacity.page_size
-        batch.pages[:, :num_tokens] = page_tables[:, token_slots, index]
+        for name, view in self._split(buffer).items():
+            values = self._inputs[name].values(batch)
+            view[..., : values.shape[-1]] = values
         return buffer
 
-    def _split(self, buffer: Any) -> _Fields:
-        return _Fields(*(buffer[span].reshape(shape) for span, shape in self._fields))
+    def unpack(
+        self, buffer: jax.Array, page_tables: jax.Array, last_tokens: jax.Array, **others: Any
+    ) -> tuple[Batch, jax.Array, jax.Array | None]:
+        """The batch, the page tables with its pages added, and a decode step's sampler settings."""
+        inputs, capacity = self._split(buffer), self._capacity
+        token_ids, token_slots, pages = inputs["token_ids"], inputs["token_slots"], inputs["pages"]
+        index = inputs["positions"] // capacity.page_size
+        page_tables = page_tables.at[:, token_slots, index].set(pages)
+        tables = map(PageTable, page_tables[:, inputs["slots"]], pages)
+        is_unread = token_ids == _LAST_SAMPLED
+        inputs["token_ids"] = jnp.where(is_unread, last_tokens[token_slots], token_ids)
+        inputs.setdefault("rope_positions", inputs["positions"])
+        batch = Batch(
+            **{x.name: inputs[x.name] for x in fields(Batch) if x.name in inputs},
+            page_tables=dict(zip(capacity.num_pages, tables, strict=True)),
+            tokens_per_sequence=1 if self.is_decode else None,
+            backend=self._backend,
+            **others,
+        )
+        return batch, page_tables, inputs.get("settings")
+
+    def _split(self, buffer: Any) -> dict[str, Any]:
+        """On the host these are views of the buffer; inside the step, slices of it."""
+        return {
+            name: buffer[self._spans[name]].reshape(x.shape) for name, x in self._inputs.items()
+        }

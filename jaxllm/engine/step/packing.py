@@ -1,23 +1,28 @@
 """Turns the scheduler's plan for a step into calls of every host's runner."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from jaxllm.engine.requests.completion import Completion
-from jaxllm.engine.sampling import stages
+from jaxllm.engine.sampling.settings import SETTINGS, choose_stages
+from jaxllm.engine.sampling.stages import mask_width
 from jaxllm.engine.scheduling.capacity import Capacity, pick_bucket
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan
 from jaxllm.engine.scheduling.sequence import Sequence
 from jaxllm.engine.step.compiler import Compiler
+from jaxllm.engine.step.inputs import HostBatch
 from jaxllm.engine.step.programs import Programs
-from jaxllm.engine.step.runner import Runner, SlotFill, StepResult
+from jaxllm.engine.step.runner import Forward, Runner, Sample, SlotFill, StepResult
 from jaxllm.runtime.hosts.team import Team
 
+_T = TypeVar("_T")
+_Call = TypeVar("_Call", SlotFill, Forward, Sample)
 
-class Launcher:
+
+class StepPacker:
     def __init__(
         self,
         runner: Runner,
@@ -29,7 +34,7 @@ class Launcher:
     ) -> None:
         self._runner, self._batch_layouts, self._compiler = runner, programs.batch_layouts, compiler
         self._team, self._capacity, self._vocab_size = team, capacity, vocab_size
-        self._settings_by_slot = np.zeros(1 + capacity.max_num_seqs, stages.SETTINGS)
+        self._settings_by_slot = np.zeros(1 + capacity.max_num_seqs, SETTINGS)
         self.is_masking = False
 
     def launch(
@@ -46,57 +51,57 @@ class Launcher:
         """
         capacity, chunks = self._capacity, plan.chunks
         for sequence, snapshot in plan.admitted:
-            self._on_every_host(
-                "fill_slot", *self.admit(completions[sequence], snapshot, page_tables)
-            )
+            fill = self.slot_fill(completions[sequence], snapshot, page_tables)
+            self._on_every_host(self._runner.fill_slot, fill)
         rows = [completions[chunk.sequence] for chunk in chunks]
-        scores_tokens = any(row.params.logprobs is not None for row in rows)
-        scores_prompt = any(row.is_scoring_prompt for row in rows)
+        needs_logprobs = any(row.params.logprobs is not None for row in rows)
+        scores_prompt = any(row.needs_prompt_logprobs for row in rows)
 
         num_rows = pick_bucket(capacity.sequence_buckets, len(chunks))
         decode = plan.num_tokens == len(chunks) and not scores_prompt
         num_tokens = num_rows if decode else pick_bucket(capacity.token_buckets, plan.num_tokens)
-        settings = self._settings(chunks, num_rows)
-        stages = stages.choose_stages(settings)
-        forward = ("decode" if decode else "mixed", num_tokens)
-        choice = "draw" if "temper" in stages else "pick"
+        records = self._settings(chunks, num_rows)
+        stages = choose_stages(records)
+        key = ("decode" if decode else "mixed", num_tokens)
+        choice = "random" if "temperature" in stages else "greedy"
         others = ["buffers", *stages, choice] + ([] if decode else ["logits"])
-        self._compiler.compile([forward, *((name, num_rows) for name in others)])
+        self._compiler.compile([key, *((name, num_rows) for name in others)])
 
-        packed = settings.view(np.int32).reshape(num_rows, -1)
-        batch = self._batch_layouts[forward].pack(chunks, page_tables, packed)
+        settings = records.view(np.int32).reshape(num_rows, -1)
+        packed = self._batch_layouts[key].pack(HostBatch(chunks, page_tables, settings))
         snapshots = [(x.sequence.slot, x.snapshot) for x in chunks if x.snapshot is not None]
-        self._on_every_host("forward", *forward, batch, packed, snapshots)
+        self._on_every_host(self._runner.forward, Forward(*key, packed, settings, snapshots))
         allowed = None
         if any(row.grammar and chunk.samples for row, chunk in zip(rows, chunks, strict=True)):
             read_previous()
             allowed = self._allowed_tokens(rows, chunks, num_rows)
             # After the penalties, which would make its bans finite.
-            stages = sorted(["mask", *stages], key=lambda name: name != "adjust")
+            stages = sorted(["mask", *stages], key=lambda name: name != "penalties")
         targets = _next_tokens(chunks, num_tokens) if scores_prompt else None
-        result = self._on_every_host("sample", stages, choice, allowed, scores_tokens, targets)
+        sample = Sample(stages, choice, allowed, needs_logprobs, targets)
+        result = self._on_every_host(self._runner.sample, sample)
         for array in jax.tree.leaves(result):
             array.copy_to_host_async()
         return result
 
-    def admit(
+    def slot_fill(
         self, completion: Completion, snapshot: int | None, page_tables: np.ndarray
     ) -> SlotFill:
         inputs, sequence, size = completion.sampler_inputs, completion.sequence, self._vocab_size
         self._settings_by_slot[sequence.slot] = inputs.settings(sequence.slot, size)
-        values = inputs.slot_state(sequence.output_ids, size) if inputs.is_adjusted else None
+        values = inputs.slot_state(sequence.output_ids, size) if inputs.has_penalties else None
         # After a prefix hit, or a sleep.
         rows = page_tables[:, sequence.slot].copy() if sequence.num_computed else None
         return SlotFill(sequence.slot, values, rows, snapshot)
 
-    def _on_every_host(self, method: str, *arguments: Any) -> Any:
-        self._team.tell(method, *arguments)
-        return getattr(self._runner, method)(*arguments)
+    def _on_every_host(self, method: Callable[[_Call], _T], call: _Call) -> _T:
+        self._team.tell(type(call).__name__, *call)
+        return method(call)
 
     def _allowed_tokens(
         self, rows: list[Completion], chunks: list[Chunk], num_rows: int
     ) -> np.ndarray:
-        allowed = np.full((num_rows, stages.mask_width(self._vocab_size)), -1, np.int32)
+        allowed = np.full((num_rows, mask_width(self._vocab_size)), -1, np.int32)
         self.is_masking = True
         try:
             for row, chunk, bits in zip(rows, chunks, allowed, strict=False):
@@ -108,7 +113,7 @@ class Launcher:
 
     def _settings(self, chunks: list[Chunk], num_rows: int) -> np.ndarray:
         """A chunk in the middle of a prompt is sampled like padding, into slot 0."""
-        settings = np.zeros(num_rows, stages.SETTINGS)
+        settings = np.zeros(num_rows, SETTINGS)
         slots = [chunk.sequence.slot if chunk.samples else 0 for chunk in chunks]
         settings[: len(chunks)] = self._settings_by_slot[slots]
         settings["position"][: len(chunks)] = [chunk.end for chunk in chunks]

@@ -1,33 +1,55 @@
-"""Every program that an engine runs, by name and bucket. Warm-up compiles this table.
+"""The programs that an engine runs, by name and bucket. Warm-up compiles this table.
 
 A program is bucketed by tokens or by sequences, never both: a mixed step hands on a fixed number
 of rows, of which the programs after it take their share.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxllm.engine.planning.cache import abstract_state
 from jaxllm.engine.sampling import stages
-from jaxllm.engine.sampling.stages import SamplerState, Scores
+from jaxllm.engine.sampling.settings import NUM_SETTINGS, Logprobs, SamplerState
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.step.compiler import Key
 from jaxllm.engine.step.inputs import BatchLayout
 from jaxllm.layers.state import SlotSpec, StateTree
 from jaxllm.models.decoder import CausalLM
-from jaxllm.models.inspect import expert_layers
-from jaxllm.runtime.devices import Program
-from jaxllm.sleep.parking import Parking
+from jaxllm.models.inspect import tap_shape
+from jaxllm.runtime.devices import Input, Program
 from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
 
-Weights = list[jax.Array]
+Weights = list[Array]
+_Table = Iterator[tuple[Key, Program]]
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class DeviceState:
+    """All that lasts from step to step, beside the weights. Sleep frees it."""
+
+    layers: StateTree  # pages and slots, of which each device has its part
+    page_tables: Any
+    sampler: SamplerState
+
+
+class StepOutputs(NamedTuple):
+    """Of a forward pass. The first five are written over the inputs of the same names."""
+
+    layers: StateTree
+    page_tables: Any
+    logits: Any = None  # of a decode step, like the next two
+    settings: Any = None
+    taps: Any = None  # by name, `[layer, token, ...]`: what the layers were asked to report
+    last_hidden: Any = None  # of a mixed step: a row for each sequence
+    hidden: Any = None  # and one for each token
 
 
 @jax.tree_util.register_dataclass
@@ -41,178 +63,193 @@ class StepBuffers:
 
     logits: Any
     settings: Any
-    routes: Any  # [expert layer, token, choice] of the last decode step; None without experts
+    taps: dict[str, Any]
     token_ids: list[Any]  # two: the host reads one while the next step writes the other
 
 
 class Programs:
     def __init__(
-        self, model: CausalLM, layout: WeightLayout, capacity: Capacity, backend: Backend
+        self,
+        model: CausalLM,
+        layout: WeightLayout,
+        capacity: Capacity,
+        backend: Backend,
+        taps: Collection[str] = (),
     ) -> None:
-        self._model, self._layout, self._capacity = model, layout, capacity
-        self._specs = model.state_specs()
-        self.state_shapes = abstract_state(self._specs, capacity, backend)
-        self._sampler_shapes = stages.abstract_state(capacity.max_num_seqs, model.vocab_size)
+        self._model, self._layout, self._capacity, self._taps = model, layout, capacity, taps
+        self.state_specs = model.state_specs()
+        self.state_shapes = shapes = DeviceState(
+            abstract_state(self.state_specs, capacity, backend),
+            _ints(*capacity.page_tables_shape),
+            stages.abstract_state(capacity.max_num_seqs, model.vocab_size),
+        )
         buckets = {"decode": capacity.sequence_buckets, "mixed": capacity.token_buckets}
         self.batch_layouts = {
-            (kind, size): BatchLayout(capacity, backend, size, decode=kind == "decode")
+            (kind, size): BatchLayout(capacity, backend, size, is_decode=kind == "decode")
             for kind, sizes in buckets.items()
             for size in sizes
         }
-        self._tables_shape = jax.ShapeDtypeStruct(capacity.page_tables_shape, jnp.int32)
+        self._weights = Input(layout.shapes, is_sharded=True)
+        self._layers = Input(shapes.layers, is_sharded=True, is_donated=True)
         self._allocators: dict[tuple[jax.ShapeDtypeStruct, bool], int] = {}
-        self.allocation = (
-            jax.tree.map(partial(self._allocator, True), self.state_shapes),
-            *jax.tree.map(
-                partial(self._allocator, False), (self._tables_shape, self._sampler_shapes)
-            ),
+        # For each array of the state, the number of the program that allocates it.
+        self.allocation = DeviceState(
+            jax.tree.map(partial(self._allocator, True), shapes.layers),
+            *jax.tree.map(partial(self._allocator, False), (shapes.page_tables, shapes.sampler)),
         )
-        self.parking = Parking(self._specs, self.state_shapes, capacity)
-        self.table = dict(self._describe()) | dict(self.parking.programs())
-
-    def _allocator(self, is_stacked: bool, shape: jax.ShapeDtypeStruct) -> int:
-        return self._allocators.setdefault((shape, is_stacked), len(self._allocators))
-
-    def _describe(self) -> Iterator[tuple[Key, Program]]:
-        capacity, model, weights = self._capacity, self._model, self._layout.shapes
-        state, slots = self.state_shapes, self._sampler_shapes
-
-        def ints(*shape: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, jnp.int32)
-
-        def hidden(rows: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((rows, model.hidden_size), model.dtype)
-
-        def step_arguments(key: Key) -> tuple[Any, ...]:
-            return weights, state, tables, slots.last_token, ints(self.batch_layouts[key].size)
-
-        tables, experts = self._tables_shape, [*expert_layers(model).values()]
-
+        self.table = dict(self._state_programs())
         for size in capacity.token_buckets:
-            key, scored = ("mixed", size), (weights, hidden(size), ints(size))
-            mixed = partial(self._mixed, self.batch_layouts[key])
-            yield (
-                key,
-                Program(mixed, step_arguments(key), (1, 2), (0, 1), (True, False, False, False)),
-            )
-            yield ("score_prompt", size), Program(self._score_prompt, scored, stacked=(0,))
+            self.table.update(self._token_programs(size))
         for size in capacity.sequence_buckets:
-            key = ("decode", size)
-            tokens = ints(size)
-            logits = jax.ShapeDtypeStruct((size, model.vocab_size), jnp.float32)
-            settings, rows = ints(size, stages.NUM_SETTINGS), hidden(capacity.max_num_seqs)
-            routes = ints(len(experts), size, experts[0].config.num_choices) if experts else None
-            buffers = StepBuffers(logits, settings, routes, [tokens, tokens])
-            yield ("buffers", size), Program(partial(_zeros, buffers), ())
-            decode = partial(self._decode, self.batch_layouts[key])
-            results = logits, settings, routes
-            arguments = (*step_arguments(key), results)
-            yield key, Program(decode, arguments, (1, 2, 5), (0, 1), (True, False, False))
-            yield (
-                ("logits", size),
-                Program(partial(self._logits, size), (weights, rows), stacked=(0,)),
-            )
-            sampling = (logits, settings, slots)
-            for name, stage in stages.STAGES.items():
-                yield (name, size), Program(_with_settings(stage), sampling)
-            allowed = ints(size, stages.mask_width(model.vocab_size))
-            yield ("mask", size), Program(stages.mask, (logits, allowed))
-            for name in ("pick", "draw"):
-                pick = partial(_pick, name == "draw")
-                yield (name, size), Program(pick, (*sampling, logits, tokens), (2, 4))
-            yield ("score", size), Program(stages.score, (logits, tokens))
+            self.table.update(self._sequence_programs(size))
 
-        one_slot = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), slots)
-        yield ("fill_slot", 0), Program(_fill_slot, (slots, ints(), one_slot), (0,))
+    def _allocator(self, is_sharded: bool, shape: jax.ShapeDtypeStruct) -> int:
+        return self._allocators.setdefault((shape, is_sharded), len(self._allocators))
+
+    def _state_programs(self) -> _Table:
+        tables, sampler = self.state_shapes.page_tables, self.state_shapes.sampler
         # One for each array: a program that runs out of memory would keep what it had got.
-        for (shape, is_stacked), number in self._allocators.items():
-            yield ("allocate", number), Program(partial(_zeros, shape), (), stacks=is_stacked)
-        rows = ints(tables.shape[0], tables.shape[2])
-        yield ("fill_tables", 0), Program(_fill_tables, (tables, ints(), rows), (0,))
-        if capacity.num_snapshots:
-            yield ("copy_slot", 0), Program(self._copy_slot, (state, ints(2)), (0,), (0,), True)
+        for (shape, is_sharded), number in self._allocators.items():
+            yield ("allocate", number), Program(partial(_zeros, shape), {}, is_sharded)
+        row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), sampler)
+        inputs = _donated(sampler=sampler) | _read(slot=_ints(), values=row)
+        yield ("fill_slot", 0), Program(_fill_slot, inputs)
+        rows = _ints(tables.shape[0], tables.shape[2])
+        inputs = _donated(page_tables=tables) | _read(slot=_ints(), rows=rows)
+        yield ("fill_tables", 0), Program(_fill_tables, inputs)
+        if self._capacity.num_snapshots:
+            inputs = {"layers": self._layers} | _read(source_and_target=_ints(2))
+            yield ("copy_slot", 0), Program(self._copy_slot, inputs, sharded_outputs=True)
 
-    def _decode(
+    def _token_programs(self, size: int) -> _Table:
+        yield self._forward_program(("mixed", size))
+        inputs = {"weights": self._weights} | _read(hidden=self._hidden(size), targets=_ints(size))
+        yield ("prompt_logprobs", size), Program(self._prompt_logprobs, inputs)
+
+    def _sequence_programs(self, size: int) -> _Table:
+        model, sampler = self._model, self.state_shapes.sampler
+        logits = jax.ShapeDtypeStruct((size, model.vocab_size), jnp.float32)
+        settings, token_ids = _ints(size, NUM_SETTINGS), _ints(size, 1)
+        taps = {x: shape for x in self._taps if (shape := tap_shape(model, x, size)) is not None}
+        buffers = StepBuffers(logits, settings, taps, [token_ids, token_ids])
+        yield ("buffers", size), Program(partial(_zeros, buffers), {})
+        yield self._forward_program(("decode", size), logits=logits, settings=settings, taps=taps)
+        rows = self._hidden(self._capacity.max_num_seqs)
+        inputs = {"weights": self._weights} | _read(last_hidden=rows)
+        yield ("logits", size), Program(partial(self._logits, size), inputs)
+
+        sampling = _read(logits=logits, settings=settings, sampler=sampler)
+        for name, stage in stages.STAGES.items():
+            yield (name, size), Program(partial(_run_stage, stage), sampling)
+        allowed = _ints(size, stages.mask_width(model.vocab_size))
+        yield ("mask", size), Program(stages.mask, _read(logits=logits, allowed=allowed))
+        inputs = (
+            sampling | _read(raw_logits=logits) | _donated(sampler=sampler, token_ids=token_ids)
+        )
+        for name in ("greedy", "random"):
+            yield (name, size), Program(partial(_choose_tokens, name == "random"), inputs)
+        yield ("logprobs", size), Program(_logprobs, _read(logits=logits, token_ids=token_ids))
+
+    def _forward_program(self, key: Key, **buffers: Any) -> tuple[Key, Program]:
+        layout, shapes = self.batch_layouts[key], self.state_shapes
+        inputs = {"weights": self._weights, "layers": self._layers}
+        inputs |= _donated(page_tables=shapes.page_tables)
+        inputs |= _read(last_tokens=shapes.sampler.last_token, packed=_ints(layout.size))
+        sharded = StepOutputs(*(name == "layers" for name in StepOutputs._fields))
+        return key, Program(partial(self._forward, layout), inputs | _donated(**buffers), sharded)
+
+    def _hidden(self, num_rows: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((num_rows, self._model.hidden_size), self._model.dtype)
+
+    def _forward(
         self,
         layout: BatchLayout,
         weights: Weights,
-        state: StateTree,
-        tables: jax.Array,
-        last_tokens: jax.Array,
-        buffer: jax.Array,
-        _donated: Any,
-    ) -> tuple[StateTree, jax.Array, Any]:
-        """Goes on to the logits, and carries the sampler's settings, to spare the host calls."""
-        model = self._layout.bind(weights)
-        batch, tables, settings = layout.unpack(buffer, tables, last_tokens, model.num_shards)
-        hidden, state = model.model(batch.token_ids, state, batch)
-        routes = jnp.stack(batch.routes) if batch.routes else None
-        return state, tables, (model.logits(hidden), settings, routes)
-
-    def _mixed(
-        self,
-        layout: BatchLayout,
-        weights: Weights,
-        state: StateTree,
-        tables: jax.Array,
-        last_tokens: jax.Array,
-        buffer: jax.Array,
-    ) -> tuple[StateTree, jax.Array, jax.Array, jax.Array]:
-        """Returns the state, the page tables, each sequence's last hidden row, and every row."""
-        batch, tables, _ = layout.unpack(buffer, tables, last_tokens, self._model.num_shards)
-        hidden, state = self._layout.bind(weights).model(batch.token_ids, state, batch)
+        layers: StateTree,
+        page_tables: Array,
+        last_tokens: Array,
+        packed: Array,
+        taps: Collection[str] = (),
+        **_donated: Any,
+    ) -> StepOutputs:
+        model, asked = self._layout.bind(weights), {name: list[Array]() for name in taps}
+        batch, page_tables, settings = layout.unpack(
+            packed, page_tables, last_tokens, num_shards=model.num_shards, taps=asked
+        )
+        hidden, layers = model.model.run_layers(model.model.embed(batch.token_ids), layers, batch)
+        if layout.is_decode:  # it goes on to the logits, to spare the host a call
+            reported = {name: jnp.stack(values) for name, values in batch.taps.items()}
+            return StepOutputs(layers, page_tables, model.logits(hidden), settings, reported)
         last = hidden[batch.query_starts[1:] - 1]
         last = jnp.pad(last, ((0, self._capacity.max_num_seqs - len(last)), (0, 0)))
-        return state, tables, last, hidden
+        return StepOutputs(layers, page_tables, last_hidden=last, hidden=hidden)
 
-    def _logits(self, size: int, weights: Weights, rows: jax.Array) -> jax.Array:
-        return self._layout.bind(weights).logits(rows[:size])
+    def _logits(self, size: int, weights: Weights, last_hidden: Array) -> Array:
+        return self._layout.bind(weights).logits(last_hidden[:size])
 
-    def _score_prompt(self, weights: Weights, hidden: jax.Array, targets: jax.Array) -> Scores:
-        def score_rows(rows: list[jax.Array]) -> Scores:
-            return stages.score(self._layout.bind(weights).logits(rows[0]), rows[1])
+    def _prompt_logprobs(self, weights: Weights, hidden: Array, targets: Array) -> Logprobs:
+        def of_rows(rows: list[Array]) -> Logprobs:
+            return stages.logprobs(self._layout.bind(weights).logits(rows[0]), rows[1])
 
-        def in_batches(x: jax.Array) -> jax.Array:
-            size = min(len(x), stages.SCORE_ROWS)
+        def in_batches(x: Array) -> Array:
+            size = min(len(x), stages.PROMPT_LOGPROB_ROWS)
             padded = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
             return padded.reshape(-1, size, *x.shape[1:])
 
-        scores = lax.map(score_rows, [in_batches(hidden), in_batches(targets)])
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(targets)], scores)
+        logprobs = lax.map(of_rows, [in_batches(hidden), in_batches(targets)])
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(targets)], logprobs)
 
-    def _copy_slot(self, state: StateTree, source_and_target: jax.Array) -> StateTree:
+    def _copy_slot(self, layers: StateTree, source_and_target: Array) -> StateTree:
         source, target = source_and_target
 
-        def copy(spec: object, array: jax.Array) -> jax.Array:
+        def copy(spec: object, array: Array) -> Array:
             return array.at[target].set(array[source]) if isinstance(spec, SlotSpec) else array
 
-        return jax.tree.map(copy, self._specs, state)
+        return jax.tree.map(copy, self.state_specs, layers)
 
 
-def _with_settings(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda logits, packed, state: function(logits, stages.unpack_settings(packed), state)
+def _ints(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
 
 
-def _pick(
-    draws: bool,
-    logits: jax.Array,
-    packed: jax.Array,
-    state: SamplerState,
-    raw: jax.Array,
-    _donated: jax.Array,
-) -> tuple[SamplerState, jax.Array]:
-    # In the order of the donated arguments, which is how JAX pairs arrays of one shape.
-    tokens, state = stages.pick(logits, stages.unpack_settings(packed), state, raw, draws)
-    return state, tokens
+def _read(**shapes: Any) -> dict[str, Input]:
+    return {name: Input(x) for name, x in shapes.items()}
+
+
+def _donated(**shapes: Any) -> dict[str, Input]:
+    return {name: Input(x, is_donated=True) for name, x in shapes.items()}
+
+
+def _run_stage(
+    stage: Callable[..., Array], logits: Array, settings: Array, sampler: SamplerState
+) -> Array:
+    return stage(logits, stages.unpack_settings(settings), sampler)
+
+
+def _choose_tokens(
+    is_random: bool,
+    logits: Array,
+    settings: Array,
+    sampler: SamplerState,
+    raw_logits: Array,
+    **_: Any,
+) -> tuple[SamplerState, Array]:
+    unpacked = stages.unpack_settings(settings)
+    tokens, sampler = stages.choose_tokens(logits, unpacked, sampler, raw_logits, is_random)
+    return sampler, tokens[:, None]
+
+
+def _logprobs(logits: Array, token_ids: Array) -> Logprobs:
+    return stages.logprobs(logits, token_ids.ravel())
 
 
 def _zeros(shapes: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, shapes)
 
 
-def _fill_tables(tables: jax.Array, slot: jax.Array, rows: jax.Array) -> jax.Array:
-    return tables.at[:, slot].set(rows)
+def _fill_tables(page_tables: Array, slot: Array, rows: Array) -> Array:
+    return page_tables.at[:, slot].set(rows)
 
 
-def _fill_slot(state: SamplerState, slot: jax.Array, values: SamplerState) -> SamplerState:
-    return jax.tree.map(lambda table, row: table.at[slot].set(row), state, values)
+def _fill_slot(sampler: SamplerState, slot: Array, values: SamplerState) -> SamplerState:
+    return jax.tree.map(lambda table, row: table.at[slot].set(row), sampler, values)

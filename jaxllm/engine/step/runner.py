@@ -1,6 +1,6 @@
 """Holds the state on the devices, and runs steps without waiting for them.
 
-Its arguments are plain data, so that other hosts can be sent the same calls.
+Each call takes one tuple of plain data, so that other hosts can be sent the same calls.
 """
 
 from collections.abc import Sequence
@@ -9,18 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxllm.engine.sampling.stages import SamplerState, Scores
+from jaxllm.engine.sampling.settings import Logprobs, SamplerState
 from jaxllm.engine.step.compiler import Compiler
-from jaxllm.engine.step.programs import Programs, StepBuffers, Weights
+from jaxllm.engine.step.programs import DeviceState, StepBuffers, StepOutputs, Weights
 from jaxllm.runtime.memory.moves import delete_arrays
-
-
-class StepResult(NamedTuple):
-    """A row for each chunk, except `prompt_scores`, which has one for each token."""
-
-    token_ids: Any
-    scores: Scores | None
-    prompt_scores: Scores | None
 
 
 class SlotFill(NamedTuple):
@@ -32,22 +24,36 @@ class SlotFill(NamedTuple):
     snapshot: int | None
 
 
-class _Forward(NamedTuple):
-    logits: jax.Array
-    settings: Any
-    hidden: Any  # of every token; None in a decode step
+class Forward(NamedTuple):
+    kind: str  # "decode" or "mixed"
+    num_tokens: int  # the bucket
+    packed: np.ndarray
+    settings: np.ndarray
+    snapshots: Sequence[tuple[int, int]]  # each a slot, and the one that it is then copied to
+
+
+class Sample(NamedTuple):
+    stages: list[str]
+    choice: str  # "greedy" or "random"
+    allowed: np.ndarray | None  # for the stage "mask"
+    needs_logprobs: bool
+    prompt_targets: np.ndarray | None  # the token after each, if prompts need log-probabilities
+
+
+class StepResult(NamedTuple):
+    token_ids: Any  # [chunk, width]; a chunk with fewer tokens ends in `NO_TOKEN`
+    logprobs: Logprobs | None  # a row for each entry of `token_ids`
+    prompt_logprobs: Logprobs | None  # a row for each token of the batch
 
 
 class Runner:
     def __init__(
-        self, programs: Programs, compiler: Compiler, weights: Weights, scores_processed: bool
+        self, allocation: DeviceState, compiler: Compiler, weights: Weights, logprobs_mode: str
     ) -> None:
         """The entries of `weights` are replaced between steps."""
-        self._allocation, self._scores_processed = programs.allocation, scores_processed
-        self._compiler, self._weights = compiler, weights
-        self.state: Any = None
-        self._page_tables: Any = None
-        self.sampler_state: Any = None
+        self._allocation, self._compiler, self._weights = allocation, compiler, weights
+        self._reports_processed = logprobs_mode == "processed_logprobs"
+        self.state: Any = None  # a `DeviceState` unless it is freed
         self._buffers: Any = None
         self._unsampled: Any = None
 
@@ -62,80 +68,77 @@ class Runner:
         except BaseException:
             delete_arrays(arrays)
             raise
-        self.state, self._page_tables, self.sampler_state = jax.tree.unflatten(tree, arrays)
+        self.state = jax.tree.unflatten(tree, arrays)
 
     def free(self) -> None:
-        delete_arrays((self.state, self._page_tables, self.sampler_state, self._buffers))
-        self.state = self._page_tables = self.sampler_state = self._buffers = self._unsampled = None
+        delete_arrays((self.state, self._buffers))
+        self.state = self._buffers = self._unsampled = None
 
-    def last_routes(self) -> np.ndarray | None:
-        routes = self._buffers and self._buffers.routes
-        return None if routes is None else np.array(routes)
+    def read_taps(self) -> dict[str, np.ndarray]:
+        """Of the latest decode step."""
+        return jax.tree.map(np.array, self._buffers.taps) if self._buffers else {}
 
-    def fill_slot(self, *fill: Any) -> None:
-        """Takes the fields of a `SlotFill`."""
-        (slot, values, rows, snapshot), run = fill, self._compiler.run
-        if values is not None:
-            values = SamplerState(*values)
-            self.sampler_state = run("fill_slot", 0, self.sampler_state, np.int32(slot), values)
-        if rows is not None:
-            self._page_tables = run("fill_tables", 0, self._page_tables, np.int32(slot), rows)
-        if snapshot is not None:
-            self._copy_slot(snapshot, slot)
+    def fill_slot(self, fill: SlotFill) -> None:
+        state, run, slot = self.state, self._compiler.run, np.int32(fill.slot)
+        if fill.sampler_values is not None:
+            values = SamplerState(*fill.sampler_values)
+            state.sampler = run("fill_slot", sampler=state.sampler, slot=slot, values=values)
+        if (rows := fill.table_rows) is not None:
+            tables = state.page_tables
+            state.page_tables = run("fill_tables", page_tables=tables, slot=slot, rows=rows)
+        if fill.snapshot is not None:
+            self._copy_slot(fill.snapshot, fill.slot)
 
-    def forward(
-        self,
-        kind: str,
-        num_tokens: int,
-        packed: np.ndarray,
-        settings: np.ndarray,
-        snapshots: Sequence[tuple[int, int]],
-    ) -> None:
-        """Up to the logits. Each of `snapshots` is a slot, and the one that it is copied to."""
-        run, num_rows = self._compiler.run, len(settings)
+    def forward(self, step: Forward) -> None:
+        """Up to the logits."""
+        state, run, num_rows = self.state, self._compiler.run, len(step.settings)
         if self._buffers is None or self._buffers.logits.shape[0] != num_rows:
             self._buffers = run("buffers", num_rows)
         buffers: StepBuffers = self._buffers
-        inputs = self._weights, self.state, self._page_tables, self.sampler_state.last_token, packed
-        if kind == "decode":
-            results = buffers.logits, buffers.settings, buffers.routes
-            self.state, self._page_tables, results = run(kind, num_tokens, *inputs, results)
-            buffers.logits, buffers.settings, buffers.routes = results
-            self._unsampled = _Forward(buffers.logits, buffers.settings, None)
+        outputs: StepOutputs = run(
+            step.kind,
+            step.num_tokens,
+            weights=self._weights,
+            last_tokens=state.sampler.last_token,
+            packed=step.packed,
+            **vars(state),
+            **vars(buffers),
+        )
+        state.layers, state.page_tables = outputs.layers, outputs.page_tables
+        if outputs.logits is None:
+            logits = run("logits", num_rows, weights=self._weights, last_hidden=outputs.last_hidden)
+            self._unsampled = logits, step.settings, outputs.hidden
         else:
-            self.state, self._page_tables, last_hidden, hidden = run(kind, num_tokens, *inputs)
-            logits = run("logits", num_rows, self._weights, last_hidden)
-            self._unsampled = _Forward(logits, settings, hidden)
-        for source, target in snapshots:
+            buffers.logits, buffers.settings = outputs.logits, outputs.settings
+            buffers.taps, self._unsampled = outputs.taps, (outputs.logits, outputs.settings, None)
+        for source, target in step.snapshots:
             self._copy_slot(source, target)
 
-    def sample(
-        self,
-        stages: list[str],
-        choice: str,
-        allowed: np.ndarray | None,
-        scores_tokens: bool,
-        prompt_targets: np.ndarray | None,
-    ) -> StepResult:
+    def sample(self, step: Sample) -> StepResult:
         """Ends the step that `forward` began. The step after next writes over the tokens."""
-        (logits, settings, hidden), self._unsampled = self._unsampled, None
-        run, num_rows, outputs = self._compiler.run, logits.shape[0], self._buffers.token_ids
-        shaped = logits
-        for name in stages:
-            inputs = (allowed,) if name == "mask" else (settings, self.sampler_state)
-            shaped = run(name, num_rows, shaped, *inputs)
-        self.sampler_state, token_ids = run(
-            choice, num_rows, shaped, settings, self.sampler_state, logits, outputs.pop(0)
+        (raw, settings, hidden), self._unsampled = self._unsampled, None
+        state, run, num_rows, spare = (
+            self.state,
+            self._compiler.run,
+            len(raw),
+            self._buffers.token_ids,
         )
-        outputs.append(token_ids)
-
-        scored = shaped if self._scores_processed else logits
-        scores = run("score", num_rows, scored, token_ids) if scores_tokens else None
-        if prompt_targets is None:
-            return StepResult(token_ids, scores, None)
-        prompt_scores = run("score_prompt", len(hidden), self._weights, hidden, prompt_targets)
-        return StepResult(token_ids, scores, prompt_scores)
+        inputs = {"settings": settings, "sampler": state.sampler, "allowed": step.allowed}
+        logits, logprobs, of_prompts = raw, None, None
+        for name in step.stages:
+            logits = run(name, num_rows, logits=logits, **inputs)
+        state.sampler, token_ids = run(
+            step.choice, num_rows, logits=logits, raw_logits=raw, token_ids=spare.pop(0), **inputs
+        )
+        spare.append(token_ids)
+        if step.needs_logprobs:
+            logits = logits if self._reports_processed else raw
+            logprobs = run("logprobs", num_rows, logits=logits, token_ids=token_ids)
+        if step.prompt_targets is not None:
+            inputs = {"weights": self._weights, "hidden": hidden, "targets": step.prompt_targets}
+            of_prompts = run("prompt_logprobs", len(hidden), **inputs)
+        return StepResult(token_ids, logprobs, of_prompts)
 
     def _copy_slot(self, source: int, target: int) -> None:
-        slots = np.array([source, target], np.int32)
-        self.state = self._compiler.run("copy_slot", 0, self.state, slots)
+        state, slots = self.state, np.array([source, target], np.int32)
+        state.layers = self._compiler.run("copy_slot", layers=state.layers, source_and_target=slots)

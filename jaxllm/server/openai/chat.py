@@ -111,7 +111,7 @@ class _ChoiceWriter:
         return list(calls.values())
 
     def _logprobs(self, rows: PackedLogprobs) -> Iterator[dict[str, Any]]:
-        tokenizer = self._job.model.llm._inputs.require_tokenizer("chat")
+        tokenizer = self._job.model.engine.inputs.require_tokenizer("chat")
 
         def entry(token_id: int, logprob: Logprob) -> dict[str, Any]:
             token, text = self._job.token_name(token_id, logprob), logprob.decoded_token

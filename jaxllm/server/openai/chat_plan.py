@@ -37,7 +37,7 @@ def render(model: Model, body: Templated, messages: Any, adds_special: bool) -> 
         variables["reasoning_effort"] = body.reasoning_effort
     if body.reasoning_effort == "none":  # Qwen's and Nemotron's templates know only this switch
         variables["enable_thinking"] = False
-    inputs = model.llm._inputs
+    inputs = model.engine.inputs
     prompt: Any = inputs.chat_prompts(
         [messages],
         add_generation_prompt=body.add_generation_prompt,
@@ -102,7 +102,7 @@ class ChatPlan:
         if needs_special_tokens(settings.reasoning_parser, settings.tool_call_parser):
             overrides["skip_special_tokens"] = False
         if form := self._form():
-            tokenizer = model.llm._inputs.require_tokenizer("chat")
+            tokenizer = model.engine.inputs.require_tokenizer("chat")
             may_call = self._choice == "auto" and settings.tool_call_parser
             names = [function.name for function in self._functions if may_call]
             form = chat_structure.whole_reply(form, settings, prompt["prompt"], tokenizer, names)
@@ -158,7 +158,7 @@ def _require_declared(name: str, declared: Container[str]) -> None:
 
 def _settings_for(model: Model, settings: Settings) -> Settings:
     """Without its parser, gpt-oss would run all of its channels together."""
-    if model.llm._model_type != "gpt_oss":
+    if model.engine.info.family != "gpt_oss":
         return settings
     parsers: Any = {"reasoning_parser": "openai_gptoss", "tool_call_parser": "openai"}
     return replace(settings, enable_auto_tool_choice=True, **parsers)

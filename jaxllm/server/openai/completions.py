@@ -77,7 +77,7 @@ def _prepare(
     structure = requested_structure(body)
     params = sampling_params(body, job.model, structured_outputs=structure, **overrides)
     prompts: list[Any] = []
-    inputs = job.model.llm._inputs
+    inputs = job.model.engine.inputs
     if body.echo or body.logprobs is not None:
         inputs.require_tokenizer("echo" if body.echo else "logprobs")
     for prompt in given:
@@ -106,7 +106,7 @@ class _Echo:
     """A prompt as its choices repeat it."""
 
     def __init__(self, job: Job, prompt: PromptView) -> None:
-        self._tokenizer = job.model.llm._inputs.require_tokenizer("echo")
+        self._tokenizer = job.model.engine.inputs.require_tokenizer("echo")
         self._token_ids = prompt.token_ids
         self.text = prompt.text or self._decoded
 
@@ -149,7 +149,7 @@ class _ChoiceWriter:
         return {"text": text, "logprobs": logprobs} | choice
 
     def _logprobs(self, part: Part, echo: _Echo | None) -> dict[str, Iterator[Any]]:
-        tokenizer, prompt = self._job.model.llm._inputs.require_tokenizer("logprobs"), part.prompt
+        tokenizer, prompt = self._job.model.engine.inputs.require_tokenizer("logprobs"), part.prompt
         if self._offsets is None:
             skips = self._body.skip_special_tokens is not False
             detokenizer = Detokenizer(tokenizer, prompt.token_ids, skips)

@@ -63,6 +63,7 @@ class Generation(Sampling):
     response_format: ResponseFormat | None = None
     structured_outputs: JsonObject | None = None
     echo: bool | None = None
+    cache_salt: str | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     request_id: Annotated[str, Field(max_length=256)] | None = None
     return_token_ids: bool | None = None

@@ -23,10 +23,10 @@ def sampling_params(body: protocol.Generation, model: Model, **overrides: Any) -
     given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
     if given.get("stop") == "":
         del given["stop"]
-    if overrides["max_tokens"] is None and (limit := model.llm._inputs.defaults.max_new_tokens):
+    if overrides["max_tokens"] is None and (limit := model.engine.inputs.defaults.max_new_tokens):
         overrides["max_tokens"] = max(limit, body.min_tokens or 0)
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
-    return replace(model.llm.get_default_sampling_params(), **given | overrides, output_kind=kind)
+    return replace(model.engine.inputs.defaults.params, **given | overrides, output_kind=kind)
 
 
 def requested_structure(body: protocol.Generation) -> StructuredOutputsParams | None:
@@ -53,7 +53,7 @@ def truncated(token_ids: list[int], body: protocol.Generation, model: Model) -> 
     if side not in (None, "left", "right"):
         raise ApiError(400, "truncation_side must be 'left' or 'right'", "truncation_side")
     count = body.truncate_prompt_tokens
-    count = model.llm._inputs.max_model_len - 1 if count == -1 else count
+    count = model.engine.inputs.max_model_len - 1 if count == -1 else count
     if not count:
         return token_ids
     return token_ids[:count] if side == "right" else token_ids[-count:]

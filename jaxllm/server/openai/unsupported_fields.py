@@ -22,7 +22,7 @@ _OPENAI: Defaults = {
     "verbosity": ("medium",),
 }
 _VLLM: Defaults = {
-    **dict.fromkeys(("allowed_token_ids", "bad_words", "cache_salt", "logits_processors"), _OFF),
+    **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors"), _OFF),
     **dict.fromkeys(("logprob_token_ids", "prompt_embeds", "prompt_logprob_token_ids"), _OFF),
     **dict.fromkeys(("repetition_detection", "return_prompt_text", "structural_tag"), _OFF),
     **dict.fromkeys(("trace_decode_token_ids", "use_beam_search", "watermarking"), _OFF),

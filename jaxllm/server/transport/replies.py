@@ -9,13 +9,13 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from jaxllm._reporting import logger
-from jaxllm.engine.requests.inputs import PromptTooLongError
 from jaxllm.errors import (
     EngineClosedError,
     EngineSleepingError,
     EngineStalledError,
     InvalidArgumentError,
     JaxLLMError,
+    PromptTooLongError,
     WeightsMissingError,
 )
 from jaxllm.server.transport.encoding import BLOCK_BYTES, encode, encode_in_blocks

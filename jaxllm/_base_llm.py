@@ -1,0 +1,52 @@
+"""What `LLM` and `AsyncLLM` have in common."""
+
+import os
+import weakref
+from dataclasses import replace
+from typing import Any
+
+from jaxllm._display import html_table
+from jaxllm._local_engine import start_engine
+from jaxllm._reporting import format_bytes
+from jaxllm.engine.handle import EngineHandle
+from jaxllm.sampling_params import SamplingParams
+
+
+class BaseLLM:
+    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
+        self._engine = start_engine(model, keywords)
+        # The engine does not refer to us, so dropping the last reference frees the device.
+        weakref.finalize(self, self._engine.close).atexit = False
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The settings from `generation_config.json`, used when a request gives none."""
+        return replace(self._engine.inputs.defaults.params)
+
+    def close(self) -> None:
+        """Ends every request and frees the device. Repeating it is harmless."""
+        self._engine.close()
+
+    def __repr__(self) -> str:
+        info, kind = self._engine.info, type(self).__name__
+        return f"<{kind} {info.name!r}, {info.dtype} on {info.devices}, {self._state()}>"
+
+    def _repr_html_(self) -> str:
+        info, version = self._engine.info, self._engine.snapshot().weight_version
+        capacity, each = info.capacity, " on each device" if info.num_devices > 1 else ""
+        rows = {
+            "state": self._state(),
+            "runs in": f"{info.dtype} on {info.devices}",
+            "weights": f"{format_bytes(info.weight_bytes)}{each}, version {version}",
+            "cache": format_bytes(info.cache_bytes) + each,
+            "limits": f"{capacity.max_num_seqs} sequences; {capacity.max_model_len:,} tokens",
+        }
+        return html_table(f"{type(self).__name__}: {info.name}", rows.items())
+
+    def _state(self) -> str:
+        now = self._engine.snapshot()
+        return now.health if now.health != "running" else "asleep" if now.is_sleeping else "awake"
+
+
+def handle_of(llm: BaseLLM) -> EngineHandle:
+    """For our own commands and benchmarks."""
+    return llm._engine

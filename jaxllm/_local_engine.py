@@ -1,0 +1,157 @@
+"""An engine in this process: starts it, and passes a handle's calls to its thread."""
+
+import gc
+import os
+from collections.abc import Hashable, Iterable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxllm._checks as check
+from jaxllm.engine.build import ModelFiles, build_parts
+from jaxllm.engine.handle import EngineHandle, EngineSnapshot, check_sleep, check_tags
+from jaxllm.engine.loop import EngineLoop
+from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.requests.request import Request, Sink
+from jaxllm.errors import JaxLLMError, as_jaxllm_error
+from jaxllm.files.safetensors_files import write_tensors
+from jaxllm.files.saving import check_target
+from jaxllm.outputs import SleepReport
+from jaxllm.runtime.hosts.joining import abandon_start, join
+from jaxllm.runtime.hosts.team import Team
+from jaxllm.runtime.jax_settings import default_jax_settings
+from jaxllm.sleep import notebook
+from jaxllm.sleep.follower import FollowerLoop
+from jaxllm.sleep.lockstep import LockstepSleeper, LockstepUpdater
+from jaxllm.sleep.sleeper import Sleeper
+from jaxllm.sleep.updater import WeightUpdater
+from jaxllm.weights.updates import prepare_update
+
+_MAX_VERSION_LENGTH = 256
+
+
+def start_engine(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> EngineHandle:
+    """On every host but the first, it does not return."""
+    options, team = EngineOptions.from_keywords(keywords), Team()
+    if options.nnodes > 1:
+        address = options.master_addr, options.master_port
+        team = join(*address, options.node_rank, options.nnodes, options.step_timeout)
+    try:
+        return LocalEngine(model, options, team)
+    except (Exception, KeyboardInterrupt) as error:
+        abandon_start(team, error)
+        raise
+
+
+class LocalEngine(EngineHandle):
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions, team: Team) -> None:
+        devices = options.choose_devices()
+        files = ModelFiles(model, options, devices, team)
+        notebook.make_way()
+        if devices.local[0].platform == "gpu":
+            gc.collect()  # an engine that was dropped may be part of a cycle
+        try:
+            with default_jax_settings():
+                parts = build_parts(files, options, devices, team)
+                sleeper = (LockstepSleeper if team.size > 1 else Sleeper)(parts)
+                updater = (LockstepUpdater if team.size > 1 else WeightUpdater)(parts, sleeper)
+                follower = FollowerLoop(parts, sleeper, updater) if team.rank else None
+                if options.enable_sleep_mode:
+                    sleeper.memory.warn_of_allocator()
+                sleeper.start(
+                    makes_host_copy=options.enable_sleep_mode and options.sleep_level == 1
+                )
+        except jax.errors.JaxRuntimeError as error:
+            raise as_jaxllm_error("start-up", error) from error
+        if follower:
+            follower.run()
+        self.info, self.inputs, self._small_files = parts.info, parts.inputs, files.small_files
+        self._parts, self._sleeper, self._updater = parts, sleeper, updater
+        self._loop = EngineLoop(parts, sleeper, options.step_timeout)
+        notebook.note_cell(self)
+
+    def submit(self, requests: list[Request], sink: Sink) -> Future[None]:
+        return self._loop.add(requests, sink)
+
+    def abort(self, request_ids: list[int]) -> Future[None]:
+        return self._loop.call("abort", partial(self._parts.engine.abort, request_ids))
+
+    def fail_requests(self, error: JaxLLMError) -> Future[None]:
+        return self._loop.fail_requests(error)
+
+    def reset_prefix_cache(self) -> Future[None]:
+        return self._loop.call("reset_prefix_cache", self._parts.engine.reset_prefix_cache)
+
+    def sleep(self, level: int | None, mode: str) -> Future[SleepReport]:
+        level, mode = check_sleep(level, mode, self.info.sleep_level)
+        return self._loop.sleep(partial(self._sleeper.sleep, level), mode)
+
+    def sleep_without_loss(self) -> Future[SleepReport]:
+        return self._loop.change(
+            "sleep", partial(self._sleeper.sleep_without_loss, self.info.sleep_level)
+        )
+
+    def step_aside(self) -> Future[bool]:
+        return self._loop.change("sleep", self._sleeper.step_aside)
+
+    def wake_up(self, tags: str | Iterable[str] | None) -> Future[SleepReport]:
+        return self._loop.change("wake_up", partial(self._sleeper.wake_up, check_tags(tags)))
+
+    def can_restore_weights(self) -> Future[bool]:
+        return self._loop.change("looking for weights", self._sleeper.can_restore_weights)
+
+    def update_weights(self, weights: Any, version: str | int | None) -> Future[str]:
+        self._loop.check_open()
+        if version is not None and not isinstance(version, str):
+            version = str(check.integer("weight_version, unless a string,", version, 0))
+        if version is not None and not 0 < len(version) <= _MAX_VERSION_LENGTH:
+            check.refuse("weight_version", f"1 to {_MAX_VERSION_LENGTH} characters", version)
+        checked = prepare_update(weights, self._parts.weights.loader.naming)
+        update = partial(self._updater.update_weights, checked, version)
+        # Or it would read arrays that a caller who gave up has gone on to change.
+        return self._loop.change("update_weights", update, can_withdraw=True)
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> Future[None]:
+        save = partial(self._updater.save_checkpoint, check_target(path), self._small_files)
+        return self._loop.change("save_checkpoint", save)
+
+    def write_safetensors(self, folder: Path) -> Future[None]:
+        weights = self._parts.weights
+        return self._loop.change("saving", lambda: write_tensors(folder, weights.logical_tensors()))
+
+    def read_taps(self) -> Future[dict[str, np.ndarray]]:
+        return self._loop.call("reading taps", self._parts.runner.read_taps)
+
+    def snapshot(self) -> EngineSnapshot:
+        engine, loop = self._parts.engine, self._loop
+        return EngineSnapshot(
+            loop.health,
+            engine.is_sleeping,
+            self._sleeper.level,
+            engine.weight_version,
+            self._parts.weights.is_complete,
+            loop.has_requests,
+            *engine.scheduler.load(),
+            engine.stats,
+        )
+
+    def progress(self) -> dict[Hashable, int]:
+        return {x: x.num_computed for x in self._parts.engine.scheduler.running}
+
+    def warm_up(self, programs: Iterable[tuple[str, int]] | None = None) -> None:
+        self._loop.check_open()
+        try:
+            self._parts.compiler.compile(programs)
+            if programs is None:
+                self._parts.weights.loader.warm_up()
+        except jax.errors.JaxRuntimeError as error:
+            raise as_jaxllm_error("warm-up", error) from error
+        if self.inputs.grammars:
+            self.inputs.grammars.warm_up()
+
+    def close(self) -> None:
+        self._loop.close()

@@ -1,0 +1,192 @@
+"""Start-up: reads a model's small files, plans the memory, and makes an engine's parts."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass, fields
+from functools import partial
+
+import jax
+
+from jaxllm._reporting import format_bytes, logger
+from jaxllm._version import __version__
+from jaxllm.engine.core import Engine
+from jaxllm.engine.handle import EngineInfo
+from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.planning.cache import StateCosts
+from jaxllm.engine.planning.costs import pairs_per_token
+from jaxllm.engine.planning.kernel_check import without_failing_kernels
+from jaxllm.engine.planning.memory import Usable, plan_memory, usable_bytes
+from jaxllm.engine.requests.completion import CompletionFactory
+from jaxllm.engine.requests.defaults import read_eos_ids, read_generation_defaults
+from jaxllm.engine.requests.inputs import InputProcessor
+from jaxllm.engine.scheduling.scheduler import Scheduler
+from jaxllm.engine.step.compiler import Compiler
+from jaxllm.engine.step.packing import StepPacker
+from jaxllm.engine.step.programs import Programs
+from jaxllm.engine.step.runner import Runner
+from jaxllm.errors import InvalidArgumentError
+from jaxllm.files.checkpoint import Checkpoint, find_folder
+from jaxllm.files.saving import small_files
+from jaxllm.files.tokenizer_files import read_chat_templates, read_tokenizer
+from jaxllm.models import find_family
+from jaxllm.models.inspect import kernel_obstacle
+from jaxllm.models.splitting import split_model
+from jaxllm.runtime.devices import Devices, total_bytes
+from jaxllm.runtime.hosts.team import Team
+from jaxllm.runtime.memory.device_memory import GpuMemory
+from jaxllm.text.chat_template import compile_template, read_template
+from jaxllm.text.grammar import GrammarCompiler
+from jaxllm.weights.layout import WeightLayout
+from jaxllm.weights.loader import WeightLoader
+from jaxllm.weights.store import WeightStore
+from pallas_kernels.backend import Backend, choose_backend
+
+# Followers never use these, or each has its own.
+_MAY_DIFFER = frozenset(
+    {"node_rank", "master_addr", "use_tqdm_on_load", "tokenizer", "chat_template", "hf_overrides"}
+)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Of one engine in this process."""
+
+    info: EngineInfo
+    inputs: InputProcessor
+    engine: Engine
+    weights: WeightStore
+    programs: Programs
+    compiler: Compiler
+    packer: StepPacker
+    runner: Runner
+    backend: Backend
+    team: Team
+    gpu: GpuMemory | None
+
+
+class ModelFiles:
+    """All that can be read and refused before the device's memory is touched."""
+
+    def __init__(
+        self, model: str | os.PathLike[str], options: EngineOptions, devices: Devices, team: Team
+    ) -> None:
+        self.checkpoint = checkpoint = Checkpoint(
+            model,
+            dtype=options.dtype,
+            revision=options.revision,
+            hf_overrides=options.hf_overrides,
+            load_format=options.load_format,
+            quantization=options.quantization,
+            device=devices.local[0],
+        )
+        _require_same_start(team, options, checkpoint)
+        self.tokenizer, self.templates, folder, own_template = None, {}, checkpoint.folder, None
+        if not options.skip_tokenizer_init:
+            if options.tokenizer not in (None, model):
+                folder = find_folder(options.tokenizer or "")
+            self.tokenizer = read_tokenizer(folder)
+            if options.chat_template is None:
+                self.templates = read_chat_templates(folder)
+            else:
+                self.templates["default"] = own_template = read_template(options.chat_template)
+                compile_template(own_template)
+        self.defaults = read_generation_defaults(checkpoint.folder, checkpoint.model.vocab_size)
+        self.eos_ids = read_eos_ids(checkpoint, self.tokenizer)
+        # What the engine needs has been read by now, so the rest must not stop it.
+        self.small_files = small_files(checkpoint, folder, own_template, skips_unreadable=True)
+
+    def input_processor(self, max_model_len: int) -> InputProcessor:
+        tokenizer, vocab_size = self.tokenizer, self.checkpoint.model.vocab_size
+        grammars = GrammarCompiler(tokenizer, vocab_size, self.eos_ids) if tokenizer else None
+        return InputProcessor(
+            tokenizer, self.templates, self.defaults, vocab_size, max_model_len, grammars
+        )
+
+
+def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, team: Team) -> Parts:
+    """The engine is asleep: nothing is loaded or allocated yet."""
+    checkpoint, device, show_progress = files.checkpoint, devices.local[0], options.use_tqdm_on_load
+    model, splits = split_model(checkpoint.model, devices.count)  # one device's part
+    backend = choose_backend(device, checkpoint.dtype, kernel_obstacle(model))
+    backend = without_failing_kernels(backend, model, options, device, team)
+    gpu = GpuMemory(*devices.local) if device.platform == "gpu" else None
+    if gpu:
+        gpu.keep_until_released()
+    by_host = team.gather("memory", list(usable_bytes(options, gpu, len(devices.local))))
+    usable = Usable(*map(min, zip(*by_host, strict=True)))
+    memory = plan_memory(model, options, backend, usable, bool(gpu))
+    memory.log_notices()
+    capacity, layout = memory.capacity, WeightLayout(model, backend)
+
+    loader = WeightLoader(layout, checkpoint.naming, devices, splits, memory.is_tight)
+    weights = WeightStore(loader, checkpoint.open_tensors(options.seed), team, show_progress)
+    programs = Programs(model, layout, capacity, backend, options._taps)
+    compiler = Compiler(programs.table, devices, team, show_progress)
+    if memory.is_tight:
+        compiler.finish_tuning()
+    runner = Runner(programs.allocation, compiler, weights.on_device, options.logprobs_mode)
+    packer = StepPacker(runner, programs, compiler, team, capacity, model.vocab_size)
+    engine = Engine(
+        weights,
+        packer,
+        runner,
+        partial(Scheduler, capacity, options.enable_prefix_caching, pairs_per_token(model)),
+        CompletionFactory(files.tokenizer, files.eos_ids, capacity.max_model_len, options.seed),
+        checkpoint.dtype,
+    )
+    sizes = total_bytes(layout.shapes), total_bytes(programs.state_shapes.layers)
+    info = EngineInfo(
+        checkpoint.folder.name,
+        find_family(checkpoint.config).model_types[0],
+        checkpoint.dtype,
+        str(devices),
+        devices.count,
+        capacity,
+        engine.scheduler.cache.prefix_caching,
+        options.sleep_level,
+        *sizes,
+        sum(sizes) + memory.working_bytes if gpu else sum(sizes) * len(devices.local),
+    )
+    _report_start(info, options, backend, StateCosts(model, backend, capacity.page_dtype), gpu)
+    inputs = files.input_processor(capacity.max_model_len)
+    return Parts(
+        info, inputs, engine, weights, programs, compiler, packer, runner, backend, team, gpu
+    )
+
+
+def _report_start(
+    info: EngineInfo,
+    options: EngineOptions,
+    backend: Backend,
+    costs: StateCosts,
+    gpu: GpuMemory | None,
+) -> None:
+    capacity = info.capacity
+    logger.info(
+        f"{info.dtype} on {info.devices} with {backend}: "
+        f"{format_bytes(info.weight_bytes)} of weights, {format_bytes(info.cache_bytes)} of cache"
+        f"{' on each' if info.num_devices > 1 else ''}; "
+        f"up to {capacity.max_num_seqs} sequences, and {capacity.max_model_len} tokens in one"
+    )
+    logger.info("the cache holds %s", costs.describe(capacity))
+    if options.enable_prefix_caching and not info.has_prefix_caching:
+        logger.warning("prefix caching is off, since the cache has no room for a snapshot")
+    # XLA assumes that it has 80% of the GPU, and JAX has no way to tell it otherwise.
+    if gpu and info.weight_bytes + info.cache_bytes > 0.8 * gpu.free_and_total_bytes()[1]:
+        logger.info("XLA will log that arguments exceed its 'base limit'; that is harmless")
+
+
+def _require_same_start(team: Team, options: EngineOptions, checkpoint: Checkpoint) -> None:
+    if team.size == 1:
+        return
+    own = {x.name: repr(getattr(options, x.name)) for x in fields(options)}
+    config = json.dumps(checkpoint.config.fields, default=str).encode()
+    start = {name: value for name, value in own.items() if name not in _MAY_DIFFER} | {
+        "the hash of the model's config": hashlib.sha256(config).hexdigest()[:12],
+        "the device": checkpoint.device.device_kind,
+        "JAX's version": jax.__version__,
+        "jaxllm's version": __version__,
+    }
+    if difference := team.differences("settings", start):
+        raise InvalidArgumentError(f"every process must be started alike: {difference}")

@@ -1,0 +1,59 @@
+"""Replaces and saves an engine's weights, awake or asleep. No step may be in flight."""
+
+from pathlib import Path
+
+from jaxllm.engine.build import Parts
+from jaxllm.engine.handle import WEIGHTS
+from jaxllm.files.checkpoint import open_folder
+from jaxllm.files.folder import ModelFolder
+from jaxllm.files.saving import SmallFiles, check_target, save_orbax
+from jaxllm.files.source import TensorSource
+from jaxllm.runtime.memory.host_memory import release_host_memory
+from jaxllm.sleep.sleeper import Sleeper
+from jaxllm.weights.update_paths import open_path
+
+
+class WeightUpdater:
+    def __init__(self, parts: Parts, sleeper: Sleeper) -> None:
+        self._engine, self._weights, self._team = parts.engine, parts.weights, parts.team
+        self._sleeper, self._naming = sleeper, parts.weights.loader.naming
+        self._highest_version = 0
+
+    def update_weights(self, weights: TensorSource | Path, version: str | None) -> str:
+        engine, memory = self._engine, self._sleeper.memory
+        is_asleep = WEIGHTS in self._sleeper.asleep
+        uses_host = is_asleep and not memory.is_integrated
+        with self._team.together("opening an update"):
+            source = open_path(weights, self._naming) if isinstance(weights, Path) else weights
+        self._weights.require_same_files(source)
+        try:
+            if source.tensors:  # or it held only those of a vision tower, say
+                with self._team.together("checking an update"):
+                    self._weights.check_update(source, uses_host)
+                self._sleeper.restart_requests()
+                engine.reset_prefix_cache()
+                self._weights.update(source, uses_host)
+        finally:
+            if is_asleep:
+                memory.release()
+            if source.is_lasting:
+                release_host_memory()
+        engine.weight_version = version or str(self._highest_version + 1)
+        if engine.weight_version.isdecimal():
+            self._highest_version = max(self._highest_version, int(engine.weight_version))
+        return engine.weight_version
+
+    def save_checkpoint(self, target: Path, files: SmallFiles) -> None:
+        try:
+            save_orbax(check_target(target), self._weights.logical_tensors(), files)
+        finally:
+            self.release_after_reading()
+        self._weights.add_saved(self.open_saved(target))
+
+    def open_saved(self, folder: Path) -> TensorSource:
+        return open_folder(ModelFolder(folder), self._naming)
+
+    def release_after_reading(self) -> None:
+        if self._sleeper.asleep:
+            self._sleeper.memory.release()
+        release_host_memory()
