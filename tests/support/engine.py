@@ -5,6 +5,8 @@ Each function takes an `LLM`, an `AsyncLLM`, or the handle that a served model h
 
 import itertools
 import queue
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -32,6 +34,7 @@ def idle_parts_of(llm):
 
 
 def sleeper_of(llm):
+    """For tests that watch its `sleep` and `wake_up`, or make them fail."""
     return handle_of(llm)._sleeper
 
 
@@ -48,6 +51,87 @@ def engine_of(llm):
         if not engine.has_work and engine._in_flight is None:
             return engine
     raise AssertionError("the engine never became idle")
+
+
+def wait_until_idle(llm):
+    engine_of(llm)
+
+
+def capacity_of(llm):
+    return handle_of(llm).info.capacity
+
+
+def stats_of(llm):
+    """These go on counting."""
+    return handle_of(llm).snapshot().stats
+
+
+def scheduler_of(llm):
+    """As it is now, perhaps in the middle of a step."""
+    return parts_of(llm).engine.scheduler
+
+
+def is_draining(llm):
+    """Whether a sleep is waiting for the requests to finish."""
+    return parts_of(llm).engine.is_draining
+
+
+def generated_counts(llm):
+    """How many tokens each unfinished sample has. For the engine's own thread."""
+    return [sample.num_generated for sample in parts_of(llm).engine._completions.values()]
+
+
+def has_updates(llm):
+    return parts_of(llm).weights.has_updates
+
+
+def is_on_device(llm):
+    """An update of a sleeping model passes through the device, one parameter at a time."""
+    parts = parts_of(llm)
+    return parts.runner.state is not None or all(x is not None for x in parts.weights.on_device)
+
+
+def share_programs(llm, programs):
+    """Engines of one shape that are given the same dict trace each program once."""
+    parts_of(llm).compiler._compiled = programs
+
+
+def set_weight_version(llm, version):
+    parts_of(llm).engine.weight_version = version
+
+
+def set_default_sleep_level(llm, level):
+    handle = handle_of(llm)
+    handle.info = handle.info._replace(sleep_level=level)
+
+
+@contextmanager
+def stepping_while(llm, condition):
+    """At other times the engine takes commands, but its requests stand still."""
+    engine = parts_of(llm).engine
+    step = engine.step
+
+    def gated_step():
+        step() if condition() else time.sleep(0.001)
+
+    with mock.patch.object(engine, "step", gated_step):
+        yield
+
+
+@contextmanager
+def blocked(llm):
+    """The engine takes no command until the block ends, or the yielded event is set."""
+    may_go_on = threading.Event()
+    on_engine_thread(llm, may_go_on.wait)
+    try:
+        yield may_go_on
+    finally:
+        may_go_on.set()
+
+
+def assert_nothing_held(llm):
+    """Once it is idle, every page and slot is free."""
+    assert_all_free(engine_of(llm).scheduler)
 
 
 def assert_all_free(scheduler):
