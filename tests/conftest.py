@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 if sys.__stdin__ is None:  # it is closed, and IPython, which Flax imports, asks for its encoding
     sys.__stdin__ = open(os.devnull)  # noqa: SIM115
@@ -13,6 +14,11 @@ import pytest
 import jaxllm  # noqa: F401  # selects the allocator, which must happen before JAX starts
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+# Scripts in subprocesses import from tests.support, whichever folder they run in.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
 
 # A shell's `&` leaves SIGINT ignored, and the processes that tests signal would inherit that.
 for number, usual in {

@@ -1,7 +1,5 @@
 import asyncio
-import threading
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 from safetensors.numpy import load_file
@@ -13,8 +11,16 @@ from jaxllm import (
     RequestOutputKind,
     SamplingParams,
 )
-from tests.support.engine import assert_all_free, engine_of
-from tests.support.helpers import generate, small_engine
+from tests.support.engine import (
+    assert_nothing_held,
+    blocked,
+    generated_counts,
+    handle_of,
+    stats_of,
+    stream_request,
+    tracks_requests,
+)
+from tests.support.helpers import collect, generate, small_engine
 
 SEEDED = SamplingParams(seed=3, n=2, logprobs=1, ignore_eos=True)
 # Far more than can finish before the test has aborted it.
@@ -31,12 +37,8 @@ def shared_llm(tiny_folder):
 @pytest.fixture
 def llm(shared_llm):
     yield shared_llm
-    assert_all_free(engine_of(shared_llm).scheduler)
-    assert not shared_llm._ids_by_name
-
-
-async def collect(stream):
-    return [output async for output in stream]
+    assert_nothing_held(shared_llm)
+    assert not tracks_requests(shared_llm)
 
 
 def test_every_output_kind_agrees_with_the_blocking_api(llm, tiny_folder):
@@ -92,7 +94,7 @@ def test_cancelling_frees_the_request(llm, delay_s):
         with pytest.raises(asyncio.CancelledError):
             await task
         await llm.reset_prefix_cache()  # commands run in order, so the abort is done
-        assert not llm._thread.engine._completions
+        assert not generated_counts(llm)
 
     asyncio.run(main())
 
@@ -135,12 +137,8 @@ def test_updates_keep_their_order_and_one_that_is_given_up_never_runs(llm, tiny_
             llm.update_weights(tiny_folder, weight_version="first"),
             llm.update_weights(arrays, weight_version="second"),
         )
-        busy = threading.Event()
-        with mock.patch.object(llm._thread.engine, "last_routes", busy.wait):
-            llm._thread.call("last_routes")
-            with pytest.raises(TimeoutError):
-                await asyncio.wait_for(llm.update_weights(arrays, weight_version="late"), 0.2)
-            busy.set()
+        with blocked(llm), pytest.raises(TimeoutError):
+            await asyncio.wait_for(llm.update_weights(arrays, weight_version="late"), 0.2)
         await llm.wake_up()
         assert await llm.get_weight_version() == "second"
 
@@ -158,7 +156,7 @@ def test_many_paced_streams_take_turns_and_a_pause_holds_no_token_back(tiny_fold
     prompts, params = ["ab", "cd", "ef", "gh"], replace(SEEDED, n=1, max_tokens=300)
 
     async def run(llm):
-        engine, received = llm._thread.engine, [[] for _ in prompts]
+        received = [[] for _ in prompts]
 
         async def read(stream, into):
             async for output in stream:
@@ -168,14 +166,14 @@ def test_many_paced_streams_take_turns_and_a_pause_holds_no_token_back(tiny_fold
             return sum(len(piece.token_ids) for pieces in received for piece in pieces)
 
         deltas = replace(params, output_kind=RequestOutputKind.DELTA)
-        requests = llm._inputs.requests(prompts, deltas, streams=True)
-        streams = [llm._run(replace(request, is_paced=True), None) for request in requests]
+        requests = handle_of(llm).inputs.requests(prompts, deltas, streams=True)
+        streams = [stream_request(llm, replace(request, is_paced=True)) for request in requests]
         reading = asyncio.gather(*map(read, streams, received))
         while count_tokens() < 40:
             await asyncio.sleep(0)
         await llm.sleep(0, "keep")
         await asyncio.sleep(0.01)
-        assert count_tokens() == engine.stats.generated_tokens
+        assert count_tokens() == stats_of(llm).generated_tokens
         await llm.wake_up()
         await reading
         return received, [(await collect(llm.generate(x, params)))[-1].outputs[0] for x in prompts]

@@ -18,10 +18,8 @@ from jaxllm import (
 from jaxllm.engine.requests import inputs, preparation
 from jaxllm.text import long_text
 from jaxllm.text.tokenizer import Tokenizer
-from tests.api.test_async_llm import collect
-from tests.engine.test_structured import shaped
-from tests.support.helpers import greedy, small_engine
-from tests.support.servers import stepping_while
+from tests.support.engine import handle_of, stepping_while, tracks_requests
+from tests.support.helpers import collect, greedy, shaped, small_engine
 from tests.support.vocabularies import PATTERNS, awkward_texts
 
 RUNS = ["", " " * 900, "a" * 901, "1234" * 200, "\n" * 500, "🦙" * 400, "<|end|>" * 99]
@@ -100,8 +98,7 @@ def test_an_error_shows_little_of_a_large_value():
 def llm(tiny_folder):
     llm = small_engine(tiny_folder, engine=AsyncLLM)
     yield llm
-    assert not llm._ids_by_name
-    assert not llm._is_aborted_early
+    assert not tracks_requests(llm)
     llm.close()
 
 
@@ -126,7 +123,7 @@ SLOW_CALLS = {
 def test_the_loop_runs_while_a_request_is_prepared(llm, case, aborts, monkeypatch):
     monkeypatch.setattr(preparation, "_MAX_QUICK_CHARACTERS", 300)
     path, call = SLOW_CALLS[case]
-    owner, name = getattr(llm._inputs, path.split(".")[0]), path.split(".")[1]
+    owner, name = getattr(handle_of(llm).inputs, path.split(".")[0]), path.split(".")[1]
     work, has_begun, may_end = getattr(owner, name), threading.Event(), threading.Event()
 
     def slow_work(*arguments):
@@ -136,15 +133,14 @@ def test_the_loop_runs_while_a_request_is_prepared(llm, case, aborts, monkeypatc
 
     async def main():
         task = asyncio.create_task(collect(call(llm)))
-        while not (has_begun.is_set() and llm._ids_by_name):
+        while not (has_begun.is_set() and tracks_requests(llm)):
             await asyncio.sleep(0.001)
         if aborts:
             await llm.abort("x")
         may_end.set()
         return (await task)[-1].outputs[0].finish_reason
 
-    engine = llm._thread.engine
-    with mock.patch.object(owner, name, slow_work), stepping_while(engine, lambda: not aborts):
+    with mock.patch.object(owner, name, slow_work), stepping_while(llm, lambda: not aborts):
         assert asyncio.run(main()) in (["abort"] if aborts else ["length", "stop"])
 
 

@@ -1,6 +1,5 @@
 import gc
 import json
-import logging
 import os
 import signal
 import threading
@@ -16,18 +15,23 @@ import transformers
 
 import jaxllm
 from jaxllm import EngineClosedError, EngineError, InvalidArgumentError, SamplingParams
-from jaxllm.engine.sampling.stages import PROMPT_LOGPROB_ROWS
 from jaxllm.files.checkpoint import Checkpoint
 from tests.support.engine import (
-    assert_all_free,
+    around_steps,
+    assert_nothing_held,
+    buffer_addresses,
+    cache_arrays,
+    capacity_of,
     counted_tokens,
-    engine_of,
-    idle_parts_of,
+    handle_of,
+    shapes_sent_to_host,
     squeezed,
+    wait_until_idle,
 )
 from tests.support.families import VOCAB_SIZE, make_variant
 from tests.support.helpers import (
     assert_matches,
+    assert_nothing_compiles,
     edit_json,
     generate,
     greedy,
@@ -53,7 +57,7 @@ def shared_llm(tiny_folder):
 def llm(shared_llm):
     shared_llm.reset_prefix_cache()
     yield shared_llm
-    assert_all_free(engine_of(shared_llm).scheduler)
+    assert_nothing_held(shared_llm)
 
 
 def test_every_form_of_prompt(llm):
@@ -156,19 +160,18 @@ def test_streamed_equals_unstreamed(llm):
 
 
 @pytest.fixture
-def steps(llm, monkeypatch):
+def steps(llm):
     """Counts steps, and runs `steps.hook` on the engine's thread before each."""
-    engine = engine_of(llm)
-    step = engine.step
 
-    def counted():
+    def counted(step):
         counted.count += 1
         counted.hook()
         step()
 
     counted.count, counted.hook = 0, lambda: None
-    monkeypatch.setattr(engine, "step", counted)
-    return counted
+    wait_until_idle(llm)
+    with around_steps(llm, counted):
+        yield counted
 
 
 def test_leaving_a_stream_aborts_it(llm, steps):
@@ -177,7 +180,7 @@ def test_leaving_a_stream_aborts_it(llm, steps):
     for _ in llm.stream("a", ENDLESS):
         break
     left.set()
-    engine_of(llm)
+    wait_until_idle(llm)
     assert steps.count < 10
 
 
@@ -192,22 +195,23 @@ def test_ctrl_c_leaves_a_working_engine(llm, steps, request):
             os.kill(os.getpid(), signal.SIGINT)
             interrupted.wait(60)
 
-    engine_of(llm)
+    wait_until_idle(llm)
     steps.count, steps.hook = 0, interrupt
     with pytest.raises(KeyboardInterrupt):
         generate(llm, ["a"] * 20, ENDLESS)
     interrupted.set()
-    engine_of(llm)
+    wait_until_idle(llm)
     assert steps.count < 10
     assert tokens_of(generate(llm, "abc")) == expected
 
 
 def test_a_failed_step_fails_its_requests_and_not_the_engine(llm, steps):
-    expected, runner = tokens_of(generate(llm, "abc" * 20)), idle_parts_of(llm).runner
+    expected = tokens_of(generate(llm, "abc" * 20))
+    wait_until_idle(llm)
 
     def lose_the_state():
         if steps.count == 3:
-            jax.tree.leaves(runner.state)[0].delete()
+            cache_arrays(llm)[0].delete()
 
     steps.count, steps.hook = 0, lose_the_state
     with pytest.raises(EngineError, match=r"a step failed.*delete"):
@@ -222,20 +226,18 @@ def test_threads_share_an_engine(llm):
     assert tokens_of(outputs) == tokens_of(generate(llm, prompts))
 
 
-def test_prompt_logprobs_compile_by_bucket_and_only_the_top_reach_the_host(llm, monkeypatch):
-    engine, results = engine_of(llm), []
-    complete = engine._complete
-    monkeypatch.setattr(engine, "_complete", lambda plan, x: results.append(x) or complete(plan, x))
-    generate(llm, "a", greedy(1, logprobs=None))
-    assert len(jax.tree.leaves(results)) == len(results)  # only the tokens
+def test_prompt_logprobs_compile_by_bucket_and_only_the_top_reach_the_host(llm, caplog):
+    with shapes_sent_to_host(llm) as steps:
+        generate(llm, "a", greedy(1, logprobs=None))
+    assert steps == [[(1, 1)]]  # only the token
 
-    prompts, params = random_prompts(*range(2, 202)), greedy(1, logprobs=None, prompt_logprobs=0)
-    before = set(engine.compiler._compiled)
-    for prompt in prompts:
+    params, buckets = greedy(1, logprobs=None, prompt_logprobs=0), capacity_of(llm).token_buckets
+    for prompt in random_prompts(*buckets):
         generate(llm, prompt, params)
-    sizes = {size for _, size in set(engine.compiler._compiled) - before}
-    assert sizes <= {1, *engine.capacity.token_buckets, PROMPT_LOGPROB_ROWS}
-    assert max(x.shape[-1] for x in jax.tree.leaves(results) if x.ndim > 1) == 20
+    with assert_nothing_compiles(caplog), shapes_sent_to_host(llm) as steps:
+        for prompt in random_prompts(*range(2, 3 * max(buckets), 7)):
+            generate(llm, prompt, params)
+    assert max(shape[-1] for shapes in steps for shape in shapes if len(shape) > 1) == 20
 
 
 def test_a_gpu_gets_bfloat16_wherever_the_config_has_its_dtype(tmp_path):
@@ -252,8 +254,7 @@ def test_a_gpu_gets_bfloat16_wherever_the_config_has_its_dtype(tmp_path):
 def test_nothing_compiles_after_warm_up(tiny_folder, caplog):
     with small_engine(tiny_folder, max_num_seqs=3) as llm:
         llm.warm_up()
-        caplog.clear()
-        with caplog.at_level(logging.DEBUG, "jax._src.compiler"):
+        with assert_nothing_compiles(caplog):
             for level in (1, 2):
                 for length in range(1, 70, 3):
                     all_params = [greedy(3, prompt_logprobs=length % 20), SEEDED, SamplingParams()]
@@ -261,9 +262,6 @@ def test_nothing_compiles_after_warm_up(tiny_folder, caplog):
                     generate(llm, random_prompts(length) * count, all_params[-count:])
                 llm.sleep(level)
                 llm.wake_up()
-            assert not caplog.records
-            jax.jit(lambda x: x + 1)(1)
-            assert caplog.records, "the log no longer shows compilations"
 
 
 def test_processed_logprobs_are_those_of_the_distribution_sampled(tiny_folder):
@@ -405,7 +403,7 @@ def test_no_part_of_a_refused_batch_runs(llm, steps, prompt, params, message):
     with pytest.raises(ValueError, match=message) as error:
         llm.generate(["fine", prompt], [greedy(), params])
     assert isinstance(error.value, jaxllm.JaxLLMError)
-    engine_of(llm)
+    wait_until_idle(llm)
     assert steps.count == 0
 
 
@@ -440,12 +438,11 @@ def test_without_a_tokenizer_only_ids_work(tiny_folder):
 
 
 def test_decode_steps_write_over_the_same_buffers(llm, steps):
-    runner, addresses = idle_parts_of(llm).runner, []
+    addresses = []
 
     def record():
         if steps.count > 2:
-            leaves = jax.tree.leaves((runner.state, runner.sampler_state, runner._buffers))
-            addresses.append({leaf.unsafe_buffer_pointer() for leaf in leaves})
+            addresses.append(buffer_addresses(llm))
 
     steps.hook = record
     generate(llm, "a", greedy(20, ignore_eos=True))
@@ -454,9 +451,9 @@ def test_decode_steps_write_over_the_same_buffers(llm, steps):
 
 
 def test_a_failure_while_queueing_leaves_nothing_queued(llm, steps, monkeypatch):
-    tokenizer = engine_of(llm)._tokenizer
+    tokenizer = handle_of(llm).inputs.tokenizer
     monkeypatch.setattr(tokenizer, "has_token", lambda id_: 1 / (id_ - 7))
     with pytest.raises(EngineError, match="ZeroDivisionError"):
         generate(llm, [{"prompt_token_ids": [1]}, {"prompt_token_ids": [7]}])
-    engine_of(llm)
+    wait_until_idle(llm)
     assert steps.count == 0

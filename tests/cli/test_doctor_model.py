@@ -11,7 +11,7 @@ import pytest
 from jaxllm import LLM
 from jaxllm.cli import doctor, main
 from jaxllm.cli.device_survey import Survey
-from tests.support.engine import handle_of
+from tests.support.engine import capacity_of
 from tests.support.real_widths import SHAPES
 
 GIB = 2**30
@@ -82,7 +82,7 @@ def test_on_this_machine_it_says_what_an_engine_gets(ask, own_folder):
     overrides = {"max_position_embeddings": 2**24}
     flags = ["--hf-overrides", json.dumps(overrides), "--kv-cache-memory-bytes", 2**22]
     with LLM(own_folder, hf_overrides=overrides, kv_cache_memory_bytes=2**22) as llm:
-        length = handle_of(llm).info.capacity.max_model_len
+        length = capacity_of(llm).max_model_len
     (own_folder / "model.safetensors").unlink()
     assert length_in(ask(own_folder, *flags)) == length < 2**24
 

@@ -1,17 +1,17 @@
 """Command lines that vLLM's users really run, each on a small checkpoint of its kind."""
 
-import math
 from functools import partial
 
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
+from transformers.models.llama4 import modeling_llama4
 
 from jaxllm.engine.planning import memory
-from tests.models import test_quantization as formats
 from tests.support.families import make_reference
+from tests.support.formats import PUBLISHED_FORMATS, save_in_format
 from tests.support.gguf_files import write_gguf
-from tests.support.helpers import TOLERANCE, edit_json, reference_logprobs
+from tests.support.helpers import TOLERANCE, edit_json, reference_logprobs, round_attention_to_fp8
 from tests.support.scripted import TEMPLATE, save_tokenizer
 from tests.support.servers import run_serve_command
 
@@ -20,7 +20,7 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
 def quantized(name, root, **fields):
-    reference, _ = formats.save(root / "M", *formats.PUBLISHED[name], **LONG, **fields)
+    reference, _ = save_in_format(root / "M", *PUBLISHED_FORMATS[name], **LONG, **fields)
     save_tokenizer(root / "M")
     return reference
 
@@ -50,10 +50,12 @@ def mistral_in_gguf(root):
 
 
 def llama_4_with_a_template_file(root):
-    """No reference, since the FP8 cache rounds. Its rope's two frequency factors are both 1."""
-    quantized("modelopt-scout", root)
+    """Its rope's two frequency factors are both 1."""
+    reference = quantized("modelopt-scout", root)
+    reference.set_attn_implementation("eager")
     edit_json(root / "M/tokenizer_config.json", chat_template=...)
     (root / "M/chat_template.jinja").write_text(TEMPLATE)
+    return reference
 
 
 COMMANDS = {
@@ -95,6 +97,8 @@ COMMANDS = {
 def test_it_starts_a_server_that_answers_a_chat(name, tmp_path, monkeypatch):
     save, flags, (served_name, max_model_len) = COMMANDS[name]
     reference = save(tmp_path)
+    if "--kv-cache-dtype fp8" in flags:
+        round_attention_to_fp8(monkeypatch, modeling_llama4)
     monkeypatch.chdir(tmp_path)
     # Little more than one sequence needs: unoptimised, as in CI, a step copies an FP8 cache whole.
     token_bytes = 36 if "fp8" in flags else 320
@@ -113,10 +117,8 @@ def test_it_starts_a_server_that_answers_a_chat(name, tmp_path, monkeypatch):
             extra_body={"return_token_ids": True},
         )
         [entry] = reply.choices[0].logprobs.content
-        assert -math.log(300) < entry.logprob < 0
-        if reference:
-            expected = reference_logprobs(reference, reply.prompt_token_ids)[-1]
-            assert reply.choices[0].token_ids == [expected.argmax()]
-            assert entry.logprob == pytest.approx(expected.max(), abs=TOLERANCE)
+        expected = reference_logprobs(reference, reply.prompt_token_ids)[-1]
+        assert reply.choices[0].token_ids == [expected.argmax()]
+        assert entry.logprob == pytest.approx(expected.max(), abs=TOLERANCE)
 
     run_serve_command(flags.split(), chat)

@@ -18,12 +18,11 @@ from jaxllm.text.detokenizer import Detokenizer, decode_in_parts
 from jaxllm.text.stop_strings import StopFinder, StopStrings
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.vocabulary.pre_tokenizers import LETTER_OF_BYTE
-from tests.scheduling.test_scheduler import KINDS
-from tests.support.engine import engine_of
+from tests.support.decoders import BYTE_FALLBACK, BYTE_LEVEL, SENTENCEPIECE
+from tests.support.engine import handle_of, make_samples
 from tests.support.helpers import generate, small_engine
-from tests.support.pretend_device import PAGE, Simulation
+from tests.support.pretend_device import KINDS, PAGE, Simulation
 from tests.support.scripted import TOKENIZER, byte_ids
-from tests.text.test_text import BYTE_FALLBACK, BYTE_LEVEL, SENTENCEPIECE
 
 
 def spy(owner, name):
@@ -78,11 +77,11 @@ def test_stop_strings_agree_with_trying_each_at_every_character(num_spare, monke
 def test_samples_and_prompts_share_what_their_request_has(llm):
     params = SamplingParams(n=500, stop=[f"{i:0200}" for i in range(200)], min_tokens=1)
     params.stop_token_ids, params.logit_bias = list(range(290)), dict.fromkeys(range(290), 1)
-    prompt, engine = {"prompt_token_ids": [1] * 500}, engine_of(llm)
-    requests = llm._inputs.requests([prompt] * 2, [params] * 2, streams=False)
+    prompt = {"prompt_token_ids": [1] * 500}
+    requests = handle_of(llm).inputs.requests([prompt] * 2, [params] * 2, streams=False)
     assert requests[0].lookups is requests[1].lookups
     tracemalloc.start()
-    samples = engine._samples(requests[0])
+    samples = make_samples(llm, requests[0])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak / len(samples) < 1500  # the prompt alone is 2,000 bytes

@@ -3,7 +3,6 @@
 import os
 from functools import partial
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -13,9 +12,14 @@ from jaxllm import InvalidArgumentError
 from jaxllm.cli.bench import step_bytes
 from jaxllm.engine.planning.cache import StateCosts
 from pallas_kernels.window import NO_WINDOW
-from tests.engine.test_memory_plan import GIB, model_of, plan
 from tests.kernels.common import HOPPER
-from tests.support.engine import idle_parts_of, interrupted, poison_state
+from tests.support.engine import (
+    cache_arrays,
+    handle_of,
+    held_bytes,
+    interrupted,
+    poison_state,
+)
 from tests.support.families import FULL, SLIDING, VARIANTS, make_reference, make_variant
 from tests.support.helpers import (
     assert_matches,
@@ -24,8 +28,10 @@ from tests.support.helpers import (
     greedy,
     random_prompts,
     reference_logprobs,
+    round_attention_to_fp8,
     small_engine,
 )
+from tests.support.memory_plans import GIB, model_of, plan
 
 # The second layer has no scales, and the last two borrow. Some of the first's keys saturate.
 LAYERS = {"layer_types": [SLIDING, FULL, SLIDING, FULL], "num_hidden_layers": 4}
@@ -46,16 +52,9 @@ def reference():
 
 @pytest.fixture
 def oracle(reference, monkeypatch):
-    attend = modeling_gemma4.eager_attention_forward
-
-    def rounded(x, scale):
-        return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
-
-    def attend_rounded(layer, q, k, v, *arguments, **keywords):
-        k_scale, v_scale = SCALES.values() if layer.is_sliding else (1, 1)
-        return attend(layer, q, rounded(k, k_scale), rounded(v, v_scale), *arguments, **keywords)
-
-    monkeypatch.setattr(modeling_gemma4, "eager_attention_forward", attend_rounded)
+    round_attention_to_fp8(
+        monkeypatch, modeling_gemma4, lambda layer: SCALES.values() if layer.is_sliding else (1, 1)
+    )
     return partial(reference_logprobs, reference)
 
 
@@ -69,16 +68,14 @@ def llm(reference, tmp_path_factory):
 
 
 def test_outputs_and_prefix_hits_match_the_oracle(llm, oracle):
-    assert {x.dtype.name for x in jax.tree.leaves(idle_parts_of(llm).runner.state.layers)} == {
-        "float8_e4m3fn"
-    }
+    assert {x.dtype.name for x in cache_arrays(llm)} == {"float8_e4m3fn"}
     outputs = generate(llm, PROMPTS) + generate(llm, PROMPTS[:1])
     assert [output.num_cached_tokens for output in outputs] == [0, 0, 16]
     assert_matches(outputs, oracle)
 
 
 def test_sleep_keeps_fp8_pages(llm, oracle):
-    sleep = partial(llm._start_sleep, 1, "keep")
+    sleep = partial(handle_of(llm).sleep, 1, "keep")
     with interrupted(llm, PROMPTS[:1], greedy(), 5, sleep) as (outputs, slept):
         assert slept.result().is_sleeping
         assert not outputs.done()
@@ -87,16 +84,13 @@ def test_sleep_keeps_fp8_pages(llm, oracle):
 
 
 def assert_wakes_the_same(llm):
-    def held_bytes():
-        return [np.asarray(array).tobytes() for array in idle_parts_of(llm).weights.on_device]
-
     llm.reset_prefix_cache()
-    [expected], before = generate(llm, PROMPTS[:1]), held_bytes()
+    [expected], before = generate(llm, PROMPTS[:1]), held_bytes(llm)
     assert expected.outputs[0].finish_reason == "length"
     for level in (1, 2) * 3:
         llm.sleep(level)
         llm.wake_up()
-        assert held_bytes() == before
+        assert held_bytes(llm) == before
         assert generate(llm, PROMPTS[:1])[0].outputs == expected.outputs
 
 

@@ -2,48 +2,22 @@
 
 import re
 from functools import cache
-from types import SimpleNamespace
 
 import pytest
 
 from jaxllm import EngineError, InvalidArgumentError
 from jaxllm.cli.model_fit import Machine
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.planning.cache import abstract_state
 from jaxllm.engine.planning.memory import plan_memory, usable_bytes
 from jaxllm.engine.step.inputs import BatchLayout
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.models import build_model
-from jaxllm.models.hf_config.config import HFConfig
-from jaxllm.models.inspect import named_shapes
-from jaxllm.runtime.devices import total_bytes
 from pallas_kernels.window import NO_WINDOW, Window
 from tests.kernels.common import HOPPER
-from tests.support.engine import handle_of
+from tests.support.engine import capacity_of
 from tests.support.families import make_variant
 from tests.support.helpers import generate, greedy, random_prompts, small_engine
-from tests.support.real_widths import SHAPES, full_config
-
-GIB = 2**30
-
-
-@cache
-def model_of(shape):
-    return build_model(HFConfig(full_config(shape)), "bfloat16")
-
-
-def plan(shape, gpu_gib=79, **options):
-    size, model = int(gpu_gib * GIB), model_of(shape)
-    gpu = SimpleNamespace(allocatable_bytes=lambda: size, free_and_total_bytes=lambda: (size, size))
-    settings = EngineOptions(**options)
-    memory = plan_memory(model, settings, HOPPER, usable_bytes(settings, gpu, 1), is_gpu=True)
-    memory.log_notices()
-    capacity = memory.capacity
-    cache_bytes = total_bytes(abstract_state(model.state_specs(), capacity, HOPPER))
-    assert cache_bytes == memory.cache_bytes
-    assert cache_bytes <= options.get("kv_cache_memory_bytes", size)
-    assert cache_bytes + total_bytes(named_shapes(model)) < 0.9 * size
-    return capacity
+from tests.support.memory_plans import GIB, plan
+from tests.support.real_widths import SHAPES
 
 
 @pytest.mark.parametrize("shape", ["qwen3.6-27b", "nemotron-3-nano", "gemma-4-26b-a4b"])
@@ -51,7 +25,7 @@ def test_262144_tokens_fit_and_add_nothing_to_a_steps_batch(shape):
     short, long = (plan(shape, 139, max_model_len=length) for length in (1024, 262_144))
     assert long.num_pages[NO_WINDOW] * long.page_size >= long.max_model_len == 262_144
     assert long.max_num_seqs == short.max_num_seqs
-    assert len({BatchLayout(each, HOPPER, 64, decode=True).size for each in (short, long)}) == 1
+    assert len({BatchLayout(each, HOPPER, 64, is_decode=True).size for each in (short, long)}) == 1
 
 
 def test_a_window_needs_no_more_memory_for_a_longer_context():
@@ -95,7 +69,7 @@ def test_start_up_says_how_the_cache_was_divided(tmp_path, caplog):
     longer = {"max_position_embeddings": 262_144}
     with small_engine(tmp_path, max_model_len=262_144, hf_overrides=longer) as llm:
         assert len(generate(llm, random_prompts(5), greedy(3))[0].outputs[0].token_ids) == 3
-        assert handle_of(llm).info.capacity.max_model_len == 262_144
+        assert capacity_of(llm).max_model_len == 262_144
     pages = r"[\d,]+ tokens for global attention \([\d.]+ MiB\)"
     assert re.search(f"{pages}; the recurrent state of 4 sequences and 16 snapshots", caplog.text)
 

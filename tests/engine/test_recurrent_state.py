@@ -2,14 +2,22 @@
 
 import os
 import random
-from contextlib import contextmanager
 from functools import partial
-from unittest import mock
 
 import pytest
 
 from jaxllm.engine.scheduling.scheduler import Scheduler
-from tests.support.engine import assert_all_free, engine_of, poison_state, squeezed
+from tests.support.engine import (
+    abort_within_step,
+    after_each_step,
+    assert_nothing_held,
+    capacity_of,
+    live_request_ids,
+    poison_state,
+    preempt_within_step,
+    scheduled_by,
+    squeezed,
+)
 from tests.support.families import make_variant
 from tests.support.helpers import (
     assert_matches,
@@ -41,7 +49,7 @@ def shared_llm(reference, tmp_path_factory):
 def llm(shared_llm):
     poison_state(shared_llm)
     yield shared_llm
-    assert_all_free(engine_of(shared_llm).scheduler)
+    assert_nothing_held(shared_llm)
 
 
 @pytest.fixture
@@ -49,36 +57,20 @@ def oracle(reference):
     return partial(reference_logprobs, reference)
 
 
-@contextmanager
-def after_each_step(llm, action):
-    """`action(engine, count)` runs on the engine's thread, with that step in flight."""
-    engine = engine_of(llm)
-    step = engine.step
-
-    def hooked():
-        step()
-        action(engine, counter.call_count)
-
-    with mock.patch.object(engine, "step", side_effect=hooked) as counter:
-        yield
-
-
-def test_the_only_slot_keeps_nothing_of_an_earlier_prompt(llm, oracle, monkeypatch):
-    engine = engine_of(llm)
-    one_slot = Scheduler(engine.capacity, prefix_caching=False)
+def test_the_only_slot_keeps_nothing_of_an_earlier_prompt(llm, oracle):
+    one_slot = Scheduler(capacity_of(llm), prefix_caching=False)
     del one_slot.cache.free_slots[1:]
-    monkeypatch.setattr(engine, "scheduler", one_slot)
 
-    def preempt(engine, count):
+    def preempt(count):
         if count in (2, 9, 21):
-            engine.complete_step()
-            engine.restart_requests()
+            preempt_within_step(llm)
 
     prompts = random_prompts(30, 20)
-    assert_matches(generate(llm, prompts), oracle)
-    with after_each_step(llm, preempt):
+    with scheduled_by(llm, one_slot):
         assert_matches(generate(llm, prompts), oracle)
-    assert engine_of(llm).scheduler.cache.free_slots == [2]
+        with after_each_step(llm, preempt):
+            assert_matches(generate(llm, prompts), oracle)
+    assert one_slot.cache.free_slots == [2]
 
 
 def test_padding_does_not_advance_the_state(llm, oracle):
@@ -100,9 +92,9 @@ def test_a_retry_after_an_abort_hits_only_what_was_written(llm, oracle, num_step
     """The fourth step ends on the snapshot at 48 tokens. The retry is already waiting."""
     [prompt] = random_prompts(70)
 
-    def abort_the_first(engine, count):
+    def abort_the_first(count):
         if count == num_steps:
-            engine.abort([min(engine._live_samples)])
+            abort_within_step(llm, min(live_request_ids(llm)))
 
     with after_each_step(llm, abort_the_first):
         aborted, retry = generate(llm, [prompt, prompt], greedy(2))
@@ -114,9 +106,9 @@ def test_a_retry_after_an_abort_hits_only_what_was_written(llm, oracle, num_step
 def test_200_aborts_at_random_phases_leak_nothing_from_a_tiny_pool(llm, oracle):
     rng = random.Random(0)
 
-    def abort_some(engine, count):
-        while rng.random() < 0.5 and len(engine._live_samples) > 2:
-            engine.abort([rng.choice(list(engine._live_samples)[:-2][:3])])
+    def abort_some(count):
+        while rng.random() < 0.5 and len(live_request_ids(llm)) > 2:
+            abort_within_step(llm, rng.choice(live_request_ids(llm)[:-2][:3]))
 
     doomed = random_prompts(*(rng.randrange(1, 30) for _ in range(200)))
     with squeezed(llm), after_each_step(llm, abort_some):

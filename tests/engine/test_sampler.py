@@ -11,7 +11,7 @@ from scipy import stats
 
 from jaxllm import SamplingParams
 from jaxllm.engine.sampling import stages
-from jaxllm.engine.sampling.settings import Lookups, SamplerInputs
+from jaxllm.engine.sampling.settings import Lookups, SamplerInputs, choose_stages
 
 VOCAB_SIZE = 3001
 PROMPT, OUTPUT = [3, 4, 5, 5], [5, 6, 6, 6, 7]
@@ -32,7 +32,7 @@ def sample(logits, all_params, positions=None):
     @jax.jit
     def run(logits, packed, state):
         shaped, unpacked = logits, stages.unpack_settings(packed)
-        for name in stages.choose_stages(settings):
+        for name in choose_stages(settings):
             shaped = stages.STAGES[name](shaped, unpacked, state)
         return shaped, stages.choose_tokens(shaped, unpacked, state, logits, is_random=True)[0]
 

@@ -4,26 +4,18 @@ import subprocess
 import sys
 import threading
 import time
-from unittest import mock
 
 import openai
 import pytest
 
 from jaxllm import EngineStalledError
+from tests.support.engine import around_steps, before_lowering
 from tests.support.helpers import generate, live_bytes, small_engine
 from tests.support.servers import SMALL, server_process, wait_until
 
-# A real program that never ends, run by a step that has a sequence at position 7.
 HANG = """
-import jax
-from jaxllm.engine.step.packing import StepPacker
-launch = StepPacker.launch
-spin = jax.jit(lambda n: jax.lax.while_loop(lambda x: x > 0, lambda x: x | 1, n))
-spin(0)
-def hanging(self, plan, *arguments):
-    result = launch(self, plan, *arguments)
-    return result._replace(token_ids=spin(1)) if plan.chunks[0].end == 7 else result
-StepPacker.launch = hanging
+from tests.support.engine import hang_steps_at
+hang_steps_at(7)
 """
 OFFLINE = """
 import sys, jaxllm
@@ -67,14 +59,8 @@ def test_the_server_fails_its_requests_turns_unhealthy_and_exits(tiny_folder, tm
 
 def test_compiling_and_idling_do_not_count(tiny_folder):
     with small_engine(tiny_folder, step_timeout=1) as llm:
-        compiler, delays = llm._thread.engine.compiler, [1.5]
-        lower = compiler.lower
-
-        def slow_lower(key):
-            time.sleep(delays.pop() if delays else 0)
-            return lower(key)
-
-        with mock.patch.object(compiler, "lower", slow_lower):
+        delays = [1.5]
+        with before_lowering(llm, lambda: time.sleep(delays.pop() if delays else 0)):
             generate(llm, "abc")
         assert not delays
         time.sleep(1.5)
@@ -84,7 +70,7 @@ def test_compiling_and_idling_do_not_count(tiny_folder):
 def test_a_step_that_comes_back_too_late_frees_the_device(tiny_folder):
     before, released = live_bytes("device"), threading.Event()
     llm = small_engine(tiny_folder, step_timeout=0.1)
-    with mock.patch.object(llm._thread.engine, "step", released.wait):
+    with around_steps(llm, lambda _: released.wait()):
         with pytest.raises(EngineStalledError):
             generate(llm, "abc")
         assert "stalled" in repr(llm)

@@ -17,7 +17,13 @@ from jaxllm.layers.state import SlotSpec
 from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer
 from jaxllm.models.hf_config import readers
 from pallas_kernels.window import Window
-from tests.support.engine import assert_all_free, engine_of, poison_state
+from tests.support.engine import (
+    assert_nothing_held,
+    cache_arrays,
+    capacity_of,
+    poison_state,
+    stats_of,
+)
 from tests.support.helpers import assert_matches, generate, greedy, random_prompts, small_engine
 
 HIDDEN = 32
@@ -86,7 +92,7 @@ def test_chunks_snapshots_and_sleep(folder, oracle):
             second = generate(llm, prompts)
             assert [output.num_cached_tokens for output in second] == [80, 48, 0]
             assert_matches(first + second, oracle)
-            assert_all_free(engine_of(llm).scheduler)
+            assert_nothing_held(llm)
             llm.sleep(level)
             llm.wake_up()
         assert_matches(generate(llm, prompts), oracle)
@@ -98,7 +104,7 @@ def test_preemption(folder, oracle):
     ) as llm:
         poison_state(llm)
         assert_matches(generate(llm, random_prompts(14, 9, 12, 30), greedy(60)), oracle)
-        assert engine_of(llm).scheduler.num_preemptions > 0
+        assert stats_of(llm).num_preemptions > 0
 
 
 def test_the_default_number_of_sequences_shrinks_to_fit_their_slots(folder, monkeypatch):
@@ -107,6 +113,6 @@ def test_the_default_number_of_sequences_shrinks_to_fit_their_slots(folder, monk
     with small_engine(
         folder, load_format="dummy", kv_cache_memory_bytes=budget, max_num_seqs=None
     ) as llm:
-        engine = engine_of(llm)
-        assert (engine.capacity.max_num_seqs, engine.capacity.num_snapshots) == (6, 3)
-        assert 0.99 * budget < sum(x.nbytes for x in jax.tree.leaves(engine.runner.state)) <= budget
+        capacity = capacity_of(llm)
+        assert (capacity.max_num_seqs, capacity.num_snapshots) == (6, 3)
+        assert 0.99 * budget < sum(x.nbytes for x in cache_arrays(llm)) <= budget

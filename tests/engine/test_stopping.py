@@ -3,7 +3,7 @@
 import pytest
 
 from jaxllm import SamplingParams
-from tests.support.engine import assert_all_free, engine_of
+from tests.support.engine import assert_nothing_held
 from tests.support.helpers import edit_json, generate, small_engine
 from tests.support.scripted import TOKENIZER, byte_ids, ids, save_scripted
 
@@ -34,7 +34,7 @@ def shared_llm(tmp_path_factory):
 @pytest.fixture
 def llm(shared_llm):
     yield shared_llm
-    assert_all_free(engine_of(shared_llm).scheduler)
+    assert_nothing_held(shared_llm)
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import re
 import jsonschema
 import pytest
 
-from jaxllm import InvalidArgumentError, SamplingParams, StructuredOutputsParams
+from jaxllm import InvalidArgumentError
 from tests.support.engine import squeezed
-from tests.support.helpers import generate, greedy, small_engine, tokens_of
+from tests.support.helpers import generate, greedy, shaped, small_engine, tokens_of
 from tests.support.scripted import TOKENIZER
 
 SCHEMA = {
@@ -32,11 +32,6 @@ CHAIN["d5000"] = {}
 def llm(tiny_folder):
     with small_engine(tiny_folder) as llm:
         yield llm
-
-
-def shaped(sampling=None, **form):
-    fields = {"n": 5, "seed": 1, "max_tokens": 100} | (sampling or {})
-    return SamplingParams(structured_outputs=StructuredOutputsParams(**form), **fields)
 
 
 def texts(output):

@@ -23,7 +23,6 @@ import jaxllm
 from jaxllm import CheckpointError, EngineError, InvalidArgumentError, WeightsMissingError
 from jaxllm.cli import main
 from jaxllm.files import atomic_folder, orbax_files, safetensors_files
-from tests.files.test_published_layouts import save
 from tests.support.families import make_reference, make_variant
 from tests.support.helpers import (
     assert_matches,
@@ -34,6 +33,7 @@ from tests.support.helpers import (
     reference_logprobs,
     small_engine,
 )
+from tests.support.published import save_as_published
 
 VERSION_1 = Path(__file__).parents[2] / "checkpoints/format-1"
 PROMPTS, HELLO = random_prompts(20), [{"role": "user", "content": "hi"}]
@@ -43,7 +43,7 @@ BASE, TRAINED = (make_reference("llama", seed=seed) for seed in (0, 1))
 DOOMED = """
 import os, pathlib, resource, signal, sys
 from jaxllm.cli import main
-from jaxllm.weights import atomic_folder, safetensors_files
+from jaxllm.files import atomic_folder, safetensors_files
 
 def die_after(owner, name, calls):
     original, remaining = getattr(owner, name), [calls]
@@ -55,7 +55,7 @@ def die_after(owner, name, calls):
 
 moment, source, target = sys.argv[1:]
 if moment == "writing":
-    from jaxllm.weights import orbax_files
+    from jaxllm.files import orbax_files
     orbax_files._BATCH_BYTES = 1
     die_after(safetensors_files, "_read_rows", 9)
 elif moment == "between renames":
@@ -312,7 +312,7 @@ def test_a_step_that_is_unclear_is_refused(llm, trained_folder, tmp_path, layout
 def test_convert_there_and_back_bit_for_bit(variant, tmp_path, monkeypatch):
     monkeypatch.setattr(safetensors_files, "_SHARD_BYTES", 50_000)
     reference = make_variant(variant).bfloat16()
-    save(tmp_path / "a", reference, split=True)
+    save_as_published(tmp_path / "a", reference, split=True)
     assert main(["convert", str(tmp_path / "a"), str(tmp_path / "b")]) == 0
     assert main(["convert", str(tmp_path / "b"), str(tmp_path / "a")]) == 1
     assert main(["convert", str(tmp_path / "b"), str(tmp_path / "c")]) == 0

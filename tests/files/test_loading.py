@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import jaxllm
 from jaxllm import CheckpointError, EngineError, InvalidArgumentError
 from pallas_kernels.window import NO_WINDOW
-from tests.support.engine import handle_of
+from tests.support.engine import capacity_of
 from tests.support.helpers import edit_json, generate, random_prompts, small_engine
 from tests.support.scripted import TOKENIZER
 
@@ -204,4 +204,4 @@ def test_a_length_that_cannot_fit_is_refused_with_one_that_can(tiny_folder, capl
         endless = jaxllm.SamplingParams(max_tokens=None, ignore_eos=True)
         outputs = generate(llm, random_prompts(120, 5), endless)
         assert [len(output.outputs[0].token_ids) for output in outputs] == [8, 123]
-        assert handle_of(llm).info.capacity.num_pages == {NO_WINDOW: 8}
+        assert capacity_of(llm).num_pages == {NO_WINDOW: 8}

@@ -6,7 +6,6 @@ import re
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 import jaxllm
@@ -15,19 +14,8 @@ from jaxllm.engine.requests.defaults import read_eos_ids
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.models.inspect import named_shapes
 from tests.support.families import make_variant
-from tests.support.helpers import assert_same_logits, edit_json, split_experts
-
-JUNK = torch.zeros(3, dtype=torch.int64)
-
-
-def save(folder, reference, rename=lambda name: name, split=False, extra=()):
-    """Experts are stacked, unless `split`."""
-    reference.save_pretrained(folder)
-    stored = split_experts(reference.state_dict()) if split else reference.state_dict()
-    tensors = dict.fromkeys(extra, JUNK) | {rename(name): x for name, x in stored.items()}
-    copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
-    save_file(copies, folder / "model.safetensors")
-    return json.loads((folder / "config.json").read_text())
+from tests.support.helpers import assert_same_logits, edit_json
+from tests.support.published import JUNK, save_as_published
 
 
 def write_config(folder, fields):
@@ -42,7 +30,9 @@ def load(folder):
 @pytest.mark.parametrize("split", [False, True], ids=["stacked", "split"])
 def test_experts_stacked_or_one_module_each(variant, split, tmp_path):
     reference = make_variant(variant)
-    save(tmp_path, reference, split=split, extra=["mtp.fc.weight"] if "qwen" in variant else [])
+    save_as_published(
+        tmp_path, reference, split=split, extra=["mtp.fc.weight"] if "qwen" in variant else []
+    )
     expected = {
         name.replace("language_model.", ""): x for name, x in reference.state_dict().items()
     }
@@ -53,7 +43,7 @@ def test_experts_stacked_or_one_module_each(variant, split, tmp_path):
 
 def test_a_missing_or_doubled_expert_is_named(tmp_path):
     reference, file = make_variant("qwen3_next"), tmp_path / "model.safetensors"
-    save(tmp_path, reference, split=True)
+    save_as_published(tmp_path, reference, split=True)
     tensors, experts = load_file(file), "model.layers.1.mlp.experts"
     save_file({k: x for k, x in tensors.items() if k != f"{experts}.4.up_proj.weight"}, file)
     with pytest.raises(CheckpointError, match=rf"lacks '{experts}\.4\.up_proj\.weight'$"):
@@ -70,7 +60,7 @@ def test_a_missing_or_doubled_expert_is_named(tmp_path):
 
 def test_nemotron_omni(tmp_path):
     reference = make_variant("nemotron_h")
-    fields = save(
+    fields = save_as_published(
         tmp_path,
         reference,
         lambda name: "language_model." + name.replace("model.", "backbone."),
@@ -90,7 +80,9 @@ def test_nemotron_omni(tmp_path):
 
 def test_gemma3_that_leaves_out_its_defaults(tmp_path):
     reference = make_variant("gemma3")
-    fields = save(tmp_path, reference, "language_model.{}".format, extra=["vision_tower.x"])
+    fields = save_as_published(
+        tmp_path, reference, "language_model.{}".format, extra=["vision_tower.x"]
+    )
     sizes = {name: value for name, value in fields.items() if re.search("size|num_|_dim", name)}
     text = sizes | {"query_pre_attn_scalar": 11, "sliding_window": 21, "sliding_window_pattern": 2}
     text["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
@@ -102,7 +94,7 @@ def test_gemma3_that_leaves_out_its_defaults(tmp_path):
 def test_gemma4_with_global_head_sizes_and_the_unused_keys_of_layers_that_share(variant, tmp_path):
     reference = make_variant(variant)
     unused = [f"model.layers.4.self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm")]
-    save(tmp_path, reference, extra=unused if variant == "gemma4-small" else [])
+    save_as_published(tmp_path, reference, extra=unused if variant == "gemma4-small" else [])
     published = {"global_head_dim": 32, "num_global_key_value_heads": 1, "per_layer_config": ...}
     edit_json(tmp_path / "config.json", **published)
     assert_same_logits(tmp_path, reference)
@@ -110,7 +102,7 @@ def test_gemma4_with_global_head_sizes_and_the_unused_keys_of_layers_that_share(
 
 def test_llama4_with_an_empty_list_of_rope_layers(tmp_path):
     reference = make_variant("llama4")
-    save(tmp_path, reference)
+    save_as_published(tmp_path, reference)
     published = {"no_rope_layers": [], "attn_temperature_tuning": 4}
     edit_json(tmp_path / "config.json", **published, layer_types=..., moe_layers=...)
     assert_same_logits(tmp_path, reference)

@@ -18,10 +18,17 @@ from jaxllm.models.inspect import named_shapes, quantized_formats
 from jaxllm.runtime.devices import total_bytes
 from jaxllm.weights.layout import WeightLayout
 from tests.kernels.common import HOPPER
-from tests.models.test_configs import PUBLISHED
-from tests.models.test_quantization import DESC_ACT, GPTQ, NVFP4, OTHERS, W4A16, save
-from tests.models.test_quantization import PUBLISHED as PAIRINGS
+from tests.support.formats import (
+    DESC_ACT,
+    GPTQ,
+    NVFP4,
+    OTHER_FORMATS,
+    PUBLISHED_FORMATS,
+    W4A16,
+    save_in_format,
+)
 from tests.support.helpers import edit_json
+from tests.support.published import PUBLISHED_CONFIGS
 from tests.support.real_widths import QUANTIZED, full_config
 
 
@@ -74,10 +81,10 @@ def test_packed_weights_take_little_more_than_their_files(shape, tmp_path):
     ],
 )
 def test_published_configs_name_their_modules(name, expected, left_out, tmp_path):
-    if not (PUBLISHED / f"{name}.json").exists():
+    if not (PUBLISHED_CONFIGS / f"{name}.json").exists():
         pytest.skip("needs the published configs")
-    shutil.copy(PUBLISHED / f"{name}.json", tmp_path / "config.json")
-    if (extra := PUBLISHED / f"{name}.hf_quant_config.json").exists():
+    shutil.copy(PUBLISHED_CONFIGS / f"{name}.json", tmp_path / "config.json")
+    if (extra := PUBLISHED_CONFIGS / f"{name}.hf_quant_config.json").exists():
         shutil.copy(extra, tmp_path / "hf_quant_config.json")
     found = titles(open_model(tmp_path))
     assert found.items() >= expected.items()
@@ -86,7 +93,7 @@ def test_published_configs_name_their_modules(name, expected, left_out, tmp_path
 
 @pytest.mark.parametrize("name", ["fp8-blocks", "mxfp4", "awq", "nvfp4-coder-next"])
 def test_dummy_matrices_have_the_spread_of_plain_ones(name, tmp_path):
-    save(tmp_path, *PAIRINGS[name])
+    save_in_format(tmp_path, *PUBLISHED_FORMATS[name])
     (tmp_path / "model.safetensors").unlink()
     checkpoint = open_model(tmp_path)
     tensors = checkpoint.open_tensors(seed=0).tensors
@@ -130,7 +137,7 @@ def test_a_scheme_that_we_lack_is_refused_by_name(config, problem, tmp_path):
 
 
 def test_the_quantization_argument_is_checked_against_the_checkpoint(tmp_path, tiny_folder):
-    save(tmp_path, *PAIRINGS["fp8-tensors"])
+    save_in_format(tmp_path, *PUBLISHED_FORMATS["fp8-tensors"])
     assert titles(open_model(tmp_path, quantization="modelopt"))
     for folder, name, problem in [
         (tmp_path, "modelopt_fp4", "'modelopt' in FP8"),
@@ -149,22 +156,22 @@ def test_the_quantization_argument_is_checked_against_the_checkpoint(tmp_path, t
         (W4A16, compressed(group_size=16), r"weight_scale' has shape \(300, 3\).*\(300, 6\)"),
         (W4A16, compressed(num_bits=8), "weight_packed' has shape"),
         (W4A16, None, "weight_packed.*no place"),
-        (OTHERS["w4a16-zeros"], compressed(group_size=16), "weight_zero_point.*no place"),
-        (OTHERS["fp8-tensor"], None, "weight_scale.*no place"),
+        (OTHER_FORMATS["w4a16-zeros"], compressed(group_size=16), "weight_zero_point.*no place"),
+        (OTHER_FORMATS["fp8-tensor"], None, "weight_scale.*no place"),
         (DESC_ACT, {"quant_method": "awq", "group_size": 32}, "g_idx.*no place"),
         (DESC_ACT, GPTQ | {"group_size": 16}, "g_idx' is not what the model was built for"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_files_that_disagree_with_their_config_are_refused(stored, declared, problem, tmp_path):
-    save(tmp_path, "llama", *stored, num_hidden_layers=1)
+    save_in_format(tmp_path, "llama", *stored, num_hidden_layers=1)
     edit_json(tmp_path / "config.json", quantization_config=declared)
     with pytest.raises(CheckpointError, match=problem):
         open_model(tmp_path, "auto").open_tensors(0)
 
 
 def test_an_old_gptq_release_with_its_own_config_file_and_zero_biases(tmp_path):
-    _, tensors = save(tmp_path, "llama", *DESC_ACT, num_hidden_layers=1, mlp_bias=False)
+    _, tensors = save_in_format(tmp_path, "llama", *DESC_ACT, num_hidden_layers=1, mlp_bias=False)
     edit_json(tmp_path / "config.json", quantization_config=...)
     (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
     name, file = "model.layers.0.mlp.up_proj.bias", tmp_path / "model.safetensors"
@@ -185,7 +192,7 @@ def test_dummy_weights_follow_gptqs_exclusions(tmp_path):
 def test_converting_a_wrapped_model_renames_what_its_config_names(tmp_path):
     ignored = ["model.language_model.layers.0.self_attn", "re:language_model.lm_head"]
     config = NVFP4[1] | {"ignore": ignored}
-    save(tmp_path / "0", "gemma3-wrapped", NVFP4[0], config, {"only": "mlp"})
+    save_in_format(tmp_path / "0", "gemma3-wrapped", NVFP4[0], config, {"only": "mlp"})
     for step in range(2):
         convert(tmp_path / str(step), tmp_path / str(step + 1), revision=None, overwrite=False)
     converted = json.loads((tmp_path / "2/config.json").read_text())["quantization_config"]
@@ -193,13 +200,13 @@ def test_converting_a_wrapped_model_renames_what_its_config_names(tmp_path):
 
 
 def test_shuffled_experts_are_refused(tmp_path):
-    save(tmp_path, "qwen3_moe", *DESC_ACT)
+    save_in_format(tmp_path, "qwen3_moe", *DESC_ACT)
     with pytest.raises(CheckpointError, match="desc_act is not supported for experts"):
         open_model(tmp_path, "auto")
 
 
 def test_kv_scales_are_found_under_each_spelling(tmp_path):
-    save(tmp_path, *PAIRINGS["fp8-tensors"])
+    save_in_format(tmp_path, *PUBLISHED_FORMATS["fp8-tensors"])
     file, layer = tmp_path / "model.safetensors", "model.layers.{}.self_attn.{}"
     scales = {
         (0, "k_proj.k_scale"): 0.02,

@@ -12,9 +12,9 @@ import transformers
 from jaxllm import LLM, SamplingParams, load_model
 from jaxllm.runtime.memory.device_memory import GpuMemory
 from tests.support.engine import (
-    assert_all_free,
-    engine_of,
-    idle_parts_of,
+    assert_nothing_held,
+    backend_of,
+    handle_of,
     interrupted,
     poison_state,
 )
@@ -48,7 +48,10 @@ def check_sleep_and_updates(llm, prompt, expected, state_dict, folder):
         [output] = outputs.result() if outputs else generate(llm, prompt, params)
         assert output.outputs[0].logprobs == expected.outputs[0].logprobs[:100]
 
-    with interrupted(llm, prompt, params, 40, partial(llm._start_sleep, 1, "keep")) as (kept, _):
+    with interrupted(llm, prompt, params, 40, partial(handle_of(llm).sleep, 1, "keep")) as (
+        kept,
+        _,
+    ):
         check(kept)
     llm.sleep(2)
     check()
@@ -75,7 +78,7 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own(family, tmp_path):
     with small_engine(
         tmp_path, dtype="auto", max_model_len=1024, max_num_batched_tokens=step
     ) as llm:
-        assert idle_parts_of(llm).backend.mosaic
+        assert backend_of(llm).mosaic
         poison_state(llm)
         outputs = generate(llm, prompts, greedy(80, logprobs=20, prompt_logprobs=20))
         # One sequence alone has its own matmuls and its own write to the pages.
@@ -112,7 +115,7 @@ def test_float32_runs_the_twin_exactly(tmp_path):
     reference = make_reference("qwen3")
     reference.save_pretrained(tmp_path)
     with small_engine(tmp_path, max_num_seqs=2) as llm:
-        assert not idle_parts_of(llm).backend.mosaic
+        assert not backend_of(llm).mosaic
         outputs = generate(llm, random_prompts(70, 5), greedy(prompt_logprobs=2))
     assert_matches(outputs, lambda token_ids: reference_logprobs(reference, token_ids))
 
@@ -152,6 +155,6 @@ def test_sleep_gives_the_memory_to_the_driver_and_wakes_the_same(tmp_path):
             llm.wake_up()
             after = generate(llm, prompts, params)
             assert [output.outputs for output in after] == [output.outputs for output in before]
-        assert_all_free(engine_of(llm).scheduler)
+        assert_nothing_held(llm)
         free_awake, _ = gpu.free_and_total_bytes()
     assert gpu.free_and_total_bytes()[0] - free_awake > cache_bytes

@@ -19,7 +19,7 @@ import jaxllm
 from jaxllm.cli.bench_sleep import _fill_from_another_process
 from jaxllm.runtime.memory import cuda_driver, pageable
 from jaxllm.runtime.memory.device_memory import GpuMemory
-from tests.support.engine import interrupted
+from tests.support.engine import handle_of, interrupted
 from tests.support.helpers import generate, greedy, random_prompts, small_engine, tokens_of
 
 pytestmark = pytest.mark.gpu
@@ -92,7 +92,7 @@ def test_a_host_that_cannot_pin_sleeps_to_plain_memory(
     monkeypatch.setattr(pageable, "_is_needed", False)
     wide = {"load_format": "dummy", "hf_overrides": {"intermediate_size": 2**15}}
     with small_engine(tiny_folder, enable_sleep_mode=True, **wide) as llm:
-        params, keep = greedy(40), partial(llm._start_sleep, 1, "keep")
+        params, keep = greedy(40), partial(handle_of(llm).sleep, 1, "keep")
         expected = tokens_of(generate(llm, PROMPTS, params))
         for _ in range(2):
             with interrupted(llm, PROMPTS, params, 10, keep) as (kept, slept):

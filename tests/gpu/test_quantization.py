@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxllm import load_model
-from tests.support.engine import idle_parts_of, interrupted
+from tests.support.engine import backend_of, handle_of, held_bytes, interrupted
 from tests.support.families import make_reference
 from tests.support.helpers import generate, greedy, random_prompts, small_engine
 from tests.support.real_widths import QUANTIZED, cut_down_config
@@ -19,14 +19,13 @@ PROMPT, PARAMS = random_prompts(100), greedy(60, logprobs=20, prompt_logprobs=20
 ONE_SEQUENCE = {"dtype": "auto", "max_num_seqs": 1, "max_num_batched_tokens": 128}
 
 
-def held_bytes(llm):
-    return [np.asarray(array).tobytes() for array in idle_parts_of(llm).weights.on_device]
-
-
 def run_through_sleep(llm, saved):
-    assert idle_parts_of(llm).backend.mosaic
+    assert backend_of(llm).mosaic
     before, [output] = held_bytes(llm), generate(llm, PROMPT, PARAMS)
-    with interrupted(llm, PROMPT, PARAMS, 20, partial(llm._start_sleep, 1, "keep")) as (kept, _):
+    with interrupted(llm, PROMPT, PARAMS, 20, partial(handle_of(llm).sleep, 1, "keep")) as (
+        kept,
+        _,
+    ):
         llm.wake_up()
         assert kept.result()[0].outputs[0].logprobs == output.outputs[0].logprobs
     assert held_bytes(llm) == before

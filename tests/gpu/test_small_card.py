@@ -5,14 +5,19 @@ import math
 from functools import partial
 
 import jax
-import numpy as np
 import pytest
 
 from jaxllm import LLM, SamplingParams
 from jaxllm.cli.model_fit import Machine, ModelFit
 from jaxllm.runtime.memory import cuda_driver
 from jaxllm.runtime.memory.device_memory import GpuMemory
-from tests.support.engine import engine_of, interrupted
+from tests.support.engine import (
+    backend_of,
+    capacity_of,
+    handle_of,
+    held_tensors,
+    interrupted,
+)
 from tests.support.helpers import generate, greedy, random_prompts, tokens_of
 from tests.support.real_widths import SHAPES
 
@@ -41,10 +46,9 @@ def prove_plan(folder, gpu):
         print(f"{folder.name}, {stage}: {gpu.free_and_total_bytes()[0] / 2**30:.2f} GiB free")
 
     with LLM(folder, load_format="dummy", skip_tokenizer_init=True, use_tqdm_on_load=False) as llm:
-        engine = engine_of(llm)
-        capacity, weights = engine.capacity, engine.weights
-        assert engine.backend.portable
-        assert not engine.backend.twins
+        capacity = capacity_of(llm)
+        assert backend_of(llm).portable
+        assert not backend_of(llm).twins
         assert capacity.max_model_len >= 16_384
         report(capacity)
 
@@ -66,15 +70,16 @@ def prove_plan(folder, gpu):
         report("after a full context")
 
         llm.reset_prefix_cache()
-        keep, num_steps = partial(llm._start_sleep, 1, "keep"), capacity.max_model_len // step + 2
+        keep, num_steps = (
+            partial(handle_of(llm).sleep, 1, "keep"),
+            capacity.max_model_len // step + 2,
+        )
         with interrupted(llm, prompt, greedy(12, ignore_eos=True), num_steps, keep) as (kept, _):
             llm.wake_up()
             assert tokens_of(kept.result()) == [output.outputs[0].token_ids[:12]]
 
         # A save reads one tensor at a time, and an update writes them from the host.
-        shapes = weights.loader.naming.shapes
-        names = [name for name in shapes if ".layers." not in name or ".layers.0." in name]
-        llm.update_weights({name: np.asarray(weights.read_parts(name)[0]) for name in names})
+        llm.update_weights(held_tensors(llm, lambda x: ".layers." not in x or ".layers.0." in x))
         report("after an update")
     return capacity
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from jaxllm import LLM, SamplingParams
-from tests.support.engine import idle_parts_of
+from tests.support.engine import backend_of
 from tests.support.helpers import reference_logprobs
 
 pytestmark = pytest.mark.gpu
@@ -27,7 +27,7 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own(portable, monkeypat
     sampled = SamplingParams(seed=0, max_tokens=64, ignore_eos=True, logprobs=0)
     sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 128, "kv_cache_memory_bytes": 2**28}
     with LLM(MODEL, max_model_len=1024, use_tqdm_on_load=False, **sizes) as llm:
-        assert idle_parts_of(llm).backend.mosaic
+        assert backend_of(llm).mosaic
         outputs = llm.chat(conversations, sampled, use_tqdm=False)
         llm.sleep(2)
         llm.wake_up()

@@ -164,7 +164,7 @@ def test_the_api_page_names_everything_public():
         jaxllm.RequestOutput,
         jaxllm.CompletionOutput,
     ):
-        names.update(field.name for field in fields(kind))
+        names.update(field.name for field in fields(kind) if field.name[0] != "_")
     assert not names - set(re.findall(r"`(\w+)", (ROOT / "docs/python-api.md").read_text()))
 
 

@@ -1,9 +1,7 @@
 """Real models' configs give transformers' shapes, and no broken config gives a stack trace."""
 
 import json
-import os
 import random
-from pathlib import Path
 
 import jax
 import pytest
@@ -16,12 +14,13 @@ from jaxllm.models import build_model, find_family
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.inspect import kernel_obstacle, named_shapes
 from tests.support.families import VARIANTS, make_variant
-from tests.support.real_widths import SHAPES, full_config
+from tests.support.published import PUBLISHED_CONFIGS
+from tests.support.real_widths import full_config
 
-# Copies of published configs are not ours to ship. These tests skip without a folder of them.
-PUBLISHED = Path(os.environ.get("PUBLISHED_CONFIGS", SHAPES / "../../shared/reference/configs"))
-CONFIGS = [path for path in sorted(PUBLISHED.rglob("*.json")) if "hf_quant" not in path.name]
-MORE = PUBLISHED.with_name("more-configs")
+CONFIGS = [
+    path for path in sorted(PUBLISHED_CONFIGS.rglob("*.json")) if "hf_quant" not in path.name
+]
+MORE = PUBLISHED_CONFIGS.with_name("more-configs")
 CONFIGS += sorted(
     x for x in MORE.glob("*[._]config.json") if x.stem.endswith((".config", "llm_config"))
 )

@@ -14,9 +14,9 @@ from flax import nnx
 import jaxllm
 from jaxllm.cli import main
 from tests.support.engine import (
-    assert_all_free,
+    assert_nothing_held,
+    capacity_of,
     counted_tokens,
-    engine_of,
     handle_of,
     interrupted,
     poison_state,
@@ -56,7 +56,7 @@ def shared_llm(saved):
 def llm(shared_llm):
     poison_state(shared_llm)
     yield shared_llm
-    assert_all_free(engine_of(shared_llm).scheduler)
+    assert_nothing_held(shared_llm)
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_prefix_hit(llm, oracle):
     stems = [turn, turn[:62], turn[:40], turn[:41]]
     outputs = [generate(llm, {"prompt_token_ids": [*stem, 5, 6] + [7] * 40})[0] for stem in stems]
     # Recurrent state at a fork is kept only once the fork is known.
-    at_fork = 0 if handle_of(llm).info.capacity.is_recurrent else 32
+    at_fork = 0 if capacity_of(llm).is_recurrent else 32
     assert [output.num_cached_tokens for output in (first, *outputs)] == [0, 80, 48, at_fork, 32]
     assert_matches(outputs, oracle)
 
@@ -111,7 +111,7 @@ def test_requests_that_sleep_keeps_are_not_computed_again(llm, oracle):
     with counted_tokens(llm) as undisturbed:
         generate(llm, prompts)
     llm.reset_prefix_cache()
-    sleep = partial(llm._start_sleep, 1, "keep")
+    sleep = partial(handle_of(llm).sleep, 1, "keep")
     with (
         counted_tokens(llm) as counts,
         interrupted(llm, prompts, greedy(), 8, sleep) as (outputs, slept),

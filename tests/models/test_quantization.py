@@ -16,8 +16,9 @@ from jaxllm import InvalidArgumentError, load_model
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.files.convert import convert
 from tests.support import quantizers as q
-from tests.support.engine import idle_parts_of
+from tests.support.engine import held_bytes, is_quantized
 from tests.support.families import VARIANTS, make_reference
+from tests.support.formats import DESC_ACT, OTHER_FORMATS, PUBLISHED_FORMATS, W4A16, save_in_format
 from tests.support.gguf_files import write_gguf
 from tests.support.helpers import (
     assert_matches,
@@ -32,79 +33,11 @@ from tests.support.helpers import (
 from tests.support.real_widths import SHAPES
 
 PROMPTS = random_prompts(30)
-# Scales come in groups of up to 32.
-WIDER = {
-    **dict.fromkeys(("hidden_size", "intermediate_size", "intermediate_size_mlp"), 96),
-    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32),
-    **dict.fromkeys(("linear_value_head_dim", "mamba_head_dim"), 16),
-    "moe_shared_expert_intermediate_size": 32,
-}
-BLOCKS = {"quant_method": "fp8", "weight_block_size": [16, 32]}
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
-MIXED = {
-    "quant_method": "modelopt",
-    "quant_algo": "MIXED_PRECISION",
-    "quantized_layers": {"attn": {"quant_algo": "FP8"}, "mlp": {"quant_algo": "W4A16_NVFP4"}},
-}
-
-
-def compressed(quantize, **options):
-    return quantize, quantize.config, options
-
-
-def modelopt(algorithm, quantize, **options):
-    return quantize, {"quantization": {"quant_algo": algorithm}}, options
-
-
-W4A16 = compressed(q.compressed_int(num_bits=4, strategy="group", group_size=32))
-NVFP4 = compressed(q.compressed_nvfp4)
-MIXED_FORMATS = {"_proj_[ab]": None, "attn": q.modelopt_fp8, "": q.modelopt_nvfp4}, MIXED, {}
-DESC_ACT = partial(q.gptq, desc_act=True), GPTQ, {"only": "layers"}
-# The pairings that are published.
-PUBLISHED = {
-    "fp8-blocks": ("qwen3_5-wrapped", q.fp8_blocks, BLOCKS, {"only": "layers"}),
-    "fp8-channels": ("llama4", *compressed(q.compressed_fp8(torch.bfloat16, strategy="channel"))),
-    "fp8-tensors": ("llama", *modelopt("FP8", q.modelopt_fp8)),
-    "nvfp4-gemma4": ("gemma4-wrapped", *NVFP4),
-    "nvfp4-qwen3.6": ("qwen3_5_moe-wrapped", *NVFP4),
-    "nvfp4-coder-next": ("qwen3_next", *NVFP4),
-    "nvfp4-omni": ("nemotron_h-wrapped", *NVFP4),
-    "modelopt-scout": ("llama4-wrapped", *modelopt("NVFP4", q.modelopt_nvfp4, stacked=True)),
-    "modelopt-mixed": ("qwen3_5_moe-wrapped", *MIXED_FORMATS),
-    "mxfp4": ("gpt_oss", q.mxfp4, {"quant_method": "mxfp4"}, {"only": "experts", "stacked": True}),
-    "w4a16": ("gemma3-wrapped", *W4A16),
-    "gptq-desc-act": ("gemma3", *DESC_ACT),
-    "awq": ("gemma3", q.awq, {"quant_method": "awq", "group_size": 32}, {}),
-}
-OTHERS = {
-    "fp8-tensor": compressed(q.compressed_fp8(strategy="tensor")),
-    "fp8-partial-blocks": compressed(q.compressed_fp8(strategy="block", block_structure=[40, 64])),
-    "w4a16-zeros": compressed(
-        q.compressed_int(num_bits=4, strategy="group", group_size=16, symmetric=False)
-    ),
-    "w8a16": compressed(q.compressed_int(num_bits=8, strategy="channel")),
-    "gptq-8": (partial(q.gptq, bits=8), GPTQ | {"bits": 8}, {"only": "layers"}),
-    "gptq-v2": (
-        *(partial(q.gptq, version=2), GPTQ | {"checkpoint_format": "gptq_v2"}),
-        {"only": "layers"},
-    ),
-}
-
-
-def save(folder, variant, quantize, config, options, seed=0, **more):
-    model_type, fields = VARIANTS[variant]
-    reference = make_reference(model_type, seed=seed, **fields | WIDER | more)
-    tensors = q.save_quantized(reference, folder, quantize, config, seed=seed, **options)
-    return reference, tensors
 
 
 def assert_generates_as(llm, reference):
     outputs = generate(llm, PROMPTS, greedy(4))
     assert_matches(outputs, partial(reference_logprobs, reference))
-
-
-def held_bytes(llm):
-    return [np.asarray(array).tobytes() for array in idle_parts_of(llm).weights.on_device]
 
 
 def assert_right_through_sleep(llm, reference):
@@ -128,18 +61,18 @@ def as_bytes(tensors):
     }
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", PUBLISHED_FORMATS)
 def test_published_formats_match_transformers_through_sleep(name, tmp_path):
-    reference, _ = save(tmp_path, *PUBLISHED[name])
+    reference, _ = save_in_format(tmp_path, *PUBLISHED_FORMATS[name])
     with small_engine(tmp_path) as llm:
-        assert idle_parts_of(llm).weights.loader.naming.fields
+        assert is_quantized(llm)
         assert_right_through_sleep(llm, reference)
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", OTHER_FORMATS)
 def test_other_variants_match_transformers(name, tmp_path):
-    reference, _ = save(
-        tmp_path, "qwen3_moe", *OTHERS[name], mlp_only_layers=[], num_hidden_layers=1
+    reference, _ = save_in_format(
+        tmp_path, "qwen3_moe", *OTHER_FORMATS[name], mlp_only_layers=[], num_hidden_layers=1
     )
     assert_same_logits(tmp_path, reference)
 
@@ -173,7 +106,7 @@ def test_gguf_matches_transformers_through_sleep_and_orbax(variant, types, tmp_p
 @pytest.mark.parametrize("name", ["gptq-desc-act", "modelopt-mixed", "modelopt-scout", "mxfp4"])
 def test_tensors_come_back_from_the_device_and_orbax_bit_for_bit(name, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxllm.files.source._BLOCK_BYTES", 2500)
-    reference, tensors = save(tmp_path / "model", *PUBLISHED[name])
+    reference, tensors = save_in_format(tmp_path / "model", *PUBLISHED_FORMATS[name])
     with small_engine(tmp_path / "model") as llm:
         llm.save_checkpoint(tmp_path / "saved")
     convert(tmp_path / "saved", tmp_path / "back", revision=None, overwrite=False)
@@ -184,10 +117,10 @@ def test_tensors_come_back_from_the_device_and_orbax_bit_for_bit(name, tmp_path,
 
 
 def test_a_file_replaced_during_start_up_is_not_read_by_its_old_header(tmp_path):
-    save(tmp_path, *PUBLISHED["fp8-tensors"])
+    save_in_format(tmp_path, *PUBLISHED_FORMATS["fp8-tensors"])
     options = {"dtype": "float32", "revision": None, "hf_overrides": None, "load_format": "auto"}
     checkpoint = Checkpoint(tmp_path, **options)
-    save(tmp_path, "llama", *W4A16)
+    save_in_format(tmp_path, "llama", *W4A16)
     assert checkpoint.open_tensors(0).changed_file() == tmp_path / "model.safetensors"
 
 
@@ -201,8 +134,8 @@ def test_a_quantized_checkpoint_of_format_1_opens():
 
 def test_updates_take_the_checkpoints_own_format_and_refuse_others(tmp_path):
     case = "qwen3_moe", *W4A16
-    _, first = save(tmp_path / "first", *case)
-    reference, tensors = save(tmp_path / "second", *case, seed=1)
+    _, first = save_in_format(tmp_path / "first", *case)
+    reference, tensors = save_in_format(tmp_path / "second", *case, seed=1)
     with small_engine(tmp_path / "first", load_format="dummy") as llm:
         llm.update_weights(tmp_path / "first")
         before = held_bytes(llm)
@@ -226,20 +159,20 @@ def test_updates_take_the_checkpoints_own_format_and_refuse_others(tmp_path):
 
 def test_an_update_cannot_change_what_the_codes_mean(tmp_path):
     for seed in range(2):
-        save(tmp_path / str(seed), "llama", *DESC_ACT, seed=seed, num_hidden_layers=1)
-    save(tmp_path / "v2", "llama", *OTHERS["gptq-v2"], num_hidden_layers=1)
+        save_in_format(tmp_path / str(seed), "llama", *DESC_ACT, seed=seed, num_hidden_layers=1)
+    save_in_format(tmp_path / "v2", "llama", *OTHER_FORMATS["gptq-v2"], num_hidden_layers=1)
     with small_engine(tmp_path / "0") as llm:
         with pytest.raises(ValueError, match="must keep their columns"):
             llm.update_weights(tmp_path / "1")
         with pytest.raises(ValueError, match="another checkpoint_format"):
             llm.update_weights(tmp_path / "v2")
         edit_json(tmp_path / "v2/config.json", quantization_config=...)
-        (tmp_path / "v2/quantize_config.json").write_text(json.dumps(OTHERS["gptq-v2"][1]))
+        (tmp_path / "v2/quantize_config.json").write_text(json.dumps(OTHER_FORMATS["gptq-v2"][1]))
         with pytest.raises(ValueError, match="another checkpoint_format"):
             llm.update_weights(tmp_path / "v2")
         with pytest.raises(ValueError, match=r"qweight' without .*g_idx"):
             llm.update_weights(load_model(tmp_path / "v2"))
-    save(tmp_path / "v1", "llama", q.gptq, *DESC_ACT[1:], num_hidden_layers=1)
+    save_in_format(tmp_path / "v1", "llama", q.gptq, *DESC_ACT[1:], num_hidden_layers=1)
     with small_engine(tmp_path / "v1") as llm:
         with pytest.raises(ValueError, match="quantized otherwise"):
             llm.update_weights(load_model(tmp_path / "v2"))
@@ -255,8 +188,8 @@ def save_as_a_trainer(folder):
 
 
 def test_scalar_scales_come_with_a_trainers_step(tmp_path):
-    save(tmp_path / "first", *PUBLISHED["fp8-tensors"])
-    reference, _ = save(tmp_path / "second", *PUBLISHED["fp8-tensors"], seed=1)
+    save_in_format(tmp_path / "first", *PUBLISHED_FORMATS["fp8-tensors"])
+    reference, _ = save_in_format(tmp_path / "second", *PUBLISHED_FORMATS["fp8-tensors"], seed=1)
     with small_engine(tmp_path / "first") as llm:
         llm.update_weights(save_as_a_trainer(tmp_path / "second"))
         assert_generates_as(llm, reference)

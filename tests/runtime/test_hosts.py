@@ -1,7 +1,6 @@
 """One engine in two real processes, which meet on loopback."""
 
 import json
-import os
 import re
 import shutil
 import signal
@@ -27,10 +26,11 @@ LIMITS = {"max_model_len": 512, "max_num_seqs": 1, "max_num_batched_tokens": 16}
 PROMPT = {"prompt_token_ids": list(range(5, 45))}
 # Every process runs it, from a folder of its own. Only process 0 gets beyond the constructor.
 SCRIPT = """
-import itertools, json, os, sys
+import json, os, sys
 from safetensors.numpy import load_file
 import jaxllm
-from jaxllm.sleep import moves
+from jaxllm.runtime.memory import moves
+from tests.support import engine
 
 def copy_to_host(arrays, earlier=None, meanwhile=lambda: None, copy=moves.copy_to_host):
     # It fails once, for a file that says when.
@@ -47,6 +47,7 @@ def copy_to_host(arrays, earlier=None, meanwhile=lambda: None, copy=moves.copy_t
 
 moves.copy_to_host = copy_to_host
 llm = jaxllm.LLM("model", **json.loads(sys.argv[1]))
+handle = engine.handle_of(llm)
 prompt = {"prompt_token_ids": list(range(5, 45))}
 params = jaxllm.SamplingParams(temperature=0, max_tokens=12, presence_penalty=0.5)
 
@@ -57,20 +58,19 @@ def say(label, action=lambda: llm.generate(prompt, params, use_tqdm=False)[0].ou
         print(json.dumps([label, f"{type(error).__name__}: {error}"]), flush=True)
 
 def through_a_sleep(mode="keep", label=""):
-    engine, steps, changes = llm._thread.engine, itertools.count(1), []
+    changes = []
 
-    def step():
-        type(engine).step(engine)
-        if next(steps) == 5:
-            changes.extend([llm._start_sleep(1, mode), llm._start_wake(None)])
+    def sleep_and_wake(count):
+        if count == 5:
+            changes.extend([handle.sleep(1, mode), handle.wake_up(None)])
 
-    engine.step = step
-    tokens = llm.generate(prompt, params, use_tqdm=False)[0].outputs[0].token_ids
+    with engine.after_each_step(llm, sleep_and_wake):
+        tokens = llm.generate(prompt, params, use_tqdm=False)[0].outputs[0].token_ids
     say(f"slept{label}", lambda: changes[0].result().is_sleeping)
     return tokens
 
 say("first")
-step = llm._thread.engine.compiler.lower(("decode", 1)).as_text(debug_info=True)
+step = engine.lowered_decode_step(llm).as_text(debug_info=True)
 say("the step names its callers", lambda: "compiler.py" in step)
 say("kept", through_a_sleep)
 for flag in ("../0/copying", "../1/copying", "../1/parking", "../0/waiting", "../1/waiting"):
@@ -79,8 +79,9 @@ for flag in ("../0/copying", "../1/copying", "../1/parking", "../0/waiting", "..
 os.rename("../1/model", "../1/moved")
 say("level 2 without one host's files", lambda: llm.sleep(2))
 say("still awake")
-llm._thread.change("sleep_unasked", 2).result()
-say("unasked", lambda: llm._thread.sleeper.level)
+engine.set_default_sleep_level(llm, 2)
+handle.sleep_without_loss().result()
+say("unasked", lambda: engine.sleep_level_of(llm))
 llm.wake_up()
 os.rename("../1/moved", "../1/model")
 llm.sleep(2)
@@ -104,6 +105,7 @@ TRAINER = """
 import json, sys
 from safetensors.numpy import load_file
 import jax, jaxllm
+from tests.support.engine import held_tensors
 
 options = json.loads(sys.argv[1])
 rank, address = options["node_rank"], f"127.0.0.1:{options['master_port']}"
@@ -120,8 +122,8 @@ arrays = {
 }
 llm = jaxllm.LLM("../trained", mesh=mesh, load_format="dummy", skip_tokenizer_init=True)
 llm.update_weights(arrays)
-held = {x.name: x for x in llm._thread.engine.weights.logical_tensors()}
-assert all((held[name].read(slice(None)) == x).all() for name, x in tensors.items())
+held = held_tensors(llm)
+assert all((held[name] == x).all() for name, x in tensors.items())
 try:
     rank and llm.save_checkpoint("saved")
 except jaxllm.InvalidArgumentError as error:
@@ -152,16 +154,8 @@ def run_script(root, *options, script=SCRIPT):
             script,
             json.dumps(shared | {"node_rank": rank} | options[rank]),
         ]
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [os.getcwd(), *sys.path]))
-        }
         return subprocess.run(
-            command,
-            cwd=root / str(rank),
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=250,
+            command, cwd=root / str(rank), capture_output=True, text=True, timeout=250
         )
 
     with ThreadPoolExecutor(2) as threads:

@@ -12,7 +12,7 @@ import pytest
 
 import jaxllm
 from jaxllm.runtime.memory import cuda_driver, pageable, pinned
-from tests.support.engine import interrupted
+from tests.support.engine import handle_of, interrupted
 from tests.support.helpers import generate, greedy, random_prompts, small_engine, tokens_of
 
 
@@ -59,10 +59,8 @@ def test_an_engine_sleeps_with_its_requests_and_saves(stingy_host, tiny_folder, 
     prompts, params = random_prompts(40, 3), greedy(20)
     with small_engine(tiny_folder, max_num_seqs=2) as llm:
         expected = tokens_of(generate(llm, prompts, params))
-        with interrupted(llm, prompts, params, 8, partial(llm._start_sleep, 1, "keep")) as (
-            kept,
-            _,
-        ):
+        sleep = partial(handle_of(llm).sleep, 1, "keep")
+        with interrupted(llm, prompts, params, 8, sleep) as (kept, _):
             llm.save_checkpoint(tmp_path / "saved")
             llm.wake_up()
             assert tokens_of(kept.result()) == expected

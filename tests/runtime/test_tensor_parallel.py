@@ -1,6 +1,5 @@
 """Engines on 2 and 4 virtual devices, against transformers and against one device."""
 
-import logging
 import os
 import re
 from collections import Counter
@@ -20,7 +19,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxllm import InvalidArgumentError, SamplingParams, load_model
 from jaxllm.engine.planning.cache import abstract_state
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.files.source import ALL_ROWS
 from jaxllm.layers.embedding import Embedding
 from jaxllm.models.inspect import kernel_obstacle
 from jaxllm.models.splitting import split_model
@@ -28,12 +26,22 @@ from jaxllm.runtime.devices import total_bytes
 from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
 from tests.kernels.common import HOPPER
-from tests.models import test_quantization as formats
-from tests.support.engine import handle_of, idle_parts_of, interrupted
+from tests.support.engine import (
+    cache_arrays,
+    capacity_of,
+    compiled_decode_step,
+    handle_of,
+    held_tensors,
+    interrupted,
+    model_part_of,
+    weights_on_device,
+)
 from tests.support.families import VARIANTS, make_reference
+from tests.support.formats import OTHER_FORMATS, PUBLISHED_FORMATS, save_in_format
 from tests.support.gguf_files import write_gguf
 from tests.support.helpers import (
     assert_matches,
+    assert_nothing_compiles,
     generate,
     greedy,
     live_bytes,
@@ -52,9 +60,9 @@ DIVISIBLE = {
     **{"n_groups": 4, "mamba_num_heads": 8},
 }
 FAMILIES = [name for name in VARIANTS if not name.endswith(("-wrapped", "-window"))]
-FORMATS = formats.PUBLISHED | {name: ("qwen3_moe", *x) for name, x in formats.OTHERS.items()}
+FORMATS = PUBLISHED_FORMATS | {name: ("qwen3_moe", *x) for name, x in OTHER_FORMATS.items()}
 
-FORMATS["fp8-partial-blocks"] = ("nemotron_h", *formats.OTHERS["fp8-partial-blocks"])
+FORMATS["fp8-partial-blocks"] = ("nemotron_h", *OTHER_FORMATS["fp8-partial-blocks"])
 # Each takes seconds, so by default a format runs at one size, and only on one family.
 FORMAT_CASES = [
     *[("fp8-blocks", 4), ("fp8-channels", 2), ("fp8-tensors", 4), ("nvfp4-omni", 2)],
@@ -100,14 +108,13 @@ def assert_right_through_sleep(llm, reference):
         assert_generates_as(llm, reference)
 
 
-def held_tensors(llm):
-    tensors = idle_parts_of(llm).weights.logical_tensors()
-    return {tensor.name: tensor.read(ALL_ROWS).tobytes() for tensor in tensors}
+def bytes_by_name(llm):
+    return {name: tensor.tobytes() for name, tensor in held_tensors(llm).items()}
 
 
 def collectives(llm):
     """The kind and size of each in the compiled decode step."""
-    text = idle_parts_of(llm).compiler._compiled["decode", 1].as_text()
+    text = compiled_decode_step(llm).as_text()
     found = re.findall(r"= (\S+) (all-\w+|collective-\w+|reduce-scatter|send|recv)[-\w]*\(", text)
     shapes = (re.search(r"\[([\d,]*)\]", shape)[1] for shape, _ in found)
     sizes = (np.prod([int(n) for n in shape.split(",") if n]) for shape in shapes)
@@ -137,7 +144,7 @@ def test_every_family_through_sleep_and_an_update(family, size, tmp_path):
         llm.update_weights(trained.state_dict())
         assert_generates_as(llm, trained)
 
-        model = idle_parts_of(llm).programs._model
+        model = model_part_of(llm)
         num_embeddings = sum(isinstance(x, Embedding) for _, x in nnx.iter_modules(model))
         reduced = [count for kind, count in collectives(llm) if kind == "all-reduce"]
         assert 0 < len(reduced) <= 2 * len(model.model.layers) + num_embeddings
@@ -153,16 +160,16 @@ def test_every_format_through_sleep_and_an_update(name, size, tmp_path):
     # Four devices get whole groups of some matrices' columns, and not of others'.
     sizes = divisible(FORMATS[name][0]) | {"intermediate_size": 128}
     sizes["moe_intermediate_size"] = 256 if "partial" in name else 128
-    reference, _ = formats.save(tmp_path / "first", *FORMATS[name], **sizes)
+    reference, _ = save_in_format(tmp_path / "first", *FORMATS[name], **sizes)
     with engine(tmp_path / "first", size) as llm:
         assert_right_through_sleep(llm, reference)
         seed = 0 if "desc-act" in name else 1  # another would shuffle the columns otherwise
-        trained, tensors = formats.save(tmp_path / "second", *FORMATS[name], seed=seed, **sizes)
+        trained, tensors = save_in_format(tmp_path / "second", *FORMATS[name], seed=seed, **sizes)
         llm.update_weights(tensors)
         assert_generates_as(llm, trained)
         state = nnx.to_flat_state(nnx.state(load_model(tmp_path / "second", dtype="float32")))
         whole = {".".join(map(str, path)): np.asarray(x[...]).tobytes() for path, x in state}
-        assert held_tensors(llm) == whole
+        assert bytes_by_name(llm) == whole
 
 
 @pytest.mark.parametrize("size", [2, 4] if IS_EXHAUSTIVE else [4])
@@ -200,7 +207,7 @@ def test_a_busy_hybrid_engine_draws_what_one_device_draws(tmp_path):
     with engine(tmp_path, 1, max_num_seqs=2) as llm:
         expected = generate(llm, prompts, params)
     with engine(tmp_path, 4, max_num_seqs=2) as llm:
-        sleep = partial(llm._start_sleep, 1, "keep")
+        sleep = partial(handle_of(llm).sleep, 1, "keep")
         with interrupted(llm, prompts, params, 6, sleep) as (outputs, slept):
             assert slept.result().is_sleeping
             llm.wake_up()
@@ -236,14 +243,12 @@ def test_a_device_is_sent_and_holds_only_its_part_and_sleep_frees_all(tmp_path, 
         llm = engine(tmp_path, 4)
     with llm:
         assert_generates_as(llm, reference)
-        held = bytes_by_device(idle_parts_of(llm).weights.on_device)
+        held = bytes_by_device(weights_on_device(llm))
         assert sent.keys() == held.keys() == set(jax.devices())
         assert max(*sent.values(), *held.values()) < 1.1 * whole / 4
         model = Checkpoint(tmp_path, **AS_IT_IS).model
-        cache = total_bytes(
-            abstract_state(model.state_specs(), handle_of(llm).info.capacity, Backend())
-        )
-        assert set(bytes_by_device(idle_parts_of(llm).runner.state.layers).values()) == {cache // 4}
+        cache = total_bytes(abstract_state(model.state_specs(), capacity_of(llm), Backend()))
+        assert set(bytes_by_device(cache_arrays(llm)).values()) == {cache // 4}
         llm.sleep(1)
         assert live_bytes("device") == before
 
@@ -284,12 +289,12 @@ def test_a_trainers_mesh_and_arrays_in_any_sharding(kind, llama):
 
     for size, used in ((None, devices.flat), (1, devices.flat[:1])):
         with jax.set_mesh(mesh), engine(llama[0], size, mesh=mesh) as llm:
-            assert list(idle_parts_of(llm).weights.on_device[0].sharding.mesh.devices) == list(used)
+            assert list(weights_on_device(llm)[0].sharding.mesh.devices) == list(used)
             # Every way to the host goes through it.
             with mock.patch.object(type(jnp.zeros(1)), "_value", property(lambda _: 1 / 0)):
                 llm.update_weights(arrays)
             assert_generates_as(llm, trained)
-            assert held_tensors(llm) == {k: np.asarray(x).tobytes() for k, x in arrays.items()}
+            assert bytes_by_name(llm) == {k: np.asarray(x).tobytes() for k, x in arrays.items()}
     assert not any(array.is_deleted() for array in arrays.values())
 
 
@@ -302,18 +307,17 @@ def test_a_checkpoint_saved_at_one_size_opens_at_another(llama, tmp_path):
     for size in (1, 2):
         with engine(tmp_path / "saved", size) as llm:
             assert_generates_as(llm, trained)
-            assert held_tensors(llm) == {
+            assert bytes_by_name(llm) == {
                 k: x.numpy().tobytes() for k, x in trained.state_dict().items()
             }
 
 
 def test_dummy_weights_do_not_depend_on_the_size_and_warm_up_is_complete(llama, caplog):
     with engine(llama[0], 1, load_format="dummy") as llm:
-        expected = held_tensors(llm)
+        expected = bytes_by_name(llm)
     with engine(llama[0], 4, load_format="dummy") as llm:
-        assert held_tensors(llm) == expected
+        assert bytes_by_name(llm) == expected
         llm.warm_up()
-        with caplog.at_level(logging.DEBUG, "jax._src.compiler"):
+        with assert_nothing_compiles(caplog):
             llm.update_weights(llama[0])
             assert_right_through_sleep(llm, llama[1])
-    assert not [record for record in caplog.records if record.name == "jax._src.compiler"]

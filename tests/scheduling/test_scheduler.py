@@ -8,13 +8,7 @@ from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.engine.scheduling.sequence import Sequence, SharedPrompt
 from pallas_kernels.window import NO_WINDOW, Window
-from tests.support.pretend_device import PAGE, Simulation
-
-KINDS = {
-    "global": {"num_pages": {NO_WINDOW: 200}},
-    "windowed": {"num_pages": {NO_WINDOW: 200, Window(6): 200}},
-    "recurrent": {"num_pages": {NO_WINDOW: 200}, "is_recurrent": True, "num_snapshots": 16},
-}
+from tests.support.pretend_device import KINDS, PAGE, Simulation
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -16,13 +16,14 @@ from jaxllm import (
     WeightsMissingError,
 )
 from jaxllm.runtime.memory import moves
-from jaxllm.sleep.sleeper import Sleeper
 from tests.support.engine import (
-    assert_all_free,
+    assert_nothing_held,
+    cache_arrays,
     counted_tokens,
-    engine_of,
-    idle_parts_of,
+    handle_of,
     interrupted,
+    keeping_host_copies,
+    weights_on_device,
 )
 from tests.support.helpers import (
     failing_transfer,
@@ -49,19 +50,13 @@ def llm(shared_llm):
     shared_llm.reset_prefix_cache()
     yield shared_llm
     shared_llm.wake_up()
-    assert_all_free(engine_of(shared_llm).scheduler)
+    assert_nothing_held(shared_llm)
 
 
 @pytest.fixture
-def like_a_gpu(monkeypatch):
-    """New engines keep their host copy."""
-    start = Sleeper.start
-
-    def start_keeping(sleeper, makes_host_copy):
-        sleeper.keeps_host_copy = True
-        start(sleeper, makes_host_copy)
-
-    monkeypatch.setattr(Sleeper, "start", start_keeping)
+def like_a_gpu():
+    with keeping_host_copies():
+        yield
 
 
 def answers(llm):
@@ -70,7 +65,7 @@ def answers(llm):
 
 
 def weight_bytes(llm):
-    return sum(weight.nbytes for weight in idle_parts_of(llm).weights.on_device)
+    return sum(weight.nbytes for weight in weights_on_device(llm))
 
 
 def test_any_order_of_sleeps_and_wakes(llm):
@@ -140,7 +135,7 @@ def test_kept_requests_give_the_tokens_that_they_would_have(llm, level, num_step
     with counted_tokens(llm) as undisturbed:
         expected = tokens_of(generate(llm, PROMPTS, PENALISED))
     llm.reset_prefix_cache()
-    sleep = partial(llm._start_sleep, level, "keep")
+    sleep = partial(handle_of(llm).sleep, level, "keep")
     with (
         counted_tokens(llm) as counts,
         interrupted(llm, PROMPTS, PENALISED, num_steps, sleep) as (outputs, slept),
@@ -158,8 +153,8 @@ def test_kept_requests_give_the_tokens_that_they_would_have(llm, level, num_step
 
 
 def test_level_1_moves_only_live_pages(llm):
-    size, sleep = weight_bytes(llm), partial(llm._start_sleep, 1, "keep")
-    cache_bytes = sum(layer.nbytes for layer in idle_parts_of(llm).runner.state.layers)
+    size, sleep = weight_bytes(llm), partial(handle_of(llm).sleep, 1, "keep")
+    cache_bytes = sum(layer.nbytes for layer in cache_arrays(llm))
     with interrupted(llm, PROMPTS, greedy(), 5, sleep) as (_, slept):
         moved = slept.result().moved_bytes
         assert size < moved < size + cache_bytes / 4
@@ -169,7 +164,10 @@ def test_level_1_moves_only_live_pages(llm):
 @pytest.mark.parametrize(("level", "mode"), [(2, "keep"), (1, "wait"), (0, "abort")])
 def test_sleeping_again_over_kept_requests(llm, level, mode):
     expected = tokens_of(generate(llm, PROMPTS))
-    with interrupted(llm, PROMPTS, greedy(), 5, partial(llm._start_sleep, 1, "keep")) as (got, _):
+    with interrupted(llm, PROMPTS, greedy(), 5, partial(handle_of(llm).sleep, 1, "keep")) as (
+        got,
+        _,
+    ):
         llm.sleep(level, mode)
         llm.wake_up()
         for tokens, whole in zip(tokens_of(got.result()), expected, strict=True):
@@ -178,11 +176,14 @@ def test_sleeping_again_over_kept_requests(llm, level, mode):
 
 
 def test_wait_finishes_requests_refuses_new_ones_and_holds_later_changes(llm):
-    expected, new = tokens_of(generate(llm, PROMPTS)), llm._inputs.requests("a", None, False)
+    expected, new = (
+        tokens_of(generate(llm, PROMPTS)),
+        handle_of(llm).inputs.requests("a", None, False),
+    )
     actions = (
-        partial(llm._start_sleep, 1, "wait"),
-        partial(llm._thread.add, new, print),
-        partial(llm._start_wake, "weights"),
+        partial(handle_of(llm).sleep, 1, "wait"),
+        partial(handle_of(llm).submit, new, print),
+        partial(handle_of(llm).wake_up, "weights"),
     )
     with interrupted(llm, PROMPTS, greedy(), 3, *actions) as (outputs, slept, added, woken):
         assert tokens_of(outputs.result()) == expected
@@ -192,7 +193,7 @@ def test_wait_finishes_requests_refuses_new_ones_and_holds_later_changes(llm):
 
 
 def test_abort_cuts_a_wait_short(llm):
-    sleeps = (partial(llm._start_sleep, 1, mode) for mode in ("wait", "abort"))
+    sleeps = (partial(handle_of(llm).sleep, 1, mode) for mode in ("wait", "abort"))
     with interrupted(llm, PROMPTS, greedy(), 3, *sleeps) as (outputs, *reports):
         assert all(report.result().is_sleeping for report in reports)
         assert {output.outputs[0].finish_reason for output in outputs.result()} == {"abort"}
@@ -201,7 +202,7 @@ def test_abort_cuts_a_wait_short(llm):
 @pytest.mark.parametrize("mode", ["wait", "keep"])
 def test_closing_answers_everyone_who_waits(tiny_folder, mode):
     llm = small_engine(tiny_folder)
-    actions = partial(llm._start_sleep, 1, mode), partial(llm._thread.change, "close")
+    actions = partial(handle_of(llm).sleep, 1, mode), llm.close
     with interrupted(llm, PROMPTS, greedy(), 3, *actions) as (outputs, slept, _):
         assert isinstance(outputs.exception(), EngineClosedError)
         assert isinstance(slept.exception(), EngineClosedError) == (mode == "wait")
@@ -238,8 +239,8 @@ def test_a_bad_argument_changes_nothing(llm, method, arguments):
 @pytest.mark.parametrize("level", [1, 2])
 def test_a_wake_that_fails_at_any_point_can_be_retried(llm, level):
     expected = tokens_of(generate(llm, PROMPTS))
-    sleep = partial(llm._start_sleep, level, "keep")
-    num_transfers = len(idle_parts_of(llm).weights.on_device) + 2
+    sleep = partial(handle_of(llm).sleep, level, "keep")
+    num_transfers = len(weights_on_device(llm)) + 2
     with interrupted(llm, PROMPTS, greedy(), 5, sleep) as (outputs, slept):
         slept.result()
         asleep = live_bytes("device")
@@ -255,7 +256,7 @@ def test_a_wake_that_fails_at_any_point_can_be_retried(llm, level):
 def test_level_1_without_host_memory_is_refused_and_requests_go_on(llm, monkeypatch):
     expected = tokens_of(generate(llm, PROMPTS))
     monkeypatch.setattr(moves, "available_host_bytes", lambda: 1000)
-    sleep = partial(llm._start_sleep, 1, "abort")
+    sleep = partial(handle_of(llm).sleep, 1, "abort")
     with interrupted(llm, PROMPTS, greedy(), 3, sleep) as (outputs, slept):
         with pytest.raises(EngineError, match=r"host memory.*Level 2"):
             slept.result()
@@ -268,7 +269,7 @@ def test_the_host_copy_is_made_at_start_and_refreshed_only_where_it_changed(tiny
     with small_engine(tiny_folder, enable_sleep_mode=True) as llm:
         assert llm.sleep().moved_bytes == 0
         llm.wake_up()
-        gain = idle_parts_of(llm).weights.on_device[-1] * 2
+        gain = weights_on_device(llm)[-1] * 2
         llm.update_weights({"model.norm.weight": gain})
         expected = answers(llm)
         for moved in (gain.nbytes, 0):

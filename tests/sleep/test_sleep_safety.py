@@ -16,11 +16,18 @@ from jaxllm.runtime.memory import moves, pinned
 from jaxllm.sleep import memory
 from jaxllm.weights import store
 from tests.support.engine import (
-    assert_all_free,
+    assert_nothing_held,
+    cache_arrays,
     counted_tokens,
-    engine_of,
-    idle_parts_of,
+    gpu_of,
+    handle_of,
     interrupted,
+    program_runner,
+    set_default_sleep_level,
+    sleep_level_of,
+    sleeper_of,
+    weights_on_device,
+    weights_on_host,
 )
 from tests.support.helpers import (
     generate,
@@ -50,20 +57,20 @@ def answers(llm):
     return tokens_of(generate(llm, PROMPTS, PARAMS))
 
 
-def fallible_calls(engine):
+def fallible_calls(llm):
     """All that a sleep asks of JAX, the driver and the system."""
-    calls = [(jax, "device_put"), (jax, "block_until_ready"), (engine.compiler, "run")]
+    calls = [(jax, "device_put"), (jax, "block_until_ready"), program_runner(llm)]
     calls += [(moves, "available_host_bytes"), (pinned, "start_copy"), (pinned, "wait_for_copies")]
     calls += [(store.TensorSource, "changed_file")]
-    if engine.gpu:
-        return [*calls, (engine.gpu, "release"), (engine.gpu, "free_and_total_bytes")]
+    if gpu := gpu_of(llm):
+        return [*calls, (gpu, "release"), (gpu, "free_and_total_bytes")]
     return [*calls, (memory, "resident_bytes"), (memory, "release_host_memory")]
 
 
 @contextmanager
 def failing_in_sleep(llm, fails):
     """Yields the names of the sleep's calls. Each fails if `fails(names so far)`."""
-    sleeper, names = llm._thread.sleeper, []
+    sleeper, names = sleeper_of(llm), []
     sleep = sleeper.sleep
 
     def watched(name, function):
@@ -77,7 +84,7 @@ def failing_in_sleep(llm, fails):
 
     def watched_sleep(*arguments):
         with ExitStack() as stack:
-            for owner, name in fallible_calls(llm._thread.engine):
+            for owner, name in fallible_calls(llm):
                 failing = watched(name, getattr(owner, name))
                 stack.enter_context(mock.patch.object(owner, name, failing))
             return sleep(*arguments)
@@ -95,8 +102,8 @@ def test_a_sleep_that_fails_at_any_point_finishes_or_changes_nothing(kind, own_f
     def attempt(level, mode, fails):
         llm.update_weights(update_file)  # so that the host's copy is out of date
         generate(llm, CACHED, greedy(1, logprobs=None))
-        on_host = len(jax.tree.leaves(engine.weights._on_host))
-        sleep = partial(llm._start_sleep, level, mode)
+        on_host = len(weights_on_host(llm))
+        sleep = partial(handle_of(llm).sleep, level, mode)
         with (
             failing_in_sleep(llm, fails) as names,
             interrupted(llm, PROMPTS, PARAMS, 3, sleep) as (outputs, slept),
@@ -107,10 +114,10 @@ def test_a_sleep_that_fails_at_any_point_finishes_or_changes_nothing(kind, own_f
                 assert "injected" in str(error)
                 assert tokens_of(outputs.result()) == expected
                 assert generate(llm, CACHED, greedy(1, logprobs=None))[0].num_cached_tokens == 32
-                assert len(jax.tree.leaves(engine.weights._on_host)) == on_host
+                assert len(weights_on_host(llm)) == on_host
             else:
-                assert (engine.runner.state is None) == (level > 0)
-                assert bool(jax.tree.leaves(engine.weights.on_device)) == (level == 0), names
+                assert bool(cache_arrays(llm)) == (level == 0)
+                assert bool(weights_on_device(llm)) == (level == 0), names
                 assert not llm.wake_up().missing_weights
                 assert (tokens_of(outputs.result()) == expected) == (mode != "abort")
         assert answers(llm) == expected
@@ -118,7 +125,7 @@ def test_a_sleep_that_fails_at_any_point_finishes_or_changes_nothing(kind, own_f
         return names
 
     with engine_on(kind, own_folder) as llm:
-        engine, expected = engine_of(llm), answers(llm)
+        expected = answers(llm)
         for level in (0, 1, 2):
             for mode in ("abort", "keep", "wait"):
                 names = attempt(level, mode, lambda _: False)
@@ -128,14 +135,14 @@ def test_a_sleep_that_fails_at_any_point_finishes_or_changes_nothing(kind, own_f
                         attempt(
                             level, mode, lambda x, a=name, n=number: (x[-1], x.count(a)) == (a, n)
                         )
-        assert_all_free(engine_of(llm).scheduler)
+        assert_nothing_held(llm)
     assert outcomes == {True, False}
 
 
 def test_the_driver_trims_while_changed_weights_are_on_their_way(own_folder):
     with engine_on("discrete", own_folder) as llm:
         llm.update_weights({HEAD: load_file(own_folder / "model.safetensors")[HEAD]})
-        (events := idle_parts_of(llm).gpu.events).clear()
+        (events := gpu_of(llm).events).clear()
         llm.sleep(1)
         assert events == ["copy", "trim", "wait", "trim"]
 
@@ -147,7 +154,7 @@ def test_weights_whose_copy_fails_after_the_cache_has_gone_stay_on_the_device(ow
         with failing_in_sleep(llm, lambda names: "release" in names):
             assert llm.sleep(1).is_sleeping
         assert "some weights stay on the device" in caplog.text
-        assert len(jax.tree.leaves(idle_parts_of(llm).weights.on_device)) == 1
+        assert len(weights_on_device(llm)) == 1
         assert not llm.wake_up().missing_weights
         assert answers(llm) == expected
 
@@ -156,7 +163,7 @@ def test_a_driver_that_fails_after_a_wake_or_an_update_does_not_undo_it(own_fold
     with engine_on("discrete", own_folder) as llm:
         llm.sleep(1)
         broken = dict.fromkeys(["release", "free_and_total_bytes"], mock.Mock(side_effect=OSError))
-        with mock.patch.multiple(idle_parts_of(llm).gpu, **broken):
+        with mock.patch.multiple(gpu_of(llm), **broken):
             assert llm.update_weights({NORM: np.ones(48)}, weight_version="new") == "new"
             assert llm.wake_up()
 
@@ -165,7 +172,7 @@ def test_an_abort_that_cuts_a_wait_short_ends_no_request_if_neither_sleep_succee
     with small_engine(own_folder) as llm:
         expected = answers(llm)
         (own_folder / "model.safetensors").unlink()
-        sleeps = (partial(llm._start_sleep, 2, mode) for mode in ("wait", "abort"))
+        sleeps = (partial(handle_of(llm).sleep, 2, mode) for mode in ("wait", "abort"))
         with interrupted(llm, PROMPTS, PARAMS, 2, *sleeps) as (outputs, *slept):
             assert all(isinstance(x.exception(), WeightsMissingError) for x in slept)
             assert tokens_of(outputs.result()) == expected
@@ -192,7 +199,7 @@ def test_a_sleep_that_nobody_asked_for_takes_a_level_that_loses_nothing(
     tensors = {HEAD: -load_file(own_folder / "model.safetensors")[HEAD]}
     (tmp_path / "update").mkdir()
     save_file(tensors, tmp_path / "update/model.safetensors")
-    with small_engine(own_folder) as llm:
+    with small_engine(own_folder, sleep_level=wanted) as llm:
         if update:
             llm.update_weights(tensors if update == "arrays" else tmp_path / "update")
         expected = answers(llm)
@@ -201,8 +208,8 @@ def test_a_sleep_that_nobody_asked_for_takes_a_level_that_loses_nothing(
         with mock.patch.object(
             moves, "available_host_bytes", return_value=2**40 * (not host_is_full)
         ):
-            error = llm._thread.change("sleep_unasked", wanted).exception()
-        assert (None if error else llm._thread.sleeper.level) == level
+            error = handle_of(llm).sleep_without_loss().exception()
+        assert (None if error else sleep_level_of(llm)) == level
         assert llm.is_sleeping() == (level is not None)
         if level == 1:
             shutil.rmtree(tmp_path / "update", ignore_errors=True)
@@ -236,7 +243,7 @@ def test_an_integrated_gpu_never_holds_a_weight_twice(own_folder, caplog):
         llm.save_checkpoint(own_folder / "saved")
         cycle(0)
         shutil.rmtree(own_folder)
-        cycle(sum(x.nbytes for x in idle_parts_of(llm).weights.on_device))
+        cycle(sum(x.nbytes for x in weights_on_device(llm)))
     assert caplog.text.count("shares the host's memory") == 1
 
 
@@ -245,8 +252,9 @@ def test_an_integrated_gpus_unasked_sleep_does_not_trust_an_updates_files(own_fo
     with engine_on("integrated", own_folder) as llm:
         llm.update_weights(own_folder / "update")
         expected = answers(llm)
-        llm._thread.change("sleep_unasked", 2).result()
-        assert len(jax.tree.leaves(idle_parts_of(llm).weights.on_device)) == 1
+        set_default_sleep_level(llm, 2)
+        handle_of(llm).sleep_without_loss().result()
+        assert len(weights_on_device(llm)) == 1
         (own_folder / "update").unlink()
         assert not llm.wake_up().missing_weights
         assert answers(llm) == expected
@@ -259,7 +267,7 @@ def test_kept_requests_resume_on_an_integrated_gpu(own_folder, has_room, monkeyp
             expected = answers(llm)
         llm.reset_prefix_cache()
         monkeypatch.setattr(moves, "available_host_bytes", lambda: 2**40 * has_room)
-        sleep = partial(llm._start_sleep, 1, "keep")
+        sleep = partial(handle_of(llm).sleep, 1, "keep")
         with (
             counted_tokens(llm) as counts,
             interrupted(llm, PROMPTS, PARAMS, 3, sleep) as (outputs, slept),

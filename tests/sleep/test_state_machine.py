@@ -4,7 +4,6 @@ import os
 import queue
 import random
 import shutil
-import time
 import zlib
 from contextlib import ExitStack, nullcontext
 from functools import cache, partial
@@ -29,7 +28,18 @@ from safetensors.torch import save_file
 from jaxllm import EngineError, EngineSleepingError, WeightsMissingError
 from jaxllm.engine.requests.delivery import OutputCollector
 from jaxllm.runtime.memory import moves
-from tests.support.engine import assert_all_free
+from tests.support.engine import (
+    assert_all_free,
+    failing_steps,
+    handle_of,
+    has_work,
+    is_draining,
+    on_engine_thread,
+    scheduler_of,
+    share_programs,
+    sleep_as_on,
+    stepping_while,
+)
 from tests.support.families import make_variant
 from tests.support.helpers import (
     TOLERANCE,
@@ -38,8 +48,8 @@ from tests.support.helpers import (
     greedy,
     random_prompts,
     small_engine,
-    split_experts,
 )
+from tests.support.published import split_experts
 
 GROUPS = frozenset(range(3))  # of tensors; they cut across fused and stacked arrays
 MEMORY = frozenset({"weights", "kv_cache"})
@@ -70,7 +80,7 @@ class World:
         self.models[0].config.save_pretrained(folder)
         save_file(tensors, folder / "model.safetensors")
         llm = small_engine(folder, max_num_seqs=2, max_num_batched_tokens=16)
-        llm._thread.engine.compiler._compiled = self._programs  # only to spare tracing them again
+        share_programs(llm, self._programs)
         return folder, llm
 
     def _fresh_engine(self, seeds):
@@ -84,34 +94,32 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.world = world
         self.folder, self.llm = world.start(world.models[0].state_dict())
-        self.thread, self.engine = self.llm._thread, self.llm._thread.engine
+        self.handle = handle_of(self.llm)
         self.seeds = [0] * len(GROUPS)
         self.seeds_of_version = {"default": tuple(self.seeds)}
         self.in_memory, self.in_origin, self.on_disk = set(GROUPS), set(GROUPS), set()
         self.asleep, self.is_spoilt = set(), False
         self.requests, self.inbox = {}, queue.SimpleQueue()
-        self.steps_left, step = 0, self.engine.step
+        self.steps_left, self.is_integrated, self.patches = 0, False, ExitStack()
+        self.patches.enter_context(stepping_while(self.llm, self.may_step))
 
-        def gated_step():
-            if self.steps_left or self.engine.is_draining or self.in_memory != GROUPS:
-                self.steps_left = max(0, self.steps_left - 1)
-                step()
-            else:
-                time.sleep(0.001)  # or the engine's thread would spin, and hog the GIL
-
-        self.engine.step = gated_step
+    def may_step(self):
+        may_step = self.steps_left or is_draining(self.llm) or self.in_memory != GROUPS
+        if may_step:
+            self.steps_left = max(0, self.steps_left - 1)
+        return may_step
 
     @initialize(device=st.sampled_from(["cpu", "discrete", "integrated"]), rng=RANDOMS)
     def begin(self, device, rng):
-        self.thread.sleeper.keeps_host_copy = device == "discrete"
-        self.thread.sleeper.memory.is_integrated = device == "integrated"
+        sleep_as_on(self.llm, device)
+        self.is_integrated = device == "integrated"
         for _ in range(4):
             self.training_round(rng)
 
     @rule(prompt=st.sampled_from(PROMPTS), num_steps=st.integers(0, 6))
     def generate(self, prompt, num_steps):
-        [request] = self.llm._inputs.requests(prompt, greedy(8, logprobs=0), streams=False)
-        error = self.thread.add([request], self.inbox.put).exception()
+        [request] = self.handle.inputs.requests(prompt, greedy(8, logprobs=0), streams=False)
+        error = self.handle.submit([request], self.inbox.put).exception()
         if self.asleep or self.in_memory != GROUPS:
             assert isinstance(error, EngineSleepingError if self.asleep else WeightsMissingError)
             return
@@ -123,24 +131,22 @@ class Machine(RuleBasedStateMachine):
     @rule(num_steps=st.sampled_from([1, 3, 1000]))
     def step(self, num_steps):
         self.steps_left = num_steps
-        while self.steps_left and self.engine.has_work:
-            self.thread.call("last_routes").result()
-        self.thread.call("last_routes").result()
+        while self.steps_left and has_work(self.llm):
+            on_engine_thread(self.llm).result()
+        on_engine_thread(self.llm).result()
         self.steps_left = 0
         self.check_outputs()
 
     @precondition(lambda self: self.requests)
     @rule()
     def abort(self):
-        self.thread.call("abort", [min(self.requests)]).result()
+        self.handle.abort([min(self.requests)]).result()
         self.check_outputs(may_abort=True)
 
     @precondition(lambda self: self.requests and not self.asleep)
     @rule()
     def fail_a_step(self):
-        with mock.patch.object(
-            self.engine.launcher, "launch", side_effect=RuntimeError("injected")
-        ):
+        with failing_steps(self.llm, RuntimeError("injected")):
             self.step(2)
 
     @rule(
@@ -153,7 +159,7 @@ class Machine(RuleBasedStateMachine):
         with mock.patch.object(
             moves, "available_host_bytes", return_value=2**40 * (not is_host_full)
         ):
-            error = self.llm._start_sleep(level, mode).exception()
+            error = self.handle.sleep(level, mode).exception()
         self.check_outputs(may_abort=mode == "abort" and not error)
         if error:
             assert (
@@ -197,7 +203,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.on_disk != GROUPS and self.in_origin != GROUPS)
     @rule()
     def save(self):
-        error = self.llm._start_save(self.folder / "saved").exception()
+        error = self.handle.save_checkpoint(self.folder / "saved").exception()
         if self.in_memory | self.readable() == GROUPS:
             assert error is None
             self.on_disk = set(GROUPS)
@@ -205,7 +211,7 @@ class Machine(RuleBasedStateMachine):
             assert isinstance(error, WeightsMissingError)
 
     @precondition(lambda self: not self.is_spoilt and self.in_origin != GROUPS)
-    @precondition(lambda self: not (self.asleep and self.thread.sleeper.memory.is_integrated))
+    @precondition(lambda self: not (self.asleep and self.is_integrated))
     @rule()
     def overwrite_the_first_checkpoint(self):
         save_file(self.world.models[1].state_dict(), self.folder / "other")
@@ -232,9 +238,9 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def agrees_on_being_asleep(self):
         assert self.llm.is_sleeping() == bool(self.asleep)
-        while not self.asleep and self.in_memory != GROUPS and self.engine.has_work:
-            self.thread.call("last_routes").result()
-        self.thread.call("last_routes").result()
+        while not self.asleep and self.in_memory != GROUPS and has_work(self.llm):
+            on_engine_thread(self.llm).result()
+        on_engine_thread(self.llm).result()
         self.check_outputs()
 
     def teardown(self):
@@ -242,10 +248,11 @@ class Machine(RuleBasedStateMachine):
             self.make_usable()
             self.generate(PROMPTS[2], 1000)
             assert not self.requests
-            assert_all_free(self.engine.scheduler)
+            assert_all_free(scheduler_of(self.llm))
         finally:
-            self.engine.compiler._compiled = {}  # closing would clear the shared ones
+            share_programs(self.llm, {})  # closing would clear the shared ones
             self.llm.close()
+            self.patches.close()
             shutil.rmtree(self.folder)
 
     def make_usable(self):
@@ -269,15 +276,15 @@ class Machine(RuleBasedStateMachine):
 
     def check_outputs(self, may_abort=False):
         while not self.inbox.empty():
-            updates = self.inbox.get()
-            if isinstance(updates, EngineError):
-                is_missing = isinstance(updates, WeightsMissingError) and self.in_memory != GROUPS
-                assert is_missing or "injected" in str(updates)
+            deltas = self.inbox.get()
+            if isinstance(deltas, EngineError):
+                is_missing = isinstance(deltas, WeightsMissingError) and self.in_memory != GROUPS
+                assert is_missing or "injected" in str(deltas)
                 self.requests.clear()
                 continue
-            for update in updates:
-                collector, first_version = self.requests.pop(update.request_id)
-                collector.add(update)
+            for delta in deltas:
+                collector, first_version = self.requests.pop(delta.request_id)
+                collector.add(delta)
                 self.check(collector.output(), first_version, may_abort)
 
     def check(self, output, first_version, may_abort):

@@ -1,6 +1,7 @@
-"""The one place where tests reach into a running engine.
+"""The one place where tests reach into an engine, so that a change of its inside edits one file.
 
-Each function takes an `LLM`, an `AsyncLLM`, or the handle that a served model has.
+Each function takes an `LLM`, an `AsyncLLM`, or the handle that a served model has. Scripts in
+subprocesses import this too, so it must not import torch.
 """
 
 import itertools
@@ -10,17 +11,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.engine import build
 from jaxllm.engine.scheduling.scheduler import Scheduler
-from tests.support.helpers import generate
+from jaxllm.engine.step.packing import StepPacker
+from jaxllm.files.source import ALL_ROWS
+from jaxllm.sleep.sleeper import Sleeper
+from pallas_kernels.backend import Backend
 
 
 def handle_of(llm):
+    """Its calls give futures, and do not wait for them."""
     return getattr(llm, "_engine", llm)
 
 
@@ -29,13 +36,39 @@ def parts_of(llm):
 
 
 def idle_parts_of(llm):
-    engine_of(llm)
+    wait_until_idle(llm)
     return parts_of(llm)
 
 
-def sleeper_of(llm):
-    """For tests that watch its `sleep` and `wake_up`, or make them fail."""
-    return handle_of(llm)._sleeper
+def engine_of(llm):
+    return idle_parts_of(llm).engine
+
+
+# What start-up settled.
+
+
+def capacity_of(llm):
+    return handle_of(llm).info.capacity
+
+
+def backend_of(llm):
+    return parts_of(llm).backend
+
+
+def gpu_of(llm):
+    return parts_of(llm).gpu
+
+
+def model_part_of(llm):
+    """One device's part of the model, without values."""
+    return parts_of(llm).programs._model
+
+
+def is_quantized(llm):
+    return bool(parts_of(llm).weights.loader.naming.fields)
+
+
+# The engine's thread and its steps.
 
 
 def on_engine_thread(llm, function=lambda: None):
@@ -43,32 +76,8 @@ def on_engine_thread(llm, function=lambda: None):
     return handle_of(llm)._loop.call("a test's call", function)
 
 
-def engine_of(llm):
-    """The engine, once it has nothing left to do."""
-    engine = parts_of(llm).engine
-    for _ in range(100_000):
-        on_engine_thread(llm).result()
-        if not engine.has_work and engine._in_flight is None:
-            return engine
-    raise AssertionError("the engine never became idle")
-
-
-def wait_until_idle(llm):
-    engine_of(llm)
-
-
-def capacity_of(llm):
-    return handle_of(llm).info.capacity
-
-
-def stats_of(llm):
-    """These go on counting."""
-    return handle_of(llm).snapshot().stats
-
-
-def scheduler_of(llm):
-    """As it is now, perhaps in the middle of a step."""
-    return parts_of(llm).engine.scheduler
+def has_work(llm):
+    return parts_of(llm).engine.has_work
 
 
 def is_draining(llm):
@@ -76,46 +85,12 @@ def is_draining(llm):
     return parts_of(llm).engine.is_draining
 
 
-def generated_counts(llm):
-    """How many tokens each unfinished sample has. For the engine's own thread."""
-    return [sample.num_generated for sample in parts_of(llm).engine._completions.values()]
-
-
-def has_updates(llm):
-    return parts_of(llm).weights.has_updates
-
-
-def is_on_device(llm):
-    """An update of a sleeping model passes through the device, one parameter at a time."""
-    parts = parts_of(llm)
-    return parts.runner.state is not None or all(x is not None for x in parts.weights.on_device)
-
-
-def share_programs(llm, programs):
-    """Engines of one shape that are given the same dict trace each program once."""
-    parts_of(llm).compiler._compiled = programs
-
-
-def set_weight_version(llm, version):
-    parts_of(llm).engine.weight_version = version
-
-
-def set_default_sleep_level(llm, level):
-    handle = handle_of(llm)
-    handle.info = handle.info._replace(sleep_level=level)
-
-
-@contextmanager
-def stepping_while(llm, condition):
-    """At other times the engine takes commands, but its requests stand still."""
-    engine = parts_of(llm).engine
-    step = engine.step
-
-    def gated_step():
-        step() if condition() else time.sleep(0.001)
-
-    with mock.patch.object(engine, "step", gated_step):
-        yield
+def wait_until_idle(llm):
+    for _ in range(100_000):
+        on_engine_thread(llm).result()
+        if not has_work(llm) and parts_of(llm).engine._in_flight is None:
+            return
+    raise AssertionError("the engine never became idle")
 
 
 @contextmanager
@@ -129,9 +104,144 @@ def blocked(llm):
         may_go_on.set()
 
 
-def assert_nothing_held(llm):
-    """Once it is idle, every page and slot is free."""
-    assert_all_free(engine_of(llm).scheduler)
+def around_steps(llm, wrapper):
+    """A context in which the engine's thread calls `wrapper(step)` in place of each `step()`."""
+    engine = parts_of(llm).engine
+    step = engine.step
+    return mock.patch.object(engine, "step", partial(wrapper, step))
+
+
+def stepping_while(llm, condition):
+    """At other times the engine takes commands, but its requests stand still."""
+    return around_steps(llm, lambda step: step() if condition() else time.sleep(0.001))
+
+
+def after_each_step(llm, action):
+    """`action(count)` runs on the engine's thread, with that step in flight. It counts from 1."""
+    wait_until_idle(llm)
+    counter = itertools.count(1)
+
+    def step_and_act(step):
+        step()
+        action(next(counter))
+
+    return around_steps(llm, step_and_act)
+
+
+@contextmanager
+def interrupted(llm, prompts, params, num_steps, *start_changes):
+    """Generates in the background, and has each change start after exactly `num_steps` steps.
+
+    Yields the future of the outputs, and the futures of the changes.
+    """
+    started = queue.SimpleQueue()
+
+    def interrupt(count):
+        if count == num_steps:
+            started.put([start() for start in start_changes])
+
+    with after_each_step(llm, interrupt), ThreadPoolExecutor(1) as thread:
+        outputs = thread.submit(llm.generate, prompts, params, use_tqdm=False)
+        try:
+            yield outputs, *started.get(timeout=200)
+        except BaseException:
+            llm.sleep(0)  # or the thread would never end
+            raise
+
+
+@contextmanager
+def _recording_launches(llm, record):
+    packer, records = parts_of(llm).packer, []
+    launch = packer.launch
+
+    def recorded_launch(plan, *arguments):
+        result = launch(plan, *arguments)
+        records.append(record(plan, result))
+        return result
+
+    with mock.patch.object(packer, "launch", recorded_launch):
+        yield records
+
+
+def counted_tokens(llm):
+    """Yields a list of how many tokens each step computes."""
+    return _recording_launches(llm, lambda plan, _: plan.num_tokens)
+
+
+def shapes_sent_to_host(llm):
+    """Yields a list with, for each step, the shapes of the arrays that the host reads."""
+    return _recording_launches(llm, lambda _, result: [x.shape for x in jax.tree.leaves(result)])
+
+
+def failing_steps(llm, error):
+    """A context in which each step fails once it has been scheduled."""
+    return mock.patch.object(parts_of(llm).packer, "launch", side_effect=error)
+
+
+def hang_steps_at(position):
+    """For the rest of the process, a step that reaches it runs a real program that never ends."""
+    spin = jax.jit(lambda n: jax.lax.while_loop(lambda x: x > 0, lambda x: x | 1, n))
+    spin(0)
+    launch = StepPacker.launch
+
+    def hanging(packer, plan, *arguments):
+        result = launch(packer, plan, *arguments)
+        return result._replace(token_ids=spin(1)) if plan.chunks[0].end == position else result
+
+    StepPacker.launch = hanging
+
+
+# Requests.
+
+
+def stats_of(llm):
+    """These go on counting."""
+    return handle_of(llm).snapshot().stats
+
+
+def generated_counts(llm):
+    """How many tokens each unfinished sample has."""
+    return [sample.num_generated for sample in parts_of(llm).engine._completions.values()]
+
+
+def live_request_ids(llm):
+    """The oldest first."""
+    return list(parts_of(llm).engine._live_samples)
+
+
+def abort_within_step(llm, request_id):
+    """Only for the engine's own thread."""
+    parts_of(llm).engine.abort([request_id])
+
+
+def preempt_within_step(llm):
+    """Every running request starts again. Only for the engine's own thread."""
+    engine = parts_of(llm).engine
+    engine.complete_step()
+    engine.restart_requests()
+
+
+def make_samples(llm, request):
+    """As the engine does before it queues them."""
+    return parts_of(llm).engine._make_completions(request)
+
+
+def stream_request(async_llm, request):
+    """For a request with settings that only the server gives."""
+    return async_llm._run(request, None)
+
+
+def tracks_requests(async_llm):
+    """Whether it still holds anything for `abort` to find a request by."""
+    return bool(async_llm._ids_by_name or async_llm._is_aborted_early)
+
+
+# The scheduler and the cache.
+
+
+def scheduler_of(llm):
+    """As it is now, perhaps in the middle of a step."""
+    return parts_of(llm).engine.scheduler
 
 
 def assert_all_free(scheduler):
@@ -143,16 +253,46 @@ def assert_all_free(scheduler):
     assert not cache.page_tables.any()
 
 
+def assert_nothing_held(llm):
+    """Once it is idle, every page and slot is free."""
+    assert_all_free(engine_of(llm).scheduler)
+
+
+@contextmanager
+def scheduled_by(llm, scheduler):
+    """The cache's pages are the other scheduler's meanwhile, so its own forgets their prefixes."""
+    with mock.patch.object(engine_of(llm), "scheduler", scheduler):
+        yield
+        wait_until_idle(llm)
+    llm.reset_prefix_cache()
+
+
 @contextmanager
 def squeezed(llm):
     """Leaves it 7 pages of 16 tokens in each pool: enough for one sequence, and not for four."""
-    engine, capacity = engine_of(llm), handle_of(llm).info.capacity
+    capacity = capacity_of(llm)
     few_pages = replace(capacity, num_pages=dict.fromkeys(capacity.num_pages, 7))
-    engine.scheduler = scheduler = Scheduler(few_pages, prefix_caching=True)
-    yield
-    assert engine_of(llm).scheduler.num_preemptions > 0
+    with scheduled_by(llm, scheduler := Scheduler(few_pages, prefix_caching=True)):
+        yield
+    assert scheduler.num_preemptions > 0
     assert_all_free(scheduler)
-    engine.scheduler = Scheduler(capacity, prefix_caching=True)
+
+
+def cache_arrays(llm):
+    """The pages and slots, or none if they are freed. A running step replaces them."""
+    state = parts_of(llm).runner.state
+    return jax.tree.leaves(state.layers) if state else []
+
+
+def state_bytes(llm):
+    """Of the cache, the page tables and the sampler's state."""
+    return sum(array.nbytes for array in jax.tree.leaves(idle_parts_of(llm).runner.state))
+
+
+def buffer_addresses(llm):
+    """Of all that a step writes on the device. Only for the engine's own thread."""
+    runner = parts_of(llm).runner
+    return {x.unsafe_buffer_pointer() for x in jax.tree.leaves((runner.state, runner._buffers))}
 
 
 def poison_state(llm):
@@ -165,38 +305,137 @@ def poison_state(llm):
     state.layers = jax.tree.map(jnp.copy, state.layers)
 
 
-@contextmanager
-def interrupted(llm, prompts, params, num_steps, *start_changes):
-    """Generates in the background, and has each change start after exactly `num_steps` steps.
+# Weights.
 
-    Yields the future of the outputs, and the futures of the changes.
+
+def weights_on_device(llm):
+    """In the layout that the programs take, without those that are freed."""
+    return jax.tree.leaves(idle_parts_of(llm).weights.on_device)
+
+
+def weights_on_host(llm):
+    return jax.tree.leaves(idle_parts_of(llm).weights._on_host)
+
+
+def held_bytes(llm):
+    return [np.asarray(array).tobytes() for array in weights_on_device(llm)]
+
+
+def held_tensors(llm, is_wanted=lambda name: True):
+    """As a checkpoint has them, by name."""
+    tensors = idle_parts_of(llm).weights.logical_tensors()
+    return {x.name: np.asarray(x.read(ALL_ROWS)) for x in tensors if is_wanted(x.name)}
+
+
+def has_updates(llm):
+    return parts_of(llm).weights.has_updates
+
+
+def set_weight_version(llm, version):
+    parts_of(llm).engine.weight_version = version
+
+
+# Compiled programs.
+
+
+def share_programs(llm, programs):
+    """Engines of one shape that are given the same dict trace each program once.
+
+    Closing an engine empties its dict.
     """
-    engine, counter, started = engine_of(llm), itertools.count(1), queue.SimpleQueue()
-    step = engine.step
+    parts_of(llm).compiler._compiled = programs
 
-    def counted_step():
-        step()
-        if next(counter) == num_steps:
-            started.put([start() for start in start_changes])
 
-    with mock.patch.object(engine, "step", counted_step), ThreadPoolExecutor(1) as thread:
-        outputs = thread.submit(generate, llm, prompts, params)
-        try:
-            yield outputs, *started.get(timeout=200)
-        except BaseException:
-            llm.sleep(0)  # or the thread would never end
-            raise
+def before_lowering(llm, action):
+    """A context in which `action()` runs as a part of each program's compilation."""
+    compiler = parts_of(llm).compiler
+    lower = compiler.lower
+
+    def act_and_lower(key):
+        action()
+        return lower(key)
+
+    return mock.patch.object(compiler, "lower", act_and_lower)
+
+
+def program_runner(llm):
+    """The owner and name of the method through which every program runs, for patching."""
+    return parts_of(llm).compiler, "run"
+
+
+def lowered_decode_step(llm):
+    return parts_of(llm).compiler.lower(("decode", 1))
+
+
+def compiled_decode_step(llm):
+    return idle_parts_of(llm).compiler._compiled["decode", 1]
+
+
+# Sleep.
+
+
+def sleeper_of(llm):
+    """For tests that watch its `sleep` and `wake_up`, or make them fail."""
+    return handle_of(llm)._sleeper
+
+
+def sleep_level_of(llm):
+    return handle_of(llm).snapshot().sleep_level
+
+
+def set_default_sleep_level(llm, level):
+    handle = handle_of(llm)
+    handle.info = handle.info._replace(sleep_level=level)
+
+
+def is_on_device(llm):
+    """An update of a sleeping model passes through the device, one parameter at a time."""
+    parts = parts_of(llm)
+    return parts.runner.state is not None or all(x is not None for x in parts.weights.on_device)
+
+
+def sleep_as_on(llm, device):
+    """The rules of a "cpu", or of a "discrete" or "integrated" GPU, without its driver."""
+    sleeper = sleeper_of(llm)
+    sleeper.keeps_host_copy = device == "discrete"
+    sleeper.memory.is_integrated = device == "integrated"
+
+
+# For engines that start inside the context.
+
+
+def keeping_host_copies():
+    """As on a discrete GPU."""
+    start = Sleeper.start
+
+    def start_keeping(sleeper, makes_host_copy):
+        sleeper.keeps_host_copy = True
+        start(sleeper, makes_host_copy)
+
+    return mock.patch.object(Sleeper, "start", start_keeping)
+
+
+def sleeping_through(gpu):
+    """`gpu` stands in for the driver's `GpuMemory`, but has no say in the memory plan."""
+    init = Sleeper.__init__
+
+    def init_with_gpu(sleeper, parts):
+        object.__setattr__(parts, "gpu", gpu)
+        init(sleeper, parts)
+
+    return mock.patch.object(Sleeper, "__init__", init_with_gpu)
 
 
 @contextmanager
-def counted_tokens(llm):
-    """Yields a list of how many tokens each step computes."""
-    packer, counts = parts_of(llm).packer, []
-    launch = packer.launch
+def as_first_shard_of(num_devices):
+    """One device runs its part of the model alone, so its sums lack the others' shares."""
+    split = build.split_model
+    with (
+        mock.patch.object(build, "split_model", lambda model, _: split(model, num_devices)),
+        mock.patch.object(jax.lax, "all_gather", lambda x, *_, **__: jnp.tile(x, num_devices)),
+    ):
+        yield
 
-    def counted_launch(plan, *arguments):
-        counts.append(plan.num_tokens)
-        return launch(plan, *arguments)
 
-    with mock.patch.object(packer, "launch", counted_launch):
-        yield counts
+def without_kernels():
+    return mock.patch.object(build, "choose_backend", return_value=Backend())

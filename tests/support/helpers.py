@@ -3,7 +3,7 @@
 import gc
 import itertools
 import json
-import re
+import logging
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,10 +11,11 @@ import jax
 import numpy as np
 import torch
 
-from jaxllm import LLM, SamplingParams, load_model
+from jaxllm import LLM, SamplingParams, StructuredOutputsParams, load_model
 from tests.support.families import VOCAB_SIZE
 
 TOLERANCE = 1e-3
+_COMPILER_LOG = "jax._src.compiler"
 
 
 def reference_logits(model, token_ids):
@@ -25,6 +26,20 @@ def reference_logits(model, token_ids):
 
 def reference_logprobs(model, token_ids):
     return reference_logits(model, token_ids).log_softmax(-1).numpy()
+
+
+def round_attention_to_fp8(monkeypatch, modeling, scales_of=lambda layer: (1, 1)):
+    """Eager attention in that module of transformers then reads what an FP8 cache would hold."""
+    attend = modeling.eager_attention_forward
+
+    def rounded(x, scale):
+        return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+    def attend_rounded(layer, q, k, v, *arguments, **keywords):
+        k_scale, v_scale = scales_of(layer)
+        return attend(layer, q, rounded(k, k_scale), rounded(v, v_scale), *arguments, **keywords)
+
+    monkeypatch.setattr(modeling, "eager_attention_forward", attend_rounded)
 
 
 def small_engine(folder, engine=LLM, **keywords):
@@ -48,8 +63,18 @@ def greedy(max_tokens=12, **fields):
     return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "logprobs": 5} | fields)
 
 
+def shaped(sampling=None, **form):
+    """Settings for a structured output."""
+    fields = {"n": 5, "seed": 1, "max_tokens": 100} | (sampling or {})
+    return SamplingParams(structured_outputs=StructuredOutputsParams(**form), **fields)
+
+
 def generate(llm, prompts, params=None):
     return llm.generate(prompts, params or greedy(), use_tqdm=False)
+
+
+async def collect(stream):
+    return [output async for output in stream]
 
 
 def tokens_of(outputs):
@@ -85,6 +110,19 @@ def _assert_entries_match(entries, row):
         assert abs(entry.logprob - by_rank[entry.rank - 1]) < TOLERANCE
 
 
+@contextmanager
+def assert_nothing_compiles(caplog):
+    def compilations():
+        return [record.message for record in caplog.records if record.name == _COMPILER_LOG]
+
+    caplog.clear()
+    with caplog.at_level(logging.DEBUG, _COMPILER_LOG):
+        yield
+        assert not compilations()
+        jax.jit(lambda x: x + 1)(1)
+        assert compilations(), "the log no longer shows compilations"
+
+
 def assert_same_logits(folder, reference, **keywords):
     token_ids = random_prompts(100)[0]["prompt_token_ids"]
     model = load_model(folder, dtype="float32", use_tqdm_on_load=False, **keywords)
@@ -114,17 +152,3 @@ def failing_transfer(number, message="RESOURCE_EXHAUSTED: out of memory"):
 
     with mock.patch.object(jax, "device_put", failing_put):
         yield
-
-
-def split_experts(tensors):
-    """With each expert as a module of its own, as most are published."""
-    apart = {}
-    for name, tensor in tensors.items():
-        if match := re.fullmatch(r"(.*\.experts)\.(\w+)_proj", name):
-            matrices, parts = tensor.mT if "feed_forward" in name else tensor, match[2].split("_")
-            for expert, matrix in enumerate(matrices):
-                for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
-                    apart[f"{match[1]}.{expert}.{part}_proj.weight"] = rows
-        else:
-            apart[name] = tensor
-    return apart

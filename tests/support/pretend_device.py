@@ -6,9 +6,15 @@ import numpy as np
 
 from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.engine.scheduling.sequence import Sequence, SharedPrompt
+from pallas_kernels.window import NO_WINDOW, Window
 from tests.support.engine import assert_all_free
 
 PAGE = 4
+KINDS = {
+    "global": {"num_pages": {NO_WINDOW: 200}},
+    "windowed": {"num_pages": {NO_WINDOW: 200, Window(6): 200}},
+    "recurrent": {"num_pages": {NO_WINDOW: 200}, "is_recurrent": True, "num_snapshots": 16},
+}
 
 
 def next_token(prefix):
@@ -49,7 +55,7 @@ class Simulation:
         self.complete_step()
         self.in_flight = results
 
-    def settle(self):
+    def complete_step(self):
         previous, self.in_flight = self.in_flight, None
         for chunk, token in previous or ():
             sequence = chunk.sequence

@@ -6,7 +6,7 @@ from unittest import mock
 import jax
 
 from jaxllm.runtime.memory import pinned
-from jaxllm.sleep.sleeper import Sleeper
+from tests.support.engine import sleeping_through
 
 
 class PretendGpu:
@@ -28,18 +28,14 @@ class PretendGpu:
 @contextmanager
 def pretend_gpu(is_integrated=False):
     """For engines that start inside the block, for as long as it lasts."""
-    gpu, init = PretendGpu(is_integrated), Sleeper.__init__
-
-    def init_with_gpu(sleeper, parts):
-        object.__setattr__(parts, "gpu", gpu)
-        init(sleeper, parts)
+    gpu = PretendGpu(is_integrated)
 
     def start_copy(array, earlier_copy):
         gpu.events.append("copy")
         return jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
 
     with (
-        mock.patch.object(Sleeper, "__init__", init_with_gpu),
+        sleeping_through(gpu),
         mock.patch.multiple(
             pinned,
             can_pin=lambda array: array.nbytes > 1024,

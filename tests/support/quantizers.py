@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import torch
 from safetensors.torch import save_file
 
-from tests.support.helpers import edit_json, split_experts
+from tests.support.helpers import edit_json
+from tests.support.published import split_experts
 
 _NEVER = re.compile(r"embed|conv1d|router|gate\.weight|vision|visual|audio|sound|projector|norm")
 FP8 = torch.float8_e4m3fn

@@ -12,12 +12,12 @@ from jaxllm import InvalidArgumentError
 from jaxllm.text import template_sandbox
 from jaxllm.text.chat_template import render_chat
 from tests.support.conversations import OWN_TEMPLATES, History
+from tests.support.parsing import FRAGMENTS, TOOLS, WRITERS, parse_pieces
+from tests.support.published import PUBLISHED_TEMPLATES
+from tests.support.rendering import DUMP, USER, call, oracle, render
 from tests.support.tool_schemas import SCHEMAS
-from tests.text.test_parsers import TOOLS, run
-from tests.text.test_parsers_properties import FRAGMENTS, WRITERS
-from tests.text.test_templates import DUMP, PUBLISHED, USER, call, oracle, render
 
-TEMPLATES = OWN_TEMPLATES | PUBLISHED
+TEMPLATES = OWN_TEMPLATES | PUBLISHED_TEMPLATES
 every_template = pytest.mark.parametrize("name", TEMPLATES)
 RESULT_NAMES = re.compile(
     r"(?:<result of |Result of |<\|start\|>functions\.|response:)(Word\d+End)"
@@ -69,7 +69,9 @@ def test_whatever_a_parser_makes_of_damaged_text_can_be_sent_back(name):
         for _ in range(rng.randrange(4)):
             at = rng.randint(0, len(text))
             text = text[:at] + rng.choice(FRAGMENTS) + text[at + rng.choice([0, 9, 999]) :]
-        reasoning, content, calls = run([text], "openai" if name == "gpt_oss" else parser, "qwen3")
+        reasoning, content, calls = parse_pieces(
+            [text], "openai" if name == "gpt_oss" else parser, "qwen3"
+        )
         reply = said("assistant", content or None, reasoning=reasoning)
         reply["tool_calls"] = [call(*x) | {"id": f"call_{i}"} for i, x in enumerate(calls)]
         results = [said("tool", "Failed.", tool_call_id=x["id"]) for x in reply["tool_calls"]]
@@ -94,13 +96,16 @@ def test_every_schema_renders_or_the_log_says_that_tools_are_ignored(name, caplo
     assert all("ignores tools" in x.message for x in warnings)
 
 
-@pytest.mark.parametrize("name", sorted(PUBLISHED.keys() & {"qwen3", "qwen3_coder", "llama4"}))
+@pytest.mark.parametrize(
+    "name", sorted(PUBLISHED_TEMPLATES.keys() & {"qwen3", "qwen3_coder", "llama4"})
+)
 def test_a_template_that_takes_everything_gets_it_unchanged(name):
     calls = [call("f", {"a": 1}), call("g", {})]
     messages = [said("system", "a"), said("system", "b"), USER, USER, said("assistant", "c")]
     messages += [said("assistant", "d", tool_calls=calls), said("tool", "e", tool_call_id="g")]
     messages += [said("system", "f"), said("tool", "g", tool_call_id="f"), USER, said("tool", "")]
-    assert render(PUBLISHED[name], messages, tools=TOOLS) == oracle(name, messages, tools=TOOLS)
+    template = TEMPLATES[name]
+    assert render(template, messages, tools=TOOLS) == oracle(template, messages, tools=TOOLS)
 
 
 def test_parallel_calls_are_paired_with_their_results_by_id():

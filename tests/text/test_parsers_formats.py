@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.text.test_parsers import hermes, parse, run, xml
+from tests.support.parsing import hermes, parse, parse_pieces, xml
 
 
 @pytest.mark.parametrize(
@@ -161,5 +161,9 @@ def test_mistral(text, content, calls):
     ids=["nested", "signs", "sum", "digits", "hexadecimal"],
 )
 def test_monstrous_values_stay_text(value):
-    assert run([f"[f(a={value})]"], "llama4_pythonic") == ("", f"[f(a={value})]", [])
-    assert run([xml(count=value)], "qwen3_xml") == ("", "", [("f", f'{{"count": "{value}"}}')])
+    assert parse_pieces([f"[f(a={value})]"], "llama4_pythonic") == ("", f"[f(a={value})]", [])
+    assert parse_pieces([xml(count=value)], "qwen3_xml") == (
+        "",
+        "",
+        [("f", f'{{"count": "{value}"}}')],
+    )

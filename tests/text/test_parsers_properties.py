@@ -7,36 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.text.test_parsers import (
-    ANALYSIS,
-    ASSISTANT,
-    CLOSED,
-    FINAL,
-    OPEN,
-    TO_F,
-    gemma,
-    hermes,
-    run,
-    xml,
-)
+from tests.support.parsing import ASSISTANT, CLOSED, FRAGMENTS, OPEN, WRITERS, parse_pieces
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
-WRITERS = {
-    "hermes": lambda value: hermes(json.dumps({"items": value})),
-    "qwen3_xml": lambda value: xml(items=json.dumps(value)),
-    "llama4_pythonic": lambda value: f"<|python_start|>[f(items={value!r})]<|python_end|>",
-    "mistral": lambda value: "[TOOL_CALLS]f[ARGS]" + json.dumps({"items": value}),
-    "gemma4": lambda value: f"<|tool_call>call:f{{items:{gemma(value)}}}<tool_call|>",
-    "openai": lambda value: ANALYSIS + TO_F + json.dumps({"items": value}) + "<|call|>",
-}
-FRAGMENTS = [
-    *" \n\"'\\{}[](),:=<>a1é",
-    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=f>", "</parameter>"),
-    *("<parameter=text>", "<|end|>", "<|message|>", FINAL, "\\ud83d", "\udc00", "NaN", "'''"),
-    *('[{"name": "f", "parameters": {', "[TOOL_CALLS]", "[ARGS]"),
-    *("<|channel>", "<channel|>", '<|"|>', "<|tool_call>", "<turn|>"),
-]
 TEXT = st.text(" \n\0\"'\\{}[](),=<>aé😀", max_size=8)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | TEXT,
@@ -64,9 +38,9 @@ def test_damaged_text_is_parsed_alike_however_it_is_split(parser, random):
             "tool_choice": random.choice(["auto"] * 4 + ["none", "named", "required"]),
         }
         cuts = [0, *sorted(random.choices(range(len(text) + 1), k=8)), len(text)]
-        whole = run([text], parser, **options)
-        assert run(text, parser, **options) == whole
-        assert run([text[a:b] for a, b in pairwise(cuts)], parser, **options) == whole
+        whole = parse_pieces([text], parser, **options)
+        assert parse_pieces(text, parser, **options) == whole
+        assert parse_pieces([text[a:b] for a, b in pairwise(cuts)], parser, **options) == whole
         keeps_markers = parser in ("hermes", "qwen3_xml", "mistral")
         if keeps_markers and not whole[2] and not options["reasoning_parser"]:
             assert whole[1].strip() == text.replace("\udc00", "\ufffd").strip()
@@ -77,13 +51,13 @@ def test_a_word_put_anywhere_in_a_call_is_not_lost(parser):
     """gpt-oss's headers are left out, since they hold words that mean nothing to a client."""
     text = WRITERS[parser](["a", {"b": 1}])
     for word, at in product(["Ж", '"Ж"', ", Ж"], range(len(text) + 1)):
-        assert "Ж" in str(run([text[:at] + word + text[at:]], parser)), (word, at)
+        assert "Ж" in str(parse_pieces([text[:at] + word + text[at:]], parser)), (word, at)
 
 
 @seeded
 @given(value=st.lists(VALUES, max_size=3))
 def test_any_value_comes_back(value):
     for parser, write in WRITERS.items():
-        _, content, [(name, arguments)] = run(write(value), parser)
+        _, content, [(name, arguments)] = parse_pieces(write(value), parser)
         assert (content, name) == ("", "f")
         assert json.loads(arguments, parse_constant=refuse_constant) == {"items": value}

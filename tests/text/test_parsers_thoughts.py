@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.text.test_parsers import OPEN, hermes, parse, xml
+from tests.support.parsing import OPEN, hermes, parse, xml
 
 MODEL = "<|turn>model\n"
 THOUGHT = "<|channel>thought\n"

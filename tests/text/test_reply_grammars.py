@@ -13,9 +13,9 @@ from jaxllm.server.openai.protocol import Function
 from jaxllm.server.settings import Settings
 from jaxllm.text import grammar
 from jaxllm.text.tokenizer import Tokenizer
+from tests.support.parsing import ANALYSIS, FINAL, TO_F, hermes, parse, xml
 from tests.support.scripted import TOKENIZER
 from tests.support.tool_schemas import MODELS, SCHEMAS
-from tests.text.test_parsers import ANALYSIS, FINAL, TO_F, hermes, parse, xml
 
 MARKERS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"),

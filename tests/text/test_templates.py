@@ -1,21 +1,18 @@
 """Messages as OpenAI clients send them, with transformers and published templates as oracles."""
 
 import json
-from copy import deepcopy
-from pathlib import Path
 
 import pytest
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from jaxllm import InvalidArgumentError
-from jaxllm.text.chat_template import render_chat
-from tests.text.test_parsers import TOOLS, parse
+from tests.support.parsing import TOOLS, parse
+from tests.support.published import PUBLISHED_TEMPLATES
+from tests.support.rendering import DUMP, USER, call, oracle, render
 
-FOLDER = Path(__file__).parents[3] / "shared/reference/templates"
-PUBLISHED = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja"))}
-needs_published = pytest.mark.skipif(not PUBLISHED, reason="needs the published templates")
+needs_published = pytest.mark.skipif(
+    not PUBLISHED_TEMPLATES, reason="needs the published templates"
+)
 
-VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
 ARGUMENTS = {
     "text": 'Zoë said "<tool_call>"\n  and 12',
     "count": 3,
@@ -24,36 +21,6 @@ ARGUMENTS = {
     "options": {"deep": [1.5, None, {}]},
     "note": None,
 }
-USER = {"role": "user", "content": "Hi"}
-DUMP = "{{ messages | tojson }}"
-
-
-def render(template, messages, **variables):
-    before = deepcopy((messages, variables))
-    text = render_chat(
-        template,
-        messages,
-        add_generation_prompt=True,
-        continue_final_message=False,
-        variables=VARIABLES | variables,
-    )
-    assert (messages, variables) == before
-    return text
-
-
-def oracle(name, messages, add_generation_prompt=True, **variables):
-    """This is what `apply_chat_template` calls, without the need for a tokenizer."""
-    [text], _ = render_jinja_template(
-        [messages],
-        chat_template=PUBLISHED[name],
-        add_generation_prompt=add_generation_prompt,
-        **VARIABLES | variables,
-    )
-    return text
-
-
-def call(name, arguments):
-    return {"id": name, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def parts(text):
@@ -66,7 +33,7 @@ def reasoning_key(name):
 
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
 @pytest.mark.parametrize("length", [2, 4, 6, 8])
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", PUBLISHED_TEMPLATES)
 def test_a_client_conversation_renders_as_in_transformers(name, length, key):
     sent = [
         {"role": "developer", "content": parts("Be brief.")},
@@ -90,15 +57,17 @@ def test_a_client_conversation_renders_as_in_transformers(name, length, key):
         sent[-1],
     ]
     if name == "gemma3" and length > 4:
-        text = render(PUBLISHED[name], sent[:length], tools=TOOLS)
-        assert text.startswith(oracle(name, native[:4]) + '<tool_call>\n{"name": "f"')
+        text = render(PUBLISHED_TEMPLATES[name], sent[:length], tools=TOOLS)
+        assert text.startswith(
+            oracle(PUBLISHED_TEMPLATES[name], native[:4]) + '<tool_call>\n{"name": "f"'
+        )
         assert "<start_of_turn>user\nResult of f:\né<end_of_turn>" in text
     else:
-        expected = oracle(name, native[:length], tools=TOOLS)
-        assert render(PUBLISHED[name], sent[:length], tools=TOOLS) == expected
+        expected = oracle(PUBLISHED_TEMPLATES[name], native[:length], tools=TOOLS)
+        assert render(PUBLISHED_TEMPLATES[name], sent[:length], tools=TOOLS) == expected
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", PUBLISHED_TEMPLATES)
 def test_nothing_that_the_api_allows_is_dropped_or_refused(name):
     messages = [{"role": "system", "content": "ONE"}, {"role": "developer", "content": "TWO"}, USER]
     calls = [{"function": {"name": "f"}}]
@@ -106,7 +75,7 @@ def test_nothing_that_the_api_allows_is_dropped_or_refused(name):
         {"role": "assistant", "content": "THREE", "reasoning": "a", "tool_calls": calls}
     )
     tools = [{"type": "function", "function": {"name": "f"}}]
-    text = render(PUBLISHED[name], messages, tools=tools)
+    text = render(PUBLISHED_TEMPLATES[name], messages, tools=tools)
     assert all(word in text for word in ("ONE", "TWO", "THREE"))
 
 
@@ -137,8 +106,10 @@ def test_what_a_template_writes_is_parsed_back(
     if calls:
         answer["tool_calls"] = [call(*entry) for entry in calls]
     variables = {"tools": TOOLS, "enable_thinking": True}
-    prompt = oracle(name, [USER], **variables)
-    whole = oracle(name, [USER, answer], add_generation_prompt=False, **variables)
+    prompt = oracle(PUBLISHED_TEMPLATES[name], [USER], **variables)
+    whole = oracle(
+        PUBLISHED_TEMPLATES[name], [USER, answer], add_generation_prompt=False, **variables
+    )
     assert whole.startswith(prompt)
     text = whole.removeprefix(prompt).removesuffix(end).removesuffix("<turn|>\n")
     *prose, found = parse(text, tool_parser, reasoning_parser, prompt=prompt)

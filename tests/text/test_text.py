@@ -1,8 +1,4 @@
-import json
-from pathlib import Path
-
 import pytest
-import tokenizers
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,36 +7,11 @@ from jaxllm import InvalidArgumentError
 from jaxllm.text.chat_template import render_chat
 from jaxllm.text.detokenizer import Detokenizer
 from jaxllm.text.stop_strings import StopFinder, StopStrings
-from jaxllm.text.tokenizer import Tokenizer
+from tests.support.decoders import BYTE_FALLBACK, BYTE_LEVEL, SENTENCEPIECE
+from tests.support.published import PUBLISHED_TEMPLATES
 from tests.support.scripted import TEMPLATE, TOKENIZER, byte_ids
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
-PUBLISHED_TEMPLATES = sorted(
-    (Path(__file__).parents[3] / "shared/reference/templates").glob("*.jinja")
-)
-
-
-def sentencepiece_tokenizer():
-    """Decodes as Llama 2's and Mistral's do."""
-    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "▁the", "▁cat", "s", "a"]
-    model = tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [], byte_fallback=True)
-    tokenizer, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
-    tokenizer.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1),
-        ]
-    )
-    tokenizer.add_special_tokens(["<s>"])
-    return tokenizer
-
-
-SENTENCEPIECE = sentencepiece_tokenizer()
-BYTE_LEVEL, BYTE_FALLBACK = (
-    Tokenizer(json.loads(t.to_str()), {}) for t in (TOKENIZER, SENTENCEPIECE)
-)
 
 
 def streamed(tokenizer, prompt, token_ids, skip_special=True):
@@ -162,8 +133,8 @@ OWN_TEMPLATE = """{{ tools | tojson(indent=2) }}
 )
 @pytest.mark.parametrize(
     "template",
-    [TEMPLATE, OWN_TEMPLATE, *(path.read_text() for path in PUBLISHED_TEMPLATES)],
-    ids=["simple", "tags", *(path.stem for path in PUBLISHED_TEMPLATES)],
+    [TEMPLATE, OWN_TEMPLATE, *PUBLISHED_TEMPLATES.values()],
+    ids=["simple", "tags", *PUBLISHED_TEMPLATES],
 )
 def test_templates_render_as_in_transformers(template, options):
     oracle = transformers.PreTrainedTokenizerFast(

@@ -1,6 +1,5 @@
 """`update_weights`, against transformers with the same weights."""
 
-import logging
 from functools import partial
 
 import jax
@@ -15,10 +14,11 @@ import jaxllm
 from jaxllm import EngineError, InvalidArgumentError, WeightsMissingError, WeightVersionSpan
 from jaxllm.runtime.memory import moves
 from jaxllm.weights import loader
-from tests.support.engine import interrupted
+from tests.support.engine import handle_of, interrupted
 from tests.support.families import make_variant
 from tests.support.helpers import (
     assert_matches,
+    assert_nothing_compiles,
     failing_transfer,
     generate,
     greedy,
@@ -26,8 +26,8 @@ from tests.support.helpers import (
     random_prompts,
     reference_logprobs,
     small_engine,
-    split_experts,
 )
+from tests.support.published import split_experts
 
 VARIANT = "qwen3_5_moe"  # fused projections, rearranged convolutions and stacked experts
 PROMPTS = random_prompts(50, 3)
@@ -295,7 +295,7 @@ def test_an_update_inside_jit_is_refused(llm):
 
 
 def test_after_a_failure_midway_it_refuses_until_the_update_is_repeated(llm):
-    pause = partial(llm._start_sleep, 0, "keep")
+    pause = partial(handle_of(llm).sleep, 0, "keep")
     with interrupted(llm, PROMPTS, greedy(), 3, pause) as (kept, _):
         with failing_transfer(9), pytest.raises(EngineError, match="out of memory"):
             llm.update_weights(TRAINED.state_dict())
@@ -309,9 +309,9 @@ def test_after_a_failure_midway_it_refuses_until_the_update_is_repeated(llm):
 
 @pytest.mark.parametrize("level", [None, 1])
 def test_running_requests_go_on_with_the_new_weights_alone(llm, level):
-    actions = [partial(llm._start_update, TRAINED.state_dict(), "new")]
+    actions = [partial(handle_of(llm).update_weights, TRAINED.state_dict(), "new")]
     if level:
-        actions = [partial(llm._start_sleep, level, "keep"), *actions]
+        actions = [partial(handle_of(llm).sleep, level, "keep"), *actions]
     prompts, params = random_prompts(5, 200), greedy(20, prompt_logprobs=1)
     with interrupted(llm, prompts, params, 4, *actions) as (outputs, *_):
         llm.wake_up()
@@ -335,21 +335,17 @@ def test_tied_weights_come_under_either_name_and_nothing_compiles(tmp_path, capl
     untied = on_device | {"lm_head.weight": on_device["lm_head.weight"] + 1}
     with small_engine(tmp_path, max_num_seqs=1, max_num_batched_tokens=16) as llm:
         llm.warm_up()
-        caplog.clear()
-        with caplog.at_level(logging.DEBUG, "jax._src.compiler"):
+        with assert_nothing_compiles(caplog):
             with pytest.raises(InvalidArgumentError, match="but they differ"):
                 llm.update_weights(untied)
             llm.update_weights(halves)
             llm.update_weights(iter(base.state_dict().items()))
             assert_runs(llm, base)
             del on_device["model.embed_tokens.weight"]
-            sleep = partial(llm._start_sleep, 1, "keep")
+            sleep = partial(handle_of(llm).sleep, 1, "keep")
             with interrupted(llm, PROMPTS, greedy(), 6, sleep):
                 llm.wake_up()
             llm.sleep(2)
             llm.update_weights(on_device)
             llm.wake_up()
             assert_runs(llm, trained)
-            assert not caplog.records
-            jax.jit(lambda x: x + 2)(1)
-            assert caplog.records, "the log no longer shows compilations"

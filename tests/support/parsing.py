@@ -1,0 +1,94 @@
+"""Replies as models write them, and a client that feeds them to a parser in pieces."""
+
+import json
+
+from jaxllm.text.parsers import make_parser
+
+_PROPERTIES = {
+    "text": {"type": "string"},
+    "count": {"type": "integer"},
+    "flag": {"type": "boolean"},
+    "items": {"type": "array", "items": {"type": "string"}},
+    "options": {"type": "object"},
+    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "code": {"$ref": "#/$defs/code"},
+    "loop": {"$ref": "#/properties/loop"},
+}
+_SCHEMA = {"type": "object", "properties": _PROPERTIES, "$defs": {"code": {"enum": ["1", "2"]}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "f", "description": "F", "parameters": _SCHEMA}},
+    {"type": "function", "function": {"name": "get-time", "description": "Now"}},
+]
+ASSISTANT = "<|im_start|>assistant\n"
+OPEN, CLOSED = ASSISTANT + "<think>\n", ASSISTANT + "<think>\n\n</think>\n\n"
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+TO_F = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
+
+
+def new_parser(tool_parser=None, reasoning_parser=None, **options):
+    defaults = {"prompt": ASSISTANT, "tools": TOOLS, "tool_choice": "auto", "named_tool": "f"}
+    return make_parser(
+        reasoning_parser=reasoning_parser, tool_parser=tool_parser, **defaults | options
+    )
+
+
+def parse_pieces(pieces, *parsers, **options):
+    """Joins the deltas as a client does: (reasoning, content, [(name, arguments), ...])."""
+    parser = new_parser(*parsers, **options)
+    deltas = [*map(parser.push, pieces), parser.finish()]
+    calls = []
+    for call in (call for delta in deltas for call in delta.tool_calls):
+        if call.name is not None:
+            calls.append((call.name, []))
+        assert call.index == len(calls) - 1
+        calls[-1][1].append(call.arguments)
+    result = (
+        "".join(delta.reasoning for delta in deltas),
+        "".join(delta.content for delta in deltas),
+        [(name, "".join(pieces)) for name, pieces in calls],
+    )
+    json.dumps(result, ensure_ascii=False).encode()  # raises on a lone surrogate
+    return result
+
+
+def parse(text, *parsers, **options):
+    whole = parse_pieces([text], *parsers, **options)
+    assert parse_pieces(text, *parsers, **options) == whole
+    for cut in range(len(text)):
+        assert parse_pieces([text[:cut], text[cut:]], *parsers, **options) == whole
+    return whole
+
+
+def hermes(arguments):
+    return f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>'
+
+
+def gemma(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{gemma(key)}:{gemma(x)}" for key, x in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(gemma, value)) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+
+def xml(**values):
+    lines = "".join(f"<parameter={key}>\n{x}\n</parameter>\n" for key, x in values.items())
+    return f"<tool_call>\n<function=f>\n{lines}</function>\n</tool_call>"
+
+
+WRITERS = {
+    "hermes": lambda value: hermes(json.dumps({"items": value})),
+    "qwen3_xml": lambda value: xml(items=json.dumps(value)),
+    "llama4_pythonic": lambda value: f"<|python_start|>[f(items={value!r})]<|python_end|>",
+    "mistral": lambda value: "[TOOL_CALLS]f[ARGS]" + json.dumps({"items": value}),
+    "gemma4": lambda value: f"<|tool_call>call:f{{items:{gemma(value)}}}<tool_call|>",
+    "openai": lambda value: ANALYSIS + TO_F + json.dumps({"items": value}) + "<|call|>",
+}
+FRAGMENTS = [
+    *" \n\"'\\{}[](),:=<>a1é",
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=f>", "</parameter>"),
+    *("<parameter=text>", "<|end|>", "<|message|>", FINAL, "\\ud83d", "\udc00", "NaN", "'''"),
+    *('[{"name": "f", "parameters": {', "[TOOL_CALLS]", "[ARGS]"),
+    *("<|channel>", "<channel|>", '<|"|>', "<|tool_call>", "<turn|>"),
+]
