@@ -18,7 +18,7 @@ from jaxllm import SamplingParams
 from jaxllm.server import generation
 from jaxllm.server.transport import bodies, connection, encoding, guard, replies
 from jaxllm.server.transport.encoding import Each, Repeated, Text
-from tests.support.engine import engine_of
+from tests.support.engine import stats_of, wait_until_idle
 from tests.support.helpers import generate, small_engine
 from tests.support.servers import KEY, server_thread, wait_until
 
@@ -340,14 +340,15 @@ def test_a_reader_that_falls_behind_still_gets_everything(server, small_buffers)
 def test_output_beyond_the_budget_ends_its_request(server, shares, monkeypatch):
     server.http.post("/v1/completions", json={"prompt": "a"})
     monkeypatch.setattr(budget := shares["unsent"][0]._budget, "total_bytes", 2**17)
-    stats = engine_of(server.fleet.models[0].llm).stats
+    wait_until_idle(engine := server.fleet.models[0].engine)
+    stats = stats_of(engine)
     before = stats.generated_tokens
     scoring = {"prompt": [[1] * 500] * 2, "prompt_logprobs": 20}
     assert "65,536 bytes" in server.http.post("/v1/completions", json=scoring).text
     assert stats.generated_tokens == before
     reply = server.http.post("/v1/completions", json=VERBOSE | {"n": 300, "max_tokens": 50})
     assert reply.status_code == 400
-    engine_of(server.fleet.models[0].llm)
+    wait_until_idle(engine)
     assert stats.generated_tokens - before < 100 * 50
     wait_until(lambda: not budget.used_bytes)
 

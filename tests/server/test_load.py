@@ -9,10 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
-from tests.support.engine import assert_all_free, engine_of
+from jaxllm.server.app import is_healthy
+from tests.support.engine import (
+    assert_nothing_held,
+    share_programs,
+    stats_of,
+    stepping_while,
+    wait_until_idle,
+)
 from tests.support.families import make_variant
 from tests.support.helpers import generate, greedy, small_engine, tokens_of
-from tests.support.servers import KEY, server_thread, stepping_while, wait_until
+from tests.support.servers import KEY, num_sequences, server_thread, wait_until
 
 LONG = {"prompt": [1] * 100, "n": 3, "max_tokens": 200, "ignore_eos": True}
 
@@ -33,7 +40,7 @@ def server(hybrid_folder):
 def pair(tiny_folder, hybrid_folder):
     """With memory for only one."""
     with server_thread({"a": tiny_folder, "b": hybrid_folder}) as server:
-        server.fleet._budget_bytes = max(model.device_bytes for model in server.fleet.models)
+        server.fleet._budget_bytes = max(x.engine.info.device_bytes for x in server.fleet.models)
         yield server
 
 
@@ -52,28 +59,29 @@ def tokens(server, name, **fields):
 
 
 def awake(server):
-    return [model.names[0] for model in server.fleet.models if model.llm._state() == "awake"]
+    assert is_healthy(server.fleet)
+    return [model.names[0] for model in server.fleet.models if not model.is_sleeping]
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
 def test_a_disconnect_aborts_every_sample_before_another_step(server, phase, stream):
-    llm = server.fleet.models[0].llm
-    engine = engine_of(llm)
+    wait_until_idle(engine := server.fleet.models[0].engine)
     server.http.post("/reset_prefix_cache")
-    aborted = engine.stats.finished["abort"]
+    aborted = stats_of(engine).finished["abort"]
     length = {"queued": 0, "prefill": 30, "decode": 103}[phase]
 
     def is_early():
-        return max((x.num_computed for x in engine.scheduler.running), default=0) < length
+        return max(engine.progress().values(), default=0) < length
 
     with stepping_while(engine, is_early):
         with send(server, LONG | {"stream": stream}):
-            wait_until(lambda: sum(engine.scheduler.load()[:2]) == 3 and not is_early())
-        wait_until(lambda: engine.stats.finished["abort"] == aborted + 3)
-    assert_all_free(engine_of(llm).scheduler)
+            wait_until(lambda: num_sequences(engine) == 3 and not is_early())
+        wait_until(lambda: stats_of(engine).finished["abort"] == aborted + 3)
+    assert_nothing_held(engine)
 
 
+@pytest.mark.slow
 def test_soak(server):
     outcomes, rng = Counter(), random.Random(0)
 
@@ -113,8 +121,8 @@ def test_soak(server):
     assert outcomes[200] > 300
     [model] = server.fleet.models
     wait_until(lambda: not model.num_samples)
-    assert_all_free(engine_of(model.llm).scheduler)
-    assert not any((model.queued, model.entering, model.llm._ids_by_name))
+    assert_nothing_held(model.engine)
+    assert not any((model.queued, model.entering, model.engine.snapshot().has_requests))
 
 
 def test_requests_wake_their_own_model(pair, tiny_folder, hybrid_folder):
@@ -166,11 +174,11 @@ def test_a_model_that_the_operator_put_to_sleep_stays_asleep(pair):
 
 def test_a_paused_model_makes_way_and_keeps_its_request(pair):
     [first, _], expected = pair.fleet.models, tokens(pair, "a", max_tokens=100, ignore_eos=True)
-    engine = first.llm._thread.engine
+    engine = first.engine
     with ThreadPoolExecutor(1) as thread:
-        with stepping_while(engine, lambda: not engine.scheduler.load()[0]):
+        with stepping_while(engine, lambda: not engine.snapshot().num_running):
             kept = thread.submit(tokens, pair, "a", max_tokens=100, ignore_eos=True)
-            wait_until(lambda: engine.scheduler.load()[0])
+            wait_until(lambda: engine.snapshot().num_running)
             pair.http.post("/sleep?model=a&level=0&mode=keep")
         assert len(tokens(pair, "b")) == 16
         assert pair.http.post("/wake_up?tags=weights").status_code == 400
@@ -180,9 +188,9 @@ def test_a_paused_model_makes_way_and_keeps_its_request(pair):
 
 def test_the_least_recently_used_sleeps(tiny_folder):
     with server_thread(dict.fromkeys("abc", tiny_folder), max_awake_models=2) as server:
-        programs = server.fleet.models[0].llm._thread.engine.compiler._compiled
-        for model in server.fleet.models:  # only to spare tracing them again
-            model.llm._thread.engine.compiler._compiled = programs
+        programs = {}
+        for model in server.fleet.models:
+            share_programs(model.engine, programs)
         for name, expected in (("a", "ac"), ("b", "ab"), ("a", "ab"), ("c", "ac")):
             tokens(server, name, max_tokens=1)
             assert awake(server) == list(expected)

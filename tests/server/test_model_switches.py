@@ -3,19 +3,19 @@
 import asyncio
 import re
 import shutil
-import threading
 import time
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 
-from jaxllm import EngineError
+from jaxllm.errors import DeviceMemoryError
 from jaxllm.runtime.memory import moves
 from jaxllm.server import admin, time_slice
 from jaxllm.server import fleet as fleet_module
+from tests.support.engine import blocked, sleeper_of, stats_of, stepping_while
 from tests.support.fleets import Bench, reference_tokens, until
-from tests.support.servers import stepping_while
+from tests.support.servers import num_sequences
 
 PROMPT, LONG = [1, 2, 3], 60
 
@@ -47,14 +47,15 @@ def expected(client, length=LONG, seed=0, prompt=PROMPT):
 @contextmanager
 def long_request(client, model):
     """After each wake it makes one more step, and it ends only once the block has."""
-    engine, start = model.engine, model.engine.stats.generated_tokens
-    last = [model.turn.began, time_slice._num_tokens(engine) - 1]
+    engine, start = model.engine, stats_of(model.engine).generated_tokens
+    last = [model.time_slice.began, time_slice._num_tokens(engine) - 1]
 
     def may_step():
-        if last[0] != model.turn.began:
-            last[:] = model.turn.began, time_slice._num_tokens(engine)
+        if last[0] != model.time_slice.began:
+            last[:] = model.time_slice.began, time_slice._num_tokens(engine)
         return (
-            engine.stats.generated_tokens < start + 3 or time_slice._num_tokens(engine) == last[1]
+            stats_of(engine).generated_tokens < start + 3
+            or time_slice._num_tokens(engine) == last[1]
         )
 
     with stepping_while(engine, may_step):
@@ -66,8 +67,12 @@ def tokens_of(reply):
     return reply.json()["choices"][0]["token_ids"]
 
 
+def level_of(model):
+    return model.engine.snapshot().sleep_level
+
+
 async def until_running(model):
-    await until(lambda: any(x.num_computed > len(PROMPT) for x in model.engine.scheduler.running))
+    await until(lambda: max(model.engine.progress().values(), default=0) > len(PROMPT))
 
 
 @pytest.mark.parametrize("level", [1, 2])
@@ -78,14 +83,14 @@ def test_a_request_that_outlasts_a_switch_is_kept_and_resumes_by_itself(run, lev
             assert await client.tokens("b", PROMPT, 1) == expected(client, 1)
             assert not long.done()
         assert tokens_of(await long) == expected(client)
-        assert (a.sleep_level, b.sleep_level) == (0, level)
+        assert (level_of(a), level_of(b)) == (0, level)
 
     run(scenario, level=level, switch_timeout=0.05)
 
 
 def test_a_switch_that_nobody_waits_for_is_dropped(run):
     async def scenario(client, a, b):
-        began = a.turn.began
+        began = a.time_slice.began
         with long_request(client, a) as long:
             await until_running(a)
             leaver = asyncio.create_task(client.complete("b", PROMPT, 1))
@@ -93,9 +98,9 @@ def test_a_switch_that_nobody_waits_for_is_dropped(run):
             new = asyncio.create_task(client.tokens("a", PROMPT, 1))
             await until(lambda: a.queued)
             leaver.cancel()
-            await until(lambda: sum(a.engine.scheduler.load()[:2]) == 2)
+            await until(lambda: num_sequences(a.engine) == 2)
         assert (await new, tokens_of(await long)) == (expected(client, 1), expected(client))
-        assert (a.turn.began, a.holds_memory, b.holds_memory) == (began, True, False)
+        assert (a.time_slice.began, a.holds_memory, b.holds_memory) == (began, True, False)
 
     run(scenario, switch_timeout=1000)
 
@@ -117,16 +122,16 @@ def test_a_turn_lasts_twice_what_its_switch_cost(run):
     async def scenario(client, a, b):
         with long_request(client, a) as long:
             await until_running(a)
-            a.turn.begin(wake_s=1000)
+            a.time_slice.begin(wake_s=1000)
             other = asyncio.create_task(client.tokens("b", PROMPT, 1))
             await until(lambda: b.queued)
             new = asyncio.create_task(client.tokens("a", PROMPT, 1))
-            await until(lambda: sum(a.engine.scheduler.load()[:2]) == 2)
-            a.turn.began = time.monotonic() - 1500
+            await until(lambda: num_sequences(a.engine) == 2)
+            a.time_slice.began = time.monotonic() - 1500
             await asyncio.sleep(0.1)
             assert not a.is_leaving
             assert not other.done()
-            a.turn.began -= 501
+            a.time_slice.began -= 501
             await other
         await asyncio.gather(long, new)
 
@@ -145,7 +150,7 @@ def test_a_sleep_or_a_shutdown_ends_the_requests_that_a_switch_keeps(run, mode, 
                 slept = asyncio.create_task(client.fleet.sleep(a, 0, mode))
                 await (until(lambda: a.sleeps) if mode == "wait" else slept)
         await slept
-        assert not a.llm._thread.has_requests
+        assert not a.engine.snapshot().has_requests
         assert (await long).json()["choices"][0]["finish_reason"] == reason
         assert await other == expected(client, 1)
         assert await client.is_sleeping("a")
@@ -170,9 +175,9 @@ def test_a_sleep_wins_over_a_wake_that_is_making_room(run):
 
 def test_kept_requests_get_the_error_if_their_model_never_wakes_again(run):
     async def scenario(client, a, b):
-        wake_up = mock.Mock(side_effect=EngineError("the device is out of memory"))
+        wake_up = mock.Mock(side_effect=DeviceMemoryError("the device is out of memory"))
         with (
-            mock.patch.object(a.llm._thread.sleeper, "wake_up", wake_up),
+            mock.patch.object(sleeper_of(a.engine), "wake_up", wake_up),
             long_request(client, a) as long,
         ):
             await until_running(a)
@@ -192,8 +197,8 @@ def test_a_model_that_cannot_sleep_without_loss_stays_awake_and_another_makes_wa
         with mock.patch.object(moves, "available_host_bytes", return_value=0):
             for name in "bcb":
                 await client.tokens(name, PROMPT, 1)
-            assert [x.sleep_level for x in (a, b, c)] == [0, 0, 2]
-            client.fleet._budget_bytes = a.device_bytes
+            assert [level_of(x) for x in (a, b, c)] == [0, 0, 2]
+            client.fleet._budget_bytes = a.engine.info.device_bytes
             refused = await client.complete("c", PROMPT, 1)
         assert refused.status_code == 503
         assert re.search("'c' cannot wake, since 'a'.*host memory.*lose an update", refused.text)
@@ -211,7 +216,7 @@ def test_an_idle_sleep_keeps_an_update_whose_folder_is_deleted(run, is_asleep):
         assert (await client.update("a", 1)).is_success
         idling = asyncio.create_task(client.fleet.sleep_idle_models(0.01))
         for _ in range(2):
-            await until(lambda: a.sleep_level)
+            await until(lambda: level_of(a))
             assert await client.tokens("a", PROMPT, 5) == expected(client, 5, seed=1)
         idling.cancel()
 
@@ -241,16 +246,14 @@ def test_files_that_vanish_during_the_servers_sleep_are_reported_until_they_retu
 
 def test_a_flood_of_wakes_is_refused_and_leaves_room_for_a_sleep(run):
     async def scenario(client, a):
-        may_go_on = threading.Event()
-        with mock.patch.object(a.engine, "last_routes", may_go_on.wait):
-            a.llm._thread.call("last_routes")
+        with blocked(a.engine) as may_go_on:
             calls = [client.http.post("/wake_up") for _ in range(admin.MAX_CALLS + 10)]
             tasks = list(map(asyncio.create_task, [*calls, client.http.post("/sleep")]))
             await until(lambda: a.sleeps and sum(task.done() for task in tasks) == 10)
             may_go_on.set()
             statuses = [reply.status_code for reply in await asyncio.gather(*tasks)]
         assert statuses == [200] * admin.MAX_CALLS + [429] * 10 + [200]
-        assert await a.llm.is_sleeping()
+        assert a.is_sleeping
         assert (await client.http.post("/wake_up")).json()["status"] == "awake"
 
     run(scenario, "a")

@@ -5,7 +5,6 @@ import re
 import shutil
 from functools import partial
 
-import jax
 import numpy as np
 import openai
 import pytest
@@ -16,11 +15,17 @@ from openai.types import Completion, ErrorObject, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from jaxllm import SamplingParams
-from tests.support.engine import engine_of
+from tests.support.engine import (
+    generated_counts,
+    is_draining,
+    stats_of,
+    stepping_while,
+    wait_until_idle,
+)
 from tests.support.families import make_reference
 from tests.support.helpers import generate, greedy, live_bytes, reference_logprobs, small_engine
 from tests.support.scripted import TOKENIZER
-from tests.support.servers import HEADERS, server_thread, stepping_while
+from tests.support.servers import HEADERS, server_thread
 
 HELLO = [{"role": "user", "content": "hi"}]
 IMAGE = [{"type": "image_url", "image_url": {"url": "http://example.invalid/a.png"}}]
@@ -158,13 +163,13 @@ def test_both_apis_prompt_with_the_templates_own_bos(server, chat, llm, start, m
     template = start + "{{ messages[0].content }}"
     oracle = transformers.PreTrainedTokenizerFast(tokenizer_object=TOKENIZER, bos_token="<s>")
     expected = oracle.apply_chat_template(HELLO, chat_template=template)["input_ids"]
-    monkeypatch.setitem(server.fleet.models[0].llm._inputs.chat_templates, "default", template)
+    monkeypatch.setitem(server.fleet.models[0].engine.inputs.chat_templates, "default", template)
     assert chat(max_tokens=1, extra_body={"return_token_ids": True}).prompt_token_ids == expected
     assert llm.chat(HELLO, greedy(1), chat_template=template)[0].prompt_token_ids == expected
 
 
 def test_no_reasoning_effort_switches_thinking_off(server, monkeypatch):
-    templates = server.fleet.models[0].llm._inputs.chat_templates
+    templates = server.fleet.models[0].engine.inputs.chat_templates
     monkeypatch.setitem(templates, "default", "{{ enable_thinking }}.")
     for effort, prompt in (("none", "False."), ("low", ".")):
         reply = server.http.post("/tokenize", json={"messages": HELLO, "reasoning_effort": effort})
@@ -235,17 +240,12 @@ def test_a_sleeping_server_refuses_and_then_wakes_without_its_prefixes(
 @pytest.mark.parametrize(("mode", "last_reason"), [("abort", "abort"), ("wait", "length")])
 def test_every_stream_gets_a_last_event_when_it_sleeps(server, complete, mode, last_reason):
     options = {"prompt": "a", "max_tokens": 100, "stream": True, "extra_body": {"ignore_eos": True}}
-    engine = engine_of(server.fleet.models[0].llm)
-    cache_bytes = sum(array.nbytes for array in jax.tree.leaves(engine.runner.state))
-
-    def has_a_new_stream():
-        return any(not sample.num_generated for sample in engine._completions.values())
-
-    with stepping_while(engine, lambda: engine.is_draining or has_a_new_stream()):
+    wait_until_idle(engine := server.fleet.models[0].engine)
+    with stepping_while(engine, lambda: is_draining(engine) or 0 in generated_counts(engine)):
         streams = [complete(**options) for _ in range(4)]
         awake = live_bytes("device")
         assert server.http.post("/sleep", params={"mode": mode}).status_code == 200
-        assert live_bytes("device") < awake - cache_bytes
+        assert live_bytes("device") < awake - engine.info.cache_bytes
     server.http.post("/wake_up")
     assert [list(stream)[-1].choices[0].finish_reason for stream in streams] == [last_reason] * 4
 
@@ -345,11 +345,12 @@ def test_errors_have_the_codes_and_words_that_agents_look_for(server, complete):
 
 @pytest.mark.parametrize("bad", [[300], [-1], [], [1] * 512], ids=len)
 def test_no_prompt_of_a_refused_batch_runs(server, complete, bad):
-    stats = engine_of(server.fleet.models[0].llm).stats
-    before = stats.finished.total()
+    wait_until_idle(engine := server.fleet.models[0].engine)
+    before = stats_of(engine).finished.total()
     with pytest.raises(openai.BadRequestError):
         complete(prompt=[[1], bad])
-    assert engine_of(server.fleet.models[0].llm).stats.finished.total() == before
+    wait_until_idle(engine)
+    assert stats_of(engine).finished.total() == before
 
 
 def test_brackets_in_text_are_not_nesting_and_a_chunked_body_has_the_same_limit(server):
@@ -371,6 +372,7 @@ def test_a_prompt_stays_one_short_line_in_the_log(complete, caplog):
     assert line.endswith(r"prompt 'a\nERROR \x1b[2J'")
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server):
     schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
     statuses = set()

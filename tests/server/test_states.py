@@ -13,9 +13,9 @@ from unittest import mock
 
 import pytest
 
-from jaxllm import EngineError
+from jaxllm.errors import DeviceMemoryError, EngineError
 from jaxllm.server import fleet as fleet_module
-from tests.support.engine import assert_all_free, engine_of
+from tests.support.engine import assert_nothing_held, is_on_device, sleeper_of
 from tests.support.fleets import Bench, reference_tokens
 
 NUM_HISTORIES = int(os.environ.get("JAXLLM_HISTORIES", 10))
@@ -67,20 +67,21 @@ class History:
 
     def watching(self, model):
         """Checks the budget where memory is taken, and makes some sleeps and wakes fail."""
-        sleeper, rng = model.llm._thread.sleeper, random.Random(self.rng.random())
+        sleeper, rng = sleeper_of(model.engine), random.Random(self.rng.random())
         sleep, wake_up = sleeper.sleep, sleeper.wake_up
 
-        def maybe_fail(message):
+        def maybe_fail(kind):
             if rng.random() < self.failure_rate:
-                raise EngineError(message)
+                raise kind("injected")
 
         def watched_sleep(*arguments):
-            maybe_fail("injected")
+            maybe_fail(EngineError)
             return sleep(*arguments)
 
         def watched_wake(tags):
-            maybe_fail(rng.choice(["injected", "injected: out of memory"]))
-            others = [x for x in self.client.fleet.models if x is not model and is_on_device(x)]
+            maybe_fail(rng.choice([EngineError, DeviceMemoryError]))
+            engines = [x.engine for x in self.client.fleet.models if x is not model]
+            others = list(filter(is_on_device, engines))
             if len(others) >= self.max_awake:
                 self.faults.append(f"{model.names[0]} woke beside {len(others)} others")
             return wake_up(tags)
@@ -152,11 +153,11 @@ class History:
             assert expected.is_held in possible, f"the last call to {name} did not win"
             if expected.is_held:
                 await asyncio.sleep(0.02)  # for a wake that is still to come
-                assert await self.client.fleet.find(name).llm.is_sleeping(), f"{name} is awake"
+                assert self.client.fleet.find(name).is_sleeping, f"{name} is awake"
                 assert (await self.client.complete(name, PROMPTS[0], 1)).status_code == 503
                 assert not self.client.fleet.find(name).queued
             elif len(self.names) == 1 and not self.idle_seconds:
-                assert not await self.client.fleet.find(name).llm.is_sleeping()
+                assert not self.client.fleet.find(name).is_sleeping
             elif self.rng.random() < 0.3:
                 reply = await self.client.complete(name, PROMPTS[0], 1)
                 assert reply.is_success or "injected" in reply.text, reply.text
@@ -178,7 +179,7 @@ class History:
             assert reply.json()["choices"][0]["token_ids"] == tokens
         for model in self.client.fleet.models:
             assert not any((model.num_samples, model.queued, model.entering, model.sleeps))
-            assert_all_free(engine_of(model.llm).scheduler)
+            assert_nothing_held(model.engine)
         assert not self.faults
 
     def check_reply(self, reply, prompt, length):
@@ -198,12 +199,6 @@ class History:
             start, end = span["start"], span["end"]
             expected = reference_tokens(reference, prompt + tokens[:start], end - start)
             assert tokens[start:end] == expected
-
-
-def is_on_device(model):
-    """An update of a sleeping model passes through the device, one parameter at a time."""
-    engine = model.llm._thread.engine
-    return engine.runner.state is not None or all(x is not None for x in engine.weights.on_device)
 
 
 def play(bench, seed, **options):

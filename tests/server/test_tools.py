@@ -179,7 +179,7 @@ def test_a_call_that_was_cut_off_can_be_sent_back(server):
 
 def test_a_call_inside_an_open_thought(server):
     expected = "Look:", None, [("weather", {"days": 2})], "tool_calls"
-    skipping = {server.fleet.models[0].llm._inputs.tokenizer.added_token_id(CALL[0]): 3}
+    skipping = {server.fleet.models[0].engine.inputs.tokenizer.added_token_id(CALL[0]): 3}
     assert ask(server, "<think>\n", tools=TOOLS, temperature=0, logit_bias=skipping) == expected
 
 

@@ -13,6 +13,13 @@ from jaxllm import AsyncLLM
 from jaxllm.server.app import make_app
 from jaxllm.server.fleet import Fleet, Model
 from jaxllm.server.settings import Settings
+from tests.support.engine import (
+    handle_of,
+    has_updates,
+    set_default_sleep_level,
+    set_weight_version,
+    share_programs,
+)
 from tests.support.families import make_reference
 from tests.support.helpers import reference_logits, small_engine
 
@@ -90,15 +97,16 @@ class Bench(ExitStack):
         if key not in self._engines:
             llm = small_engine(shutil.copytree(self.root / "seed0", self.root / key), AsyncLLM)
             self.callback(llm.close)
-            llm._thread.engine.compiler._compiled = self._programs  # only to spare tracing again
-            llm._thread.engine.weight_version, self._engines[key] = "0", llm
+            share_programs(llm, self._programs)
+            set_weight_version(llm, "0")
+            self._engines[key] = llm
         llm = self._engines[key]
         await llm.sleep(0)
-        if llm._thread.engine.weights.has_updates:
+        if has_updates(llm):
             await llm.update_weights(self.root / "seed0", weight_version=0)
         await llm.wake_up()
-        llm._sleep_level = level
-        return llm
+        set_default_sleep_level(llm, level)
+        return handle_of(llm)
 
 
 async def until(condition):

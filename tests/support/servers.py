@@ -23,6 +23,7 @@ from jaxllm.server.app import make_app
 from jaxllm.server.fleet import Fleet, Model
 from jaxllm.server.settings import Settings
 from jaxllm.server.transport.connection import Connection
+from tests.support.engine import handle_of
 from tests.support.helpers import small_engine
 
 SMALL = ["--max-model-len", "512", "--max_num_seqs", "4", "--max-num-batched-tokens", "32"]
@@ -71,16 +72,9 @@ def wait_until(condition, seconds=200):
     return result
 
 
-@contextmanager
-def stepping_while(engine, condition):
-    """At other times the engine takes commands, but its requests stand still."""
-    step = engine.step
-
-    def gated_step():
-        step() if condition() else time.sleep(0.001)
-
-    with mock.patch.object(engine, "step", gated_step):
-        yield
+def num_sequences(engine):
+    now = engine.snapshot()
+    return now.num_running + now.num_waiting
 
 
 @contextmanager
@@ -110,7 +104,7 @@ def server_thread(folders, budget_bytes=2**60, engine_options=None, **settings):
                 asyncio.run(fleet.evict(fleet.models[-1]))
             llm = small_engine(folder, AsyncLLM, **engine_options or {})
             stack.callback(llm.close)
-            fleet.models.append(Model([name], llm))
+            fleet.models.append(Model([name], handle_of(llm)))
         config = uvicorn.Config(
             make_app(fleet, settings),
             log_config=None,
