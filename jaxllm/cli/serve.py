@@ -10,7 +10,7 @@ import jaxllm._checks as check
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
 from jaxllm.errors import InvalidArgumentError, JaxLLMError
 from jaxllm.server.settings import Settings
-from jaxllm.text.parsers import REASONING_PARSERS, TOOL_PARSERS
+from jaxllm.text.parsers.parser import REASONING_PARSERS, TOOL_PARSERS
 
 INSTALL_SERVER = 'pip install fastapi prometheus-client "uvicorn[standard]"'
 

@@ -16,9 +16,9 @@ from jaxllm.files.folder import (
 )
 from jaxllm.text.chat_template import compile_template, decode_template
 from jaxllm.text.tokenizer import Tokenizer, all_special_tokens, declared_tokens, named_tokens
-from jaxllm.text.vocabulary.definition import Definition, surrounded
-from jaxllm.text.vocabulary.ranked_files import is_tiktoken, read_tekken, read_tiktoken
+from jaxllm.text.vocabulary.definition import Definition, with_bos_and_eos
 from jaxllm.text.vocabulary.sentencepiece_file import read_sentencepiece
+from jaxllm.text.vocabulary.tiktoken_files import is_tiktoken, read_tekken, read_tiktoken
 
 _ADVICE = "Name a model that has a tokenizer.json with tokenizer="
 # Mistral keeps its chat format in code, and publishes no template beside `tekken.json`.
@@ -58,7 +58,7 @@ def read_tokenizer(folder: ModelFolder) -> Tokenizer:
 
 
 def read_chat_templates(folder: ModelFolder) -> dict[str, str]:
-    """By name. Most checkpoints have only "default"; some add "tool_use"."""
+    """The templates by name. Most checkpoints have only "default"; some add "tool_use"."""
     templates = _read_jinja(folder, "default", TEMPLATE_FILE)
     for file_name in (TOKENIZER_CONFIG_FILE, "chat_template.json"):
         templates = templates or _read_in_json(folder, file_name)
@@ -89,7 +89,7 @@ def _read_in_json(folder: ModelFolder, file_name: str) -> dict[str, str]:
 
 
 def _checked(templates: dict[str, str], origin: str) -> dict[str, str]:
-    """Only warns, since `generate` needs none."""
+    """Only warns of an invalid template, since `generate` needs none."""
     for template in templates.values():
         try:
             compile_template(template)
@@ -112,7 +112,7 @@ def _is_named_template(entry: Any) -> bool:
 
 
 def _read_config(folder: ModelFolder) -> dict[str, Any]:
-    """With what older releases of transformers kept in other files."""
+    """The tokenizer's config, with what older releases of transformers kept in other files."""
     own = folder.read_json(TOKENIZER_CONFIG_FILE)
     config = folder.read_json("special_tokens_map.json")
     config |= {name: value for name, value in own.items() if value is not None}
@@ -142,7 +142,7 @@ def _convert(
     named = {**implied, **named_tokens(config)}
     bos = None if _flag(config, "add_bos_token") is False else named.get("bos_token")
     eos = named.get("eos_token") if _flag(config, "add_eos_token") else None
-    return surrounded(definition, bos, eos), {**config, **named}
+    return with_bos_and_eos(definition, bos, eos), {**config, **named}
 
 
 def _flag(config: Mapping[str, Any], name: str) -> bool | None:

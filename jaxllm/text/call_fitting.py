@@ -14,7 +14,7 @@ _SHORT_ID_LENGTH = 9
 
 
 def kind_of(message: Message) -> str:
-    """Its letter in a probe's shapes."""
+    """The letter that stands for the message in the shapes of `template_probe`."""
     if message["role"] == "assistant":
         return "c" if "tool_calls" in message else "a"
     return {"system": "s", "developer": "s", "user": "u", "tool": "t"}.get(message["role"], "x")
@@ -74,10 +74,7 @@ def _paired(probe: Probe, messages: list[Message], takes_lone_results: bool) -> 
 
 
 def _answered(
-    probe: Probe,
-    callers: list[Message],
-    results: list[Message],
-    earlier_ids: Container[str],
+    probe: Probe, callers: list[Message], results: list[Message], earlier_ids: Container[str]
 ) -> tuple[list[Message], list[Message]]:
     """The messages with calls, each followed by its results; and the results that are left."""
     is_parallel = probe.shows("upttau")
@@ -106,7 +103,7 @@ def _answered(
 
 
 def _repeats_an_id(message: Message) -> bool:
-    """Or has none, as is usual outside OpenAI's API."""
+    """Calls without ids, as is usual outside OpenAI's API, count as having the same one."""
     calls = message["tool_calls"]
     return len({_id(call, "id") for call in calls}) < len(calls)
 

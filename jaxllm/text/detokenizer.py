@@ -25,10 +25,10 @@ class Detokenizer:
         self._num_released = 0  # characters of the pending tokens' text
         self._set_context([id_ for id_ in prompt[-_MAX_CHARACTER_TOKENS:] if self._shows(id_)])
         if _REPLACEMENT in self._context_text:  # it was cut inside a character
-            self._set_context(tokenizer.letter[0])
+            self._set_context(tokenizer.plain_context[0])
 
     def fork(self) -> "Detokenizer":
-        """For another sample of the prompt."""
+        """An independent copy, for another sample of the same prompt."""
         other = copy(self)
         other._pending = self._pending.copy()
         return other
@@ -39,10 +39,10 @@ class Detokenizer:
         self._pending.append(token_id)
         text = self._decode(self._pending)
         if not text.endswith(_REPLACEMENT):
-            return self._settle(len(self._pending), text)
+            return self._release(len(self._pending), text)
         if len(self._pending) > _MAX_PENDING_TOKENS:
             return self._forget_early_tokens(text)
-        released = self._settle_invalid_bytes(text)
+        released = self._release_invalid_bytes(text)
         complete = self._decode(self._pending).rstrip(_REPLACEMENT)
         released += complete[self._num_released :]
         self._num_released = max(self._num_released, len(complete))
@@ -53,20 +53,20 @@ class Detokenizer:
         pending += filter(self._shows, token_ids)
         for count in range(len(pending), max(0, len(pending) - _MAX_CHARACTER_TOKENS), -1):
             if not (text := self._decode(pending[:count])).endswith(_REPLACEMENT):
-                return self._settle(count, text)
+                return self._release(count, text)
         is_long = len(pending) > _MAX_PENDING_TOKENS
         return self._forget_early_tokens(self._decode(pending)) if is_long else ""
 
     def flush(self) -> str:
         pending = self._pending
-        return self._settle(len(pending), self._decode(pending)) if pending else ""
+        return self._release(len(pending), self._decode(pending)) if pending else ""
 
-    def _settle_invalid_bytes(self, text: str) -> str:
+    def _release_invalid_bytes(self, text: str) -> str:
         """Lets go of tokens so far back that no later byte can complete them."""
         for count in range(len(self._pending) - _MAX_CHARACTER_TOKENS, 0, -1):
             head = self._decode(self._pending[:count])
             if head + self.tokenizer.decode(self._pending[count:]) == text:
-                return self._settle(count, head)
+                return self._release(count, head)
         return ""
 
     def _forget_early_tokens(self, text: str) -> str:
@@ -80,7 +80,7 @@ class Detokenizer:
         self._num_released = len(rest) - max(0, len(text) - end)
         return released
 
-    def _settle(self, count: int, text: str) -> str:
+    def _release(self, count: int, text: str) -> str:
         released = text[self._num_released :]
         self._num_released = max(0, self._num_released - len(text))
         if count:
@@ -89,11 +89,7 @@ class Detokenizer:
         return released
 
     def _decode(self, token_ids: list[int]) -> str:
-        text = self.tokenizer.decode(self._context + token_ids)
-        if text.startswith(self._context_text):
-            return text[len(self._context_text) :]
-        # SentencePiece voids a whole run of byte tokens for one bad byte, context included.
-        return self.tokenizer.decode(token_ids)
+        return self.tokenizer.decode_after(self._context, self._context_text, token_ids)
 
     def _set_context(self, token_ids: list[int]) -> None:
         self._context, self._context_text = token_ids, self.tokenizer.decode(token_ids)

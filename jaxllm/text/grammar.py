@@ -93,7 +93,7 @@ class Grammar:
         return None
 
     def fill_mask(self, row: np.ndarray) -> None:
-        """One bit for each token, in int32."""
+        """Sets one bit of `row`, which is int32, for each token that may come next."""
         if not self.error:
             self._allowance.num_masks_in_step += 1
             may_be_slow = self._allowance.num_masks_in_step <= _NUM_SLOW_MASKS
@@ -120,7 +120,7 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """Any thread may use it."""
+    """Compiles structured outputs for one vocabulary. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size

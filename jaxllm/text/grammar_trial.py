@@ -36,14 +36,14 @@ class Place(NamedTuple):
 
 
 def describe(place: Place) -> str:
-    """With reprs, so that no name can pass for another line of a log."""
+    """Quotes the names, so that none can pass for another line of a log."""
     field = place.fields and f"field {'.'.join(name[:64] for name in place.fields)!r}"
     tool = place.tool and f"tool {place.tool[:64]!r}"
     return " in ".join(filter(None, (field or None, tool))) or "the schema"
 
 
 def resolve(reference: Any, root: Any) -> Any:
-    """None unless it points into `root`."""
+    """The target of a `$ref`, or None unless it points into `root`."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
     try:

@@ -134,7 +134,7 @@ def _require_tags(node: Schema, root: Schema, budget: _Budget) -> None:
 
 
 def _restrict_keys(node: Schema, names: Any) -> bool:
-    """Says whether that was all of `propertyNames`."""
+    """Restates `propertyNames` as rules that llguidance knows. Says whether it restated all."""
     if not isinstance(names, dict):
         return names is True
     rules = names.keys() - {"type", "title", "description"}
@@ -175,6 +175,6 @@ def _is_anything(node: Any) -> bool:
 
 
 def _is_regular(pattern: Any) -> bool:
-    """Without look-arounds, word boundaries and back-references."""
+    """Whether the pattern is free of look-arounds, word boundaries and back-references."""
     pieces = _REGEX_PIECE.findall(pattern) if isinstance(pattern, str) else ()
     return not any(map(_NOT_REGULAR.fullmatch, pieces))

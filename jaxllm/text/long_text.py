@@ -22,7 +22,7 @@ class LazyTokens(Sequence[int]):
         self._known, self._parts = array("i", before), chain(_parts(tokenizer, text), [after])
 
     def count_up_to(self, enough: int) -> int:
-        """It may be more than `enough`. If it is less, those are all."""
+        """Tokenizes until it has at least `enough` tokens or the text ends, and counts them."""
         while len(self._known) < enough and (part := next(self._parts, None)) is not None:
             self._known.fromlist(part)
         return len(self._known)
@@ -44,7 +44,7 @@ class LazyTokens(Sequence[int]):
 
 
 def _parts(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
-    """Without special tokens. Two windows are joined only where they agree, or else one grows."""
+    """The text's own ids. Two windows are joined only where they agree, or else one grows."""
     window, num_given = _Window(tokenizer, text, 0, _WINDOW), 0
     while window.end < len(text):
         seam = window.end - _MARGIN

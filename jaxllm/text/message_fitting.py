@@ -54,7 +54,7 @@ def _with_known_role(probe: Probe, message: Message) -> Message:
 
 
 def _opening_joined(probe: Probe, messages: list[Message]) -> list[Message]:
-    """Also renames the developer, unless the template knows that role."""
+    """Joins the opening instructions if need be. An unknown "developer" becomes "system"."""
     opening = list(takewhile(lambda message: kind_of(message) == "s", messages))
     shape = "".join(message["role"][0] for message in opening)
     joins = False

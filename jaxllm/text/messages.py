@@ -21,7 +21,7 @@ _MAY_BE_EMPTY = ("assistant", "tool", "function")
 
 
 def normalize(conversation: Conversation) -> list[Message]:
-    """Copies, whose content is text and whose calls' arguments are objects."""
+    """Copies of the messages, whose content is text and whose calls' arguments are objects."""
     if not isinstance(conversation, list | tuple) or not conversation:
         check.refuse("messages", "a non-empty list of dicts with role and content", conversation)
     if len(conversation) > _MAX_MESSAGES:

@@ -25,7 +25,7 @@ class StopStrings:
                 self._endings.append(ending)
 
     def first_match(self, text: bytes, num_old: int) -> tuple[int, int] | None:
-        """The span of the first to end after `num_old` bytes; of several there, the longest."""
+        """The span of the first stop string to end after `num_old` bytes. The longest wins ties."""
         if self._last_bytes.isdisjoint(text[num_old:]):
             return None
         backwards = text[::-1]
@@ -38,7 +38,7 @@ class StopStrings:
         return None
 
     def count_safe_bytes(self, text: bytes, max_searches: int) -> int:
-        """No stop string can start before that many, whatever follows the text."""
+        """Counts the first bytes, at which no stop string can start whatever follows the text."""
         for start, byte in enumerate(text):
             if byte in self.first_bytes:
                 rest = text[start:]

@@ -58,9 +58,9 @@ class Probe:
         """A template that prints any role's name cannot show by its output which ones it knows."""
         return role in self._quoted_words
 
-    def shows(self, shape: str) -> bool:
+    def shows(self, shape: str, style: CallStyle | None = None) -> bool:
         """Whether every text and call in the conversation reaches the prompt."""
-        return -1 not in (self._places(shape) or [-1])
+        return -1 not in (self._places(shape, style) or [-1])
 
     def shows_in_order(self, shape: str) -> bool:
         places = self._places(shape) or [-1]
@@ -85,7 +85,7 @@ class Probe:
     @cached_property
     def call_style(self) -> CallStyle | None:
         """None if the template does not print calls and their results."""
-        return next((x for x in _STYLES if -1 not in (self._places("uctau", x) or [-1])), None)
+        return next((style for style in _STYLES if self.shows("uctau", style)), None)
 
     @cached_property
     def names_results(self) -> bool:
@@ -154,8 +154,5 @@ def _conversation(shape: str, style: CallStyle = _STYLES[0]) -> tuple[list[Messa
 
 def _call(call_id: str, style: CallStyle) -> dict[str, Any]:
     arguments = {"key": f"Probed{call_id}Value"}
-    function = {
-        "name": _CALLED,
-        "arguments": json.dumps(arguments) if style.has_text_arguments else arguments,
-    }
-    return {"id": call_id, "type": "function", "function": function}
+    given = json.dumps(arguments) if style.has_text_arguments else arguments
+    return {"id": call_id, "type": "function", "function": {"name": _CALLED, "arguments": given}}

@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from jaxllm.errors import CheckpointError, InvalidArgumentError
+from jaxllm.text.vocabulary.definition import Definition
 from jaxllm.text.vocabulary.pre_tokenizers import LETTER_OF_BYTE
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -18,10 +19,7 @@ _BYTE_OF_LETTER = {letter: byte for byte, letter in LETTER_OF_BYTE.items()}
 
 class Tokenizer:
     def __init__(
-        self,
-        definition: Mapping[str, Any],
-        config: Mapping[str, Any],
-        origin: str = "tokenizer.json",
+        self, definition: Definition, config: Mapping[str, Any], origin: str = "tokenizer.json"
     ) -> None:
         try:
             self._backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
@@ -58,18 +56,22 @@ class Tokenizer:
         return self._backend.decode(token_ids, skip_special_tokens=False)
 
     def text_of(self, token_id: int) -> str:
-        """As it reads within a text: alone, a SentencePiece token would lose its leading space."""
+        """The token as it reads within a text. Alone, SentencePiece's lose their leading space."""
         if (text := self._texts.get(token_id)) is None:
-            letter, letter_text = self.letter
-            text = self.decode([*letter, token_id])
-            is_behind = text.startswith(letter_text)
-            text = text[len(letter_text) :] if is_behind else self.decode([token_id])
-            self._texts[token_id] = text
+            text = self._texts[token_id] = self.decode_after(*self.plain_context, [token_id])
         return text
 
+    def decode_after(self, context: list[int], context_text: str, token_ids: list[int]) -> str:
+        """The text that `token_ids` add to `context`, which decides their leading space."""
+        text = self.decode(context + token_ids)
+        if text.startswith(context_text):
+            return text[len(context_text) :]
+        # SentencePiece voids a whole run of byte tokens for one bad byte, context included.
+        return self.decode(token_ids)
+
     @cached_property
-    def letter(self) -> tuple[list[int], str]:
-        """A context that is whole characters: its tokens and their text."""
+    def plain_context(self) -> tuple[list[int], str]:
+        """The tokens and the text of one letter, for when there is no usable context."""
         try:
             token_ids = self.encode("a", add_special_tokens=False)
         except InvalidArgumentError:  # it is asked for in a step, which must not fail for this
@@ -77,11 +79,11 @@ class Tokenizer:
         return token_ids, self.decode(token_ids)
 
     def token_text(self, token_id: int) -> str:
-        """As the vocabulary spells it."""
+        """The token as the vocabulary spells it."""
         return self._backend.id_to_token(token_id) or ""
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Also for a token that is only part of a character."""
+        """The token's UTF-8, even if that is only part of a character."""
         text, spelt = self.decode([token_id]), self.token_text(token_id)
         if "\ufffd" in text:
             if match := re.fullmatch(r"<0x([0-9A-F]{2})>", spelt):
@@ -140,7 +142,7 @@ def all_special_tokens(config: Mapping[str, Any]) -> list[str]:
 
 
 def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """Such as `eos_token`. Multimodal models name more of them under `extra_special_tokens`."""
+    """Tokens by names like `eos_token`. Multimodal models have more in `extra_special_tokens`."""
     extra = config.get("extra_special_tokens")
     fields = {**config, **extra} if isinstance(extra, dict) else config
     return {
@@ -159,7 +161,7 @@ def declared_tokens(config: Mapping[str, Any]) -> dict[int, tokenizers.AddedToke
 
 
 def _read_token(name: str, given: Any) -> tokenizers.AddedToken:
-    """From a string, or an object with the string as its `content`."""
+    """`given` is a string, or an object with the string as its `content`."""
     fields = given if isinstance(given, dict) else {"content": given}
     flags = {flag: fields[flag] for flag in _TOKEN_FLAGS if fields.get(flag) is not None}
     try:

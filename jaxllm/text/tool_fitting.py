@@ -40,7 +40,7 @@ def _warn_once(probe: Probe) -> None:
 
 
 def _rewritten(tool: Any, rewrite: Callable[[Any], Any]) -> Any:
-    """With every key that OpenAI lets a client leave out."""
+    """Rewrites each parameter's schema, and fills in the keys that a client may leave out."""
     if not (function := _object(_object(tool).get("function", tool))):
         return tool
     parameters = _object(function.get("parameters")) or {"type": "object"}

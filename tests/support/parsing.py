@@ -2,7 +2,7 @@
 
 import json
 
-from jaxllm.text.parsers import make_parser
+from jaxllm.text.parsers.parser import parser_factory
 
 _PROPERTIES = {
     "text": {"type": "string"},
@@ -28,9 +28,9 @@ TO_F = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
 
 def new_parser(tool_parser=None, reasoning_parser=None, **options):
     defaults = {"prompt": ASSISTANT, "tools": TOOLS, "tool_choice": "auto", "named_tool": "f"}
-    return make_parser(
+    return parser_factory(
         reasoning_parser=reasoning_parser, tool_parser=tool_parser, **defaults | options
-    )
+    )()
 
 
 def parse_pieces(pieces, *parsers, **options):

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from jaxllm.text.parsers import answer_finder, make_parser
+from jaxllm.text.parsers.answer_start import answer_finder
+from jaxllm.text.parsers.parser import parser_factory
 
 ANALYSIS = "<|channel|>analysis<|message|>a final word<|end|><|start|>assistant"
 CASES = [
@@ -44,7 +45,7 @@ def test_the_answer_starts_after_all_that_the_parser_calls_reasoning(
 
     def reasoning(text):
         options = {"tool_parser": None, "tools": [], "tool_choice": "none"}
-        whole = make_parser(reasoning_parser=parser, prompt=prompt, **options)
+        whole = parser_factory(reasoning_parser=parser, prompt=prompt, **options)()
         return whole.push(text).reasoning + whole.finish().reasoning
 
     assert reasoning(text) == reasoning(before)

@@ -5,7 +5,8 @@ import time
 import pytest
 
 from jaxllm import InvalidArgumentError
-from jaxllm.text.parsers import needs_special_tokens, thinking_state
+from jaxllm.text.parsers.parser import needs_special_tokens
+from jaxllm.text.parsers.thinking import thinking_state
 from tests.support.parsing import (
     ANALYSIS,
     ASSISTANT,

@@ -10,7 +10,7 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.outputs import CompletionOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.grammar import Grammar
-from jaxllm.text.parsers import AnswerStart
+from jaxllm.text.parsers.answer_start import AnswerStart
 
 
 @dataclass(kw_only=True)

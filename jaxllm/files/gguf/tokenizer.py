@@ -9,7 +9,7 @@ from jaxllm.text.vocabulary.definition import (
     TokenType,
     byte_level_definition,
     sentencepiece_definition,
-    surrounded,
+    with_bos_and_eos,
 )
 from jaxllm.text.vocabulary.pre_tokenizers import PRE_TOKENIZERS
 
@@ -66,7 +66,7 @@ def tokenizer_definition(header: Header) -> Definition:
         adds_bos = header.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
         adds_eos = header.get("tokenizer.ggml.add_eos_token", bool, False)
         bos, eos = named.get("bos_token"), named.get("eos_token")
-        return surrounded(definition, bos if adds_bos else None, eos if adds_eos else None)
+        return with_bos_and_eos(definition, bos if adds_bos else None, eos if adds_eos else None)
     except CheckpointError:
         raise
     except InvalidArgumentError as error:

@@ -12,7 +12,7 @@ from jaxllm.server.openai.protocol import ChatRequest
 from jaxllm.server.transport.encoding import Each
 from jaxllm.server.transport.guard import Upload
 from jaxllm.server.transport.replies import Reply
-from jaxllm.text.parsers import Delta
+from jaxllm.text.parsers.output import Delta
 
 _CHUNK = "chat.completion.chunk"
 

@@ -20,9 +20,9 @@ from jaxllm.server.openai.unsupported_fields import (
 )
 from jaxllm.server.settings import Settings
 from jaxllm.server.transport.replies import ApiError
-from jaxllm.text.parsers import (
+from jaxllm.text.parsers.answer_start import answer_finder
+from jaxllm.text.parsers.parser import (
     OutputParser,
-    answer_finder,
     needs_special_tokens,
     parser_factory,
     reasoning_format,

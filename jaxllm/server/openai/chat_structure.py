@@ -10,7 +10,9 @@ from jaxllm.server.transport.replies import ApiError
 from jaxllm.text.grammar import json_rule, lark_rule
 from jaxllm.text.grammar_trial import TOOL_KEY
 from jaxllm.text.json_schema import rebased
-from jaxllm.text.parsers import THOUGHT_TAGS, gemma, reasoning_format, thinking_state
+from jaxllm.text.parsers import gemma
+from jaxllm.text.parsers.parser import reasoning_format
+from jaxllm.text.parsers.thinking import THOUGHT_TAGS, thinking_state
 from jaxllm.text.tokenizer import Tokenizer
 
 _ANY_TEXT = "/(.|\\n)*/"

@@ -15,7 +15,7 @@ _Skip = Callable[[Reader, Sink], Reading[str]]
 
 
 class AnswerStart:
-    """For one sample. The tags, and the space after the reasoning, are no part of the answer."""
+    """Splits one sample. The tags, and the space after the reasoning, are not in the answer."""
 
     def __init__(self, skip: _Skip) -> None:
         self._reader, self._before, self._answer = Reader(), list[str](), list[str]()

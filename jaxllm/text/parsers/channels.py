@@ -49,7 +49,7 @@ def read_channels(
 
 
 def skip_analysis(reader: Reader, sink: Sink, state: tuple[str, bool]) -> Reading[str]:
-    """Passes on all that comes before the first other body. Returns what it has read of that."""
+    """Passes on all up to the first body that is not analysis. Returns what it read of that."""
     header, in_body = state
     while True:
         if not in_body:

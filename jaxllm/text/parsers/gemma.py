@@ -72,7 +72,7 @@ def _read_call(reader: Reader, output: Output) -> Reading[None]:
 
 
 def _copy_object(reader: Reader, write: Sink) -> Reading[None]:
-    """As JSON, which is left open if the text breaks off. A loop, since nesting has no limit."""
+    """Writes it as JSON, left open if the text breaks off. A loop, since nesting has no limit."""
     closers: list[str] = []
     separator = ""
     while True:
@@ -116,7 +116,7 @@ def _copy_key(reader: Reader, write: Sink) -> Reading[bool]:
 
 
 def _copy_scalar(reader: Reader, write: Sink) -> Reading[bool]:
-    """Says if it was whole. The format has no escapes."""
+    """Says whether the value was whole. The format has no escapes."""
     if (yield from reader.take(QUOTE)):
         write('"')
         end = yield from reader.until((QUOTE,), lambda text: write(escape(text)))

@@ -30,7 +30,7 @@ def read_required(reader: Reader, output: Output) -> Reading[None]:
 
 
 def read_call_array(reader: Reader, output: Output) -> Reading[bool]:
-    """Says if it was whole."""
+    """Reads a JSON array of calls, and says whether the array was whole."""
     more = yield from reader.take("[")
     while more:
         yield from reader.space()

@@ -66,7 +66,7 @@ class Output:
 
     @contextmanager
     def in_reasoning(self) -> Iterator[None]:
-        """What would be content is reasoning."""
+        """Inside this block, text that is written to `content` goes to `reasoning`."""
         content, self.content = self.content, self.reasoning
         yield
         self.content = content

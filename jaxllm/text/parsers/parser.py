@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import jaxllm._checks as check
 from jaxllm.text.parsers.channels import channel_state, read_channels
@@ -14,7 +14,7 @@ from jaxllm.text.parsers.mistral_calls import read_mistral
 from jaxllm.text.parsers.output import Delta, Output
 from jaxllm.text.parsers.reader import Reader, Reading
 from jaxllm.text.parsers.schemas import schemas_by_name
-from jaxllm.text.parsers.thinking import CallReader, read_thinking, thinking_state
+from jaxllm.text.parsers.thinking import CallReader, ReadInto, read_thinking, thinking_state
 from jaxllm.text.parsers.xml_calls import read_xml
 
 REASONING_PARSERS = ("qwen3", "openai_gptoss", "gemma4")
@@ -31,12 +31,23 @@ TOOL_PARSERS = (
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-class OutputParser(Protocol):
+class OutputParser:
     """The deltas, joined, are the same however the text is split. No text makes it raise."""
 
-    def push(self, text: str) -> Delta: ...
+    def __init__(self, read: ReadInto, expects_calls: bool) -> None:
+        self._reader, self._output = Reader(), Output(expects_calls)
+        self._reading = read(self._reader, self._output)
 
-    def finish(self) -> Delta: ...
+    def push(self, text: str) -> Delta:
+        self._reader.feed(_SURROGATE.sub("\ufffd", text))
+        next(self._reading, None)
+        return self._output.take()
+
+    def finish(self) -> Delta:
+        self._reader.ended = True
+        next(self._reading, None)
+        self._output.content.release_space()
+        return self._output.take()
 
 
 def parser_factory(
@@ -93,16 +104,7 @@ def parser_factory(
         while (yield from reader.until(markers, output.content.write)):
             pass
 
-    def make() -> OutputParser:
-        reader, output = Reader(), Output(expects_calls)
-        return _Parser(reader, output, read(reader, output))
-
-    return make
-
-
-def make_parser(**options: Any) -> OutputParser:
-    """For one sample, with the options of `parser_factory`."""
-    return parser_factory(**options)()
+    return partial(OutputParser, read, expects_calls)
 
 
 def reasoning_format(reasoning_parser: str | None, tool_parser: str | None) -> str | None:
@@ -128,19 +130,3 @@ def _call_reader(tool_parser: str | None, schemas: Mapping[str, Any]) -> CallRea
         case "mistral":
             return CallReader("[TOOL_CALLS]", (), read_mistral)
     return None
-
-
-class _Parser:
-    def __init__(self, reader: Reader, output: Output, reading: Reading[None]) -> None:
-        self._reader, self._output, self._reading = reader, output, reading
-
-    def push(self, text: str) -> Delta:
-        self._reader.feed(_SURROGATE.sub("\ufffd", text))
-        next(self._reading, None)
-        return self._output.take()
-
-    def finish(self) -> Delta:
-        self._reader.ended = True
-        next(self._reading, None)
-        self._output.content.release_space()
-        return self._output.take()

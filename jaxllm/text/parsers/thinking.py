@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from jaxllm.text.parsers.output import Output
 from jaxllm.text.parsers.reader import Reader, Reading
 
+ReadInto = Callable[[Reader, Output], Reading[None]]
 THOUGHT_TAGS = {"qwen3": ("<think>", "</think>"), "gemma4": ("<|channel>", "<channel|>")}
 
 _TURN_MARKER = re.compile(r"<[|\uff5c]|\|>|\[/INST\]|<end_of_turn>")
@@ -18,7 +19,7 @@ class CallReader:
 
     tag: str
     starts: tuple[str, ...]  # if any: what must follow the tag, for it to be more than a mention
-    read: Callable[[Reader, Output], Reading[None]]
+    read: ReadInto
 
 
 def thinking_state(prompt: str, reasoning_parser: str = "qwen3") -> str:

@@ -24,7 +24,7 @@ class TokenType(IntEnum):
 
 
 def add_tokens(tokens: list[str], types: list[int], added: Mapping[int, str], type_: int) -> None:
-    """Those of `tokenizer_config.json`, each of which follows the last or renames a spare one."""
+    """Adds those of `tokenizer_config.json`. Each follows the last or renames a spare one."""
     for id_, token in sorted(added.items()):
         if id_ > len(tokens):
             raise InvalidArgumentError(
@@ -84,7 +84,7 @@ def sentencepiece_definition(
     }
 
 
-def surrounded(definition: Definition, bos: str | None, eos: str | None) -> Definition:
+def with_bos_and_eos(definition: Definition, bos: str | None, eos: str | None) -> Definition:
     """Puts those tokens around every text, when special tokens are asked for."""
     vocab = definition["model"]["vocab"]
     if missing := {bos, eos} - {None} - vocab.keys():

@@ -51,9 +51,7 @@ def read_sentencepiece(
     try:
         model = _model_class().FromString(data)
         tokens = [piece.text.decode() for piece in model.pieces]
-        named = {
-            f"{x}_token": getattr(model.trainer, f"{x}_piece").decode() for x in ("bos", "eos")
-        }
+        bos, eos = model.trainer.bos_piece.decode(), model.trainer.eos_piece.decode()
     except (message.DecodeError, UnicodeDecodeError):
         tokens = []
     # The settings come last, so a file that is cut between two pieces has none.
@@ -74,6 +72,7 @@ def read_sentencepiece(
     add_tokens(tokens, types, added, TokenType.USER_DEFINED)
     adds_space = normalizer.add_dummy_prefix if adds_space is None else adds_space
     space_before = "never" if not adds_space else "always" if is_legacy else "first"
+    named = {"bos_token": bos, "eos_token": eos}
     if TokenType.UNKNOWN in types:
         named["unk_token"] = tokens[types.index(TokenType.UNKNOWN)]
     named = {name: token for name, token in named.items() if token in tokens}
@@ -82,10 +81,8 @@ def read_sentencepiece(
 
 @cache
 def _model_class() -> Any:
-    file, kinds = (
-        descriptor_pb2.FileDescriptorProto(name="model"),
-        descriptor_pb2.FieldDescriptorProto,
-    )
+    file = descriptor_pb2.FileDescriptorProto(name="model")
+    kinds = descriptor_pb2.FieldDescriptorProto
     for message_name, fields in _SCHEMA.items():
         own = file.message_type.add(name=message_name)
         for name, (number, kind, default) in fields.items():

@@ -92,7 +92,7 @@ def _objects(file: HFConfig, name: str) -> list[Any]:
 
 
 def _spell(ranked: Sequence[tuple[Any, Any]]) -> list[str]:
-    """From pairs of a token's bytes in base64, and its rank."""
+    """Byte-level spellings, from pairs of a token's bytes in base64 and its rank."""
     tokens = []
     for index, (text, rank) in enumerate(ranked):
         try:
