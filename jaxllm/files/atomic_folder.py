@@ -57,7 +57,7 @@ def _publish(draft: Path, target: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """In one step. Linux has it on local file systems."""
+    """Swaps two paths in one step, if it can. Linux can on local file systems."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     paths = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
     return rename is not None and rename(*paths, _RENAME_EXCHANGE) == 0

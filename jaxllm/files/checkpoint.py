@@ -16,7 +16,8 @@ from jaxllm.errors import CheckpointError
 from jaxllm.files import orbax_files, safetensors_files
 from jaxllm.files.dummy import random_tensors
 from jaxllm.files.folder import CONFIG_FILE, MODELOPT_FILE, SIDECAR_FILES, ModelFolder
-from jaxllm.files.gguf import GGUFFolder, HubGGUFFolder, is_gguf, is_tagged_id
+from jaxllm.files.gguf.folder import GGUFFolder, is_gguf
+from jaxllm.files.gguf.on_hub import HubGGUFFolder, is_tagged_id
 from jaxllm.files.local_files import check_name
 from jaxllm.files.naming import Naming
 from jaxllm.files.quantization.detection import quantize_model
@@ -78,9 +79,8 @@ class Checkpoint:
 
     @cached_property
     def naming(self) -> Naming:
-        return Naming(
-            self.model, find_family(self.config).skipped, self._constants, zero_offset(self.scheme)
-        )
+        skipped = find_family(self.config).skipped
+        return Naming(self.model, skipped, self._constants, zero_offset(self.scheme))
 
     def open_tensors(self, seed: int) -> TensorSource:
         if self._is_dummy:
@@ -109,7 +109,7 @@ class Checkpoint:
         return False
 
     def _quantize(self, scheme: Scheme) -> None:
-        """Dummy weights follow the files too, where there are any, so that those can follow."""
+        """Dummy weights take the formats of any files, so that an update from those fits."""
         if not self._is_dummy or self.folder.has_weights():
             self._stored = self._stored or stored_tensors(self.folder)
         plain = Naming(self.model, find_family(self.config).skipped, {})
@@ -128,7 +128,7 @@ def find_folder(name: str | os.PathLike[str], revision: str | None = None) -> Mo
 
 
 def stored_tensors(folder: ModelFolder) -> tuple[list[StoredTensor], Stamps]:
-    """With the stamps of the files that hold them."""
+    """A folder's tensors, and the stamps of the files that hold them."""
     stamps = stamp_files(
         orbax_files.files_of(folder.path) if folder.is_orbax() else folder.weight_files()
     )
@@ -140,7 +140,7 @@ def stored_tensors(folder: ModelFolder) -> tuple[list[StoredTensor], Stamps]:
 
 
 def open_folder(folder: ModelFolder, naming: Naming) -> TensorSource:
-    """For an update."""
+    """Opens a folder's tensors as an update to the model that `naming` describes."""
     if naming.fields:
         config = _read_config(folder, required=False)
         scheme = read_scheme(config, HFConfig(folder.read_json(MODELOPT_FILE)))

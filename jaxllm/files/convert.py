@@ -12,10 +12,7 @@ from jaxllm._reporting import logger, progress_bar
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.files import safetensors_files
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.files.folder import (
-    CONFIG_FILE,
-    MODELOPT_FILE,
-)
+from jaxllm.files.folder import CONFIG_FILE, MODELOPT_FILE
 from jaxllm.files.naming import Naming, without_wrapper
 from jaxllm.files.saving import check_target, save_folder, save_orbax, small_files, to_json
 from jaxllm.files.source import ALL_ROWS, StoredTensor, TensorSource, array_tensor, stack_experts
@@ -24,7 +21,7 @@ from jaxllm.models.hf_config.config import HFConfig
 
 
 def convert(name: str, path: str, revision: str | None, overwrite: bool) -> Path:
-    """To whichever format `name` is not in. Tensors keep their dtype, and never meet a device."""
+    """Writes whichever format `name` is not in. Tensors keep their dtype, and stay on the host."""
     checkpoint = Checkpoint(
         name, dtype="auto", revision=revision, hf_overrides=None, load_format="auto"
     )
@@ -46,19 +43,14 @@ def convert(name: str, path: str, revision: str | None, overwrite: bool) -> Path
             if modelopt := checkpoint.folder.read_json(MODELOPT_FILE):
                 files[MODELOPT_FILE] = to_json(_with_plain_names(modelopt))
             tensors = list(_as_published(tensors, naming))
-
-            def write(draft: Path) -> None:
-                draft.mkdir()
-                safetensors_files.write_tensors(draft, tensors)
-
-            save_folder(target, tensors, write, files)
+            save_folder(target, tensors, safetensors_files.write_tensors, files)
     return target
 
 
 def _whole(
     name: str, source: TensorSource, naming: Naming, on_read: Callable[[], Any]
 ) -> StoredTensor:
-    """With its experts stacked, if they are stored apart."""
+    """The whole parameter, with its experts stacked if they are stored apart."""
     tensor = source.tensors.get(name) or stack_experts(name, source.tensors, naming)
 
     def read_and_count(_rows: slice) -> np.ndarray:
@@ -85,7 +77,7 @@ def _unstack(stacked: StoredTensor, pieces: list[str], naming: Naming) -> Iterat
     held: list[np.ndarray] = []
 
     def read(name: str, _rows: slice) -> np.ndarray:
-        """They are written in order."""
+        """The pieces are read in order, so the stack is held from the first to the last."""
         held[:] = held or [stacked.read(ALL_ROWS)]
         piece, values = naming.pieces[name], held.pop() if name == pieces[-1] else held[0]
         return values[piece.expert, piece.part]

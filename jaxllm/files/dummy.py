@@ -2,9 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,28 +41,25 @@ def random_tensors(model: CausalLM, naming: Naming, seed: int) -> Iterator[Store
         f"{x}.{field.name}": own for x, own in quantized_formats(model) for field in own.fields
     }
     programs = _Programs()
-    for name, spec in naming.shapes.items():
+
+    def draw(name: str, _rows: slice) -> jax.Array:
+        if name in naming.constants:
+            return jnp.asarray(naming.constants[name])
         own_seed = np.uint32(zlib.crc32(f"{seed} {name}".encode()))
         gain = residual_scale if any(part in name for part in _RESIDUAL_WRITERS) else 1.0
-        read: Callable[[slice], Any] = partial(_draw, programs, name, spec, own_seed, gain)
-        if name in naming.constants:
-            read = partial(_constant, naming.constants[name])
-        elif name in formats:
-            read = partial(
-                _draw_quantized, programs, naming.fields[name], formats[name], own_seed, gain
-            )
+        if name in formats:
+            return _draw_quantized(programs, naming.fields[name], formats[name], own_seed, gain)
+        return _draw_plain(programs, name, naming.shapes[name], own_seed, gain)
+
+    for name, spec in naming.shapes.items():
+        read = partial(draw, name)
         yield StoredTensor(
             name, spec.shape, spec.dtype, read, "dummy", reads_in_parts=False, on_device=True
         )
 
 
-def _draw(
-    programs: _Programs,
-    name: str,
-    spec: jax.ShapeDtypeStruct,
-    seed: np.uint32,
-    gain: float,
-    _rows: slice,
+def _draw_plain(
+    programs: _Programs, name: str, spec: jax.ShapeDtypeStruct, seed: np.uint32, gain: float
 ) -> jax.Array:
     # A matrix scaled like this keeps the size of its input, so logits stay finite at any depth.
     mean, bound = 0.0, gain * (3 / (spec.shape or (1,))[-1]) ** 0.5
@@ -74,17 +70,8 @@ def _draw(
     return programs.uniform(seed, mean, bound, spec.shape, spec.dtype)
 
 
-def _constant(value: np.ndarray, _rows: slice) -> jax.Array:
-    return jnp.asarray(value)
-
-
 def _draw_quantized(
-    programs: _Programs,
-    field: QuantTensor,
-    format_: Format,
-    seed: np.uint32,
-    gain: float,
-    _rows: slice,
+    programs: _Programs, field: QuantTensor, format_: Format, seed: np.uint32, gain: float
 ) -> jax.Array:
     """Random codes, under the even scales that give them the size of plain dummy weights."""
     if field.role.endswith("words"):

@@ -69,7 +69,7 @@ class ModelFolder:
         return is_present(self.path / file_name)
 
     def describe(self, file_name: str) -> str:
-        """For messages."""
+        """How a message names the file."""
         return str(self.path / file_name)
 
     def read_bytes(self, file_name: str) -> bytes:
@@ -91,7 +91,7 @@ class ModelFolder:
         return fields
 
     def read_files(self, file_names: Iterable[str]) -> dict[str, bytes]:
-        """Those of them that exist."""
+        """Reads those of the files that exist."""
         return {name: self.read_bytes(name) for name in file_names if self.has(name)}
 
     def vocabulary_file(self) -> str | None:
@@ -111,7 +111,7 @@ class ModelFolder:
         return True
 
     def has_weights(self) -> bool:
-        """Without downloading any."""
+        """Whether all weight files are here already. Downloads nothing."""
         return self.is_orbax() or all(map(self.has, self._weight_file_names()))
 
     def indexed_tensors(self) -> Iterable[str] | None:
@@ -154,14 +154,14 @@ class ModelFolder:
         return weight_files.unindexed_files([name for name in file_names if "/" not in name])
 
     def _file_names(self) -> set[str]:
-        """Also those that are only on the hub so far."""
+        """Includes the files that are only on the hub so far."""
         try:
             return {*os.listdir(self.path), *(self._hub.file_names if self._hub else ())}
         except OSError as error:
             raise unreadable(self.path, error) from None
 
     def _describe_contents(self) -> str | None:
-        """For a folder that is not what its user took it for."""
+        """A hint, for a folder that is not what its user took it for."""
         file_names = self._file_names()
         if gguf := min((name for name in file_names if name.endswith(".gguf")), default=None):
             if self._hub:

@@ -72,7 +72,7 @@ def read_small_file(path: Path) -> bytes:
 def read_into(
     array: np.ndarray, path: Path, offset: int, open_file: Callable[[Path], Any] = open_regular
 ) -> None:
-    """Not through a memory map, which would kill the process if the file were cut short."""
+    """Uses no memory map, which would kill the process if the file were cut short."""
     try:
         with open_file(path) as file:
             file.seek(offset)

@@ -37,9 +37,9 @@ class Naming:
     ) -> None:
         """`constants` are tensors that may hold only one value. Most are no parameters."""
         self.constants, self.zero_offset = constants, zero_offset
-        self.fields: dict[str, QuantTensor] = {}  # of quantized parameters
+        self.fields: dict[str, QuantTensor] = {}  # by the name of a quantized parameter
         self._formats = dict(quantized_formats(model))
-        self.companions: dict[str, list[str]] = {}  # of codes: all that gives them their meaning
+        self.companions: dict[str, list[str]] = {}  # for codes, the tensors that must come too
         for prefix, format_ in quantized_formats(model):
             own = {f"{prefix}.{field.name}": field for field in format_.fields}
             self.fields |= own
@@ -55,7 +55,7 @@ class Naming:
                 self.pieces_of.setdefault(parameter, []).append(f"{prefix}.{name}")
 
     def plain_name(self, stored_name: str) -> str | None:
-        """Without any wrapper's prefix. None for a tensor that is to be skipped."""
+        """The name without a wrapper's prefix, or None for a tensor that is to be skipped."""
         name = without_wrapper(stored_name).replace(".moe.experts.", ".experts.")  # some Gemma 4s
         if name.endswith("_scale"):
             name = _KV_SCALE_OWNER.sub("", _KV_OUTPUT_SCALE.sub(r".\1_scale", name))
@@ -86,7 +86,7 @@ class Naming:
         return sorted(names)
 
     def format_hint(self, name: str) -> str:
-        """Empty unless the tensor's module is quantized."""
+        """The end of an error message, which is empty unless the tensor's module is quantized."""
         module = re.sub(r"(\.\d+\.\w+_proj)?\.\w+$", "", name[:200])
         if not (format_ := self._formats.get(module) or self._formats.get(name.rpartition(".")[0])):
             return ""

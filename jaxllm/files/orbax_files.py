@@ -34,7 +34,7 @@ _MAX_BAND_BYTES = 2**26
 
 
 def list_tensors(folder: Path) -> Iterator[StoredTensor]:
-    """Through TensorStore, as orbax's guide to its format does: orbax restores only whole arrays.
+    """Reads with TensorStore, as orbax's guide to its format does: orbax restores whole arrays.
 
     A tensor's name is its path in the tree, joined with dots.
     """
@@ -68,7 +68,7 @@ def is_orbax_entry(name: str) -> bool:
 
 
 def write_tensors(folder: Path, tensors: Sequence[StoredTensor]) -> None:
-    """As a flat dict of NumPy arrays, which restores on a machine with any devices."""
+    """Writes a flat dict of NumPy arrays, which restores on a machine with any devices."""
     _require_executors()
     try:
         with _without_wildcards(folder) as path, _unconfigured_logging_kept():
@@ -80,6 +80,9 @@ def write_tensors(folder: Path, tensors: Sequence[StoredTensor]) -> None:
     except RuntimeError:
         _require_executors()  # the main thread may have returned meanwhile
         raise
+    # Checked before it takes the place of a checkpoint that is whole.
+    if len(list(list_tensors(folder))) != len(tensors):
+        raise OSError("orbax did not write every tensor")
 
 
 def _require_executors() -> None:
@@ -91,7 +94,7 @@ def _require_executors() -> None:
 
 
 def _read_metadata(folder: Path) -> tuple[dict[str, Any], list[str]]:
-    """With the names of the arrays."""
+    """The metadata, and the names of the arrays."""
     data = read_small_file(folder / METADATA_FILE)
     try:
         metadata = json.loads(data)

@@ -49,7 +49,8 @@ def list_tensors(path: Path) -> Iterator[StoredTensor]:
 
 
 def write_tensors(folder: Path, tensors: Sequence[StoredTensor]) -> None:
-    """In shards with an index, as transformers does."""
+    """Writes shards with an index, as transformers does."""
+    folder.mkdir(exist_ok=True)
     shards: list[list[StoredTensor]] = []
     room = 0
     for tensor in tensors:

@@ -39,7 +39,7 @@ def small_files(
     *,
     skips_unreadable: bool = False,
 ) -> SmallFiles:
-    """Read now, since the folders may have changed by the time of a save."""
+    """The files saved beside the weights. Read them early: the folders may change by a save."""
     files = checkpoint.folder.read_files([GENERATION_FILE, MODELOPT_FILE])
     for name in (None, *TOKENIZER_SIDE_FILES):  # None: whichever file has the vocabulary
         try:
@@ -76,21 +76,14 @@ def check_target(path: Any, may_replace: bool = True) -> Path:
 def save_orbax(target: Path, tensors: Sequence[StoredTensor], files: SmallFiles) -> None:
     if index := jax.process_index():  # where orbax would skip every array
         raise InvalidArgumentError(f"only JAX's process 0 can save, and this is process {index}")
-
-    def write(draft: Path) -> None:
-        orbax_files.write_tensors(draft, tensors)
-        # Before it takes the place of one that is whole.
-        if len(list(orbax_files.list_tensors(draft))) != len(tensors):
-            raise OSError("orbax did not write every tensor")
-
     marker = to_json({"format_version": FORMAT_VERSION, "files": sorted(files)})
-    save_folder(target, tensors, write, {**files, FORMAT_FILE: marker})
+    save_folder(target, tensors, orbax_files.write_tensors, {**files, FORMAT_FILE: marker})
 
 
 def save_folder(
     target: Path,
     tensors: Sequence[StoredTensor],
-    write_tensors: Callable[[Path], None],
+    write_tensors: Callable[[Path, Sequence[StoredTensor]], None],
     files: SmallFiles,
 ) -> None:
     # Another model's chat template must not outlive its save, but one that the user added does.
@@ -108,7 +101,7 @@ def save_folder(
                 raise OSError(
                     f"it needs {format_bytes(needed)}, and the disk has {format_bytes(disk.free)}"
                 )
-            write_tensors(draft)
+            write_tensors(draft, tensors)
             for name, content in files.items():
                 (draft / name).parent.mkdir(exist_ok=True)
                 (draft / name).write_bytes(content)

@@ -19,7 +19,8 @@ from jaxllm.files.naming import HEAD, Naming
 ALL_ROWS = slice(None)
 Stamps = Mapping[Path, tuple[int, int, bytes] | None]
 
-FLOAT_TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
+SCALE_TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
+_FLOAT_TYPES = (*SCALE_TYPES, np.dtype(np.float64))
 _NUM_SAMPLES, _SAMPLE_BYTES = 16, 4096
 _BLOCK_BYTES = 2**25
 
@@ -40,14 +41,14 @@ class StoredTensor:
 
 
 class TensorSource:
-    """`tensors` are by plain name: whole parameters, or single experts' matrices."""
+    """Checked `tensors` by plain name: whole parameters, or single experts' matrices."""
 
     def __init__(
         self, stored: Iterable[StoredTensor], naming: Naming, stamps: Stamps | None = None
     ) -> None:
         """`stamps` is None for a caller's arrays, which cannot be read again later."""
-        self._naming, self.is_lasting = naming, stamps is not None
-        self._error = CheckpointError if self.is_lasting else InvalidArgumentError
+        self._naming, self.is_rereadable = naming, stamps is not None
+        self._error = CheckpointError if self.is_rereadable else InvalidArgumentError
         self._stamps = stamps or {}
         self.tensors: dict[str, StoredTensor] = {}
         self._index(stored)
@@ -72,7 +73,7 @@ class TensorSource:
             raise self._error(f"the checkpoint lacks {some_of(naming.summarise(missing))}{hint}")
 
     def require_scales(self) -> None:
-        """For a whole model, in which codes that come without them are in another format."""
+        """In a whole model, codes that come without their scales must be in another format."""
         naming, given = self._naming, set(map(self._naming.parameter_of, self.tensors))
         for codes in given & naming.companions.keys():
             if missing := set(naming.companions[codes]) - given:
@@ -88,11 +89,11 @@ class TensorSource:
                 )
 
     def changed_file(self) -> Path | None:
-        """One that no longer holds what it held at first."""
+        """A file that no longer holds what it held at first, if there is one."""
         return next((path for path, stamp in self._stamps.items() if _stamp(path) != stamp), None)
 
     def fingerprint(self) -> str:
-        """The same for copies of its files."""
+        """A hash of samples of the files, which is the same for copies of them."""
         stamps = sorted((stamp[0], stamp[2]) for stamp in self._stamps.values() if stamp)
         return hashlib.sha256(repr(stamps).encode()).hexdigest()[:12]
 
@@ -113,7 +114,7 @@ class TensorSource:
             )
         for name, tensor in named:
             field = naming.field_of(name)
-            dtypes = (field.dtype,) if field else FLOAT_TYPES
+            dtypes = (field.dtype,) if field else _FLOAT_TYPES
             if not (isinstance(tensor.dtype, np.dtype) and tensor.dtype in dtypes):
                 hint = naming.format_hint(name) or ", since the model does not have it quantized"
                 raise self._error(
@@ -174,7 +175,7 @@ def some_of(names: Iterable[str]) -> str:
 
 
 def stamp_files(paths: Iterable[Path]) -> Stamps:
-    """Call it before reading their headers, so that a change in between shows."""
+    """Size, time and a sampled hash. Take them before the headers, so that a change shows."""
     return {path: _stamp(path) for path in paths}
 
 
@@ -199,7 +200,7 @@ def equal_on_host(first: StoredTensor, second: StoredTensor) -> bool:
 
 
 def row_spans(shape: tuple[int, ...], dtype: np.dtype) -> list[slice]:
-    """The last block overlaps the one before, so that all have one shape and one program."""
+    """Blocks of rows. The last overlaps the one before, so all have one shape and one program."""
     if math.prod(shape) * dtype.itemsize <= _BLOCK_BYTES:
         return [ALL_ROWS]
     step = rows_in_block(shape, dtype)

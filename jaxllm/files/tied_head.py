@@ -16,7 +16,7 @@ def names_head(stored_name: str) -> bool:
 
 
 def has_own_head(model: CausalLM, stored: Iterable[StoredTensor], by_sample: bool) -> bool:
-    """A head that is quantized otherwise is its own too. A sample is a few rows."""
+    """A head in another format differs too. With `by_sample`, only a few rows are compared."""
     by_name = {without_wrapper(tensor.name): tensor for tensor in stored}
     head, embedding = (
         {name.removeprefix(prefix): x for name, x in by_name.items() if name.startswith(prefix)}

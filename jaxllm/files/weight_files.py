@@ -31,7 +31,7 @@ def indexed_files(index: Mapping[str, Any]) -> list[str]:
 
 
 def unindexed_files(file_names: Collection[str]) -> list[str]:
-    """With the shards that the others' names imply, so that a missing one can be named."""
+    """Includes the shards that the others' names imply, so that a missing one can be named."""
     names = [
         name
         for name in file_names

@@ -36,7 +36,7 @@ class WeightUpdater:
         finally:
             if is_asleep:
                 memory.release()
-            if source.is_lasting:
+            if source.is_rereadable:
                 release_host_memory()
         engine.weight_version = version or str(self._highest_version + 1)
         if engine.weight_version.isdecimal():

@@ -61,7 +61,7 @@ class WeightStore:
         return not self._absent
 
     def lost_units(self) -> set[str]:
-        """Those that are neither in memory nor in an unchanged file."""
+        """The units that are neither in memory nor in an unchanged file."""
         return self._absent.difference(*self._units_in_files())
 
     def require_complete(self) -> None:
@@ -93,7 +93,7 @@ class WeightStore:
     def has_updates(self) -> bool:
         return not all(units <= self._never_updated for units in self._units_in)
 
-    def check_reloadable(self, everything: bool = False) -> None:
+    def check_reloadable(self, everything: bool) -> None:
         """Refuses to lose weights that no trainer has given; with `everything`, any weights."""
         changes = [(backup, backup.source.changed_file()) for backup in self._backups]
         safe = self._absent.union(*(backup.units for backup, file in changes if not file))
@@ -107,7 +107,7 @@ class WeightStore:
             raise WeightsMissingError("level 2 would lose an update")
 
     def arrays_in_files(self, keeps_updates: bool) -> set[int]:
-        """Those that can be dropped now, and read again."""
+        """The arrays that can be dropped now, and read again."""
         safe = self._absent.union(*self._units_in_files())
         safe = safe & self._never_updated if keeps_updates else safe
         return {index for index, units in enumerate(self._units_in) if units <= safe}
@@ -146,7 +146,8 @@ class WeightStore:
             for index in new:
                 self._unload(index)
             raise
-        self._mark_written(units)
+        self._absent -= units
+        self._current_on_host -= {i for i, own in enumerate(self._units_in) if own & units}
         # Only one host's file may have changed.
         for names in self._team.gather("absent weights", self.absent_names()):
             self._absent |= self._naming.units(names)
@@ -184,7 +185,7 @@ class WeightStore:
         moves.require_host_memory(needed, "updating a sleeping engine from the host", advice)
 
     def logical_tensors(self) -> list[StoredTensor]:
-        """Each is fetched from wherever it is when it is read."""
+        """The model's tensors. Each is fetched from wherever it is when it is read."""
         if lost := self.lost_units():
             raise self._missing(lost)
         return [
@@ -212,7 +213,7 @@ class WeightStore:
 
     def _add_backup(self, source: TensorSource) -> None:
         self._backups = [backup for backup in self._backups if backup.units]
-        if source.is_lasting:
+        if source.is_rereadable:
             self._backups.append(_Backup(source, self._naming.units(source.tensors)))
 
     def _units_in_files(self) -> list[set[str]]:
@@ -280,10 +281,6 @@ class WeightStore:
         self._current_on_host.difference_update(indices)
         self.loader.write(self.on_device, tensors)
         self._absent -= units | reloaded
-
-    def _mark_written(self, units: set[str]) -> None:
-        self._absent -= units
-        self._current_on_host -= {i for i, own in enumerate(self._units_in) if own & units}
 
     def _forget_failed(self) -> None:
         """A write that fails may take its donated array with it."""

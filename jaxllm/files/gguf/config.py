@@ -20,7 +20,7 @@ _NEUTRAL_SETTINGS = {
     "pooling_type": 0,
     "rope.scaling.attn_factor": 1,
 }
-_REMARKS = ("vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length")
+_INFORMATIONAL = ("vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length")
 _SAMPLING_FIELDS = {
     "temp": "temperature",
     "top_p": "top_p",
@@ -36,7 +36,7 @@ class _Settings:
 
     def __init__(self, header: Header, architecture: str) -> None:
         self._header, self._prefix = header, f"{architecture}."
-        self._known = set(_REMARKS)
+        self._known = set(_INFORMATIONAL)
 
     def get(self, name: str, kind: type, *default: Any) -> Any:
         self._known.add(name)
@@ -159,6 +159,6 @@ def _llama3_scaling(header: Header, head_dim: int, theta: float) -> dict[str, An
 
 
 def _as_written(value: Any) -> Any:
-    """1e-05, where float32 has made it 9.999999747378752e-06."""
+    """Undoes the rounding to float32, which turns 1e-05 into 9.999999747378752e-06."""
     is_float32 = isinstance(value, float) and abs(value) < 1e38
     return float(str(np.float32(value))) if is_float32 else value

@@ -31,7 +31,7 @@ _BUILDERS = {
 
 
 def is_gguf(name: str | os.PathLike[str]) -> bool:
-    """By its content too, since download caches name files after their hashes."""
+    """Goes by the content too, since download caches name files after their hashes."""
     path = os.path.expanduser(name)
     if os.path.isfile(path) and os.access(path, os.R_OK):
         with open(path, "rb") as file:
@@ -63,7 +63,7 @@ class GGUFFolder(ModelFolder):
 
     def read_json(self, file_name: str, required: bool = False) -> dict[str, Any]:
         try:
-            return self._build(file_name) if self.has(file_name) or required else {}
+            return self._build(file_name) if self.has(file_name) else {}
         except CheckpointError as error:
             if file_name not in _TOKENIZER_FILES:
                 raise
@@ -94,8 +94,6 @@ class GGUFFolder(ModelFolder):
         return list(list_tensors(self._header, paired_head_dim))
 
     def _build(self, file_name: str) -> dict[str, Any]:
-        if not self.has(file_name):
-            raise CheckpointError(f"{self.name!r} has no {file_name}")
         if file_name not in self._built:
             self._built[file_name] = _BUILDERS[file_name](self._header)
         return self._built[file_name]

@@ -67,7 +67,7 @@ class Header:
 
 
 def part_names(name: str) -> list[str]:
-    """Of all the files of a model, from the name of any."""
+    """The names of all of a model's files, from the name of any one."""
     if not (suffix := PART_SUFFIX.search(name)):
         return [name]
     stem, count = name[: suffix.start()], suffix[1]
@@ -75,7 +75,7 @@ def part_names(name: str) -> list[str]:
 
 
 def read_header(path: Path, open_file: _Opener = open_regular) -> Header:
-    """Of a whole model. If it is split into files, `path` may be any of them."""
+    """The header of a whole model. If that is in several files, `path` may be any of them."""
     given = _read_file(path, open_file)
     num_parts = given.get("split.count", int, 1)
     if num_parts <= 1:

@@ -51,7 +51,7 @@ class HubGGUFFolder(GGUFFolder):
         return [self._snapshot / name for name in self._names]
 
     def _choose(self, tag: str, file_names: Collection[str]) -> str:
-        """`tag` may also be a file's name."""
+        """The file that `tag` names, by its quantization type or by its own name."""
         if tag.endswith(".gguf") and tag in file_names:
             return tag
         models = [

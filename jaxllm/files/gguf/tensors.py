@@ -37,7 +37,7 @@ _CHUNK_BYTES = 2**22
 
 
 def check_tensors(header: Header) -> None:
-    """That each has a type that we can read, and is all there."""
+    """Checks that each tensor has a type that we can read, and is all there."""
     entries = header.tensors.values()
     if unknown := {entry.type_id for entry in entries} - BLOCK_TYPES.keys():
         names = sorted(OTHER_TYPE_NAMES.get(type_id, f"number {type_id}") for type_id in unknown)
@@ -72,14 +72,14 @@ def list_tensors(header: Header, paired_head_dim: int | None) -> Iterator[Stored
             raise header.error(f"has a tensor {entry.name!r} that is not in heads of {head_dim}")
         for field in kind.dtype.names or [None]:
             name = f"{kind.name.lower()}_{field}" if field else parameter
-            read = partial(read_rows, entry, field=field, paired_head_dim=head_dim)
+            read = partial(_read_rows, entry, field, head_dim)
             yield StoredTensor(f"{module}.{name}", *_spec(entry, field), read, entry.path.name)
 
 
-def read_rows(
-    entry: TensorEntry, rows: slice, field: str | None = None, paired_head_dim: int | None = None
+def _read_rows(
+    entry: TensorEntry, field: str | None, paired_head_dim: int | None, rows: slice
 ) -> np.ndarray:
-    """In chunks, since a small field is spread over the whole of a large tensor."""
+    """Reads in chunks, since a small field is spread over the whole of a large tensor."""
     (shape, dtype), block = _spec(entry, field), BLOCK_TYPES[entry.type_id].dtype
     start, stop, _ = rows.indices(shape[0])
     if not field and not paired_head_dim:
@@ -101,7 +101,7 @@ def read_rows(
 
 
 def read_vector(header: Header, name: str) -> np.ndarray:
-    """Wherever the header came from, which may be the hub."""
+    """Reads from wherever the header came from, which may be the hub."""
     entry = header.tensors[name]
     values = np.empty(*_spec(entry, None))
     read_into(values, entry.path, entry.offset, header.open_file)

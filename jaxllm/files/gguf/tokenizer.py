@@ -21,7 +21,7 @@ _END_TOKENS = frozenset(
 
 
 def named_token_ids(header: Header) -> dict[str, int]:
-    """By their names in `tokenizer_config.json`."""
+    """The ids of the special tokens, by their names in `tokenizer_config.json`."""
     is_sentencepiece = header.get("tokenizer.ggml.model", str, None) == "llama"
     defaults = {"unk": 0, "bos": 1, "eos": 2} if is_sentencepiece else {}
     ids = {
@@ -86,10 +86,8 @@ def _sentencepiece(header: Header, tokens: list[str], types: list[int]) -> tuple
     if header.get("tokenizer.ggml.remove_extra_whitespaces", bool, False):
         raise header.error("has tokenizer.ggml.remove_extra_whitespaces, which is not supported")
     scores = _per_token(header, "scores", float, 0.0)
-    adds_space = header.get("tokenizer.ggml.add_space_prefix", bool, True)
-    return sentencepiece_definition(
-        tokens, types, scores, "always" if adds_space else "never"
-    ), True
+    space = "always" if header.get("tokenizer.ggml.add_space_prefix", bool, True) else "never"
+    return sentencepiece_definition(tokens, types, scores, space), True
 
 
 def _tokens(header: Header) -> list[str]:

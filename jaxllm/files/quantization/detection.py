@@ -11,17 +11,18 @@ from jaxllm.errors import CheckpointError
 from jaxllm.files.naming import Naming
 from jaxllm.files.quantization.published import Builder, layout_of
 from jaxllm.files.quantization.scheme import Rule, Scheme
-from jaxllm.files.source import FLOAT_TYPES, StoredTensor
+from jaxllm.files.source import SCALE_TYPES, StoredTensor
 from jaxllm.layers.attention import Attention
 from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Matrix
 from jaxllm.layers.quantized.formats import Format, Stacking
 from jaxllm.models.decoder import CausalLM
-from jaxllm.models.inspect import quantized_formats
+from jaxllm.models.inspect import name_of, quantized_formats
 
 _Found = Mapping[str, StoredTensor]
-_Built = tuple[Format, dict[str, np.ndarray]]
+_Built = tuple[Format, dict[str, np.ndarray]]  # with the tensors whose values are fixed
+_Projection = tuple[str, tuple[str, ...], int, int]  # as `Experts.projections` gives it
 
 # They are no `Linear` to the tools that quantize.
 _ROUTERS = (".gate", ".router", ".router.proj", ".shared_expert_gate")
@@ -30,15 +31,15 @@ _ROUTERS = (".gate", ".router", ".router.proj", ".shared_expert_gate")
 def quantize_model(
     model: CausalLM, scheme: Scheme, naming: Naming, stored: Sequence[StoredTensor] | None
 ) -> dict[str, np.ndarray]:
-    """By the stored tensors, or else by the config. Returns the tensors whose values are fixed."""
+    """Goes by `stored`, or else by the config. Returns the tensors whose values are fixed."""
     detector = _Detector(scheme, naming, stored)
     for path, layer in list(nnx.iter_modules(model)):
-        name = ".".join(map(str, path))
+        name = name_of(path)
         if isinstance(layer, Matrix):
             detector.visit_matrix(name, layer)
         elif isinstance(layer, Experts):
             for projection in layer.projections():
-                detector.visit_experts(name, layer, *projection)
+                detector.visit_experts(name, layer, projection)
         elif isinstance(layer, Attention):
             detector.visit_attention(name, layer)
     # Unknown tensors get a better error later.
@@ -69,23 +70,17 @@ class _Detector:
         found, shape = self._by_module.get(name, {}), (layer.out_size, layer.in_size)
         class_in_torch = "Embedding" if isinstance(layer, Embedding) else "Linear"
         if built := self._build(name, class_in_torch, shape, found):
-            if isinstance(layer, Embedding) and built[0].order_field:
+            format_, constants = built
+            if isinstance(layer, Embedding) and format_.order_field:
                 raise CheckpointError(f"{name}: desc_act is not supported for an embedding")
-            layer.quantize(built[0])
+            layer.quantize(format_)
             if getattr(layer, "bias", None) is None:
-                built[1].update(_idle_bias(found, layer.out_size))
-            self.constants |= {f"{name}.{suffix}": value for suffix, value in built[1].items()}
+                constants |= _zero_bias(found, layer.out_size)
+            self.constants |= {f"{name}.{suffix}": value for suffix, value in constants.items()}
 
-    def visit_experts(
-        self,
-        prefix: str,
-        layer: Experts,
-        name: str,
-        parts: tuple[str, ...],
-        rows: int,
-        columns: int,
-    ) -> None:
-        """They come a module for each; stacked by us, for orbax; or stacked by their publisher."""
+    def visit_experts(self, prefix: str, layer: Experts, projection: _Projection) -> None:
+        """Experts come as a module each, stacked by us for orbax, or joined by their publisher."""
+        name, parts, rows, columns = projection
         config, first = layer.config, f"{prefix}.0.{parts[0]}"
         stacking = Stacking(config.num_experts, len(parts))
         stacked = {
@@ -104,7 +99,7 @@ class _Detector:
             format_, constants = built
             if format_.order_field:
                 raise CheckpointError(f"{prefix}: desc_act is not supported for experts")
-            constants |= {} if config.bias else _idle_bias(found, rows)
+            constants |= {} if config.bias else _zero_bias(found, rows)
             names = {field.name: f"{name}_{field.name}" for field in format_.fields}
             layer.quantize(name, format_.stacked(names, stacking))
             modules = [f"{prefix}.{n}.{part}" for n in range(config.num_experts) for part in parts]
@@ -114,7 +109,7 @@ class _Detector:
         found = self._by_module.get(name, {})
         names = ("kv_scale",) * 2 if "kv_scale" in found else ("k_scale", "v_scale")
         if tensor := next((found[suffix] for suffix in names if suffix in found), None):
-            if tensor.shape not in ((), (1,)) or tensor.dtype not in FLOAT_TYPES[:3]:
+            if tensor.shape not in ((), (1,)) or tensor.dtype not in SCALE_TYPES:
                 raise CheckpointError(
                     f"{tensor.name!r} is {tensor.dtype} of shape {tensor.shape}; only one scale "
                     "for a layer's keys, and one for its values, is supported"
@@ -172,7 +167,7 @@ class _Detector:
     def _rules(self, module: str, class_name: str, found: _Found) -> list[Rule]:
         scheme = self._scheme
         if not self._has_files:
-            return list(filter(None, [scheme.rule_for(module, class_name)]))
+            return [rule] if (rule := scheme.rule_for(module, class_name)) else []
         if not (layout := layout_of(found, scheme.method)):
             return []
         if not (rules := [rule for rule in scheme.rules if rule.layout == layout]):
@@ -183,7 +178,7 @@ class _Detector:
         return rules
 
 
-def _idle_bias(found: _Found, size: int) -> dict[str, np.ndarray]:
+def _zero_bias(found: _Found, size: int) -> dict[str, np.ndarray]:
     """AutoGPTQ gave zeros to layers that have no bias."""
     return {"bias": np.zeros(size, np.float16)} if "bias" in found else {}
 

@@ -6,7 +6,7 @@ A type that no kernel has is widened without loss: to more bits, or to the entri
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -103,74 +103,66 @@ class Quarters(_WithinRows):
 
 class BlockField(NamedTuple):
     role: str
-    length: int = 1  # in a block
-    dtype: Any = np.float16
     codec: Codec | None = None  # None for numbers that are used as they are
 
 
 class GGUFType(NamedTuple):
-    block_size: int
+    """What the fields mean. `BLOCK_TYPES` has their sizes and dtypes."""
+
     kind: str
     group_size: int
     zero: int
     fields: dict[str, BlockField]  # the codes first
 
 
-def _bytes(role: str, length: int, codec: Codec) -> BlockField:
-    return BlockField(role, length, np.uint8, codec)
-
-
 def _signed_scales(planes: Planes) -> BlockField:
-    return _bytes("scales", planes.count * 6 // 8, Table(planes, tuple(range(-32, 32)), "i1"))
+    return BlockField("scales", Table(planes, tuple(range(-32, 32)), "i1"))
 
 
 _SCALE, _OFFSET = BlockField("scales"), BlockField(OFFSETS_ROLE)
 _SUPER_SCALE, _SUPER_MIN = BlockField("super_scales"), BlockField("super_mins")
-_NIBBLES, _FIFTH_BITS = _bytes("words", 16, Codes(4, run=16)), _bytes("high_words", 4, Codes(1))
-_K_NIBBLES = _bytes("words", 128, Codes(4, run=32))
-_K_SCALES = {"d": _SUPER_SCALE, "scales": _bytes("scales", 12, SixBitPairs()), "dmin": _SUPER_MIN}
+_NIBBLES, _FIFTH_BITS = BlockField("words", Codes(4, run=16)), BlockField("high_words", Codes(1))
+_K_NIBBLES = BlockField("words", Codes(4, run=32))
+_K_SCALES = {"d": _SUPER_SCALE, "scales": BlockField("scales", SixBitPairs()), "dmin": _SUPER_MIN}
 _IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_IQ4_CODES = Table(Codes(4, run=16), tuple(128 + value for value in _IQ4_VALUES), "u1")
+_IQ4_CODES = BlockField("words", Table(Codes(4, run=16), tuple(128 + x for x in _IQ4_VALUES), "u1"))
 _NIBBLES_AS_PAIR = Table(Codes(8), tuple(x & 15 | x >> 4 << 8 for x in range(256)), "u2")
 
-_Q8_0 = {"qs": BlockField("words", 32, np.int8, Codes(8, offset=128)), "d": _SCALE}
+_Q8_0 = {"qs": BlockField("words", Codes(8, offset=128)), "d": _SCALE}
 _Q5_0 = {"qs": _NIBBLES, "qh": _FIFTH_BITS, "d": _SCALE}
 _Q2_K = {
     # The kernels round least where codes with a min lie around 8.
-    "qs": _bytes("words", 64, Table(Codes(2, run=32), (0, 4, 8, 12), "u1")),
-    "d": BlockField("super_scales", codec=Quarters()),
-    "scales": _bytes("scales", 16, _NIBBLES_AS_PAIR),
+    "qs": BlockField("words", Table(Codes(2, run=32), (0, 4, 8, 12), "u1")),
+    "d": BlockField("super_scales", Quarters()),
+    "scales": BlockField("scales", _NIBBLES_AS_PAIR),
     "dmin": _SUPER_MIN,
 }
 _Q3_K = {
-    "qs": _bytes("words", 96, Planes(256, Codes(2, run=32), Codes(1, run=32), high_first=True)),
+    "qs": BlockField("words", Planes(256, Codes(2, run=32), Codes(1, run=32), high_first=True)),
     "d": _SUPER_SCALE,
     "scales": _signed_scales(Planes(16, Codes(4, run=8), Codes(2, run=4), high_first=False)),
 }
-_Q5_K = {"qs": _K_NIBBLES, "qh": _bytes("high_words", 32, Codes(1, run=32)), **_K_SCALES}
+_Q5_K = {"qs": _K_NIBBLES, "qh": BlockField("high_words", Codes(1, run=32)), **_K_SCALES}
 _Q6_K = {
-    "ql": _bytes("words", 128, Codes(4, run=64)),
-    "qh": _bytes("high_words", 64, Codes(2, run=32)),
+    "ql": BlockField("words", Codes(4, run=64)),
+    "qh": BlockField("high_words", Codes(2, run=32)),
     "d": _SUPER_SCALE,
-    "scales": BlockField("scales", 16, np.int8),
+    "scales": _SCALE,
 }
-_IQ4_XS = {
-    "qs": _bytes("words", 128, _IQ4_CODES),
-    "d": _SUPER_SCALE,
-    "scales": _signed_scales(Planes(8, Codes(4), Codes(2), high_first=True)),
-}
+_IQ4_XS_SCALES = _signed_scales(Planes(8, Codes(4), Codes(2), high_first=True))
+_IQ4_XS = {"qs": _IQ4_CODES, "d": _SUPER_SCALE, "scales": _IQ4_XS_SCALES}
 
 GGUF_TYPES = {
-    "q8_0": GGUFType(32, "uint8", 32, 128, _Q8_0),
-    "q4_0": GGUFType(32, "uint4", 32, 8, {"qs": _NIBBLES, "d": _SCALE}),
-    "q4_1": GGUFType(32, "uint4", 32, 0, {"qs": _NIBBLES, "d": _SCALE, "m": _OFFSET}),
-    "q5_0": GGUFType(32, "uint4", 32, 16, _Q5_0),
-    "q5_1": GGUFType(32, "uint4", 32, 0, _Q5_0 | {"m": _OFFSET}),
-    "q2_k": GGUFType(256, "uint4", 16, 0, _Q2_K),
-    "q3_k": GGUFType(256, "uint4", 16, 4, _Q3_K),
-    "q4_k": GGUFType(256, "uint4", 32, 0, {"qs": _K_NIBBLES, **_K_SCALES}),
-    "q5_k": GGUFType(256, "uint4", 32, 0, _Q5_K),
-    "q6_k": GGUFType(256, "uint4", 16, 32, _Q6_K),
-    "iq4_nl": GGUFType(32, "uint8", 32, 128, {"qs": _bytes("words", 16, _IQ4_CODES), "d": _SCALE}),
-    "iq4_xs": GGUFType(256, "uint8", 32, 128, _IQ4_XS),
+    "q8_0": GGUFType("uint8", 32, 128, _Q8_0),
+    "q4_0": GGUFType("uint4", 32, 8, {"qs": _NIBBLES, "d": _SCALE}),
+    "q4_1": GGUFType("uint4", 32, 0, {"qs": _NIBBLES, "d": _SCALE, "m": _OFFSET}),
+    "q5_0": GGUFType("uint4", 32, 16, _Q5_0),
+    "q5_1": GGUFType("uint4", 32, 0, _Q5_0 | {"m": _OFFSET}),
+    "q2_k": GGUFType("uint4", 16, 0, _Q2_K),
+    "q3_k": GGUFType("uint4", 16, 4, _Q3_K),
+    "q4_k": GGUFType("uint4", 32, 0, {"qs": _K_NIBBLES, **_K_SCALES}),
+    "q5_k": GGUFType("uint4", 32, 0, _Q5_K),
+    "q6_k": GGUFType("uint4", 16, 32, _Q6_K),
+    "iq4_nl": GGUFType("uint8", 32, 128, {"qs": _IQ4_CODES, "d": _SCALE}),
+    "iq4_xs": GGUFType("uint8", 32, 128, _IQ4_XS),
 }

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.errors import CheckpointError
+from jaxllm.files.gguf.blocks import BLOCK_TYPES
 from jaxllm.files.quantization.codecs import Codes, Values
 from jaxllm.files.quantization.gguf_types import GGUF_TYPES
 from jaxllm.files.quantization.scheme import Rule
-from jaxllm.files.source import ALL_ROWS, FLOAT_TYPES, StoredTensor
+from jaxllm.files.source import ALL_ROWS, SCALE_TYPES, StoredTensor
 from jaxllm.layers.quantized.formats import UNUSED_ROLE, Codec, Format, QuantTensor
 from pallas_kernels.packed_matmul import Encoding
 
@@ -62,9 +63,7 @@ class Builder:
 
     def float_type(self, name: str, usual: Any) -> np.dtype:
         dtype = self.found[name].dtype if name in self.found else None
-        return (
-            dtype if isinstance(dtype, np.dtype) and dtype in FLOAT_TYPES[:3] else np.dtype(usual)
-        )
+        return dtype if isinstance(dtype, np.dtype) and dtype in SCALE_TYPES else np.dtype(usual)
 
     def add_groups_of_columns(self, name: str) -> None:
         """GPTQ's `desc_act` scatters a group's columns, which are then gathered again."""
@@ -78,7 +77,7 @@ class Builder:
 
 
 def layout_of(found: Mapping[str, StoredTensor], method: str) -> str | None:
-    """By a matrix's tensors alone, except that GPTQ and AWQ have the same names."""
+    """Tells the layout from a matrix's tensors. Only GPTQ and AWQ have the same names."""
     if "qweight" in found:
         return "awq" if method == "awq" else "gptq"
     if "weight_packed" in found:
@@ -166,12 +165,14 @@ def _gptq_or_awq(matrix: Builder) -> str:
 def _gguf(matrix: Builder) -> str:
     name, rows, columns = _gguf_type(matrix.found) or "", matrix.rows, matrix.columns
     own = GGUF_TYPES[name]
-    _require_multiple(name.upper(), columns, own.block_size)
+    block = next(x for x in BLOCK_TYPES.values() if x.name == name.upper())
+    _require_multiple(block.name, columns, block.num_values)
     matrix.encode_as(own.kind, own.group_size, own.zero)
     for suffix, field in own.fields.items():
-        shape = rows, columns // own.block_size * field.length
-        matrix.add(f"{name}_{suffix}", field.role, shape, field.dtype, field.codec or Values(rows))
-    return name.upper()
+        stored = block.dtype[suffix]
+        shape = rows, columns // block.num_values * math.prod(stored.shape)
+        matrix.add(f"{name}_{suffix}", field.role, shape, stored.base, field.codec or Values(rows))
+    return block.name
 
 
 LAYOUTS: dict[str, Callable[[Builder], str]] = {

@@ -28,7 +28,7 @@ _WRAPPED = ("model.", "model.language_model.", "backbone.")
 class Rule(NamedTuple):
     """One way in which modules may be stored."""
 
-    layout: str  # a key of `formats.LAYOUTS`
+    layout: str  # a key of `published.LAYOUTS`
     targets: tuple[str, ...] = ("Linear",)
     bits: int = 4
     group_size: int = 0  # columns with one scale; 0 for all
@@ -97,7 +97,7 @@ def check_requested(name: object, scheme: Scheme | None) -> None:
 
 
 def zero_offset(scheme: Scheme | None) -> int:
-    """What GPTQ's two versions differ in. Their tensors look alike."""
+    """What to add to a stored zero point. GPTQ's two versions differ only in this."""
     return max((rule.zero_offset for rule in scheme.rules), default=0) if scheme else 0
 
 
