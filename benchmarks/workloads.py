@@ -22,7 +22,7 @@ from timing import normal
 
 from jaxllm import LLM, RequestOutput, SamplingParams
 from jaxllm._base_llm import handle_of
-from jaxllm.cli.bench import add_model, measure_copy_rate, open_shape, step_bytes
+from jaxllm.cli.bench import add_model, measure_copy_rate, open_dummy, step_bytes
 from jaxllm.cli.flags import add_engine_flags, engine_keywords
 from jaxllm.engine.handle import EngineHandle
 from jaxllm.engine.scheduling.capacity import pick_bucket
@@ -73,7 +73,7 @@ def matmul_seconds(fields: dict[str, Any], num_tokens: int) -> float:
 class Workloads:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments, self._rng = arguments, np.random.default_rng(0)
-        shape = open_shape(arguments)
+        shape = open_dummy(arguments)
         self._model, device = shape.model, shape.device
         # Before the engine takes the memory.
         self._copy_rate = measure_copy_rate(2**31 if device.platform == "gpu" else 2**24)

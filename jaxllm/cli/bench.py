@@ -30,7 +30,8 @@ from jaxllm.runtime.topology import start_jax
 from jaxllm.sampling_params import SamplingParams
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SETTLING_STEPS = 4
+_WARM_UP_STEPS = 4
+_NUM_COPIES = 20  # in each timing of the copy rate
 _SPARE_STEPS = 64  # the engine runs ahead of its client
 _MIN_PREFILL_TOKENS = 16  # in a step
 
@@ -58,7 +59,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_shape(arguments: argparse.Namespace) -> Checkpoint:
+def open_dummy(arguments: argparse.Namespace) -> Checkpoint:
     """The model, with dummy weights."""
     if (arguments.nnodes or 1) > 1:
         check.refuse("--nnodes", "1 in a benchmark", arguments.nnodes)
@@ -72,12 +73,12 @@ def open_shape(arguments: argparse.Namespace) -> Checkpoint:
     )
 
 
-def start_engine(arguments: argparse.Namespace, shape: Checkpoint, **keywords: Any) -> LLM:
-    has_tokenizer = arguments.tokenizer or shape.folder.vocabulary_file()
+def start_engine(arguments: argparse.Namespace, dummy: Checkpoint, **keywords: Any) -> LLM:
+    has_tokenizer = arguments.tokenizer or dummy.folder.vocabulary_file()
     keywords |= engine_keywords(arguments)
     llm = LLM(arguments.model, skip_tokenizer_init=not has_tokenizer, **keywords)
     devices = handle_of(llm).info.devices
-    print(f"{arguments.model}, {shape.dtype}, {devices}, JAX {jax.__version__}")
+    print(f"{arguments.model}, {dummy.dtype}, {devices}, JAX {jax.__version__}")
     return llm
 
 
@@ -93,15 +94,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     num_steps = check.integer("--steps", arguments.steps, 1)
     num_runs = check.integer("--runs", arguments.runs, 1)
-    shape = open_shape(arguments)
+    dummy = open_dummy(arguments)
     # Devices work side by side, so the floor is that of one, with its part.
-    model = split_model(shape.model, max(1, arguments.tensor_parallel_size or 1)).model
-    is_gpu = shape.device.platform == "gpu"
+    model = split_model(dummy.model, max(1, arguments.tensor_parallel_size or 1)).model
+    is_gpu = dummy.device.platform == "gpu"
     cases = arguments.case or [_Case(1, 128), *([_Case(64, 1000)] if is_gpu else [])]
     copy_rate = measure_copy_rate(2**31 if is_gpu else 2**28)
     rng = np.random.default_rng(0)
 
-    with start_engine(arguments, shape, _taps=(EXPERTS_TAP,)) as llm:
+    with start_engine(arguments, dummy, _taps=(EXPERTS_TAP,)) as llm:
         print(f"device copy rate: {copy_rate / 1e9:,.1f} GB/s, read plus written")
         print("sequences  context  step ms  (min to max)  floor ms  of floor speed  tokens/s")
         page_dtype = handle_of(llm).info.capacity.page_dtype
@@ -145,25 +146,25 @@ def step_bytes(
     return weights + num_seqs * per_sequence
 
 
-def measure_copy_rate(num_bytes: int, num_copies: int = 20) -> float:
+def measure_copy_rate(num_bytes: int) -> float:
     """The best of five, as bytes read plus bytes written per second."""
     copy = jax.jit(lambda source, target: jnp.copy(source), donate_argnums=1, keep_unused=True)
     source, target = (jnp.arange(num_bytes // 4, dtype=jnp.uint32) for _ in range(2))
     times = []
     for _ in range(5):
         start = time.perf_counter()
-        for _ in range(num_copies):
+        for _ in range(_NUM_COPIES):
             target = copy(source, target)
         target.block_until_ready()
         times.append(time.perf_counter() - start)
-    return 2 * num_bytes * num_copies / min(times)
+    return 2 * num_bytes * _NUM_COPIES / min(times)
 
 
 def _time_decode(
     llm: LLM, case: _Case, num_steps: int, model: CausalLM, rng: np.random.Generator
 ) -> _Run:
-    """As a client sees it while every sequence decodes."""
-    prompt_len = max(1, case.context - num_steps // 2 - _SETTLING_STEPS)
+    """Times a step as a client sees it while every sequence decodes."""
+    prompt_len = max(1, case.context - num_steps // 2 - _WARM_UP_STEPS)
     prompts = rng.integers(model.vocab_size, size=(case.num_seqs, prompt_len))
     # The first sequences decode while the last still prefill.
     max_tokens = num_steps + _SPARE_STEPS + prompts.size // _MIN_PREFILL_TOKENS
@@ -175,10 +176,10 @@ def _time_decode(
             counts[output.request_id] += 1
             if len(counts) == case.num_seqs and output.request_id == next(reversed(counts)):
                 marks.append((time.perf_counter(), counts.total()))
-            if output.finished or len(marks) > _SETTLING_STEPS + num_steps:
+            if output.finished or len(marks) > _WARM_UP_STEPS + num_steps:
                 break
         routes = handle_of(llm).read_taps().result().get(EXPERTS_TAP)
-    timed = marks[_SETTLING_STEPS:]
+    timed = marks[_WARM_UP_STEPS:]
     if output.outputs[0].finish_reason == "error":
         raise EngineError(output.outputs[0].stop_reason)
     if len(timed) <= num_steps or timed[-1][1] - timed[0][1] != num_steps * case.num_seqs:

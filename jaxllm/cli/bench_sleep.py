@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import jaxllm._checks as check
 from jaxllm._base_llm import handle_of
 from jaxllm._reporting import format_bytes
-from jaxllm.cli.bench import add_model, open_shape, start_engine
+from jaxllm.cli.bench import add_model, open_dummy, start_engine
 from jaxllm.cli.flags import add_engine_flags, add_flag
 from jaxllm.errors import EngineError
 from jaxllm.files.checkpoint import Checkpoint
@@ -53,15 +53,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     num_cycles = check.integer("--cycles", arguments.cycles, 2)
-    shape = open_shape(arguments)
-    gpu = GpuMemory(shape.device) if shape.device.platform == "gpu" else None
-    weight_bytes, bare_bytes = total_bytes(shape.naming.shapes), resident_bytes()
+    dummy = open_dummy(arguments)
+    gpu = GpuMemory(dummy.device) if dummy.device.platform == "gpu" else None
+    weight_bytes, bare_bytes = total_bytes(dummy.naming.shapes), resident_bytes()
     if gpu:
         gpu.keep_until_released()  # or the link's time would include mapping memory
     link_rate = measure_link_rate(2**32 if gpu else 2**26)
     floor = weight_bytes / link_rate
 
-    with start_engine(arguments, shape) as llm:
+    with start_engine(arguments, dummy) as llm:
         cache_bytes = handle_of(llm).info.cache_bytes
         print(f"{weight_bytes / 1e9:.2f} GB of weights, {format_bytes(cache_bytes)} of cache")
         print(f"link to the host: {link_rate / 1e9:.1f} GB/s")
@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace) -> None:
                 f"a second process allocated {format_bytes(_fill_from_another_process())}"
             )
 
-        updates, sleeps = zip(*(_update(llm, shape, gpu) for _ in range(_RUNS)), strict=True)
+        updates, sleeps = zip(*(_update(llm, dummy, gpu) for _ in range(_RUNS)), strict=True)
         _print_times("update from device arrays", updates)
         _print_times("sleep after an update", sleeps, floor)
         if arguments.files:
@@ -118,21 +118,21 @@ def _cycle(llm: LLM, gpu: GpuMemory | None) -> _Cycle:
     return _Cycle(sleep_seconds, wake_seconds, total - free, host_bytes)
 
 
-def _update(llm: LLM, shape: Checkpoint, gpu: GpuMemory | None) -> tuple[float, float]:
-    """As a trainer does it, while the cache is asleep. Also times the sleep that follows."""
+def _update(llm: LLM, dummy: Checkpoint, gpu: GpuMemory | None) -> tuple[float, float]:
+    """Times an update as a trainer does it, with the cache asleep, and the sleep that follows."""
     llm.wake_up(["weights"])
     seconds = 0.0
-    for part in _new_weights(shape, gpu.allocatable_bytes() if gpu else available_host_bytes()):
+    for part in _new_weights(dummy, gpu.allocatable_bytes() if gpu else available_host_bytes()):
         seconds += _seconds(lambda: llm.update_weights(part))  # noqa: B023
         moves.delete_arrays(part)
     _wake_to_token(llm)
     return seconds, _seconds(lambda: llm.sleep(1))
 
 
-def _new_weights(shape: Checkpoint, free_bytes: int) -> Iterator[dict[str, jax.Array]]:
-    """In one part, if the device has room for them twice."""
+def _new_weights(dummy: Checkpoint, free_bytes: int) -> Iterator[dict[str, jax.Array]]:
+    """New dummy weights, in one part if the device has room for them twice."""
     part, size = {}, 0
-    for name, tensor in shape.open_tensors(seed=1).tensors.items():
+    for name, tensor in dummy.open_tensors(seed=1).tensors.items():
         part[name] = tensor.read(ALL_ROWS).block_until_ready()
         size += part[name].nbytes
         if size > free_bytes // 2:

@@ -52,9 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
     names_of, settings = _names_of_models(arguments), _settings(arguments)
     address = arguments.host, check.integer("--port", arguments.port, 0, 65535)
     keywords = engine_keywords(arguments)
-    keywords |= {
-        name: getattr(arguments, name) for name in ("skip_tokenizer_init", "use_tqdm_on_load")
-    }
+    keywords["skip_tokenizer_init"] = arguments.skip_tokenizer_init
+    keywords["use_tqdm_on_load"] = arguments.use_tqdm_on_load
     try:
         from jaxllm.server.process import serve
     except ModuleNotFoundError as error:

@@ -23,7 +23,7 @@ class Input(NamedTuple):
 
 
 class Program(NamedTuple):
-    """As one device sees it. `function` takes the inputs as keywords.
+    """A computation as one device sees it. `function` takes the inputs as keywords.
 
     JAX pairs donated inputs with outputs of their shape in order, so list both in the same order.
     """
@@ -64,7 +64,7 @@ class Devices:
         return kind if self.count == 1 else f"{self.count} x {kind}"
 
     def lower(self, program: Program, name: str, platform: str | None = None) -> jax.stages.Lowered:
-        """To run on every device. The name shows in profiles."""
+        """Lowers a program to run on every device. The name shows in profiles."""
 
         def by_position(*values: Any) -> Any:  # JAX dispatches these sooner than keywords
             return program.function(**dict(zip(program.inputs, values, strict=True)))
@@ -83,19 +83,19 @@ class Devices:
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        """Or a process would wait for ever for one that does not need to compile the program."""
+        """Each process tunes alone, or it would wait for ever for one that need not compile."""
         is_shared = len(self.local) < self.count and self.local[0].platform == "gpu"
         return {"xla_gpu_shard_autotuning": False} if is_shared else {}
 
     def whole_of(self, part: Any) -> jax.ShapeDtypeStruct:
-        """The sharded array. Every device has the same scalar."""
+        """The shape of the sharded array that has such parts. A scalar is replicated."""
         if not part.shape:
             return jax.ShapeDtypeStruct((), part.dtype, sharding=self.replicated)
         shape = (self.count * part.shape[0], *part.shape[1:])
         return jax.ShapeDtypeStruct(shape, part.dtype, sharding=self.sharded)
 
     def stack(self, parts: list[jax.Array]) -> jax.Array:
-        """Neither this nor `unstack` copies."""
+        """Makes a sharded array of this process's parts. Neither this nor `unstack` copies."""
         whole = self.whole_of(parts[0])
         return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, parts)
 

@@ -19,7 +19,7 @@ def refuse_forked_process() -> None:
 
 
 def _has_lost_its_threads() -> bool:
-    """For a fork before this import. A running JAX has threads of its own, and a child does not."""
+    """Detects a fork before this import: a running JAX has its own threads, and a child none."""
     with suppress(OSError):
         num_threads = len(os.listdir("/proc/self/task"))
         return num_threads <= threading.active_count() and backends_are_initialized()

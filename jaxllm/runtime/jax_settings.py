@@ -8,7 +8,7 @@ import jax
 
 @contextmanager
 def default_jax_settings() -> Iterator[None]:
-    """For this thread. A trainer in the same process may have changed them."""
+    """Restores them for this thread. A trainer in the same process may have changed them."""
     with (
         jax.set_mesh(None),
         jax.enable_x64(False),

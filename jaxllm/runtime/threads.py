@@ -1,4 +1,4 @@
-"""Short-lived worker threads, for work that releases the GIL."""
+"""Worker threads that still work while Python shuts down, and an exit that waits for none."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ class Workers:
         self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, max_threads))
 
     def start(self, job: Callable[[], _T]) -> Callable[[], _T]:
-        """Call the result, once, for the job's own."""
+        """Returns a function, to be called once, that waits for the job and gives its result."""
         try:
             return self._threads.submit(job).result
         except RuntimeError:  # executors refuse work once the main thread has returned
@@ -42,7 +42,7 @@ async def off_loop(job: Callable[[], _T]) -> _T:
 
 
 def executors_take_work() -> bool:
-    """They do not once the main thread has returned, and so not in `atexit` either."""
+    """Thread pools refuse work once the main thread has returned, and so in `atexit` too."""
     try:
         with ThreadPoolExecutor(1) as executor:
             executor.submit(int)
@@ -52,7 +52,7 @@ def executors_take_work() -> bool:
 
 
 def exit_now(status: int) -> NoReturn:
-    """Without the clean-up, in which XLA would wait for a step that never ends."""
+    """Skips the clean-up, in which XLA would wait for a step that never ends."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()

@@ -22,12 +22,11 @@ def start_jax() -> None:
 
 
 def choose_devices(size: int | None, mesh: Mesh | None, num_hosts: int) -> Devices:
-    """Of a mesh, a process uses only its own."""
+    """Given a mesh, a process uses only its own devices in it."""
     start_jax()
     if mesh is not None:
-        return Devices(
-            _first(size or max(1, len(mesh.local_devices)), mesh.local_devices, "the mesh")
-        )
+        own = mesh.local_devices
+        return Devices(_first(size or max(1, len(own)), own, "the mesh"))
     if num_hosts == 1:
         return Devices(_first(size or 1, jax.local_devices(), "this process"))
     count, chosen = (size or 0) // num_hosts, []

@@ -74,20 +74,14 @@ def write_packed(
     if part is None:
         start[0 if field.stacking else field.row_axis] = position[0]
     else:
-        values, start[:2], start[field.row_axis] = (
-            values[None, None],
-            (position[0], part),
-            position[1],
-        )
+        values = values[None, None]
+        start[:2] = position[0], part
+        start[field.row_axis] = position[1]
     return lax.dynamic_update_slice(target, values, start)
 
 
 def read_packed(
-    first_row: int,
-    _spec: _Spec,
-    field: QuantTensor,
-    array: jax.Array,
-    order: jax.Array | None = None,
+    first_row: int, field: QuantTensor, array: jax.Array, order: jax.Array | None = None
 ) -> jax.Array:
     if not field.stacking and field.role != "order":
         rows = first_row, first_row + field.num_rows

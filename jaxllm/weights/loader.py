@@ -28,7 +28,7 @@ from jaxllm.layers.splitting import Split
 from jaxllm.runtime.devices import UNTUNED, Devices, Input, Program
 from jaxllm.runtime.threads import Workers
 from jaxllm.weights import device_writes
-from jaxllm.weights.layout import WeightLayout
+from jaxllm.weights.layout import Place, WeightLayout
 from jaxllm.weights.splitting import join_parts, put_parts
 
 _BYTES_IN_TRANSIT = 2**29
@@ -38,8 +38,8 @@ _Spec = jax.ShapeDtypeStruct
 _INDEX = _Spec((2,), np.int32)
 
 
-class _Key(NamedTuple):
-    """A function of `device_writes`."""
+class _ProgramKey(NamedTuple):
+    """A function of `device_writes`, and all else that decides its compiled program."""
 
     function: Callable[..., Any]
     options: tuple[Any, ...]
@@ -73,7 +73,7 @@ class WeightLoader:
         self.layout, self.naming, self.devices, self._splits = layout, naming, devices, splits
 
     def array_index(self, name: str) -> int:
-        return self.layout.places[self.naming.parameter_of(name)].array_index
+        return self._place(name).array_index
 
     def write(
         self, arrays: list[Any], tensors: Mapping[str, StoredTensor], show_progress: bool = False
@@ -83,10 +83,8 @@ class WeightLoader:
         blocks = [block for named in stacked.items() for block in self._blocks(*named)]
         total, written, unwaited_bytes = sum(block.num_bytes for block in blocks), set(), 0
         # Few are different, and each transfer costs as much as a write.
-        put_positions, make_blank = (
-            cache(self._put_positions),
-            cache(lambda *key: self.devices.program(_blank_maker, *key)()),
-        )
+        put_positions = cache(self._put_positions)
+        make_blank = cache(lambda *key: self.devices.program(_blank_maker, *key)())
         bar = progress_bar("Loading weights", total, "B", show=show_progress and bool(total))
         with bar, closing(self._fetch(blocks)) as fetched:
             for block, parts in zip(blocks, fetched, strict=True):
@@ -116,17 +114,15 @@ class WeightLoader:
 
     def read(self, array: jax.Array, name: str) -> list[jax.Array]:
         """This process's parts of the logical tensor `name`, which may share `array`'s memory."""
-        place, order = self.layout.places[name], self._order(name)
-        reader = device_writes.read_packed if place.field else device_writes.read_rows
-        logical = self.layout.logical[name]
-        options = (place.first_row, logical, place.field or place.arrangement)
-        shape = self.layout.shapes[place.array_index]
-        # A full card has no room for a second embedding.
-        if options[-1] or logical.shape != shape.shape:
-            read = self._program(
-                _Key(reader, options, _inputs(order, array=shape), bool(logical.shape))
-            )
-            array = read(array, *order)
+        place, order = self._place(name), self._order(name)
+        logical, shape = self.layout.logical[name], self.layout.shapes[place.array_index]
+        # A plain array is not copied: a full card has no room for a second embedding.
+        if place.field or place.arrangement or logical.shape != shape.shape:
+            reader = device_writes.read_packed if place.field else device_writes.read_rows
+            how = (place.field,) if place.field else (logical, place.arrangement)
+            inputs = _inputs(order, array=shape)
+            key = _ProgramKey(reader, (place.first_row, *how), inputs, bool(logical.shape))
+            array = self._program(key)(array, *order)
         parts = self.devices.unstack(array)
         return parts if name in self._splits else parts[:1]
 
@@ -148,7 +144,7 @@ class WeightLoader:
 
     def warm_up(self) -> None:
         """Compiles what an update needs, for tensors in float32, bfloat16 or the model's dtype."""
-        naming, keys = self.naming, set[_Key]()
+        naming, keys = self.naming, set[_ProgramKey]()
         pieces = [name for name, piece in naming.pieces.items() if not piece.expert]
         for name in [*naming.shapes, *pieces]:
             shape, parameter = self._part_shape(name), naming.shapes[naming.parameter_of(name)]
@@ -164,7 +160,7 @@ class WeightLoader:
             for finish in [workers.start(partial(self._program, key)) for key in keys]:
                 finish()
 
-    def _program(self, key: _Key) -> Callable[..., Any]:
+    def _program(self, key: _ProgramKey) -> Callable[..., Any]:
         return self.devices.program(_compile, key, self.devices)
 
     def _blocks(self, name: str, tensor: StoredTensor) -> list[_Block]:
@@ -198,14 +194,14 @@ class WeightLoader:
         return dict(zip(targets, parts, strict=True))
 
     def _put_positions(self, first: int, second: int, owner: int | None) -> jax.Array:
-        return self.devices.stack(
-            [
-                jax.device_put(
-                    np.array([first if owner in (None, shard) else -1, second], np.int32), to
-                )
-                for shard, to in self.devices.targets.items()
-            ]
-        )
+        parts = []
+        for shard, target in self.devices.targets.items():
+            position = [first if owner in (None, shard) else -1, second]
+            parts.append(jax.device_put(np.array(position, np.int32), target))
+        return self.devices.stack(parts)
+
+    def _place(self, name: str) -> Place:
+        return self.layout.places[self.naming.parameter_of(name)]
 
     def _split(self, name: str) -> Split | None:
         split = self._splits.get(self.naming.parameter_of(name))
@@ -219,9 +215,9 @@ class WeightLoader:
         """The shard that has the tensor, if it is of an expert that only one has."""
         piece = self.naming.pieces.get(name)
         split = self._splits.get(piece.parameter) if piece else None
-        return (
-            piece.expert // split.indices.shape[1] if piece and split and not split.axis else None
-        )
+        if piece and split and split.axis == 0:
+            return piece.expert // split.indices.shape[1]
+        return None
 
     def _targets(self, name: str) -> dict[int, Sharding | None]:
         owner = self._owner(name)
@@ -243,12 +239,12 @@ class WeightLoader:
         return field is None or field.takes_blocks
 
     def _field(self, name: str) -> QuantTensor | None:
-        field = self.layout.places[self.naming.parameter_of(name)].field
+        field = self._place(name).field
         return replace(field, stacking=None) if field and name in self.naming.pieces else field
 
     def _order(self, name: str) -> tuple[np.ndarray, ...]:
         """One more argument, for a matrix whose columns are shuffled."""
-        if not (order_name := self.layout.places[self.naming.parameter_of(name)].order_name):
+        if not (order_name := self._place(name).order_name):
             return ()
         return (np.argsort(self.naming.constants[order_name], stable=True).astype(np.int32),)
 
@@ -256,37 +252,28 @@ class WeightLoader:
         if piece := self.naming.pieces.get(block.name):
             num_own_experts = self.layout.logical[piece.parameter].shape[0]
             return piece.expert % num_own_experts, block.rows.start or 0
-        first_row = self.layout.places[block.name].first_row
-        return first_row + (block.rows.start or 0), 0
+        return self._place(block.name).first_row + (block.rows.start or 0), 0
 
-    def _zeros_key(self, index: int) -> _Key:
+    def _zeros_key(self, index: int) -> _ProgramKey:
         shape = self.layout.shapes[index]
-        return _Key(device_writes.zeros, (shape,), (), bool(shape.shape))
+        return _ProgramKey(device_writes.zeros, (shape,), (), bool(shape.shape))
 
-    def _writer_key(self, name: str, values: _Spec) -> _Key:
-        place, piece = (
-            self.layout.places[self.naming.parameter_of(name)],
-            self.naming.pieces.get(name),
-        )
-        target = self.layout.shapes[place.array_index]
-        inputs = (("target", Input(target, is_sharded=True, is_donated=True)),)
-        key = _Key(
-            device_writes.write_rows,
-            (place.arrangement,),
-            inputs + _inputs(self._order(name), values=values, position=_INDEX),
-            bool(target.shape),
-            self._owner(name) is not None,
-        )
+    def _writer_key(self, name: str, values: _Spec) -> _ProgramKey:
+        place, piece = self._place(name), self.naming.pieces.get(name)
+        writer: Callable[..., Any]
+        options: tuple[Any, ...]
         if field := self._field(name):
-            return key._replace(
-                function=device_writes.write_packed, options=(field, piece and piece.part)
-            )
-        if piece:
+            writer, options = device_writes.write_packed, (field, piece and piece.part)
+        elif piece:
             still_to_apply = None if place.arrangement else piece.arrangement
-            return key._replace(
-                function=device_writes.write_piece, options=(piece.part, still_to_apply)
-            )
-        return key
+            writer, options = device_writes.write_piece, (piece.part, still_to_apply)
+        else:
+            writer, options = device_writes.write_rows, (place.arrangement,)
+        target = self.layout.shapes[place.array_index]
+        donated = "target", Input(target, is_sharded=True, is_donated=True)
+        inputs = donated, *_inputs(self._order(name), values=values, position=_INDEX)
+        is_for_one_device = self._owner(name) is not None
+        return _ProgramKey(writer, options, inputs, bool(target.shape), is_for_one_device)
 
 
 def _spec(array: jax.Array | np.ndarray) -> _Spec:
@@ -299,17 +286,17 @@ def _inputs(order: tuple[np.ndarray, ...], **sharded: _Spec) -> tuple[tuple[str,
     return *inputs.items(), *(("order", Input(_spec(x))) for x in order)
 
 
-def _equality_key(first: _Spec, second: _Spec) -> _Key:
-    return _Key(device_writes.equal, (), _inputs((), first=first, second=second))
+def _equality_key(first: _Spec, second: _Spec) -> _ProgramKey:
+    return _ProgramKey(device_writes.equal, (), _inputs((), first=first, second=second))
 
 
 def _blank_maker(spec: _Spec, target: Sharding | None) -> Callable[[], jax.Array]:
-    """Of values for a device that is to ignore them."""
+    """Makes zeros, for a device that is to ignore what it is given."""
     return jax.jit(partial(device_writes.zeros, spec), out_shardings=target)
 
 
-def _compile(key: _Key, devices: Devices) -> Callable[..., Any]:
-    """Ahead of time, since warm-up has no memory to spare for running them."""
+def _compile(key: _ProgramKey, devices: Devices) -> Callable[..., Any]:
+    """Compiles ahead of time, since warm-up has no memory to spare for running programs."""
     function: Callable[..., Any] = partial(key.function, *key.options)
     function = partial(device_writes.write_if_own, function) if key.is_for_one_device else function
     program = Program(function, dict(key.inputs), sharded_outputs=key.has_result_part)

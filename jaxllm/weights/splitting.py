@@ -1,4 +1,4 @@
-"""Cuts from a whole tensor what each device needs, and joins those parts again."""
+"""Splits a whole tensor into each device's part, and joins those parts again."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -69,7 +69,7 @@ def _as_slice(indices: np.ndarray) -> slice | None:
 def _reshard(
     array: jax.Array, split: Split | None, shard: int, target: Sharding | None, devices: Devices
 ) -> Any:
-    """From device to device: `device_put` would go through the host, were the shards to differ."""
+    """Moves a part between devices. Where shards differ, `device_put` would use the host."""
     indices, axis = (split.indices[shard], split.axis) if split else (None, 0)
     taker = partial(devices.program, _take_on_device)
     part: Any
@@ -98,7 +98,7 @@ def _nearest_copy(array: jax.Array, target: Sharding | None) -> jax.Array:
 def _part_in_place(
     array: jax.Array, split: Split | None, shard: int, target: Sharding | None
 ) -> jax.Array | None:
-    """If the trainer splits it as we do. Processes that share an array must all act alike."""
+    """The trainer's own shard, if it is our part. Processes that share an array all decline."""
     if not (split and target and array.is_fully_addressable):
         return None
     wanted = [slice(None)] * array.ndim

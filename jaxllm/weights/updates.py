@@ -80,13 +80,13 @@ def _named_values(weights: Any) -> Iterator[tuple[str, Any]]:
         check.refuse("weights", _EXPECTED, weights)
     # Nothing is read until all is checked. By then a generator may have reused its buffer, freed
     # a gathered tensor, or unmerged an adapter.
-    is_fleeting = not isinstance(weights, Mapping | Sequence | ItemsView)
+    is_one_pass = not isinstance(weights, Mapping | Sequence | ItemsView)
     for pair in weights.items() if isinstance(weights, Mapping) else weights:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             check.refuse("each item of weights", "a name and an array", pair)
         for name, value in _flatten(*pair):
             name = _TORCH_WRAPPERS.sub("", name) if _is_torch(value) else name
-            yield name, _snapshot(value) if is_fleeting else value
+            yield name, _snapshot(value) if is_one_pass else value
 
 
 def _snapshot(value: Any) -> Any:

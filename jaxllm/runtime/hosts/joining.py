@@ -63,7 +63,7 @@ def join(host: str, port: int, rank: int, size: int, step_timeout_s: float) -> T
 
 
 def abandon_start(team: Team, error: BaseException) -> None:
-    """Tells the others why."""
+    """Tells the other processes why this one could not start."""
     team.on_failure = lambda: None
     team.fail(f"process {team.rank} could not start: {str(error) or repr(error)}")
     if team.rank:
@@ -71,7 +71,7 @@ def abandon_start(team: Team, error: BaseException) -> None:
 
 
 def _interface(host: str, family: int, resolved: str) -> str:
-    """All of them, unless the user named loopback. A host's own name often resolves to that."""
+    """All interfaces, unless the user named loopback. A host's own name often resolves to that."""
     with suppress(ValueError):
         if host == "localhost" or ipaddress.ip_address(host).is_loopback:
             return resolved
@@ -98,7 +98,7 @@ def _accept(listener: socket.socket, size: int, deadline: float) -> dict[int, Ch
 
 
 def _admit(channel: Channel, size: int, missing: list[int]) -> int | None:
-    """None for a process that is started wrongly, or for a probe. The wait goes on."""
+    """The peer's rank. None for a process that is started wrongly, or for a probe."""
     with suppress(OSError):
         match channel.receive(_GREETING_S):
             case [word, int(rank), int(their_size)] if word == _GREETING:

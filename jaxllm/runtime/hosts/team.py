@@ -8,7 +8,6 @@ import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, TypeVar
 
 import jaxllm.errors as errors
@@ -61,7 +60,7 @@ class Team:
         return name, arguments
 
     def ask(self, name: str, *arguments: Any) -> Callable[[], list[Any]]:
-        """From any thread of the leader. Call the result for the followers' answers, by rank."""
+        """Any thread of the leader may ask. Call the result for the followers' answers, by rank."""
         if not self.leads_others:
             return list
         number = next(self._numbers)
@@ -82,7 +81,7 @@ class Team:
         self._can_answer.set()
 
     def gather(self, subject: str, value: _T) -> list[_T]:
-        """Every process calls it, with the same subjects in the same order, for all values."""
+        """Every process's value, by rank. All must gather the same subjects in the same order."""
         if self.size == 1:
             return [value]
         if self.rank:
@@ -143,7 +142,7 @@ class Team:
         self.on_failure()
 
     def close(self) -> None:
-        """In good order. The leader waits for its followers to go first."""
+        """Ends the team in good order. The leader waits for its followers to go first."""
         self._ended = True
         for listener in self._listeners if self.leads_others else ():
             listener.join(_GOODBYE_S)
@@ -179,7 +178,7 @@ class Team:
                 elif kind == "vote":
                     self._votes[peer].put(content)
                 elif kind == "question":
-                    _start(partial(self._answer, *content))
+                    _start(self._answer, *content)
                 elif kind == "answer":
                     self._answers[content[0]].put((peer, *content[1:]))
                 elif kind == "failure":

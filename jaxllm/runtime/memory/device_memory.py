@@ -23,7 +23,7 @@ _SYSTEM_SHARE, _MIN_SYSTEM_BYTES = 0.1, 2**31
 
 
 class GpuMemory:
-    """Of one GPU, or of several that hold the same amounts. The fullest then speaks for all."""
+    """The memory of one GPU, or of several that hold the same. The fullest speaks for all."""
 
     def __init__(self, *devices: jax.Device) -> None:
         self.count, self._pools = len(devices), {device: _find_pool(device) for device in devices}
@@ -34,7 +34,7 @@ class GpuMemory:
         return all(self._pools.values())
 
     def keep_until_released(self) -> None:
-        """Or the pool unmaps a step's temporaries at every wait, and maps them again next step."""
+        """Otherwise the pool unmaps a step's temporaries at every wait, and maps them again."""
         never = ctypes.byref(ctypes.c_uint64(2**64 - 1))
         self._call_on_pools("cuMemPoolSetAttribute", _CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, never)
 
@@ -44,7 +44,7 @@ class GpuMemory:
         self.trim()
 
     def wait_for_frees(self) -> None:
-        """They are queued on XLA's stream, so this waits for a program that runs behind them.
+        """Frees are queued on XLA's stream, so this waits for a program that runs behind them.
 
         Synchronizing the context would break a CUDA graph that another thread is capturing.
         """
@@ -87,7 +87,7 @@ class GpuMemory:
 
 
 def _find_pool(device: jax.Device) -> ctypes.c_void_p:
-    """Null under any other allocator."""
+    """The pool that `cuda_async` allocates from. Null under any other allocator."""
     pool, probe = ctypes.c_void_p(), _run_no_op(device).block_until_ready()
     address = ctypes.c_uint64(probe.unsafe_buffer_pointer())
     with cuda.context_of(device), suppress(EngineError):

@@ -20,7 +20,7 @@ def available_host_bytes(root: Path = Path("/")) -> int:
 
 
 def cgroup_limit_bytes(root: Path = Path("/")) -> int | None:
-    """The lowest, if it is below the host's memory."""
+    """The lowest limit of this process's cgroups, if it is below the host's memory."""
     total = psutil.virtual_memory().total
     return min((x.limit_bytes for x in _cgroups(root) if x.limit_bytes < total), default=None)
 

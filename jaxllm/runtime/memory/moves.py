@@ -137,7 +137,7 @@ def delete_arrays(tree: Any) -> None:
 
 
 def local_bytes(arrays: Iterable[jax.Array]) -> int:
-    """Of this process's shards."""
+    """The size of this process's shards."""
     return sum(pinned.shard_bytes(x) * len(x.sharding.addressable_devices) for x in arrays)
 
 

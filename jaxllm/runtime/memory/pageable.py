@@ -50,10 +50,8 @@ class PageableArray:
     shards: dict[jax.Device, np.ndarray]
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
-        whole, places = (
-            np.empty(self.shape, self.dtype),
-            self.sharding.devices_indices_map(self.shape),
-        )
+        whole = np.empty(self.shape, self.dtype)
+        places = self.sharding.devices_indices_map(self.shape)
         for device, values in self.shards.items():
             whole[places[device]] = values
         return np.asarray(whole, dtype)
