@@ -7,18 +7,32 @@ from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request
-from pydantic import ValidationError
+from pydantic import Field, StrictInt, ValidationError
 
 from jaxllm.outputs import SleepReport
-from jaxllm.server.fleet import Model
 from jaxllm.server.generation import Service
-from jaxllm.server.openai.protocol import ForModel, SleepRequest, UpdateRequest, WakeRequest
+from jaxllm.server.served_model import Model
+from jaxllm.server.transport.bodies import ForModel
 from jaxllm.server.transport.replies import ApiError
 from jaxllm.server.weights_dir import find_update
 
 _Body = TypeVar("_Body", bound=ForModel)
 
 MAX_CALLS = 256  # under way at a time, for each route
+
+
+class SleepRequest(ForModel):
+    level: int | None = None
+    mode: str | None = None
+
+
+class WakeRequest(ForModel):
+    tags: Annotated[list[str], Field(fail_fast=True)] | None = None
+
+
+class UpdateRequest(ForModel):
+    path: str
+    weight_version: str | StrictInt | None = None
 
 
 def admin_routes(service: Service) -> APIRouter:

@@ -13,12 +13,12 @@ import jaxllm._checks as check
 from jaxllm._version import __version__
 from jaxllm.errors import JaxLLMError
 from jaxllm.server.admin import admin_routes
+from jaxllm.server.chat_plan import render
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.generation import Service
 from jaxllm.server.metrics import FleetCollector
 from jaxllm.server.openai import protocol
-from jaxllm.server.openai.chat import chat
-from jaxllm.server.openai.chat_plan import render
+from jaxllm.server.openai.chat import chat, chat_of
 from jaxllm.server.openai.completions import complete
 from jaxllm.server.settings import Settings
 from jaxllm.server.transport.bodies import json_route, not_an_object
@@ -86,8 +86,8 @@ def _text_routes(service: Service) -> APIRouter:
             if body.messages is None:
                 tokens = inputs.encode(body.prompt, body.add_special_tokens is not False)
             else:
-                prompt = render(model, body, body.messages, bool(body.add_special_tokens))
-                tokens = prompt["prompt_token_ids"]
+                given = chat_of(body, body.messages, body.tools, bool(body.add_special_tokens))
+                tokens = render(model, given)["prompt_token_ids"]
             spell = inputs.require_tokenizer("/tokenize").token_text
             spelt = map(spell, tokens) if body.return_token_strs else None
             sizes = {"count": len(tokens), "max_model_len": inputs.max_model_len}

@@ -23,8 +23,6 @@ from jaxllm.server.served_model import Model
 from jaxllm.server.settings import Settings
 from jaxllm.server.transport.replies import ApiError
 
-__all__ = ["Fleet", "Model"]
-
 _T = TypeVar("_T")
 
 _POLL_S = 0.005  # only while a model finishes its requests
@@ -87,9 +85,6 @@ class Fleet:
             inside.set()
             model.queued.pop(inside, None)
             model.entering.discard(inside)
-
-    async def sleep(self, model: Model, level: int | None, mode: str) -> SleepReport:
-        return await self.start_sleep(model, level, mode)
 
     def start_sleep(
         self, model: Model, level: int | None, mode: str

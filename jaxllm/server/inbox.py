@@ -75,10 +75,8 @@ class Inbox:
             self._held_bytes += BYTES_PER_LOGPROB * delta.prompt_logprobs.num_entries
         if earlier := self._unread.get(key := (delta.request_id, sample.index)):
             earlier.output.token_ids += sample.token_ids
-            sample.text, sample.token_ids = (
-                earlier.output.text + sample.text,
-                earlier.output.token_ids,
-            )
+            sample.token_ids = earlier.output.token_ids
+            sample.text = earlier.output.text + sample.text
             if earlier.logprobs is not None and logprobs is not None:
                 earlier.logprobs.extend(logprobs)
                 delta.logprobs = earlier.logprobs

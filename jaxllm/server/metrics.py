@@ -14,7 +14,8 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from jaxllm._reporting import logger
-from jaxllm.server.fleet import Fleet, Model
+from jaxllm.server.fleet import Fleet
+from jaxllm.server.served_model import Model
 
 _LOG_INTERVAL_S = 10.0
 _Series = Iterator[tuple[type[Metric], str, dict[str, str], tuple[object, ...]]]

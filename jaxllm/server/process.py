@@ -20,8 +20,9 @@ from jaxllm.runtime.memory.device_memory import GpuMemory
 from jaxllm.runtime.memory.host_memory import available_host_bytes
 from jaxllm.runtime.threads import exit_now
 from jaxllm.server.app import is_healthy, make_app
-from jaxllm.server.fleet import Fleet, Model
+from jaxllm.server.fleet import Fleet
 from jaxllm.server.metrics import log_periodically
+from jaxllm.server.served_model import Model
 from jaxllm.server.settings import Settings
 from jaxllm.server.transport.connection import Connection
 
@@ -110,7 +111,7 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(0.1)
         for model in self._fleet.models:
             with suppress(JaxLLMError):
-                await self._fleet.sleep(model, 0, "abort")
+                await self._fleet.start_sleep(model, 0, "abort")
 
     async def _exit_after_stall(self) -> None:
         while is_healthy(self._fleet):

@@ -6,12 +6,14 @@ Whether it is asleep is read from its engine and never copied, so the two cannot
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from jaxllm.engine.handle import EngineHandle
 from jaxllm.engine.requests.delivery import AsyncSubmitter
 from jaxllm.errors import EngineSleepingError
 from jaxllm.outputs import SleepReport
+from jaxllm.sampling_params import SamplingParams
 from jaxllm.server.time_slice import TimeSlice
 
 
@@ -74,6 +76,13 @@ class Model:
         """That the server is to resume. Those that an operator's sleep kept wait for a wake."""
         now = self.engine.snapshot()
         return now.is_sleeping and now.has_requests and not self._was_left_asleep
+
+    def sampling_params(self, given: dict[str, Any]) -> SamplingParams:
+        """With the model's defaults. Without any `max_tokens`, the context is the limit."""
+        defaults, given = self.engine.inputs.defaults, {"max_tokens": None} | given
+        if given["max_tokens"] is None and defaults.max_new_tokens:
+            given["max_tokens"] = max(defaults.max_new_tokens, given.get("min_tokens", 0))
+        return replace(defaults.params, **given)
 
     def is_wanted(self) -> bool:
         """Whether requests need it to wake, and no sleep stands in their way."""

@@ -16,6 +16,7 @@ import pytest
 
 from jaxllm import SamplingParams
 from jaxllm.server import generation
+from jaxllm.server.openai import job
 from jaxllm.server.transport import bodies, connection, encoding, guard, replies
 from jaxllm.server.transport.encoding import Each, Repeated, Text
 from tests.support.engine import stats_of, wait_until_idle
@@ -256,7 +257,7 @@ def test_json_in_blocks_is_the_same_json(monkeypatch):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
 def test_prompt_logprobs_are_written_off_the_loop(server, tiny_folder, path, stream):
-    text, threads, finite = "abcdefghij" * 40, set(), generation.finite
+    text, threads, finite = "abcdefghij" * 40, set(), job.finite
     body = {"prompt": text, "messages": [{"role": "user", "content": text}], "stream": stream}
     body |= {"prompt_logprobs": 20, "max_tokens": 1, "n": 2, "return_token_ids": True}
     server.http.post(path, json=body)  # so that the second sample hits the cache, and ends first
@@ -265,7 +266,7 @@ def test_prompt_logprobs_are_written_off_the_loop(server, tiny_folder, path, str
         threads.add(threading.current_thread().name.partition("_")[0])
         return finite(value)
 
-    with mock.patch.object(generation, "finite", noting):
+    with mock.patch.object(job, "finite", noting):
         reply = server.http.post(path, json=body)
     assert threads == {"jaxllm-worker"}
     first = json.loads(reply.text.removeprefix("data: ").partition("\n")[0])

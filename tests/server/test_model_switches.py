@@ -147,7 +147,7 @@ def test_a_sleep_or_a_shutdown_ends_the_requests_that_a_switch_keeps(run, mode, 
                 other = asyncio.create_task(client.tokens("b", PROMPT, 1))
                 await until(lambda: b.is_working)
                 assert a.has_kept_requests
-                slept = asyncio.create_task(client.fleet.sleep(a, 0, mode))
+                slept = client.fleet.start_sleep(a, 0, mode)
                 await (until(lambda: a.sleeps) if mode == "wait" else slept)
         await slept
         assert not a.engine.snapshot().has_requests

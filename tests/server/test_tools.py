@@ -11,7 +11,11 @@ import pydantic
 import pytest
 import tokenizers
 
-from jaxllm.server.openai import chat_plan
+from jaxllm import CompletionOutput
+from jaxllm.server import chat_plan
+from jaxllm.server.openai import chat
+from jaxllm.server.turn import Call, Chat, Finish, Reasoning, Text, Turn
+from jaxllm.text.grammar import Grammar
 from jaxllm.text.parsers import parser
 from tests.support.families import make_variant
 from tests.support.helpers import edit_json
@@ -145,6 +149,42 @@ def test_a_forced_call(server, choice):
             jsonschema.validate(arguments, SCHEMAS[name] or {"const": {}})
 
 
+def test_a_forced_call_takes_the_place_of_a_format_even_if_that_is_wrong(server):
+    options = {"tool_choice": TOOLS[1], "response_format": {"type": "json_schema"}}
+    assert ask(server, tools=TOOLS, **options)[1:] == (None, [("time", {})], "tool_calls")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_grammar_that_cannot_go_on_is_the_clients_error(server, monkeypatch, stream):
+    monkeypatch.setattr(Grammar, "error", "it cannot go on")
+    body = {"prompt": "a", "guided_regex": "a+", "stream": stream}
+    reply = server.http.post("/v1/completions", json=body)
+    assert (reply.status_code, reply.json()["error"]["message"]) == (400, "it cannot go on")
+
+
+def test_a_turn_gives_the_same_events_whole_or_in_pieces(server):
+    """Without a protocol. The second call is dropped, since the turn allows only one."""
+    plan = chat_plan.ChatPlan(server.fleet.models[0], server.fleet._settings)
+    given = Chat([{"role": "user", "content": "?"}], TOOLS)
+    [prompt], params = plan.prepare(Turn(given, {"seed": 3}, "auto", parallel_calls=False))
+    assert (prompt["prompt"], params.seed, params.max_tokens) == ("?", 3, None)
+    pieces = [*WORDS[:-2], WORDS[-2][:12], WORDS[-2][12:], WORDS[-1], *WORDS[-4:]]
+    whole = list(plan.events(CompletionOutput(0, "".join(pieces), [], None, finish_reason="stop")))
+    call = Call(0, whole[2].id, "weather", '{"days": 2}')
+    assert [(type(x), *x) for x in whole] == [
+        (Reasoning, "Hmm."),
+        (Text, "Look:"),
+        (Call, *call),
+        (Finish, "calls"),
+    ]
+    samples = [CompletionOutput(1, piece, [], None) for piece in pieces]
+    samples[-1].finish_reason = "length"
+    thought, text, *calls, finish = (x for sample in samples for x in plan.events(sample))
+    assert (thought.text, text.text, finish.reason) == ("Hmm.", "Look:", "length")
+    assert "".join(x.arguments for x in calls) == call.arguments
+    assert [(bool(x.id), x.name) for x in calls] == [(True, "weather"), (False, None)]
+
+
 def test_a_bad_form_after_reasoning_is_the_clients_error(server):
     with pytest.raises(openai.BadRequestError, match="structured_outputs"):
         ask(server, extra_body={"guided_json": "{bad"})
@@ -232,9 +272,10 @@ def test_tools_and_the_prompt_are_read_once_and_off_the_event_loop(server, monke
     def watched(function):
         return lambda *x: loops.append(asyncio._get_running_loop()) or function(*x)
 
-    monkeypatch.setattr(chat_plan, "_functions", watched(chat_plan._functions))
+    monkeypatch.setattr(chat_plan, "render", watched(chat_plan.render))
+    monkeypatch.setattr(chat, "_tools", watched(chat._tools))
     for name in ("schemas_by_name", "thinking_state"):
         monkeypatch.setattr(parser, name, watched(getattr(parser, name)))
     messages = [{"role": "user", "content": "?"}]
     server.client.chat.completions.create(model="m", messages=messages, tools=TOOLS, n=5)
-    assert loops == [None] * 3
+    assert loops == [None] * 4

@@ -11,7 +11,8 @@ import httpx2
 
 from jaxllm import AsyncLLM
 from jaxllm.server.app import make_app
-from jaxllm.server.fleet import Fleet, Model
+from jaxllm.server.fleet import Fleet
+from jaxllm.server.served_model import Model
 from jaxllm.server.settings import Settings
 from tests.support.engine import (
     handle_of,

@@ -20,7 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from jaxllm import AsyncLLM
 from jaxllm.cli import main
 from jaxllm.server.app import make_app
-from jaxllm.server.fleet import Fleet, Model
+from jaxllm.server.fleet import Fleet
+from jaxllm.server.served_model import Model
 from jaxllm.server.settings import Settings
 from jaxllm.server.transport.connection import Connection
 from tests.support.engine import handle_of

@@ -8,8 +8,8 @@ import pytest
 import tokenizers
 
 from jaxllm import InvalidArgumentError, StructuredOutputsParams
-from jaxllm.server.openai import chat_structure
-from jaxllm.server.openai.protocol import Function
+from jaxllm.server import chat_structure
+from jaxllm.server.chat_structure import Function
 from jaxllm.server.settings import Settings
 from jaxllm.text import grammar
 from jaxllm.text.tokenizer import Tokenizer

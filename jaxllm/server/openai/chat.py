@@ -1,126 +1,126 @@
-"""POST /v1/chat/completions."""
+"""POST /v1/chat/completions: its body as a `Turn`, and the turn's events as choices."""
 
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, closing
+from functools import partial
 from typing import Any
+
+from pydantic import ValidationError
 
 from jaxllm.engine.requests.logprobs import PackedLogprobs
 from jaxllm.outputs import Logprob
-from jaxllm.server.generation import Job, Part, PromptView, Service, finite
-from jaxllm.server.openai.chat_plan import ChatPlan
-from jaxllm.server.openai.protocol import ChatRequest
-from jaxllm.server.transport.encoding import Each
+from jaxllm.server.chat_plan import ChatPlan, require_declared
+from jaxllm.server.generation import Part, Service
+from jaxllm.server.openai import unsupported_fields as unsupported
+from jaxllm.server.openai.job import OpenAIJob, finite
+from jaxllm.server.openai.protocol import AllowedToolsChoice, ChatRequest, Templated, Tool
+from jaxllm.server.openai.sampling import kept_tokens, requested_structure, sampling_fields
 from jaxllm.server.transport.guard import Upload
-from jaxllm.server.transport.replies import Reply
-from jaxllm.text.parsers.output import Delta
-
-_CHUNK = "chat.completion.chunk"
-
-
-async def chat(service: Service, body: ChatRequest, upload: Upload) -> AsyncGenerator[Reply, None]:
-    job = Job(service, body, upload, "chatcmpl")
-    plan = ChatPlan(job.model, service.settings, body)
-    writers: dict[int, _ChoiceWriter] = {}
-
-    def write(part: Part) -> list[dict[str, Any]]:
-        writer = writers.pop(part.sample.index, None) or _ChoiceWriter(job, body, plan)
-        if not part.sample.finished():
-            writers[part.sample.index] = writer
-        return writer.write(part)
-
-    with closing(job):
-        async with aclosing(job.run(1, plan.prepare)) as parts:
-            if not body.stream:
-                whole = [part async for part in parts]
-                choices = Each(choice for part in whole for choice in write(part))
-                reply = job.envelope("chat.completion", choices, is_last=True)
-                cost = sum(part.cost for part in whole)
-                yield Reply(reply | _prompt_extras(body, whole[0].prompt), cost)
-                return
-            is_first = True
-            async for part in parts:
-                for choice in await job.build(write, part):
-                    extras, is_first = _prompt_extras(body, part.prompt) if is_first else {}, False
-                    yield Reply(job.envelope(_CHUNK, [choice], is_last=False) | extras, part.cost)
-        if job.wants_usage_chunk:
-            yield Reply(job.envelope(_CHUNK, [], is_last=True))
+from jaxllm.server.transport.replies import ApiError, Reply
+from jaxllm.server.turn import Call, Chat, Reasoning, Text, Turn
+from jaxllm.text.tool_fitting import check_count
 
 
-def _prompt_extras(body: ChatRequest, prompt: PromptView) -> dict[str, Any]:
-    extras: dict[str, Any] = {}
-    if body.return_token_ids:
-        extras["prompt_token_ids"] = prompt.token_ids
-    if body.prompt_logprobs is not None:
-        extras["prompt_logprobs"] = prompt.logprobs_body()
-    return extras
+def chat(service: Service, body: ChatRequest, upload: Upload) -> AsyncGenerator[Reply, None]:
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    job = OpenAIJob(service, body, upload, "chatcmpl", kind)
+    plan = ChatPlan(job.model, service.settings)
+    prepare, write = lambda: plan.prepare(_turn(job, body, plan)), partial(_choice, job, body, plan)
+    return job.replies(body.n or 1, prepare, write, tells_prompt=True)
 
 
-class _ChoiceWriter:
-    """Turns one sample, whole or piece by piece, into choices."""
+def chat_of(body: Templated, messages: Any, tools: Any, add_special_tokens: bool) -> Chat:
+    unsupported.refuse(body, unsupported.FOR_TEMPLATES)
+    variables = body.reasoning_effort, body.chat_template_kwargs
+    ending = body.add_generation_prompt, body.continue_final_message
+    return Chat(messages, tools or [], *variables, *ending, add_special_tokens)
 
-    def __init__(self, job: Job, body: ChatRequest, plan: ChatPlan) -> None:
-        self._job, self._body, self._plan, self._parser = job, body, plan, plan.make_parser()
-        self._is_first, self._has_calls = True, False
 
-    def write(self, part: Part) -> list[dict[str, Any]]:
-        """Nothing while the parser holds text back, if there is nothing else to tell."""
-        sample = part.sample
-        deltas = [
-            self._parser.push(sample.text),
-            *([self._parser.finish()] if sample.finished() else []),
-        ]
-        message = self._message(deltas)
-        extras = self._job.choice_extras(sample)
-        if self._has_calls and sample.finish_reason == "stop":
+def _turn(job: OpenAIJob, body: ChatRequest, plan: ChatPlan) -> Turn:
+    tools, choice = _tools(body)
+    if body.echo:
+        raise ApiError(400, "echo is supported only by /v1/completions", "echo")
+    if plan.reasoning_format:
+        unsupported.refuse(body, unsupported.WITH_REASONING)
+    chat = chat_of(body, body.messages, tools, body.add_special_tokens)
+    kept = kept_tokens(body, job.model)
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs=true", "top_logprobs")
+    form = requested_structure(body) if choice in ("none", "auto") else None
+    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    sampling = sampling_fields(body) | {"max_tokens": limit, "logprobs": logprobs}
+    named = choice.function.name if isinstance(choice, Tool) else None
+    is_parallel = body.parallel_tool_calls is not False
+    return Turn(chat, sampling, "named" if named else choice, named, is_parallel, form, kept)
+
+
+def _tools(body: ChatRequest) -> tuple[list[dict[str, Any]], Any]:
+    """Those that the model is shown, and the choice among them."""
+    check_count(tools := body.tools or [])
+    try:
+        by_name = {Tool.model_validate(tool).function.name: tool for tool in tools}
+    except ValidationError:
+        raise ApiError(400, "each tool must be a function with a name", "tools") from None
+    if not isinstance(body.tool_choice, AllowedToolsChoice):
+        return tools, body.tool_choice or ("auto" if tools else "none")
+    allowed = body.tool_choice.allowed_tools
+    names = dict.fromkeys(tool.function.name for tool in allowed.tools)
+    for name in names:
+        require_declared(name, by_name)
+    return [by_name[name] for name in names], allowed.mode
+
+
+def _choice(job: OpenAIJob, body: ChatRequest, plan: ChatPlan, part: Part) -> dict[str, Any]:
+    """For a sample or a piece of one. Empty if the parser holds back all that is new."""
+    extras, content, reasoning = job.choice_extras(part.sample), "", ""
+    calls: dict[int, dict[str, Any]] = {}
+    for event in plan.events(part.sample):
+        if isinstance(event, Text):
+            content += event.text
+        elif isinstance(event, Reasoning):
+            reasoning += event.text
+        elif isinstance(event, Call):
+            _add_call(calls, event, job.streams)
+        elif event.reason == "calls":
             extras["finish_reason"] = "tool_calls"
-        logprobs = None
-        if part.logprobs is not None:
-            logprobs = {"content": self._logprobs(part.logprobs), "refusal": None}
-        if not (message or logprobs or any(extras.values())):
-            return []
-        key = "delta" if self._body.stream else "message"
-        return [{"index": sample.index, key: message, "logprobs": logprobs} | extras]
+    message: dict[str, Any] = {"role": "assistant", "content": ""} if part.is_first else {}
+    if content:
+        message["content"] = content
+    if reasoning:  # clients written for older versions of vLLM read the second
+        message["reasoning"] = message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = list(calls.values())
+    if not body.stream:
+        message["refusal"] = None
+        if not content and (calls or reasoning):
+            message["content"] = None
+    logprobs = None
+    if part.logprobs is not None:
+        logprobs = {"content": _logprobs(job, part.logprobs, body.top_logprobs), "refusal": None}
+    if not (message or logprobs or any(extras.values())):
+        return {}
+    key = "delta" if body.stream else "message"
+    return {"index": part.sample.index, key: message, "logprobs": logprobs} | extras
 
-    def _message(self, deltas: list[Delta]) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant", "content": ""} if self._is_first else {}
-        self._is_first = False
-        if content := "".join(delta.content for delta in deltas):
-            message["content"] = content
-        if reasoning := "".join(delta.reasoning for delta in deltas):
-            # Clients written for older versions of vLLM read the second.
-            message["reasoning"] = message["reasoning_content"] = reasoning
-        if calls := self._calls(deltas):
-            message["tool_calls"], self._has_calls = calls, True
-        if not self._body.stream:
-            message["refusal"] = None
-            if not content and (calls or reasoning):
-                message["content"] = None
-        return message
 
-    def _calls(self, deltas: list[Delta]) -> list[dict[str, Any]]:
-        calls: dict[int, dict[str, Any]] = {}
-        for part in (part for delta in deltas for part in delta.tool_calls):
-            if part.index and self._body.parallel_tool_calls is False:
-                continue
-            start = {"index": part.index} if self._body.stream else {}
-            call = calls.setdefault(part.index, {**start, "function": {"arguments": ""}})
-            if part.name is not None:
-                call |= {"id": self._plan.new_call_id(), "type": "function"}
-                call["function"]["name"] = part.name
-            call["function"]["arguments"] += part.arguments
-        return list(calls.values())
+def _add_call(calls: dict[int, dict[str, Any]], piece: Call, streams: bool) -> None:
+    start = {"index": piece.number} if streams else {}
+    call = calls.setdefault(piece.number, {**start, "function": {"arguments": ""}})
+    if piece.id:
+        call |= {"id": piece.id, "type": "function"}
+        call["function"]["name"] = piece.name
+    call["function"]["arguments"] += piece.arguments
 
-    def _logprobs(self, rows: PackedLogprobs) -> Iterator[dict[str, Any]]:
-        tokenizer = self._job.model.engine.inputs.require_tokenizer("chat")
 
-        def entry(token_id: int, logprob: Logprob) -> dict[str, Any]:
-            token, text = self._job.token_name(token_id, logprob), logprob.decoded_token
-            data = (
-                text.encode() if text and "\ufffd" not in text else tokenizer.token_bytes(token_id)
-            )
-            return {"token": token, "logprob": finite(logprob.logprob), "bytes": list(data)}
+def _logprobs(job: OpenAIJob, rows: PackedLogprobs, num_top: int | None) -> Iterator[Any]:
+    tokenizer = job.model.engine.inputs.require_tokenizer("chat")
 
-        for row in rows:
-            ranked = sorted(row.items(), key=lambda item: item[1].rank)
-            top = [entry(*item) for item in ranked[: self._body.top_logprobs or 0]]
-            yield entry(*next(iter(row.items()))) | {"top_logprobs": top}
+    def entry(token_id: int, logprob: Logprob) -> dict[str, Any]:
+        token, text = job.token_name(token_id, logprob), logprob.decoded_token
+        data = text.encode() if text and "\ufffd" not in text else tokenizer.token_bytes(token_id)
+        return {"token": token, "logprob": finite(logprob.logprob), "bytes": list(data)}
+
+    for row in rows:
+        ranked = sorted(row.items(), key=lambda item: item[1].rank)
+        top = [entry(*item) for item in ranked[: num_top or 0]]
+        yield entry(*next(iter(row.items()))) | {"top_logprobs": top}

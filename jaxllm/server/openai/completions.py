@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import chain, repeat
@@ -12,51 +11,26 @@ import jaxllm._checks as check
 from jaxllm.engine.requests.logprobs import PackedLogprobs
 from jaxllm.outputs import Logprob
 from jaxllm.sampling_params import SamplingParams
-from jaxllm.server.generation import Job, Part, PromptView, Service, finite
+from jaxllm.server.generation import Part, PromptView, Service
+from jaxllm.server.openai.job import OpenAIJob, finite
 from jaxllm.server.openai.protocol import CompletionRequest
-from jaxllm.server.openai.sampling import requested_structure, sampling_params, truncated
+from jaxllm.server.openai.sampling import kept_tokens, requested_structure, sampling_fields
 from jaxllm.server.settings import MAX_REPEATED_ENTRIES, MAX_SAMPLES
-from jaxllm.server.transport.encoding import Each, Text
+from jaxllm.server.transport.encoding import Text
 from jaxllm.server.transport.guard import Upload
 from jaxllm.server.transport.replies import ApiError, Reply
 from jaxllm.text.detokenizer import Detokenizer, decode_in_parts
 
-_KIND = "text_completion"
 
-
-async def complete(
+def complete(
     service: Service, body: CompletionRequest, upload: Upload
 ) -> AsyncGenerator[Reply, None]:
-    job, prompts, n = Job(service, body, upload, "cmpl"), _prompts_of(body), body.n or 1
-    if len(prompts) * n > MAX_SAMPLES:
+    job = OpenAIJob(service, body, upload, "cmpl", "text_completion")
+    prompts = _prompts_of(body)
+    if (num_samples := len(prompts) * (body.n or 1)) > MAX_SAMPLES:
         raise ApiError(400, f"prompts times n must be at most {MAX_SAMPLES:,}", "prompt")
-    writers: dict[int, _ChoiceWriter] = {}
-    echo_of = lru_cache(maxsize=1)(partial(_Echo, job))  # a prompt's samples come together
-
-    def write(part: Part) -> dict[str, Any]:
-        index = part.prompt.index * n + part.sample.index
-        if not (writer := writers.pop(index, None)):
-            writer = _ChoiceWriter(job, body, echo_of(part.prompt) if body.echo else None)
-        if not part.sample.finished():
-            writers[index] = writer
-        return {"index": index} | writer.write(part)
-
-    with closing(job):
-        whole = []
-        async with aclosing(job.run(len(prompts), lambda: _prepare(job, body, prompts))) as parts:
-            async for part in parts:
-                if _only_echoes(body):
-                    job.num_generated -= len(part.sample.token_ids)
-                    sample = replace(part.sample, text="", token_ids=[], finish_reason="length")
-                    part = replace(part, sample=sample, logprobs=None)
-                if body.stream:
-                    choices = [await job.build(write, part)]
-                    yield Reply(job.envelope(_KIND, choices, is_last=False), part.cost)
-                else:
-                    whole.append(part)
-        if not body.stream or job.wants_usage_chunk:
-            cost = sum(part.cost for part in whole)
-            yield Reply(job.envelope(_KIND, Each(map(write, whole)), is_last=True), cost)
+    prepare, writer = partial(_prepare, job, body, prompts), _ChoiceWriter(job, body)
+    return job.replies(num_samples, prepare, writer.write, tells_prompt=False)
 
 
 def _prompts_of(body: CompletionRequest) -> list[Any]:
@@ -67,15 +41,15 @@ def _prompts_of(body: CompletionRequest) -> list[Any]:
 
 
 def _prepare(
-    job: Job, body: CompletionRequest, given: list[Any]
+    job: OpenAIJob, body: CompletionRequest, given: list[Any]
 ) -> tuple[list[Any], SamplingParams]:
     overrides: dict[str, Any] = {"logprobs": body.logprobs, "max_tokens": body.max_tokens}
-    if _only_echoes(body):
+    if job.only_echoes:
         overrides["max_tokens"] = 1
     if body.echo and body.prompt_logprobs is None:
         overrides["prompt_logprobs"] = body.logprobs
-    structure = requested_structure(body)
-    params = sampling_params(body, job.model, structured_outputs=structure, **overrides)
+    overrides["structured_outputs"] = requested_structure(body)
+    params = job.model.sampling_params(sampling_fields(body) | overrides)
     prompts: list[Any] = []
     inputs = job.model.engine.inputs
     if body.echo or body.logprobs is not None:
@@ -85,7 +59,8 @@ def _prepare(
             check.refuse("prompt", "a list of token ids", prompt)
         is_text = isinstance(prompt, str)
         whole: Any = inputs.encode(prompt, body.add_special_tokens) if is_text else prompt
-        inputs.require_room(token_ids := truncated(whole, body, job.model))
+        kept = kept_tokens(body, job.model)
+        inputs.require_room(token_ids := whole[kept] if kept else whole)
         token_ids = check.token_ids("prompt", token_ids, inputs.vocab_size)
         text = prompt if is_text and len(token_ids) == len(whole) else None
         prompts.append({"prompt": text, "prompt_token_ids": array("i", token_ids)})
@@ -98,14 +73,10 @@ def _prepare(
     return prompts, params
 
 
-def _only_echoes(body: CompletionRequest) -> bool:
-    return bool(body.echo) and body.max_tokens == 0
-
-
 class _Echo:
     """A prompt as its choices repeat it."""
 
-    def __init__(self, job: Job, prompt: PromptView) -> None:
+    def __init__(self, job: OpenAIJob, prompt: PromptView) -> None:
         self._tokenizer = job.model.engine.inputs.require_tokenizer("echo")
         self._token_ids = prompt.token_ids
         self.text = prompt.text or self._decoded
@@ -125,36 +96,35 @@ class _Echo:
 
 
 class _ChoiceWriter:
-    """Turns one sample, whole or piece by piece, into choices. Their arrays are iterators."""
+    """Turns samples, whole or piece by piece, into choices. Their arrays are iterators."""
 
-    def __init__(self, job: Job, body: CompletionRequest, echo: _Echo | None) -> None:
-        self._job, self._body, self._echo = job, body, echo
-        self._is_first = True
-        self._offsets: _Offsets | None = None
+    def __init__(self, job: OpenAIJob, body: CompletionRequest) -> None:
+        self._job, self._body = job, body
+        self._echo_of = lru_cache(maxsize=1)(partial(_Echo, job))  # its samples come together
+        self._offsets: dict[int, _Offsets] = {}  # of the choices under way
 
     def write(self, part: Part) -> dict[str, Any]:
-        body, prompt, choice = self._body, part.prompt, self._job.choice_extras(part.sample)
-        echo, self._echo = self._echo, None
-        if self._is_first:
-            self._is_first = False
-            if body.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = prompt.logprobs_body()
-            if body.return_token_ids:
-                is_repeated = (body.n or 1) > 1
-                choice["prompt_token_ids"] = (
-                    prompt.token_ids_body if is_repeated else prompt.token_ids
-                )
+        job, body = self._job, self._body
+        if job.only_echoes:
+            sample = replace(part.sample, text="", token_ids=[], finish_reason="length")
+            part = replace(part, sample=sample, logprobs=None)
+        index = part.prompt.index * (body.n or 1) + part.sample.index
+        echo = self._echo_of(part.prompt) if body.echo and part.is_first else None
         text = Text([echo.text, part.sample.text]) if echo else part.sample.text
-        logprobs = None if body.logprobs is None else self._logprobs(part, echo)
-        return {"text": text, "logprobs": logprobs} | choice
+        logprobs = None if body.logprobs is None else self._logprobs(index, part, echo)
+        choice = {"index": index, "text": text, "logprobs": logprobs}
+        choice |= job.choice_extras(part.sample)
+        return choice | job.prompt_extras(part.prompt) if part.is_first else choice
 
-    def _logprobs(self, part: Part, echo: _Echo | None) -> dict[str, Iterator[Any]]:
+    def _logprobs(self, index: int, part: Part, echo: _Echo | None) -> dict[str, Iterator[Any]]:
         tokenizer, prompt = self._job.model.engine.inputs.require_tokenizer("logprobs"), part.prompt
-        if self._offsets is None:
+        if not (counter := self._offsets.pop(index, None)):
             skips = self._body.skip_special_tokens is not False
             detokenizer = Detokenizer(tokenizer, prompt.token_ids, skips)
-            self._offsets = _Offsets(detokenizer, len(echo.text) if echo else 0)
-        columns, offsets = self._columns(part.logprobs), self._offsets.of(part.sample.token_ids)
+            counter = _Offsets(detokenizer, len(echo.text) if echo else 0)
+        if not part.sample.finished():
+            self._offsets[index] = counter
+        columns, offsets = self._columns(part.logprobs), counter.of(part.sample.token_ids)
         if echo:
             scored = self._columns(prompt.logprobs)
             first = self._unscored(prompt.token_ids[:1])

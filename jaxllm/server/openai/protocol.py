@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SkipValidation, StrictInt
+from pydantic import AfterValidator, Field, SkipValidation
 
 from jaxllm.server.settings import MAX_SAMPLES
+from jaxllm.server.transport.bodies import Body, ForModel
 
 # pydantic would build an error for every item of a long list, holding the GIL. So these stop at
 # the first, and what has `SkipValidation` is checked later, in Python.
@@ -12,24 +13,16 @@ JsonObject = dict[str, Any]
 JsonObjects = Annotated[list[JsonObject], Field(fail_fast=True)]
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-
-class ForModel(_Body):
-    model: Annotated[str, Field(max_length=4096)] | None = None
-
-
-class StreamOptions(_Body):
+class StreamOptions(Body):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class NamedSchema(_Body):
+class NamedSchema(Body):
     definition: JsonObject | None = Field(None, alias="schema")
 
 
-class ResponseFormat(_Body):
+class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -78,23 +71,23 @@ class CompletionRequest(Generation):
     add_special_tokens: bool = True
 
 
-class Function(_Body):
+class Function(Body):
     name: Annotated[str, Field(min_length=1)]
     parameters: JsonObject | None = None
 
 
-class Tool(_Body):
+class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
 
 
-class AllowedTools(_Body):
+class AllowedTools(Body):
     mode: Literal["auto", "required"]
     # A call into Python for each lets other threads have the GIL.
     tools: Annotated[list[Annotated[Tool, AfterValidator(lambda x: x)]], Field(fail_fast=True)]
 
 
-class AllowedToolsChoice(_Body):
+class AllowedToolsChoice(Body):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
@@ -126,17 +119,3 @@ class TokenizeRequest(Templated):
 
 class DetokenizeRequest(ForModel):
     tokens: SkipValidation[list[int]]
-
-
-class SleepRequest(ForModel):
-    level: int | None = None
-    mode: str | None = None
-
-
-class WakeRequest(ForModel):
-    tags: Annotated[list[str], Field(fail_fast=True)] | None = None
-
-
-class UpdateRequest(ForModel):
-    path: str
-    weight_version: str | StrictInt | None = None

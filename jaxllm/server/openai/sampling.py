@@ -1,13 +1,13 @@
 """Turns the fields that the two generating routes share into the engine's settings."""
 
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 import jaxllm._checks as check
-from jaxllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
-from jaxllm.server.fleet import Model
+from jaxllm.sampling_params import StructuredOutputsParams
 from jaxllm.server.openai import protocol
-from jaxllm.server.openai.unsupported_fields import FOR_GENERATION, refuse_unsupported
+from jaxllm.server.openai import unsupported_fields as unsupported
+from jaxllm.server.served_model import Model
 from jaxllm.server.transport.replies import ApiError
 
 _SAMPLING_FIELDS = protocol.Sampling.model_fields.keys() - {"model"}
@@ -15,18 +15,15 @@ _STRUCTURE_FIELDS = [form.name for form in fields(StructuredOutputsParams)]
 _LAYOUT_HINTS = ("disable_any_whitespace", "disable_fallback", "whitespace_pattern")
 
 
-def sampling_params(body: protocol.Generation, model: Model, **overrides: Any) -> SamplingParams:
-    refuse_unsupported(body, FOR_GENERATION)
+def sampling_fields(body: protocol.Generation) -> dict[str, Any]:
+    unsupported.refuse(body, unsupported.FOR_GENERATION)
     extra = body.model_extra or {}
     if extra.get("best_of") not in (None, body.n or 1):
         raise ApiError(400, "best_of is supported only when it equals n", "best_of")
     given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
     if given.get("stop") == "":
         del given["stop"]
-    if overrides["max_tokens"] is None and (limit := model.engine.inputs.defaults.max_new_tokens):
-        overrides["max_tokens"] = max(limit, body.min_tokens or 0)
-    kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
-    return replace(model.engine.inputs.defaults.params, **given | overrides, output_kind=kind)
+    return given
 
 
 def requested_structure(body: protocol.Generation) -> StructuredOutputsParams | None:
@@ -37,9 +34,7 @@ def requested_structure(body: protocol.Generation) -> StructuredOutputsParams | 
         given["json_object"] = True
     elif form and form.type == "json_schema":
         given["json"] = _schema_in(form.json_schema)
-    given = {
-        name: value for name, value in given.items() if value is not None and value is not False
-    }
+    given = {name: x for name, x in given.items() if x is not None and x is not False}
     for name in _LAYOUT_HINTS:
         given.pop(name, None)
     for name in given:
@@ -47,7 +42,7 @@ def requested_structure(body: protocol.Generation) -> StructuredOutputsParams | 
     return StructuredOutputsParams(**given) if given else None
 
 
-def truncated(token_ids: list[int], body: protocol.Generation, model: Model) -> list[int]:
+def kept_tokens(body: protocol.Generation, model: Model) -> slice | None:
     """Keeps the end, unless that is the side to cut. -1 leaves room for one new token."""
     side = (body.model_extra or {}).get("truncation_side")
     if side not in (None, "left", "right"):
@@ -55,8 +50,8 @@ def truncated(token_ids: list[int], body: protocol.Generation, model: Model) -> 
     count = body.truncate_prompt_tokens
     count = model.engine.inputs.max_model_len - 1 if count == -1 else count
     if not count:
-        return token_ids
-    return token_ids[:count] if side == "right" else token_ids[-count:]
+        return None
+    return slice(count) if side == "right" else slice(-count, None)
 
 
 def _schema_in(named: protocol.NamedSchema | None) -> protocol.JsonObject:

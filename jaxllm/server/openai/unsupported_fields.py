@@ -47,7 +47,7 @@ FOR_GENERATION: Defaults = {**_OPENAI, **_VLLM, **_SGLANG, **FOR_TEMPLATES}
 WITH_REASONING: Defaults = dict.fromkeys(("include_reasoning", "separate_reasoning"), (True,))
 
 
-def refuse_unsupported(body: BaseModel, fields: Defaults) -> None:
+def refuse(body: BaseModel, fields: Defaults) -> None:
     extra = body.model_extra or {}
     for name, defaults in fields.items():
         value = extra.get(name)

@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from jaxllm.server.settings import MAX_JSON_DEPTH, MAX_JSON_OBJECTS, SMALL_BYTES
 from jaxllm.server.transport.guard import Upload
@@ -28,6 +28,14 @@ _YIELDING_HOOKS: dict[str, Any] = {
     "parse_constant": lambda text: float(text),
     "object_hook": lambda value: value,
 }
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class ForModel(Body):
+    model: Annotated[str, Field(max_length=4096)] | None = None
 
 
 def json_route(lanes: Lanes) -> type[APIRoute]:

@@ -1,10 +1,9 @@
 """The grammar for a chat answer: free reasoning, if the model reasons, and then the forced form."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxllm.sampling_params import StructuredOutputsParams
-from jaxllm.server.openai.protocol import Function
 from jaxllm.server.settings import Settings
 from jaxllm.server.transport.replies import ApiError
 from jaxllm.text.grammar import json_rule, lark_rule
@@ -18,6 +17,11 @@ from jaxllm.text.tokenizer import Tokenizer
 _ANY_TEXT = "/(.|\\n)*/"
 _SPACE = "/[ \\n]{1,2}/?"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+class Function(NamedTuple):
+    name: str
+    parameters: dict[str, Any] | None = None
 
 
 def arguments_schema(function: Function) -> dict[str, Any]:

@@ -1,0 +1,97 @@
+"""What the two generating routes share: a job from their body, and all of a reply but choices."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, closing
+from dataclasses import asdict
+from typing import Any
+
+from jaxllm.outputs import CompletionOutput, Logprob
+from jaxllm.server.generation import Job, Part, Prepare, PromptView, Service
+from jaxllm.server.openai.protocol import Generation, StreamOptions
+from jaxllm.server.transport.encoding import Each
+from jaxllm.server.transport.guard import Upload
+from jaxllm.server.transport.replies import Reply
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class OpenAIJob(Job):
+    def __init__(
+        self, service: Service, body: Generation, upload: Upload, id_prefix: str, kind: str
+    ) -> None:
+        id_, created = f"{id_prefix}-{body.request_id or uuid.uuid4().hex}", int(time.time())
+        model, repeats = service.fleet.find(body.model), bool(body.echo or body.return_token_ids)
+        super().__init__(service, upload, model, id_, bool(body.stream), body.cache_salt, repeats)
+        self._head = {"id": id_, "object": kind, "created": created, "model": model.names[0]}
+        self._body, self.only_echoes = body, bool(body.echo) and body.max_tokens == 0
+
+    async def replies(
+        self, num_samples: int, prepare: Prepare, write: Callable[[Part], Any], tells_prompt: bool
+    ) -> AsyncGenerator[Reply, None]:
+        """`write` gives a part's choice. If `tells_prompt`, the first reply has `prompt_extras`."""
+        options = self._body.stream_options or StreamOptions()
+        always_counts = options.continuous_usage_stats
+        with closing(self):
+            async with aclosing(self.run(num_samples, prepare)) as parts:
+                if not self.streams:
+                    whole = [part async for part in parts]
+                    body = {"choices": Each(map(write, whole)), "usage": self._usage()}
+                    extras = self.prompt_extras(whole[0].prompt) if tells_prompt else {}
+                    yield Reply(self._head | body | extras, sum(part.cost for part in whole))
+                    return
+                async for part in parts:
+                    if choice := await self.build(write, part):
+                        body = {**self._head, "choices": [choice]}
+                        if options.include_usage:
+                            body["usage"] = self._usage() if always_counts else None
+                        if tells_prompt:
+                            body, tells_prompt = body | self.prompt_extras(part.prompt), False
+                        yield Reply(body, part.cost)
+            if options.include_usage:
+                yield Reply({**self._head, "choices": [], "usage": self._usage()})
+
+    def prompt_extras(self, prompt: PromptView) -> dict[str, Any]:
+        extras: dict[str, Any] = {}
+        if self._body.prompt_logprobs is not None:
+            extras["prompt_logprobs"] = _prompt_logprobs(prompt)
+        if self._body.return_token_ids:
+            is_repeated = (self._body.n or 1) > 1
+            extras["prompt_token_ids"] = prompt.repeated_ids if is_repeated else prompt.token_ids
+        return extras
+
+    def choice_extras(self, sample: CompletionOutput) -> dict[str, Any]:
+        extras: dict[str, Any] = {"finish_reason": sample.finish_reason}
+        extras["stop_reason"] = sample.stop_reason
+        if self._body.return_token_ids:
+            extras["token_ids"] = sample.token_ids
+        if self._body.return_weight_versions and sample.finished():
+            extras["weight_versions"] = list(map(asdict, sample.weight_versions))
+        return extras
+
+    def token_name(self, token_id: int, entry: Logprob | None = None) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        if entry and entry.decoded_token is not None:
+            return entry.decoded_token
+        return self.model.engine.inputs.require_tokenizer("logprobs").decode([token_id])
+
+    def _usage(self) -> dict[str, Any]:
+        num_generated = 0 if self.only_echoes else self.num_generated
+        return {
+            "prompt_tokens": self.num_prompt_tokens,
+            "completion_tokens": num_generated,
+            "total_tokens": self.num_prompt_tokens + num_generated,
+            "prompt_tokens_details": {"cached_tokens": self.num_cached_tokens},
+        }
+
+
+def _prompt_logprobs(prompt: PromptView) -> Iterator[Any]:
+    yield None
+    for row in prompt.logprobs or ():
+        yield {id_: vars(x) | {"logprob": finite(x.logprob)} for id_, x in row.items()}
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LOWEST_LOGPROB)
