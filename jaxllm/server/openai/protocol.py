@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, SkipValidation
+from pydantic import AfterValidator, BeforeValidator, Field, SkipValidation
 
 from jaxllm.server.settings import MAX_SAMPLES
 from jaxllm.server.transport.bodies import Body, ForModel
@@ -11,6 +11,7 @@ from jaxllm.server.transport.bodies import Body, ForModel
 # the first, and what has `SkipValidation` is checked later, in Python.
 JsonObject = dict[str, Any]
 JsonObjects = Annotated[list[JsonObject], Field(fail_fast=True)]
+_OFF_AS_NULL = BeforeValidator(lambda x: None if x is False or x == [] else x)
 
 
 class StreamOptions(Body):
@@ -56,7 +57,7 @@ class Generation(Sampling):
     response_format: ResponseFormat | None = None
     structured_outputs: JsonObject | None = None
     echo: bool | None = None
-    cache_salt: str | None = None
+    cache_salt: Annotated[str | None, _OFF_AS_NULL] = None  # false and [] ask for nothing
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     request_id: Annotated[str, Field(max_length=256)] | None = None
     return_token_ids: bool | None = None
