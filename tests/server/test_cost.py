@@ -23,6 +23,8 @@ from tests.support.engine import stats_of, wait_until_idle
 from tests.support.helpers import generate, small_engine
 from tests.support.servers import KEY, server_thread, wait_until
 
+pytestmark = pytest.mark.slow
+
 HELLO = [{"role": "user", "content": "hi"}]
 VERBOSE = {"prompt": "a", "n": 16, "max_tokens": 100, "logprobs": 20, "ignore_eos": True}
 VERBOSE |= {"return_tokens_as_token_ids": True}

@@ -21,6 +21,8 @@ from tests.support.families import make_variant
 from tests.support.helpers import generate, greedy, small_engine, tokens_of
 from tests.support.servers import KEY, num_sequences, server_thread, wait_until
 
+pytestmark = pytest.mark.slow
+
 LONG = {"prompt": [1] * 100, "n": 3, "max_tokens": 200, "ignore_eos": True}
 
 
@@ -81,7 +83,6 @@ def test_a_disconnect_aborts_every_sample_before_another_step(server, phase, str
     assert_nothing_held(engine)
 
 
-@pytest.mark.slow
 def test_soak(server):
     outcomes, rng = Counter(), random.Random(0)
 

@@ -18,6 +18,8 @@ from jaxllm.server import fleet as fleet_module
 from tests.support.engine import assert_nothing_held, is_on_device, sleeper_of
 from tests.support.fleets import Bench, reference_tokens
 
+pytestmark = pytest.mark.slow
+
 NUM_HISTORIES = int(os.environ.get("JAXLLM_HISTORIES", 10))
 PROMPTS = [[1, 2, 3], list(range(5, 45))]
 LONGEST = 40
