@@ -2,20 +2,18 @@
 
 import json
 import re
-import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from jaxllm import LLM
 from jaxllm.cli import doctor, main
 from jaxllm.cli.device_survey import Survey
+from tests.support.configs import write_config_files
 from tests.support.engine import capacity_of
 from tests.support.real_widths import SHAPES
 
 GIB = 2**30
-PUBLISHED = Path(__file__).parents[3] / "shared/reference/configs"
 LLAMA = str(SHAPES / "llama-3.1-8b-shape")
 
 
@@ -40,12 +38,15 @@ def test_it_plans_for_a_gpu_that_is_not_there(ask):
     assert re.search(parts + r".*Nothing to change", report, re.DOTALL)
 
 
-@pytest.mark.skipif(not PUBLISHED.exists(), reason="needs published configs")
-@pytest.mark.parametrize("name", ["Gemma-4-26B-A4B", "Qwen3.6-27B", "Qwen3.6-35B-A3B"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"like-{x}-nvfp4" for x in ("gemma-4", "qwen3.6", "qwen3.6-moe")),
+        *(f"nvidia--{x}-NVFP4" for x in ("Gemma-4-26B-A4B", "Qwen3.6-27B", "Qwen3.6-35B-A3B")),
+    ],
+)
 def test_published_models_in_4_bits_fit_an_rtx_4090(ask, name, tmp_path):
-    shutil.copy(PUBLISHED / f"nvidia--{name}-NVFP4.json", tmp_path / "config.json")
-    sidecar = "hf_quant_config.json"
-    shutil.copy(PUBLISHED / f"nvidia--{name}-NVFP4.{sidecar}", tmp_path / sidecar)
+    write_config_files(name, tmp_path)
     assert length_in(ask(tmp_path, "--gpu-memory-gib", 23.5)) >= 16_384
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import jax
 import numpy as np
@@ -18,6 +17,7 @@ from jaxllm.models.inspect import named_shapes, quantized_formats
 from jaxllm.runtime.devices import total_bytes
 from jaxllm.weights.layout import WeightLayout
 from tests.kernels.common import HOPPER
+from tests.support.configs import write_config_files
 from tests.support.formats import (
     DESC_ACT,
     GPTQ,
@@ -28,7 +28,6 @@ from tests.support.formats import (
     save_in_format,
 )
 from tests.support.helpers import edit_json
-from tests.support.published import PUBLISHED_CONFIGS
 from tests.support.real_widths import QUANTIZED, full_config
 
 
@@ -63,6 +62,17 @@ def test_packed_weights_take_little_more_than_their_files(shape, tmp_path):
 @pytest.mark.parametrize(
     ("name", "expected", "left_out"),
     [
+        ("like-qwen3-fp8", {"self_attn.q_proj": "FP8"}, "lm_head"),
+        ("like-gpt-oss", {"mlp.experts": "MXFP4"}, "self_attn.q_proj"),
+        ("like-gemma-4-nvfp4", {"experts": "NVFP4"}, "mlp.up_proj"),
+        ("like-llama-fp8", {"mlp.up_proj": "FP8"}, "lm_head"),
+        ("like-nemotron-nvfp4", {"mixer.experts": "NVFP4"}, "mixer.q_proj"),
+        (
+            "like-qwen3.6-nvfp4",
+            {"lm_head": "NVFP4", "linear_attn.in_proj_z": "FP8"},
+            "linear_attn.in_proj_a",
+        ),
+        ("like-llama-4-fp8", {"feed_forward.experts": "FP8"}, "lm_head"),
         ("Qwen--Qwen3-32B-FP8", {"self_attn.q_proj": "FP8"}, "lm_head"),
         ("openai--gpt-oss-20b", {"mlp.experts": "MXFP4"}, "self_attn.q_proj"),
         ("nvidia--Gemma-4-26B-A4B-NVFP4", {"experts": "NVFP4"}, "mlp.up_proj"),
@@ -81,11 +91,7 @@ def test_packed_weights_take_little_more_than_their_files(shape, tmp_path):
     ],
 )
 def test_published_configs_name_their_modules(name, expected, left_out, tmp_path):
-    if not (PUBLISHED_CONFIGS / f"{name}.json").exists():
-        pytest.skip("needs the published configs")
-    shutil.copy(PUBLISHED_CONFIGS / f"{name}.json", tmp_path / "config.json")
-    if (extra := PUBLISHED_CONFIGS / f"{name}.hf_quant_config.json").exists():
-        shutil.copy(extra, tmp_path / "hf_quant_config.json")
+    write_config_files(name, tmp_path)
     found = titles(open_model(tmp_path))
     assert found.items() >= expected.items()
     assert left_out not in found

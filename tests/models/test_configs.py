@@ -2,6 +2,7 @@
 
 import json
 import random
+from copy import deepcopy
 
 import jax
 import pytest
@@ -13,18 +14,10 @@ from jaxllm import CheckpointError
 from jaxllm.models import build_model, find_family
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.inspect import kernel_obstacle, named_shapes
+from tests.support.configs import CONFIG_FILES, DRAFT_CONFIGS
 from tests.support.families import VARIANTS, make_variant
-from tests.support.published import PUBLISHED_CONFIGS
 from tests.support.real_widths import full_config
 
-CONFIGS = [
-    path for path in sorted(PUBLISHED_CONFIGS.rglob("*.json")) if "hf_quant" not in path.name
-]
-MORE = PUBLISHED_CONFIGS.with_name("more-configs")
-CONFIGS += sorted(
-    x for x in MORE.glob("*[._]config.json") if x.stem.endswith((".config", "llm_config"))
-)
-DRAFTS = sorted([*MORE.glob("specforge--*.json"), *MORE.glob("*speculator*.json")])
 BILLIONS = {
     "llama-3.1-8b": 8.0,
     "qwen3-30b-a3b": 30.5,
@@ -53,15 +46,15 @@ def assert_shapes_match_transformers(fields):
     return model
 
 
-@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
-def test_published_config(path):
-    assert_shapes_match_transformers(json.loads(path.read_text()))
+@pytest.mark.parametrize("name", CONFIG_FILES)
+def test_published_config(name):
+    assert_shapes_match_transformers(deepcopy(CONFIG_FILES[name]["config.json"]))
 
 
-@pytest.mark.parametrize("path", DRAFTS, ids=lambda path: path.stem)
-def test_a_published_draft_model_is_refused(path):
+@pytest.mark.parametrize("name", DRAFT_CONFIGS)
+def test_a_published_draft_model_is_refused(name):
     with pytest.raises(CheckpointError, match="draft model"):
-        build_model(HFConfig(json.loads(path.read_text())), "bfloat16")
+        build_model(HFConfig(DRAFT_CONFIGS[name]), "bfloat16")
 
 
 @pytest.mark.parametrize(

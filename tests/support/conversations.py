@@ -126,6 +126,28 @@ OWN_TEMPLATES = {
     + _END,
 }
 
+_TAKES_EVERYTHING = (
+    _TOOLS
+    + """
+{%- for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}
+  {%- if m.reasoning_content %}{{ '<think>\\n' + m.reasoning_content + '\\n</think>\\n\\n' }}
+  {%- endif %}
+  {{- m.content }}
+  {%- for c in m.tool_calls %}{{ '\\n<tool_call>\\n' }}CALL{{ '\\n</tool_call>' }}{% endfor %}
+  {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
+)
+_XML_CALL = """{{ '<function=' + c.function.name + '>\\n' }}
+{%- for key, x in c.function.arguments | items %}
+  {{- '<parameter=' + key + '>\\n' + (x if x is string else x | tojson) + '\\n</parameter>\\n' }}
+{%- endfor %}</function>"""
+# Like Qwen3's and Qwen3-Coder's, these print any history, with calls that a parser can read back.
+COMPLETE_TEMPLATES = {
+    "json_calls": _TAKES_EVERYTHING.replace("CALL", "{{ c.function | tojson }}"),
+    "xml_calls": _TAKES_EVERYTHING.replace("CALL", _XML_CALL),
+}
+
 
 class History:
     """Every text is a word of its own, and `words` lists those that a prompt must hold."""

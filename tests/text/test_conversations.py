@@ -11,13 +11,13 @@ import pytest
 from jaxllm import InvalidArgumentError
 from jaxllm.text import template_sandbox
 from jaxllm.text.chat_template import render_chat
-from tests.support.conversations import OWN_TEMPLATES, History
+from tests.support.conversations import COMPLETE_TEMPLATES, OWN_TEMPLATES, History
 from tests.support.parsing import FRAGMENTS, TOOLS, WRITERS, parse_pieces
 from tests.support.published import PUBLISHED_TEMPLATES
 from tests.support.rendering import DUMP, USER, call, oracle, render
 from tests.support.tool_schemas import SCHEMAS
 
-TEMPLATES = OWN_TEMPLATES | PUBLISHED_TEMPLATES
+TEMPLATES = OWN_TEMPLATES | COMPLETE_TEMPLATES | PUBLISHED_TEMPLATES
 every_template = pytest.mark.parametrize("name", TEMPLATES)
 RESULT_NAMES = re.compile(
     r"(?:<result of |Result of |<\|start\|>functions\.|response:)(Word\d+End)"
@@ -97,7 +97,7 @@ def test_every_schema_renders_or_the_log_says_that_tools_are_ignored(name, caplo
 
 
 @pytest.mark.parametrize(
-    "name", sorted(PUBLISHED_TEMPLATES.keys() & {"qwen3", "qwen3_coder", "llama4"})
+    "name", sorted(TEMPLATES.keys() & {*COMPLETE_TEMPLATES, "qwen3", "qwen3_coder", "llama4"})
 )
 def test_a_template_that_takes_everything_gets_it_unchanged(name):
     calls = [call("f", {"a": 1}), call("g", {})]

@@ -5,14 +5,12 @@ import json
 import pytest
 
 from jaxllm import InvalidArgumentError
+from tests.support.conversations import COMPLETE_TEMPLATES
 from tests.support.parsing import TOOLS, parse
 from tests.support.published import PUBLISHED_TEMPLATES
 from tests.support.rendering import DUMP, USER, call, oracle, render
 
-needs_published = pytest.mark.skipif(
-    not PUBLISHED_TEMPLATES, reason="needs the published templates"
-)
-
+TEMPLATES = COMPLETE_TEMPLATES | PUBLISHED_TEMPLATES
 ARGUMENTS = {
     "text": 'Zoë said "<tool_call>"\n  and 12',
     "count": 3,
@@ -33,7 +31,7 @@ def reasoning_key(name):
 
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
 @pytest.mark.parametrize("length", [2, 4, 6, 8])
-@pytest.mark.parametrize("name", PUBLISHED_TEMPLATES)
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_a_client_conversation_renders_as_in_transformers(name, length, key):
     sent = [
         {"role": "developer", "content": parts("Be brief.")},
@@ -57,17 +55,15 @@ def test_a_client_conversation_renders_as_in_transformers(name, length, key):
         sent[-1],
     ]
     if name == "gemma3" and length > 4:
-        text = render(PUBLISHED_TEMPLATES[name], sent[:length], tools=TOOLS)
-        assert text.startswith(
-            oracle(PUBLISHED_TEMPLATES[name], native[:4]) + '<tool_call>\n{"name": "f"'
-        )
+        text = render(TEMPLATES[name], sent[:length], tools=TOOLS)
+        assert text.startswith(oracle(TEMPLATES[name], native[:4]) + '<tool_call>\n{"name": "f"')
         assert "<start_of_turn>user\nResult of f:\né<end_of_turn>" in text
     else:
-        expected = oracle(PUBLISHED_TEMPLATES[name], native[:length], tools=TOOLS)
-        assert render(PUBLISHED_TEMPLATES[name], sent[:length], tools=TOOLS) == expected
+        expected = oracle(TEMPLATES[name], native[:length], tools=TOOLS)
+        assert render(TEMPLATES[name], sent[:length], tools=TOOLS) == expected
 
 
-@pytest.mark.parametrize("name", PUBLISHED_TEMPLATES)
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_nothing_that_the_api_allows_is_dropped_or_refused(name):
     messages = [{"role": "system", "content": "ONE"}, {"role": "developer", "content": "TWO"}, USER]
     calls = [{"function": {"name": "f"}}]
@@ -75,15 +71,16 @@ def test_nothing_that_the_api_allows_is_dropped_or_refused(name):
         {"role": "assistant", "content": "THREE", "reasoning": "a", "tool_calls": calls}
     )
     tools = [{"type": "function", "function": {"name": "f"}}]
-    text = render(PUBLISHED_TEMPLATES[name], messages, tools=tools)
+    text = render(TEMPLATES[name], messages, tools=tools)
     assert all(word in text for word in ("ONE", "TWO", "THREE"))
 
 
-@needs_published
 @pytest.mark.parametrize("with_calls", [False, True])
 @pytest.mark.parametrize(
     ("name", "tool_parser", "reasoning_parser", "end"),
     [
+        ("json_calls", "hermes", "qwen3", "<|im_end|>\n"),
+        ("xml_calls", "qwen3_xml", "qwen3", "<|im_end|>\n"),
         ("qwen3", "hermes", "qwen3", "<|im_end|>\n"),
         ("qwen3_5", "qwen3_xml", "qwen3", "<|im_end|>\n"),
         ("qwen3_6", "qwen3_xml", "qwen3", "<|im_end|>\n"),
@@ -98,6 +95,8 @@ def test_nothing_that_the_api_allows_is_dropped_or_refused(name):
 def test_what_a_template_writes_is_parsed_back(
     name, tool_parser, reasoning_parser, end, with_calls
 ):
+    if name not in TEMPLATES:
+        pytest.skip("needs the copies of published templates")
     reasoning, content = "First,\n\nthink." if reasoning_parser else "", "I will look."
     calls = [("f", ARGUMENTS), ("get-time", {})] if with_calls else []
     if name == "gpt_oss" and with_calls:  # its template prints one call, and no content beside it
@@ -106,10 +105,8 @@ def test_what_a_template_writes_is_parsed_back(
     if calls:
         answer["tool_calls"] = [call(*entry) for entry in calls]
     variables = {"tools": TOOLS, "enable_thinking": True}
-    prompt = oracle(PUBLISHED_TEMPLATES[name], [USER], **variables)
-    whole = oracle(
-        PUBLISHED_TEMPLATES[name], [USER, answer], add_generation_prompt=False, **variables
-    )
+    prompt = oracle(TEMPLATES[name], [USER], **variables)
+    whole = oracle(TEMPLATES[name], [USER, answer], add_generation_prompt=False, **variables)
     assert whole.startswith(prompt)
     text = whole.removeprefix(prompt).removesuffix(end).removesuffix("<turn|>\n")
     *prose, found = parse(text, tool_parser, reasoning_parser, prompt=prompt)
