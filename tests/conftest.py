@@ -3,7 +3,9 @@ import os
 import shutil
 import signal
 import sys
+from collections import defaultdict
 from pathlib import Path
+from statistics import fmean
 
 if sys.__stdin__ is None:  # it is closed, and IPython, which Flax imports, asks for its encoding
     sys.__stdin__ = open(os.devnull)  # noqa: SIM115
@@ -29,19 +31,18 @@ for number, usual in {
         signal.signal(number, usual)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
-SLOW_FILES = ("notebooks", "quantization", "smollm2", "state_machine", "tensor_parallel", "updates")
-
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Under `--dist loadgroup`, the tests of a file share a worker, and so their fixtures."""
+    are_slow = defaultdict(list)
     for item in items:
-        if item.config.pluginmanager.hasplugin("xdist") and not item.get_closest_marker(
-            "xdist_group"
-        ):
-            item.add_marker(pytest.mark.xdist_group(item.path.stem))
-    # Or one worker would idle at the end, while the other is in a slow file.
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW_FILES)
+        are_slow[item.path].append(bool(item.get_closest_marker("slow")))
+        if config.pluginmanager.hasplugin("xdist") and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
+    # Files go by their share of slow tests, or one worker would idle at the end.
+    shares = {path: fmean(marks) for path, marks in are_slow.items()}
+    items.sort(key=lambda item: -shares[item.path])
 
 
 def pytest_collection_finish():

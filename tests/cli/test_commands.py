@@ -93,8 +93,9 @@ def test_a_stray_word_is_refused_by_name(chat, capsys):
 
 
 def test_every_engine_option_has_a_flag():
-    without_flag = {field.name for field in fields(EngineOptions)} - flags._ENGINE_FLAGS.keys()
-    assert without_flag == {"mesh", "skip_tokenizer_init", "use_tqdm_on_load", "_taps"}
+    public = {field.name for field in fields(EngineOptions) if field.name[0] != "_"}
+    without_flag = public - flags._ENGINE_FLAGS.keys()
+    assert without_flag == {"mesh", "skip_tokenizer_init", "use_tqdm_on_load"}
 
 
 def test_bench_times_the_cases_that_it_is_given(tiny_folder, capsys):

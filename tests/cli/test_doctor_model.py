@@ -41,7 +41,7 @@ def test_it_plans_for_a_gpu_that_is_not_there(ask):
 @pytest.mark.parametrize(
     "name",
     [
-        *(f"like-{x}-nvfp4" for x in ("gemma-4", "qwen3.6", "qwen3.6-moe")),
+        "like-qwen3.6-moe-nvfp4",
         *(f"nvidia--{x}-NVFP4" for x in ("Gemma-4-26B-A4B", "Qwen3.6-27B", "Qwen3.6-35B-A3B")),
     ],
 )

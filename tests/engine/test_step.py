@@ -24,7 +24,7 @@ from jaxllm.layers.batch import Batch
 from jaxllm.layers.experts import EXPERTS_TAP
 from pallas_kernels.backend import Backend
 from pallas_kernels.window import NO_WINDOW
-from tests.support.engine import assert_all_free, engine_of, handle_of
+from tests.support.engine import assert_all_free, handle_of, wait_until_idle
 from tests.support.families import make_variant
 from tests.support.helpers import generate, greedy, random_prompts, small_engine
 
@@ -116,7 +116,7 @@ def test_layers_report_only_what_they_are_asked_for(taps, tmp_path):
     reference.save_pretrained(tmp_path)
     with small_engine(tmp_path, _taps=taps) as llm:
         [output] = generate(llm, random_prompts(9), greedy(3, logprobs=None))
-        engine_of(llm)
+        wait_until_idle(llm)
         reported = handle_of(llm).read_taps().result()
     assert set(reported) == set(taps)
     if taps:

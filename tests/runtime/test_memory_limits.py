@@ -84,5 +84,5 @@ def test_a_memory_fraction_may_be_set_after_the_import(monkeypatch, name):
     monkeypatch.setattr(os, "environ", {})
     select_allocator()
     os.environ[name] = ".5"
-    choose_devices(EngineOptions())
+    EngineOptions().choose_devices()
     assert generate_pjrt_gpu_plugin_options()["memory_fraction"] == 0.5

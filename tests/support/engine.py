@@ -31,17 +31,13 @@ def handle_of(llm):
     return getattr(llm, "_engine", llm)
 
 
-def parts_of(llm):
+def _parts_of(llm):
     return handle_of(llm)._parts
 
 
-def idle_parts_of(llm):
+def _idle_parts_of(llm):
     wait_until_idle(llm)
-    return parts_of(llm)
-
-
-def engine_of(llm):
-    return idle_parts_of(llm).engine
+    return _parts_of(llm)
 
 
 # What start-up settled.
@@ -52,20 +48,20 @@ def capacity_of(llm):
 
 
 def backend_of(llm):
-    return parts_of(llm).backend
+    return _parts_of(llm).backend
 
 
 def gpu_of(llm):
-    return parts_of(llm).gpu
+    return _parts_of(llm).gpu
 
 
 def model_part_of(llm):
     """One device's part of the model, without values."""
-    return parts_of(llm).programs._model
+    return _parts_of(llm).programs._model
 
 
 def is_quantized(llm):
-    return bool(parts_of(llm).weights.loader.naming.fields)
+    return bool(_parts_of(llm).weights.loader.naming.fields)
 
 
 # The engine's thread and its steps.
@@ -77,18 +73,18 @@ def on_engine_thread(llm, function=lambda: None):
 
 
 def has_work(llm):
-    return parts_of(llm).engine.has_work
+    return _parts_of(llm).engine.has_work
 
 
 def is_draining(llm):
     """Whether a sleep is waiting for the requests to finish."""
-    return parts_of(llm).engine.is_draining
+    return _parts_of(llm).engine.is_draining
 
 
 def wait_until_idle(llm):
     for _ in range(100_000):
         on_engine_thread(llm).result()
-        if not has_work(llm) and parts_of(llm).engine._in_flight is None:
+        if not has_work(llm) and _parts_of(llm).engine._in_flight is None:
             return
     raise AssertionError("the engine never became idle")
 
@@ -106,7 +102,7 @@ def blocked(llm):
 
 def around_steps(llm, wrapper):
     """A context in which the engine's thread calls `wrapper(step)` in place of each `step()`."""
-    engine = parts_of(llm).engine
+    engine = _parts_of(llm).engine
     step = engine.step
     return mock.patch.object(engine, "step", partial(wrapper, step))
 
@@ -151,7 +147,7 @@ def interrupted(llm, prompts, params, num_steps, *start_changes):
 
 @contextmanager
 def _recording_launches(llm, record):
-    packer, records = parts_of(llm).packer, []
+    packer, records = _parts_of(llm).packer, []
     launch = packer.launch
 
     def recorded_launch(plan, *arguments):
@@ -175,7 +171,7 @@ def shapes_sent_to_host(llm):
 
 def failing_steps(llm, error):
     """A context in which each step fails once it has been scheduled."""
-    return mock.patch.object(parts_of(llm).packer, "launch", side_effect=error)
+    return mock.patch.object(_parts_of(llm).packer, "launch", side_effect=error)
 
 
 def hang_steps_at(position):
@@ -201,29 +197,29 @@ def stats_of(llm):
 
 def generated_counts(llm):
     """How many tokens each unfinished sample has."""
-    return [sample.num_generated for sample in parts_of(llm).engine._completions.values()]
+    return [sample.num_generated for sample in _parts_of(llm).engine._completions.values()]
 
 
 def live_request_ids(llm):
     """The oldest first."""
-    return list(parts_of(llm).engine._live_samples)
+    return list(_parts_of(llm).engine._live_samples)
 
 
 def abort_within_step(llm, request_id):
     """Only for the engine's own thread."""
-    parts_of(llm).engine.abort([request_id])
+    _parts_of(llm).engine.abort([request_id])
 
 
 def preempt_within_step(llm):
     """Every running request starts again. Only for the engine's own thread."""
-    engine = parts_of(llm).engine
+    engine = _parts_of(llm).engine
     engine.complete_step()
     engine.restart_requests()
 
 
 def make_samples(llm, request):
     """As the engine does before it queues them."""
-    return parts_of(llm).engine._make_completions(request)
+    return _parts_of(llm).engine._make_completions(request)
 
 
 def stream_request(async_llm, request):
@@ -241,7 +237,7 @@ def tracks_requests(async_llm):
 
 def scheduler_of(llm):
     """As it is now, perhaps in the middle of a step."""
-    return parts_of(llm).engine.scheduler
+    return _parts_of(llm).engine.scheduler
 
 
 def assert_all_free(scheduler):
@@ -255,13 +251,13 @@ def assert_all_free(scheduler):
 
 def assert_nothing_held(llm):
     """Once it is idle, every page and slot is free."""
-    assert_all_free(engine_of(llm).scheduler)
+    assert_all_free(_idle_parts_of(llm).engine.scheduler)
 
 
 @contextmanager
 def scheduled_by(llm, scheduler):
     """The cache's pages are the other scheduler's meanwhile, so its own forgets their prefixes."""
-    with mock.patch.object(engine_of(llm), "scheduler", scheduler):
+    with mock.patch.object(_idle_parts_of(llm).engine, "scheduler", scheduler):
         yield
         wait_until_idle(llm)
     llm.reset_prefix_cache()
@@ -280,25 +276,20 @@ def squeezed(llm):
 
 def cache_arrays(llm):
     """The pages and slots, or none if they are freed. A running step replaces them."""
-    state = parts_of(llm).runner.state
+    state = _parts_of(llm).runner.state
     return jax.tree.leaves(state.layers) if state else []
-
-
-def state_bytes(llm):
-    """Of the cache, the page tables and the sampler's state."""
-    return sum(array.nbytes for array in jax.tree.leaves(idle_parts_of(llm).runner.state))
 
 
 def buffer_addresses(llm):
     """Of all that a step writes on the device. Only for the engine's own thread."""
-    runner = parts_of(llm).runner
+    runner = _parts_of(llm).runner
     return {x.unsafe_buffer_pointer() for x in jax.tree.leaves((runner.state, runner._buffers))}
 
 
 def poison_state(llm):
     """Fills every page and slot of an idle engine with NaN."""
     llm.reset_prefix_cache()
-    state = idle_parts_of(llm).runner.state
+    state = _idle_parts_of(llm).runner.state
     state.layers = jax.tree.map(
         lambda x: jax.device_put(np.full(x.shape, np.nan, x.dtype), x.sharding), state.layers
     )
@@ -310,11 +301,11 @@ def poison_state(llm):
 
 def weights_on_device(llm):
     """In the layout that the programs take, without those that are freed."""
-    return jax.tree.leaves(idle_parts_of(llm).weights.on_device)
+    return jax.tree.leaves(_idle_parts_of(llm).weights.on_device)
 
 
 def weights_on_host(llm):
-    return jax.tree.leaves(idle_parts_of(llm).weights._on_host)
+    return jax.tree.leaves(_idle_parts_of(llm).weights._on_host)
 
 
 def held_bytes(llm):
@@ -323,16 +314,16 @@ def held_bytes(llm):
 
 def held_tensors(llm, is_wanted=lambda name: True):
     """As a checkpoint has them, by name."""
-    tensors = idle_parts_of(llm).weights.logical_tensors()
+    tensors = _idle_parts_of(llm).weights.logical_tensors()
     return {x.name: np.asarray(x.read(ALL_ROWS)) for x in tensors if is_wanted(x.name)}
 
 
 def has_updates(llm):
-    return parts_of(llm).weights.has_updates
+    return _parts_of(llm).weights.has_updates
 
 
 def set_weight_version(llm, version):
-    parts_of(llm).engine.weight_version = version
+    _parts_of(llm).engine.weight_version = version
 
 
 # Compiled programs.
@@ -343,12 +334,12 @@ def share_programs(llm, programs):
 
     Closing an engine empties its dict.
     """
-    parts_of(llm).compiler._compiled = programs
+    _parts_of(llm).compiler._compiled = programs
 
 
 def before_lowering(llm, action):
     """A context in which `action()` runs as a part of each program's compilation."""
-    compiler = parts_of(llm).compiler
+    compiler = _parts_of(llm).compiler
     lower = compiler.lower
 
     def act_and_lower(key):
@@ -360,15 +351,15 @@ def before_lowering(llm, action):
 
 def program_runner(llm):
     """The owner and name of the method through which every program runs, for patching."""
-    return parts_of(llm).compiler, "run"
+    return _parts_of(llm).compiler, "run"
 
 
 def lowered_decode_step(llm):
-    return parts_of(llm).compiler.lower(("decode", 1))
+    return _parts_of(llm).compiler.lower(("decode", 1))
 
 
 def compiled_decode_step(llm):
-    return idle_parts_of(llm).compiler._compiled["decode", 1]
+    return _idle_parts_of(llm).compiler._compiled["decode", 1]
 
 
 # Sleep.
@@ -390,7 +381,7 @@ def set_default_sleep_level(llm, level):
 
 def is_on_device(llm):
     """An update of a sleeping model passes through the device, one parameter at a time."""
-    parts = parts_of(llm)
+    parts = _parts_of(llm)
     return parts.runner.state is not None or all(x is not None for x in parts.weights.on_device)
 
 
