@@ -10,7 +10,7 @@ from timing import median_seconds, normal, start
 
 from jaxllm.layers.activations import squared_relu, swiglu
 from pallas_kernels.backend import Backend
-from pallas_kernels.grouped_matmul import group_by_expert, grouped_matmul
+from pallas_kernels.grouped_matmul import GroupedInputs, group_by_expert, grouped_matmul
 
 # Experts, choices, hidden size, width, parts.
 SHAPES = {
@@ -26,10 +26,8 @@ def layer(x: jax.Array, ids: jax.Array, weights: tuple, backend: Backend) -> jax
     groups, (up, down) = group_by_expert(ids, len(weights[0]), backend), weights
     activation = swiglu if up.shape[1] == 2 else squared_relu
     rows = groups.spread(x)
-    rows = grouped_matmul(
-        rows, up, None, groups.tile_experts, backend=backend, activation=activation
-    )
-    rows = grouped_matmul(rows, down, None, groups.tile_experts, backend=backend)
+    rows = grouped_matmul(GroupedInputs(rows, up, None, groups.tile_experts, activation), backend)
+    rows = grouped_matmul(GroupedInputs(rows, down, None, groups.tile_experts), backend)
     # The residual keeps the values ordinary, and zeros would draw less power.
     return x + 1e-3 * jnp.take(rows, groups.rows, axis=0, mode="clip").mean(axis=1)
 

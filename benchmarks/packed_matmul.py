@@ -13,7 +13,7 @@ import numpy as np
 from timing import median_seconds, normal, start
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.packed_matmul import Encoding, Packed, packed_matmul
+from pallas_kernels.packed_matmul import Encoding, Packed, PackedInputs, packed_matmul
 
 IN_SIZE, OUT_SIZE, TOKENS = 4096, 28672, (8, 4096)
 # Kind, group size, and each array's typical value.
@@ -53,7 +53,7 @@ def copies(weights: Packed | jax.Array) -> list:
 def step(backend: Backend, x: jax.Array, matrices: list) -> jax.Array:
     for weights in matrices:
         is_packed = isinstance(weights, Packed)
-        y = packed_matmul(x, weights, backend=backend) if is_packed else x @ weights.T
+        y = packed_matmul(PackedInputs(x, weights), backend) if is_packed else x @ weights.T
         # The residual keeps the values ordinary, and zeros would draw less power.
         x += 1e-3 * sum(jnp.split(y, OUT_SIZE // IN_SIZE, axis=1))
     return x

@@ -15,7 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.backend import Backend, choose_backend
-from pallas_kernels.paged_attention import FP8, KVScales, paged_attention, pages_shape
+from pallas_kernels.paged_attention import (
+    FP8,
+    AttentionInputs,
+    KVScales,
+    paged_attention,
+    pages_shape,
+)
+from pallas_kernels.ragged import Ragged
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 CASES = [(128, 1, 4096), (1, 1, 100_000), (4, 4096, 4096)]  # sequences, queries, keys
@@ -25,17 +32,17 @@ CALLS = 16
 normal = partial(jax.random.normal, jax.random.key(0), dtype=jnp.bfloat16)
 
 
-def chained_seconds(attend: Callable[..., jax.Array], *arrays: Any, **named: Any) -> float:
+def chained_seconds(attend: Callable[..., jax.Array], *arrays: Any) -> float:
     @jax.jit
-    def chain(q: jax.Array, *rest: Any, **named: Any) -> jax.Array:
+    def chain(q: jax.Array, *rest: Any) -> jax.Array:
         for _ in range(CALLS):  # in one program, as in a model, so that launches do not count
-            q = attend(q, *rest, **named)
+            q = attend(q, *rest)
         return q
 
     times = []
     for _ in range(4):
         start = time.perf_counter()
-        chain(*arrays, **named).block_until_ready()
+        chain(*arrays).block_until_ready()
         times.append((time.perf_counter() - start) / CALLS)
     return statistics.median(times[1:])
 
@@ -56,11 +63,14 @@ def seconds_per_call(num_seqs: int, queries: int, keys: int, backend: Backend, f
         normal((num_seqs * queries, HEADS, DIM)),
         pages.astype(FP8) if fp8 else pages,
         jnp.asarray(table.reshape(num_seqs, -1)),
-        jnp.arange(num_seqs + 1) * queries,
-        jnp.full(num_seqs, keys),
+        Ragged(jnp.arange(num_seqs + 1) * queries, jnp.full(num_seqs, keys), queries),
     )
-    attend = partial(paged_attention, scale=DIM**-0.5, backend=backend, decode=queries == 1)
-    return chained_seconds(attend, *arrays, kv_scales=kv_scales)
+
+    def attend(*arrays: Any) -> jax.Array:
+        inputs = AttentionInputs(*arrays[:-1], scale=DIM**-0.5, kv_scales=arrays[-1])
+        return paged_attention(inputs, backend)
+
+    return chained_seconds(attend, *arrays, kv_scales)
 
 
 def report(num_seqs: int, queries: int, keys: int, label: str, seconds: float, fp8: bool) -> None:

@@ -18,9 +18,10 @@ from timing import median_seconds, normal, start
 
 from jaxllm.layers.activations import swiglu
 from pallas_kernels.backend import Backend
-from pallas_kernels.grouped_matmul import group_by_expert, grouped_matmul
-from pallas_kernels.paged_attention import FP8, paged_attention
-from pallas_kernels.recurrence import Inputs, recur
+from pallas_kernels.grouped_matmul import GroupedInputs, group_by_expert, grouped_matmul
+from pallas_kernels.paged_attention import FP8, AttentionInputs, paged_attention
+from pallas_kernels.ragged import Ragged
+from pallas_kernels.recurrence import RecurrenceInputs, TokenInputs, recur
 
 CALLS = 8  # in one program, as in a model, so that launches do not count
 
@@ -37,14 +38,15 @@ def attention(num_seqs: int, queries: int, keys: int, dim: int = 128, fp8: bool 
     heads, kv_heads = 4096 // dim, 1024 // dim
     table = np.random.default_rng(0).permutation(num_seqs * -(-keys // 64)).astype(np.int32)
     pages = normal(table.size, kv_heads, 2, 64, dim).astype(FP8 if fp8 else jnp.bfloat16)
-    ragged = table.reshape(num_seqs, -1), np.arange(num_seqs + 1) * queries, np.full(num_seqs, keys)
+    ragged = Ragged(np.arange(num_seqs + 1) * queries, np.full(num_seqs, keys), queries)
 
-    def step(backend: Backend, q: jax.Array, *rest: jax.Array) -> jax.Array:
+    def step(backend: Backend, q: jax.Array, *rest: Any) -> jax.Array:
         for _ in range(CALLS):
-            q = paged_attention(q, *rest, scale=dim**-0.5, backend=backend, decode=queries == 1)
+            q = paged_attention(AttentionInputs(q, *rest, scale=dim**-0.5), backend)
         return q
 
-    arrays = normal(num_seqs * queries, heads, dim), pages, *jax.device_put(ragged)
+    q = normal(num_seqs * queries, heads, dim)
+    arrays = q, pages, *jax.device_put((table.reshape(num_seqs, -1), ragged))
     return Work(step, arrays, CALLS, pages.nbytes, 2 * num_seqs * queries * keys * heads * dim)
 
 
@@ -60,9 +62,11 @@ def experts(name: str, tokens: int, form: str | None = None) -> Work:
     def step(backend: Backend, x: jax.Array, routes: jax.Array, weights: tuple) -> jax.Array:
         for ids in routes:
             groups = group_by_expert(ids, num_experts, backend)
-            multiply = partial(grouped_matmul, tile_experts=groups.tile_experts, backend=backend)
-            rows = multiply(groups.spread(x), weights[0], None, activation=swiglu)
-            rows = jnp.take(multiply(rows, weights[1], None), groups.rows, axis=0, mode="clip")
+            rows = groups.spread(x)
+            for matrices, activation in zip(weights, (swiglu, None), strict=True):
+                inputs = GroupedInputs(rows, matrices, None, groups.tile_experts, activation)
+                rows = grouped_matmul(inputs, backend)
+            rows = jnp.take(rows, groups.rows, axis=0, mode="clip")
             x += 1e-3 * rows.mean(axis=1)  # zeros would draw less power
         return x
 
@@ -85,16 +89,20 @@ def recurrence(num_seqs: int, length: int, delta_rule: bool) -> Work:
     groups, heads, value_dim = (16, 48, 128) if delta_rule else (8, 64, 64)
     gates = np.random.default_rng(0).random((2, num_seqs * length, heads), np.float32)
     k, v = normal(len(gates[0]), groups, 128, scale=0.07), normal(*gates[0].shape, value_dim)
-    inputs = Inputs(k[::-1], k, v, jnp.asarray(-0.1 * gates[0]), jnp.asarray(gates[1]))
-    ragged = jnp.arange(num_seqs), jnp.arange(num_seqs + 1) * length, jnp.full(num_seqs, length + 1)
+    inputs = TokenInputs(k[::-1], k, v, jnp.asarray(-0.1 * gates[0]), jnp.asarray(gates[1]))
+    ragged = Ragged(jnp.arange(num_seqs + 1) * length, jnp.full(num_seqs, length + 1), length)
 
-    def step(backend: Backend, carry: list, layers: list[Inputs], ragged: tuple) -> list:
-        advance = partial(recur, delta_rule=delta_rule, backend=backend, decode=length == 1)
-        return [advance(own, state, *ragged) for own, (_, state) in zip(layers, carry, strict=True)]
+    def step(backend: Backend, carry: list, layers: list[TokenInputs], batch: tuple) -> list:
+        return [
+            recur(RecurrenceInputs(own, state, *batch, delta_rule), backend)
+            for own, (_, state) in zip(layers, carry, strict=True)
+        ]
 
     carry = [(v, jnp.zeros((num_seqs, heads, value_dim, 128)))] * CALLS
     layers = [jax.tree.map(jnp.copy, inputs) for _ in range(CALLS)]
-    return Work(step, (carry, layers, ragged), CALLS, 2 * carry[0][1].nbytes, 0)
+    return Work(
+        step, (carry, layers, (jnp.arange(num_seqs), ragged)), CALLS, 2 * carry[0][1].nbytes, 0
+    )
 
 
 def total_bytes(tree: Any) -> int:

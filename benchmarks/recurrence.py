@@ -17,7 +17,8 @@ from fla.ops.simple_gla import chunk_simple_gla
 from timing import median_seconds, normal, start
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.recurrence import Inputs, recur
+from pallas_kernels.ragged import Ragged
+from pallas_kernels.recurrence import RecurrenceInputs, TokenInputs, recur
 
 
 class Shape(NamedTuple):
@@ -36,11 +37,11 @@ SHAPES = {
 DECODE_SEQS, SCAN_TOKENS, LAYERS = 64, 8192, 8
 
 
-def make_inputs(shape: Shape, num_tokens: int) -> Inputs:
+def make_inputs(shape: Shape, num_tokens: int) -> TokenInputs:
     k = normal(num_tokens, shape.groups, shape.key_dim, scale=0.8 * shape.key_dim**-0.5)
     gates = np.random.default_rng(0).random((2, num_tokens, shape.heads), np.float32)
     v = normal(num_tokens, shape.heads, shape.value_dim)
-    return Inputs(k[::-1], k, v, jnp.asarray(-0.1 * gates[0]), jnp.asarray(gates[1]))
+    return TokenInputs(k[::-1], k, v, jnp.asarray(-0.1 * gates[0]), jnp.asarray(gates[1]))
 
 
 def our_seconds(shape: Shape, num_seqs: int, length: int, backend: Backend) -> float:
@@ -48,14 +49,16 @@ def our_seconds(shape: Shape, num_seqs: int, length: int, backend: Backend) -> f
     inputs = make_inputs(shape, num_seqs * length)
     layers = [jax.tree.map(jnp.copy, inputs) for _ in range(LAYERS)]
     state_shape = num_seqs, shape.heads, shape.value_dim, shape.key_dim
-    ragged = jnp.arange(num_seqs), jnp.arange(num_seqs + 1) * length, jnp.full(num_seqs, length + 1)
-    advance = partial(recur, delta_rule=shape.delta_rule, backend=backend, decode=length == 1)
+    ragged = Ragged(jnp.arange(num_seqs + 1) * length, jnp.full(num_seqs, length + 1), length)
 
-    def step(carry: list, layers: list[Inputs], ragged: tuple) -> list:
-        return [advance(own, state, *ragged) for own, (_, state) in zip(layers, carry, strict=True)]
+    def step(carry: list, layers: list[TokenInputs], batch: tuple) -> list:
+        return [
+            recur(RecurrenceInputs(own, state, *batch, shape.delta_rule), backend)
+            for own, (_, state) in zip(layers, carry, strict=True)
+        ]
 
     carry = [(jnp.copy(inputs.v), jnp.zeros(state_shape)) for _ in range(LAYERS)]
-    return median_seconds(step, carry, layers, ragged) / LAYERS
+    return median_seconds(step, carry, layers, (jnp.arange(num_seqs), ragged)) / LAYERS
 
 
 def peer_seconds(shape: Shape) -> float:

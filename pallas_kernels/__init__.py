@@ -1,4 +1,5 @@
 """GPU kernels for LLM inference. Each has a plain-JAX twin, which is its specification.
 
-Arrays go in and arrays come out; nothing here imports `jaxllm`.
+An operation's entry point, its kernels and its twin all take the one description in its `inputs`
+module. Sizes for which it has a `kernel_obstacle` get the twin. Nothing here imports `jaxllm`.
 """

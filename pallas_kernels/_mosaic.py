@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 Ref = Any
+Refs = Any  # an operation's inputs, with a `Ref` for each array
 
 MATRIX = plgpu.Layout.WGMMA
 BY_ROW = MATRIX.reduce(1)

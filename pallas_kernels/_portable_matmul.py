@@ -12,6 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import _inline as inline
 from pallas_kernels import _portable as portable
 from pallas_kernels._mosaic import MATRIX, Ref, rem, store_untiled
 from pallas_kernels._portable import MMA_DEPTH, MMA_ROWS, PANEL
@@ -57,10 +58,10 @@ def stream_products(
 
     def fetch_if_any(step: jax.Array, _: None = None) -> None:
         lax.cond(step < end, lambda: fetch(step, rem(step, num_stages)), lambda: None)
-        portable.commit()  # even an empty group, so that `wait` can count
+        inline.commit()  # even an empty group, so that `wait` can count
 
     def multiply_stage(step: jax.Array, accs: list[jax.Array]) -> list[jax.Array]:
-        portable.wait(num_stages - 2)
+        inline.wait(num_stages - 2)
         fetch_if_any(step + num_stages - 1)  # into the stage that the step before has left
         stage = rem(step, num_stages)
         lefts = [operands(stage, lane) for lane in range(num_lanes)]
@@ -69,8 +70,7 @@ def stream_products(
             for start in range(0, PANEL, MMA_DEPTH):
                 right = panel[start : start + MMA_DEPTH]
                 accs = [
-                    portable.add_product(a, next(w), right)
-                    for a, w in zip(accs, lefts, strict=True)
+                    inline.add_product(a, next(w), right) for a, w in zip(accs, lefts, strict=True)
                 ]
         return accs
 

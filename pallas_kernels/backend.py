@@ -38,11 +38,6 @@ class Backend:
     def page_size(self) -> int:
         return MOSAIC_PAGE_SIZE if self.mosaic else 16
 
-    def stored_head_dim(self, head_dim: int) -> int:
-        """The width of a key or value in a page, zero padding included."""
-        multiple = MOSAIC_CHANNEL_MULTIPLE * -(-head_dim // MOSAIC_PART_DIM)
-        return head_dim + -head_dim % multiple if self.mosaic else head_dim
-
     def __str__(self) -> str:
         if not self.mosaic:
             return f"plain JAX ({self.reason})"
@@ -50,11 +45,10 @@ class Backend:
         return f"{'portable ' * self.portable}Mosaic GPU kernels{twins}"
 
 
-def choose_backend(device: jax.Device, dtype: DTypeLike, obstacle: str | None = None) -> Backend:
+def choose_backend(device: jax.Device, dtype: DTypeLike) -> Backend:
     """The kernels where they can run; otherwise the twins, with the reason.
 
-    `obstacle` is what an operation's `kernel_obstacle` said about the sizes in use. A portable
-    backend is for a GPU that has not been tested: try it with `probes.failures` before use.
+    A portable backend is for an untested GPU: try it with `probes.failures` before use.
     """
     if device.platform != "gpu":
         return Backend(reason="no GPU")
@@ -66,7 +60,5 @@ def choose_backend(device: jax.Device, dtype: DTypeLike, obstacle: str | None = 
         return Backend(reason=f"the kernels need JAX {needed} on Python 3.12, or newer")
     if jnp.dtype(dtype).itemsize != 2:
         return Backend(reason="the kernels need bfloat16 or float16")
-    if obstacle:
-        return Backend(reason=obstacle)
     portable = float(capability) != _HOPPER or os.environ.get(_FORCE_PORTABLE) == "1"
     return Backend(mosaic=True, portable=portable, num_sms=device.core_count)

@@ -13,11 +13,12 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend, Operation
-from pallas_kernels.causal_conv import causal_conv
-from pallas_kernels.grouped_matmul import grouped_matmul
-from pallas_kernels.packed_matmul import Encoding, Packed, packed_matmul
-from pallas_kernels.paged_attention import paged_attention, pages_shape
-from pallas_kernels.recurrence import Inputs, recur
+from pallas_kernels.causal_conv import ConvInputs, causal_conv
+from pallas_kernels.grouped_matmul import GroupedInputs, grouped_matmul
+from pallas_kernels.packed_matmul import Encoding, Packed, PackedInputs, packed_matmul
+from pallas_kernels.paged_attention import AttentionInputs, paged_attention, pages_shape
+from pallas_kernels.ragged import Ragged
+from pallas_kernels.recurrence import RecurrenceInputs, TokenInputs, recur
 from pallas_kernels.window import Window
 
 TOLERANCE = 0.02  # of a row's length; rounding to bfloat16 explains up to half of it
@@ -77,12 +78,13 @@ def attention_probe(
     table, kv_lens = np.array([[5, 2, 7, 0], [1, 6, 3, 4]], np.int32), [200, 70]
 
     def function(backend: Backend, q: jax.Array, sinks: Any, pages: Any, table: Any) -> Any:
-        attend = partial(
-            paged_attention, scale=head_dim**-0.5, backend=backend, window=window, sinks=sinks
-        )
+        def attend(q: jax.Array, ragged: Ragged) -> jax.Array:
+            inputs = AttentionInputs(q, pages, table, ragged, head_dim**-0.5, window, sinks)
+            return paged_attention(inputs, backend)
+
         return (
-            attend(q[:2], pages, table, jnp.arange(3), jnp.asarray(kv_lens), decode=True),
-            attend(q, pages, table, jnp.array([0, 1, len(q)]), jnp.asarray(kv_lens)),
+            attend(q[:2], Ragged(jnp.arange(3), jnp.asarray(kv_lens), tokens_per_sequence=1)),
+            attend(q, Ragged(jnp.array([0, 1, len(q)]), jnp.asarray(kv_lens))),
         )
 
     sinks = normal(group) if has_sinks else None
@@ -117,7 +119,7 @@ def packed_probe(dtype: DTypeLike, encoding: Encoding, dtypes: Iterable[tuple[st
 
     def function(backend: Backend, x: jax.Array, weights: Packed) -> Any:
         x = x.astype(dtype)
-        dense = packed_matmul(x[:3], weights[0, 0], backend=backend)
+        dense = packed_matmul(PackedInputs(x[:3], weights[0, 0]), backend)
         return dense, _multiply_grouped(backend, x, weights)
 
     arrays = {name: make(name, jnp.dtype(own)) for name, own in dtypes}
@@ -128,37 +130,36 @@ def packed_probe(dtype: DTypeLike, encoding: Encoding, dtypes: Iterable[tuple[st
 def recurrence_probe(dtype: DTypeLike, key_dim: int, delta_rule: bool) -> Probe:
     normal, gates = _normal(dtype), np.random.default_rng(0).random((2, 16, 2), np.float32)
     q, k = (normal(2, 16, 1, key_dim) / 2 / key_dim**0.5).astype(dtype)
-    inputs = Inputs(q, k, normal(16, 2, 64), -gates[0], gates[1])
+    by_token = TokenInputs(q, k, normal(16, 2, 64), -gates[0], gates[1])
 
-    def function(backend: Backend, inputs: Inputs, states: jax.Array) -> Any:
-        advance = partial(recur, delta_rule=delta_rule, backend=backend)
-        return _decode_and_mixed(advance, inputs, states)
+    def function(backend: Backend, *arrays: Any) -> Any:
+        describe = partial(RecurrenceInputs, delta_rule=delta_rule)
+        return [recur(inputs, backend) for inputs in _decode_and_mixed(describe, *arrays)]
 
-    return Probe("recurrence", function, (inputs, _normal(jnp.float32)(3, 2, 64, key_dim)))
+    return Probe("recurrence", function, (by_token, _normal(jnp.float32)(3, 2, 64, key_dim)))
 
 
 def convolution_probe(dtype: DTypeLike, num_taps: int) -> Probe:
     normal, tails = _normal(dtype), _normal(jnp.float32)(3, num_taps - 1, 512)
 
-    def function(backend: Backend, x: jax.Array, *others: Any) -> Any:
-        return _decode_and_mixed(partial(causal_conv, backend=backend), x, *others)
+    def function(backend: Backend, *arrays: Any) -> Any:
+        return [causal_conv(inputs, backend) for inputs in _decode_and_mixed(ConvInputs, *arrays)]
 
     arrays = normal(32, 512), normal(num_taps, 512), normal(512), tails
     return Probe("causal_conv", function, arrays)
 
 
-def _decode_and_mixed(function: Callable[..., Any], by_token: Any, *others: Any) -> Any:
+def _decode_and_mixed(describe: Callable[..., Any], by_token: Any, *others: Any) -> Any:
     """Two sequences, of which the second is new."""
     count, slots = len(jax.tree.leaves(by_token)[0]), jnp.array([2, 1])
     first_two = jax.tree.map(lambda x: x[:2], by_token)
-    return (
-        function(first_two, *others, slots, jnp.arange(3), jnp.array([9, 1]), decode=True),
-        function(by_token, *others, slots, jnp.array([0, 1, count]), jnp.array([9, count - 1])),
-    )
+    decode = Ragged(jnp.arange(3), jnp.array([9, 1]), tokens_per_sequence=1)
+    mixed = Ragged(jnp.array([0, 1, count]), jnp.array([9, count - 1]))
+    return describe(first_two, *others, slots, decode), describe(by_token, *others, slots, mixed)
 
 
 def _multiply_grouped(backend: Backend, x: jax.Array, weights: jax.Array | Packed) -> jax.Array:
-    return grouped_matmul(x, weights, None, jnp.array([1, 0]), backend=backend, activation=lax.sub)
+    return grouped_matmul(GroupedInputs(x, weights, None, jnp.array([1, 0]), lax.sub), backend)
 
 
 def _normal(dtype: DTypeLike) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ from jaxllm.engine.planning.cache import USEFUL_LENGTH
 from jaxllm.engine.planning.memory import MEMORY_OPTIONS, MemoryPlan, Planner, usable_bytes
 from jaxllm.errors import JaxLLMError
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.models.inspect import kernel_obstacle
+from jaxllm.models.inspect import describe_fallbacks
 from jaxllm.models.splitting import split_model
 from pallas_kernels.backend import Backend
 
@@ -71,6 +71,7 @@ class ModelFit:
             quantization=options.quantization,
         )
         self._model, self._is_quantized = checkpoint.model, bool(checkpoint.scheme)
+        self._backend = Backend(mosaic=machine.has_kernels and self._model.dtype.itemsize == 2)
         self._part = cache(lambda count: split_model(checkpoint.model, count).model)
         self._planner = self._make_planner(options)
         self._plan: MemoryPlan | None = None
@@ -85,6 +86,8 @@ class ModelFit:
         each = f" on each of {count}" if count > 1 else ""
         yield Finding("Model", f"{self._name}, {self._model.dtype}")
         yield Finding("Planned for", self._machine.name)
+        if self._backend.mosaic:
+            yield Finding("Plain JAX for", describe_fallbacks(self._part(count)))
         yield Finding("Weights", format_bytes(self._planner.weight_bytes) + each)
         if plan:
             capacity = plan.capacity
@@ -150,9 +153,8 @@ class ModelFit:
         return 0
 
     def _make_planner(self, options: EngineOptions) -> Planner:
-        part, machine = self._part(options.tensor_parallel_size or 1), self._machine
-        has_kernels = machine.has_kernels and part.dtype.itemsize == 2 and not kernel_obstacle(part)
-        return Planner(part, options, Backend(mosaic=has_kernels), machine.is_gpu)
+        part = self._part(options.tensor_parallel_size or 1)
+        return Planner(part, options, self._backend, self._machine.is_gpu)
 
     @staticmethod
     def _plan_on(machine: Machine, planner: Planner, options: EngineOptions) -> MemoryPlan:

@@ -30,7 +30,7 @@ from jaxllm.files.checkpoint import Checkpoint, find_folder
 from jaxllm.files.saving import small_files
 from jaxllm.files.tokenizer_files import read_chat_templates, read_tokenizer
 from jaxllm.models import find_family
-from jaxllm.models.inspect import kernel_obstacle
+from jaxllm.models.inspect import describe_fallbacks
 from jaxllm.models.splitting import split_model
 from jaxllm.runtime.devices import Devices, total_bytes
 from jaxllm.runtime.hosts.team import Team
@@ -108,7 +108,9 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     """The engine is asleep: nothing is loaded or allocated yet."""
     checkpoint, device, show_progress = files.checkpoint, devices.local[0], options.use_tqdm_on_load
     model, splits = split_model(checkpoint.model, devices.count)  # one device's part
-    backend = choose_backend(device, checkpoint.dtype, kernel_obstacle(model))
+    backend = choose_backend(device, checkpoint.dtype)
+    if backend.mosaic and (fallbacks := describe_fallbacks(model)):
+        logger.warning("slower plain JAX runs in place of the kernels for %s", fallbacks)
     backend = without_failing_kernels(backend, model, options, device, team)
     gpu = GpuMemory(*devices.local) if device.platform == "gpu" else None
     if gpu:

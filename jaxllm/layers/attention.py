@@ -136,19 +136,11 @@ class Attention(ParallelProjections):
         sinks = None if self.sinks is None else self.sinks[...]
         if batch is None:
             return _dense_attention(q, cache.kv[0], cache.kv[1], sinks, scale, window)
-        return kernel.paged_attention(
-            q,
-            cache.kv,
-            batch.page_tables[window].by_sequence,
-            batch.query_starts,
-            batch.kv_lens,
-            scale=scale,
-            window=window,
-            sinks=sinks,
-            kv_scales=cache.scales,
-            decode=batch.tokens_per_sequence == 1,
-            backend=batch.backend,
+        table = batch.page_tables[window].by_sequence
+        inputs = kernel.AttentionInputs(
+            q, cache.kv, table, batch.ragged, scale, window, sinks, cache.scales
         )
+        return kernel.paged_attention(inputs, batch.backend)
 
 
 def _dense_attention(

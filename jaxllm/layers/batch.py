@@ -7,6 +7,7 @@ import jax
 from jax import Array
 
 from pallas_kernels.backend import Backend
+from pallas_kernels.ragged import Ragged
 from pallas_kernels.window import Window
 
 _STATIC = {"static": True}
@@ -38,6 +39,10 @@ class Batch:
     backend: Backend = field(metadata=_STATIC)
     num_shards: int = field(default=1, metadata=_STATIC)  # devices, each with a part of the model
     taps: dict[str, list[Array]] = field(default_factory=dict)  # what layers are asked to report
+
+    @property
+    def ragged(self) -> Ragged:
+        return Ragged(self.query_starts, self.kv_lens, self.tokens_per_sequence)
 
     def report(self, name: str, values: Array) -> None:
         """`values` is `[token, ...]`, as the layer's `tap_specs` declares. Unasked, it is free."""

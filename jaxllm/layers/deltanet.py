@@ -12,7 +12,7 @@ from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.recurrent import CausalConv, RecurrentConfig, RecurrentState, recur
 from jaxllm.layers.splitting import Split, Splitter, in_turn
-from pallas_kernels.recurrence import Inputs
+from pallas_kernels.recurrence import TokenInputs, kernel_obstacle
 
 
 class GatedDeltaNet(ParallelProjections):
@@ -47,7 +47,7 @@ class GatedDeltaNet(ParallelProjections):
         return self.config.state_spec()
 
     def kernel_obstacle(self) -> str | None:
-        return self.config.kernel_obstacle()
+        return kernel_obstacle(self.config.key_dim, self.config.value_dim)
 
     def __call__(
         self, x: Input, state: RecurrentState | None, batch: Batch | None
@@ -57,7 +57,7 @@ class GatedDeltaNet(ParallelProjections):
         qkv, tails = self.conv1d(qkv, tails, batch)
         qk, v = jnp.split(qkv, [2 * config.key_size], axis=-1)
         q, k = jnp.split(_unit_length(split_heads(qk, config.key_dim)), 2, axis=-2)
-        inputs = Inputs(
+        inputs = TokenInputs(
             q=(q * config.key_dim**-0.5).astype(x.dtype),
             k=k.astype(x.dtype),
             v=split_heads(v, config.value_dim),

@@ -27,6 +27,7 @@ from jaxllm.layers.rearranged import Arrangement, Rearranged
 from jaxllm.layers.routing import Route
 from jaxllm.layers.splitting import CannotSplitError, Split, Splitter
 from pallas_kernels import grouped_matmul as kernel
+from pallas_kernels.dense_matmul import Activation
 from pallas_kernels.packed_matmul import Packed
 from pallas_kernels.packed_matmul.packed import padded_width
 
@@ -41,7 +42,7 @@ class ExpertsConfig:
     width: int
     num_experts: int
     num_choices: int
-    activation: kernel.Activation = swiglu
+    activation: Activation = swiglu
     gated: bool = True
     bias: bool = False
     weighs_input: bool = False  # the route's weight scales an expert's input, not its output
@@ -191,7 +192,7 @@ class Experts(Rearranged):
             formats.append((name, split_format(splitter, self, format_, cut)))
         self.formats = tuple(formats)
 
-    def _stages(self) -> Iterator[tuple[_Matrices, jax.Array | None, kernel.Activation | None]]:
+    def _stages(self) -> Iterator[tuple[_Matrices, jax.Array | None, Activation | None]]:
         activations = (self.config.activation, None)
         for (name, *_), activation in zip(self.projections(), activations, strict=True):
             bias = self.arranged(f"{name}_bias") if self.config.bias else None
@@ -224,9 +225,8 @@ class Experts(Rearranged):
         if self.config.weighs_input:
             rows = (rows * weights.ravel()[groups.pairs, None]).astype(x.dtype)
         for matrices, bias, activation in self._stages():
-            rows = kernel.grouped_matmul(
-                rows, matrices, bias, groups.tile_experts, backend=backend, activation=activation
-            )
+            inputs = kernel.GroupedInputs(rows, matrices, bias, groups.tile_experts, activation)
+            rows = kernel.grouped_matmul(inputs, backend)
         out = jnp.take(rows, groups.rows, axis=0, mode="clip")
         return jnp.where(is_own[..., None], out, 0) if num_experts < total else out
 

@@ -24,8 +24,14 @@ from jaxllm.layers.quantized.splitting import (
 )
 from jaxllm.layers.splitting import Indices, Split, Splitter
 from pallas_kernels.backend import Backend
-from pallas_kernels.dense_matmul import MIN_KERNEL_ROWS, Activation, dense_matmul, finish
-from pallas_kernels.packed_matmul import ROW_MULTIPLE, Packed
+from pallas_kernels.dense_matmul import (
+    MIN_KERNEL_ROWS,
+    Activation,
+    DenseInputs,
+    dense_matmul,
+    finish,
+)
+from pallas_kernels.packed_matmul import ROW_MULTIPLE, Packed, PackedInputs
 
 _VOCAB_MULTIPLE = 8  # of a device's rows: cuBLAS prefers it, and AWQ packs as many in a word
 
@@ -105,19 +111,11 @@ class Matrix(nnx.Module):
             return finish(y.astype(out_dtype or x.dtype), bias, gating, residual)
         if isinstance(weights, Packed):
             rows = value_of(x).reshape(-1, self.in_size)
-            y = multiply_packed(rows, weights, self.backend, out_dtype)
+            y = multiply_packed(PackedInputs(rows, weights, out_dtype), self.backend)
             return finish(y[:, : self.out_size].reshape(*x.shape[:-1], -1), bias, gating, residual)
         raw, norm = x if isinstance(x, Normed) else (x, None)
-        return dense_matmul(
-            raw,
-            weights,
-            backend=self.backend,
-            norm=norm,
-            bias=bias,
-            gating=gating,
-            residual=residual,
-            out_dtype=out_dtype,
-        )
+        inputs = DenseInputs(raw, weights, norm, bias, residual, gating, out_dtype)
+        return dense_matmul(inputs, self.backend)
 
     def _scales_last(self, x: Normed, weights: jax.Array | Packed) -> bool:
         """For one token XLA makes two kernels of a norm, for which the matmul need not wait."""

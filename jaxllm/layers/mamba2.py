@@ -11,7 +11,7 @@ from jaxllm.layers.linear import Linear, OutputProjection, declare, split_heads
 from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.layers.recurrent import CausalConv, RecurrentConfig, RecurrentState, recur
 from jaxllm.layers.splitting import Split, Splitter, in_turn
-from pallas_kernels.recurrence import Inputs
+from pallas_kernels.recurrence import TokenInputs, kernel_obstacle
 
 
 class Mamba2(nnx.Module):
@@ -47,7 +47,7 @@ class Mamba2(nnx.Module):
         return self.config.state_spec()
 
     def kernel_obstacle(self) -> str | None:
-        return self.config.kernel_obstacle()
+        return kernel_obstacle(self.config.key_dim, self.config.value_dim)
 
     def __call__(
         self, x: Input, state: RecurrentState | None, batch: Batch | None
@@ -58,7 +58,7 @@ class Mamba2(nnx.Module):
         vkq, tails = self.conv1d(vkq, tails, batch)
         v, k, q = jnp.split(vkq, [size, size + config.key_size], axis=-1)  # Mamba's x, B and C
         step = jnp.clip(jax.nn.softplus(step + self.dt_bias[...]), *self.step_limits)
-        inputs = Inputs(
+        inputs = TokenInputs(
             q=split_heads(q, config.key_dim),
             k=split_heads(k, config.key_dim),
             v=split_heads(v, config.value_dim),

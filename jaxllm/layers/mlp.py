@@ -12,7 +12,7 @@ from jaxllm.layers.deferred import Input
 from jaxllm.layers.linear import Linear, OutputProjection
 from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.splitting import Splitter
-from pallas_kernels.grouped_matmul import Activation
+from pallas_kernels.dense_matmul import Activation
 
 
 class GatedMLP(ParallelProjections):

@@ -57,10 +57,6 @@ class RecurrentConfig:
             SlotSpec((self.num_heads, self.value_dim, self.key_dim), jnp.float32),
         )
 
-    def kernel_obstacle(self) -> str | None:
-        obstacle = causal_conv.kernel_obstacle(self.num_taps, self.conv_size)
-        return obstacle or recurrence.kernel_obstacle(self.key_dim, self.value_dim)
-
 
 class CausalConv(Rearranged):
     """Depthwise, and followed by SiLU."""
@@ -76,36 +72,25 @@ class CausalConv(Rearranged):
     def arrangements(self) -> dict[str, Arrangement]:
         return {"weight": _taps_first}
 
+    def kernel_obstacle(self) -> str | None:
+        num_channels, _, num_taps = self.weight.shape
+        return causal_conv.kernel_obstacle(num_taps, num_channels)
+
     def __call__(self, x: jax.Array, tails: Any, batch: Batch | None) -> tuple[jax.Array, Any]:
         taps, bias = self.arranged("weight"), None if self.bias is None else self.bias[...]
         if batch is None:
             return causal_conv.convolve_from_zero(x, taps, bias), None
-        ragged = batch.slots, batch.query_starts, batch.kv_lens
-        return causal_conv.causal_conv(
-            x,
-            taps,
-            bias,
-            tails,
-            *ragged,
-            backend=batch.backend,
-            decode=batch.tokens_per_sequence == 1,
-        )
+        inputs = causal_conv.ConvInputs(x, taps, bias, tails, batch.slots, batch.ragged)
+        return causal_conv.causal_conv(inputs, batch.backend)
 
 
 def recur(
-    inputs: recurrence.Inputs, matrices: Any, batch: Batch | None, delta_rule: bool
+    by_token: recurrence.TokenInputs, matrices: Any, batch: Batch | None, delta_rule: bool
 ) -> tuple[jax.Array, Any]:
     if batch is None:
-        return recurrence.recur_from_zero(inputs, delta_rule), None
-    ragged = batch.slots, batch.query_starts, batch.kv_lens
-    return recurrence.recur(
-        inputs,
-        matrices,
-        *ragged,
-        delta_rule=delta_rule,
-        backend=batch.backend,
-        decode=batch.tokens_per_sequence == 1,
-    )
+        return recurrence.recur_from_zero(by_token, delta_rule), None
+    inputs = recurrence.RecurrenceInputs(by_token, matrices, batch.slots, batch.ragged, delta_rule)
+    return recurrence.recur(inputs, batch.backend)
 
 
 def _taps_first(weight: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """What the engine needs to know about a model's layers, found without knowing its family."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 import jax
@@ -9,6 +10,8 @@ from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Matrix
 from jaxllm.layers.quantized.formats import Format
 from jaxllm.models.decoder import CausalLM
+
+_NUMBER = re.compile(r"\b\d+\b")  # the first in a name is that of its decoder layer
 
 
 def expert_layers(model: CausalLM) -> dict[str, Experts]:
@@ -27,10 +30,26 @@ def quantized_formats(model: CausalLM) -> Iterator[tuple[str, Format]]:
             yield from ((name, format_) for _, format_ in layer.formats)
 
 
-def kernel_obstacle(model: CausalLM) -> str | None:
-    """Why some layer cannot run on its kernel, if one cannot."""
-    layers = (m for _, m in nnx.iter_modules(model) if hasattr(m, "kernel_obstacle"))
-    return next(filter(None, (layer.kernel_obstacle() for layer in layers)), None)
+def kernel_obstacles(model: CausalLM) -> dict[str, str]:
+    """By name, why each layer that no kernel takes runs on its twin."""
+    layers = ((path, m) for path, m in nnx.iter_modules(model) if hasattr(m, "kernel_obstacle"))
+    return {name_of(path): why for path, layer in layers if (why := layer.kernel_obstacle())}
+
+
+def describe_fallbacks(model: CausalLM) -> str:
+    """Such as "model.layers.{0-2,5}.self_attn (no kernel takes ...)". Empty if there are none."""
+    alike: dict[str, list[int]] = {}
+    for name, why in kernel_obstacles(model).items():
+        numbers = alike.setdefault(_NUMBER.sub("*", name, count=1) + f" ({why})", [])
+        numbers += map(int, _NUMBER.findall(name)[:1])
+    return "; ".join(text.replace("*", _ranges(numbers), 1) for text, numbers in alike.items())
+
+
+def _ranges(numbers: list[int]) -> str:
+    firsts = sorted(n for n in numbers if n - 1 not in numbers)
+    lasts = sorted(n for n in numbers if n + 1 not in numbers)
+    text = ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
+    return f"{{{text}}}" if len(numbers) > 1 else text
 
 
 def named_shapes(model: CausalLM) -> dict[str, jax.ShapeDtypeStruct]:

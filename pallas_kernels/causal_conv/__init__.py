@@ -7,9 +7,10 @@ import jax
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.causal_conv import twin
+from pallas_kernels.causal_conv.inputs import ConvInputs
 from pallas_kernels.causal_conv.twin import convolve_from_zero
 
-__all__ = ["causal_conv", "convolve_from_zero", "kernel_obstacle"]
+__all__ = ["ConvInputs", "causal_conv", "convolve_from_zero", "kernel_obstacle"]
 
 _MAX_TAPS = 8
 
@@ -21,42 +22,12 @@ def kernel_obstacle(num_taps: int, num_channels: int) -> str | None:
     return None
 
 
-def causal_conv(
-    x: jax.Array,
-    taps: jax.Array,
-    bias: jax.Array | None,
-    tails: jax.Array,
-    slots: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-    *,
-    backend: Backend,
-    decode: bool = False,
-) -> tuple[jax.Array, jax.Array]:
-    """Convolves each sequence's tokens, continuing from its tail.
-
-    Args:
-      x: `[token, channel]`. Sequence s owns `query_starts[s]:query_starts[s + 1]`.
-      taps: `[tap, channel]`. The last multiplies the token itself.
-      bias: `[channel]`, or None.
-      tails: `[slot, taps - 1, channel]`, float32. Donate it to update it in place.
-      slots: `[sequence]`. Padding sequences, which own no tokens, come last and name a spare slot.
-      query_starts: `[sequence + 1]`.
-      kv_lens: `[sequence]`: its length after these tokens; 0 for padding. A sequence that begins
-        with them starts from zeros, whatever its slot holds.
-      backend: kernel or twin.
-      decode: a promise that token s is the only token of sequence s.
-
-    Returns:
-      An array like `x`, undefined for tokens that no sequence owns, and the new tails.
-    """
-    arrays = (x, taps, bias, tails, slots, query_starts, kv_lens)
-    if not backend.has_kernel("causal_conv"):
-        return twin.convolve(*arrays)
-    if obstacle := kernel_obstacle(*taps.shape):
-        raise ValueError(obstacle)
+def causal_conv(inputs: ConvInputs, backend: Backend) -> tuple[jax.Array, jax.Array]:
+    """An array like `x`, undefined for tokens that no sequence owns, and the new tails."""
+    if not backend.has_kernel("causal_conv") or kernel_obstacle(*inputs.taps.shape):
+        return twin.convolve(inputs)
     # Imported late: the module needs a newer JAX than the twin does.
     from pallas_kernels.causal_conv import hopper
 
     # It only loads and stores, so it is the portable kernel too.
-    return hopper.convolve(*arrays, decode=decode)
+    return hopper.convolve(inputs)

@@ -14,29 +14,22 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels._mosaic import Ref
-from pallas_kernels._tiles import Tiles, plan_tiles
+from pallas_kernels.causal_conv.inputs import ConvInputs
+from pallas_kernels.ragged import Ragged, Tiles, plan_tiles
 
 _TILE_TOKENS = 16  # no shorter than a tail
 _MAX_CHANNELS = 512
 _THREADS = 128
 
 
-@partial(jax.jit, static_argnames="decode")
-def convolve(
-    x: jax.Array,
-    taps: jax.Array,
-    bias: jax.Array | None,
-    tails: jax.Array,
-    slots: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-    *,
-    decode: bool,
-) -> tuple[jax.Array, jax.Array]:
+@jax.jit
+def convolve(inputs: ConvInputs) -> tuple[jax.Array, jax.Array]:
+    x, slots, ragged = inputs.x, inputs.slots, inputs.ragged
     num_tokens, num_channels = x.shape
-    width, tile_tokens = math.gcd(num_channels, _MAX_CHANNELS), 1 if decode else _TILE_TOKENS
-    tiles = None if decode else plan_tiles(query_starts, kv_lens, num_tokens, tile_tokens, decode)
-    tails_ref = jax.new_ref(tails)
+    width = math.gcd(num_channels, _MAX_CHANNELS)
+    tile_tokens = 1 if ragged.is_decode else _TILE_TOKENS
+    tiles = None if ragged.is_decode else plan_tiles(ragged, num_tokens, tile_tokens)
+    tails_ref = jax.new_ref(inputs.tails)
     out = plgpu.kernel(
         partial(_kernel, width, tile_tokens, tails_ref),
         out_type=jax.ShapeDtypeStruct(x.shape, x.dtype),
@@ -44,7 +37,7 @@ def convolve(
         grid_names=("tile", "channels"),
         compiler_params=mosaic.FAST_MATH,
         kernel_name="causal_conv",
-    )(x, taps, bias, slots, query_starts, kv_lens, tiles)
+    )(x, inputs.taps, inputs.bias, slots, ragged, tiles)
     return out, jax.freeze(tails_ref)
 
 
@@ -56,14 +49,13 @@ def _kernel(
     taps: Ref,
     bias: Ref | None,
     slots: Ref,
-    query_starts: Ref,
-    kv_lens: Ref,
+    ragged: Ragged,
     tiles: Tiles | None,
     out: Ref,
 ) -> None:
     tile, channels = lax.axis_index("tile"), pl.ds(lax.axis_index("channels") * width, width)
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // _THREADS)
-    tail_len = tails.shape[1]
+    tail_len, query_starts, kv_lens = tails.shape[1], ragged.query_starts, ragged.kv_lens
     if tiles is None:  # decoding
         sequence, first, start, stop = tile, tile, tile, tile + 1
         count = jnp.minimum(kv_lens[tile], 1)

@@ -3,19 +3,14 @@
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.causal_conv.inputs import ConvInputs
+
 
 @jax.jit
-def convolve(
-    x: jax.Array,
-    taps: jax.Array,
-    bias: jax.Array | None,
-    tails: jax.Array,
-    slots: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    tail_len, lengths = len(taps) - 1, jnp.diff(query_starts)
-    old = jnp.where((kv_lens > lengths)[:, None, None], tails[slots], 0)
+def convolve(inputs: ConvInputs) -> tuple[jax.Array, jax.Array]:
+    x, tails, slots, query_starts = inputs.x, inputs.tails, inputs.slots, inputs.ragged.query_starts
+    tail_len, lengths = len(inputs.taps) - 1, jnp.diff(query_starts)
+    old = jnp.where((inputs.ragged.kv_lens > lengths)[:, None, None], tails[slots], 0)
 
     def inputs_at(sequence: jax.Array, offset: jax.Array) -> jax.Array:
         """A negative offset reaches into the tail."""
@@ -26,7 +21,8 @@ def convolve(
     owner = jnp.searchsorted(query_starts[1:-1], token, side="right", method="compare_all")
     window = [inputs_at(owner, token - query_starts[owner] + lag) for lag in range(-tail_len, 1)]
     new_tails = inputs_at(sequence[:, None], lengths[:, None] + jnp.arange(-tail_len, 0))
-    return _activate(window, taps, bias).astype(x.dtype), tails.at[slots].set(new_tails)
+    out = _activate(window, inputs.taps, inputs.bias).astype(x.dtype)
+    return out, tails.at[slots].set(new_tails)
 
 
 def convolve_from_zero(x: jax.Array, taps: jax.Array, bias: jax.Array | None) -> jax.Array:

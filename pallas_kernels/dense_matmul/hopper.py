@@ -7,7 +7,7 @@ The left operand needs 64 rows: after the tokens come other stages' rows, whose 
 A copy reads zeros beyond its array, and writes nothing there, so nothing needs padding.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -16,11 +16,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
 from pallas_kernels import _mosaic as mosaic
-from pallas_kernels._mosaic import BY_COLUMN, BY_ROW, Ref
-from pallas_kernels.dense_matmul.twin import Activation, Norm
+from pallas_kernels._mosaic import BY_COLUMN, BY_ROW, Ref, Refs
+from pallas_kernels.dense_matmul.inputs import DenseInputs
 
 _ROWS = 64
 _MAX_BANDS = 112  # rows, over both parts
@@ -45,24 +44,17 @@ class _Scratch(NamedTuple):
     residual_ready: Ref
 
 
-@partial(jax.jit, static_argnames=("gating", "out_dtype", "num_sms"))
-def multiply(
-    x: jax.Array,
-    weights: jax.Array,
-    norm: Norm | None,
-    bias: jax.Array | None,
-    residual: jax.Array | None,
-    *,
-    gating: Activation | None,
-    out_dtype: DTypeLike,
-    num_sms: int,
-) -> jax.Array:
-    weights = weights.reshape(2 if gating else 1, -1, weights.shape[1])
+@partial(jax.jit, static_argnames="num_sms")
+def multiply(inputs: DenseInputs, num_sms: int) -> jax.Array:
+    x, norm, out_dtype = inputs.x, inputs.norm, jnp.dtype(inputs.out_dtype)
+    weights = inputs.weights.reshape(2 if inputs.gating else 1, -1, x.shape[1])
     num_parts, out_size, in_size = weights.shape
     plan = _plan(len(x), num_parts, out_size, in_size, num_sms)
     num_stages, num_copies = plan.num_stages, num_parts + 1 + bool(norm)
+    bias = None if inputs.bias is None else inputs.bias.reshape(num_parts, -1)
+    residual = None if inputs.residual is None else inputs.residual.astype(out_dtype)
     return plgpu.kernel(
-        partial(_kernel, plan, gating),
+        partial(_kernel, plan),
         out_type=jax.ShapeDtypeStruct((len(x), out_size), out_dtype),
         scratch_types=_Scratch(
             x=mosaic.swizzled(x.dtype, (num_stages - 1) * plan.num_rows + _ROWS, plan.depth),
@@ -76,13 +68,7 @@ def multiply(
         grid_names=("band",),
         compiler_params=mosaic.OWN_BARRIERS,
         kernel_name="dense_matmul",
-    )(
-        x,
-        weights,
-        norm,
-        None if bias is None else bias.reshape(num_parts, -1),
-        None if residual is None else residual.astype(out_dtype),
-    )
+    )(replace(inputs, weights=weights, bias=bias, residual=residual))
 
 
 def _plan(num_tokens: int, num_parts: int, out_size: int, in_size: int, num_sms: int) -> _Plan:
@@ -96,23 +82,12 @@ def _plan(num_tokens: int, num_parts: int, out_size: int, in_size: int, num_sms:
     return _Plan(num_rows, band, depth, min(max(2, affordable), pl.cdiv(in_size, depth)))
 
 
-def _kernel(
-    plan: _Plan,
-    gating: Activation | None,
-    x_ref: Ref,
-    weights_ref: Ref,
-    norm: Ref,
-    bias: Ref,
-    residual: Ref | None,
-    out: Ref,
-    *scratch_refs: Ref,
-) -> None:
-    smem, (num_parts, out_size, in_size) = _Scratch(*scratch_refs), weights_ref.shape
-    num_steps, num_stages, block = (
-        pl.cdiv(in_size, plan.depth),
-        plan.num_stages,
-        lax.axis_index("band"),
-    )
+def _kernel(plan: _Plan, refs: Refs, out: Ref, *scratch_refs: Ref) -> None:
+    """The weights and the bias have a first axis for their parts."""
+    smem, (num_parts, out_size, in_size) = _Scratch(*scratch_refs), refs.weights.shape
+    norm, bias, residual, gating = refs.norm, refs.bias, refs.residual, refs.gating
+    num_steps, num_stages = pl.cdiv(in_size, plan.depth), plan.num_stages
+    block = lax.axis_index("band")
     # The last band may overlap its neighbour, and then writes the same values again.
     band = pl.ds(8 * jnp.minimum(block * (plan.band // 8), (out_size - plan.band) // 8), plan.band)
     tokens = pl.ds(0 * block, plan.num_rows)  # Pallas would check a static start against the array
@@ -120,10 +95,10 @@ def _kernel(
     def fetch(step: jax.Array, stage: jax.Array) -> None:
         channels, barrier = pl.ds(step * plan.depth, plan.depth), smem.ready.at[stage]
         for part in range(num_parts):
-            source = weights_ref.at[part, band, channels]
+            source = refs.weights.at[part, band, channels]
             plgpu.copy_gmem_to_smem(source, smem.weights.at[stage, part], barrier)
         rows = smem.x.at[pl.ds(stage * plan.num_rows, plan.num_rows)]
-        plgpu.copy_gmem_to_smem(x_ref.at[tokens, channels], rows, barrier)
+        plgpu.copy_gmem_to_smem(refs.x.at[tokens, channels], rows, barrier)
         if norm:
             plgpu.copy_gmem_to_smem(norm.weight.at[channels], smem.gains.at[stage], barrier)
 
@@ -163,7 +138,8 @@ def _kernel(
         plgpu.copy_gmem_to_smem(residual.at[tokens, band], results, smem.residual_ready)
     shifts = [
         mosaic.load_untiled(bias.at[part, band], BY_COLUMN).astype(jnp.float32)
-        for part in range(num_parts if bias is not None else 0)
+        for part in range(num_parts)
+        if bias is not None
     ]
     sums = pl.run_scoped(accumulate, *[plgpu.ACC((_ROWS, plan.band), jnp.float32)] * num_parts)
     for part, shift in enumerate(shifts):

@@ -5,7 +5,6 @@ are the left operand.
 """
 
 from collections.abc import Iterator
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,65 +12,48 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import _inline as inline
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels import _portable as portable
 from pallas_kernels import _portable_matmul as matmul
-from pallas_kernels._mosaic import Ref
+from pallas_kernels._mosaic import Ref, Refs
 from pallas_kernels._portable import MMA_DEPTH, PANEL
 from pallas_kernels._portable import MMA_ROWS as BAND
-from pallas_kernels.grouped_matmul.twin import Activation
+from pallas_kernels.grouped_matmul.inputs import GroupedInputs
 
 
-@partial(jax.jit, static_argnames="activation")
-def multiply(
-    x: jax.Array,
-    weights: jax.Array,
-    bias: jax.Array | None,
-    tile_experts: jax.Array,
-    *,
-    activation: Activation | None,
-) -> jax.Array:
-    if x.dtype != weights.dtype or x.dtype.itemsize != 2:
-        raise ValueError(f"need one 16-bit dtype, got {x.dtype} rows and {weights.dtype} weights")
-    (_, num_parts, out_size, _), tile_rows = weights.shape, len(x) // len(tile_experts)
+@jax.jit
+def multiply(inputs: GroupedInputs[jax.Array]) -> jax.Array:
+    x, tile_rows, (_, num_parts, out_size, _) = inputs.x, inputs.tile_rows, inputs.weights.shape
     num_bands = matmul.count_bands(tile_rows, num_parts, out_size)
     stage_bytes = 2 * PANEL * (num_bands * num_parts * BAND + tile_rows)
     num_stages = matmul.count_stages(stage_bytes, num_blocks=1)
     return plgpu.kernel(
-        partial(_kernel, activation),
+        _kernel,
         out_type=jax.ShapeDtypeStruct((len(x), out_size), x.dtype),
         scratch_types=(
             portable.swizzled(x.dtype, num_stages, tile_rows, PANEL),
             portable.swizzled(x.dtype, num_stages, num_bands * num_parts, BAND, PANEL),
         ),
-        grid=(len(tile_experts), pl.cdiv(out_size, num_bands * BAND)),
+        grid=(len(inputs.tile_experts), pl.cdiv(out_size, num_bands * BAND)),
         grid_names=("tile", "band"),
         compiler_params=portable.PARAMS,
         kernel_name="portable_grouped_matmul",
-    )(x, weights, bias, tile_experts)
+    )(inputs)
 
 
-def _kernel(
-    activation: Activation | None,
-    x_ref: Ref,
-    weights_ref: Ref,
-    bias: Ref | None,
-    tile_experts: Ref,
-    out: Ref,
-    x: Ref,
-    weights: Ref,
-) -> None:
-    num_experts, num_parts, out_size, in_size = weights_ref.shape
+def _kernel(refs: Refs, out: Ref, x: Ref, weights: Ref) -> None:
+    num_experts, num_parts, out_size, in_size = refs.weights.shape
     tile, tile_rows = lax.axis_index("tile"), x.shape[1]
-    expert, tokens = tile_experts[tile], pl.ds(tile * tile_rows, tile_rows)
+    expert, tokens = refs.tile_experts[tile], pl.ds(tile * tile_rows, tile_rows)
     bands = matmul.own_bands(weights.shape[1] // num_parts, out_size)
     lanes = [(expert, part, rows) for rows in bands for part in range(num_parts)]
 
     def fetch(step: jax.Array, stage: jax.Array) -> None:
         columns = pl.ds(step * PANEL, PANEL)
         for lane, index in enumerate(lanes):
-            portable.start_copy(weights_ref.at[(*index, columns)], weights.at[stage, lane])
-        portable.start_copy(x_ref.at[tokens, columns], x.at[stage])
+            inline.start_copy(refs.weights.at[(*index, columns)], weights.at[stage, lane])
+        inline.start_copy(refs.x.at[tokens, columns], x.at[stage])
 
     def operands(stage: jax.Array, lane: int) -> Iterator[jax.Array]:
         panel = portable.load_left(weights.at[stage, lane])
@@ -80,8 +62,8 @@ def _kernel(
     @pl.when(expert < num_experts)
     def compute() -> None:
         sums = matmul.stream_products(x, 0, in_size // PANEL, len(lanes), fetch, operands)
-        if bias is not None:
+        if refs.bias is not None:
             for lane, index in enumerate(lanes):
-                shift = mosaic.load_untiled(bias.at[index], mosaic.BY_ROW).astype(jnp.float32)
+                shift = mosaic.load_untiled(refs.bias.at[index], mosaic.BY_ROW).astype(jnp.float32)
                 sums[lane] += mosaic.per_row(shift, sums[lane])
-        matmul.store_bands(out.at[tokens], bands, sums, activation)
+        matmul.store_bands(out.at[tokens], bands, sums, refs.activation)

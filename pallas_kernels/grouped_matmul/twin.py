@@ -1,26 +1,17 @@
 """The grouped matmul in plain JAX: the kernel's specification, and what CPUs run."""
 
-from collections.abc import Callable
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.grouped_matmul.inputs import GroupedInputs
 from pallas_kernels.packed_matmul import Packed
 
-Activation = Callable[..., jax.Array]
 
-
-@partial(jax.jit, static_argnames="activation")
-def multiply(
-    x: jax.Array,
-    weights: jax.Array | Packed,
-    bias: jax.Array | None,
-    tile_experts: jax.Array,
-    *,
-    activation: Activation | None,
-) -> jax.Array:
+@jax.jit
+def multiply(inputs: GroupedInputs) -> jax.Array:
+    x, weights, tile_experts = inputs.x, inputs.weights, inputs.tile_experts
+    bias, activation = inputs.bias, inputs.activation
     num_experts, _, out_size, in_size = weights.shape
     tiles = x.reshape(len(tile_experts), -1, in_size)
 

@@ -5,7 +5,6 @@ left operand, which can come from registers. A dense matrix has too few bands to
 unpacking, so its columns are split among blocks too, and XLA adds the results.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -19,8 +18,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels import _mosaic as mosaic
-from pallas_kernels._mosaic import Ref
+from pallas_kernels._mosaic import Ref, Refs
+from pallas_kernels.grouped_matmul.inputs import GroupedInputs
 from pallas_kernels.packed_matmul import registers
+from pallas_kernels.packed_matmul.inputs import PackedInputs
 from pallas_kernels.packed_matmul.packed import BY_GROUP, Packed
 from pallas_kernels.packed_matmul.packed import ROW_MULTIPLE as BAND
 from pallas_kernels.packed_matmul.words import RUN
@@ -42,32 +43,24 @@ class _Plan:
     num_splits: int = 1
 
 
-@partial(jax.jit, static_argnames=("out_dtype", "num_sms"))
-def multiply(x: jax.Array, weights: Packed, *, out_dtype: DTypeLike, num_sms: int) -> jax.Array:
+@partial(jax.jit, static_argnames="num_sms")
+def multiply(inputs: PackedInputs, num_sms: int) -> jax.Array:
+    x, weights, out_dtype = inputs.x, inputs.weights[None, None], jnp.dtype(inputs.out_dtype)
     tile_rows = min(_MAX_TILE, max(_MIN_TILE, pl.next_power_of_2(len(x))))
-    weights = replace(weights, order=None)[None, None]
     plan, num_tiles = _plan(weights, tile_rows), pl.cdiv(len(x), tile_rows)
     if tile_rows >= _TALL_TILE and num_tiles == 1:
         plan = _in_one_wave(plan, weights, num_sms)
     else:
         plan = _split(plan, weights, num_tiles, num_sms)
     sum_dtype = out_dtype if plan.num_splits == 1 else jnp.float32
-    first, *others = _launch(plan, x, weights, None, None, None, sum_dtype)[:, : len(x)]
+    first, *others = _launch(plan, GroupedInputs(x, weights, None, None), sum_dtype)[:, : len(x)]
     # Unlike a reduction, this fuses with whatever reads it.
     return sum(others, first).astype(out_dtype)
 
 
-@partial(jax.jit, static_argnames="activation")
-def multiply_grouped(
-    x: jax.Array,
-    weights: Packed,
-    bias: jax.Array | None,
-    tile_experts: jax.Array,
-    *,
-    activation: Callable[..., jax.Array] | None,
-) -> jax.Array:
-    plan = _plan(weights, len(x) // len(tile_experts))
-    return _launch(plan, x, weights, bias, tile_experts, activation, x.dtype)[0]
+@jax.jit
+def multiply_grouped(inputs: GroupedInputs[Packed]) -> jax.Array:
+    return _launch(_plan(inputs.weights, inputs.tile_rows), inputs, inputs.x.dtype)[0]
 
 
 def _plan(weights: Packed, tile_rows: int) -> _Plan:
@@ -113,16 +106,9 @@ def _split(plan: _Plan, weights: Packed, num_tiles: int, num_sms: int) -> _Plan:
     return replace(plan, num_splits=min(range(1, 1 + min(num_steps, _MAX_SPLITS)), key=duration))
 
 
-def _launch(
-    plan: _Plan,
-    x: jax.Array,
-    weights: Packed,
-    bias: jax.Array | None,
-    tile_experts: jax.Array | None,
-    activation: Callable[..., jax.Array] | None,
-    out_dtype: DTypeLike,
-) -> jax.Array:
+def _launch(plan: _Plan, inputs: GroupedInputs[Packed], out_dtype: DTypeLike) -> jax.Array:
     """Gives `[split, row, out]`."""
+    x, weights = inputs.x, inputs.weights
     (_, num_parts, out_size, in_size), encoding = weights.shape, weights.encoding
     # A copy reads zeros beyond its array, but only in whole tiles of 8 x 64, or in the first.
     padding = (0, -len(x) % 8 if len(x) > 8 else 0), (0, -in_size % _CHUNK)
@@ -141,7 +127,7 @@ def _launch(
     stages = mosaic.swizzled(x.dtype, plan.num_stages, plan.tile_rows, plan.depth)
     results = mosaic.swizzled(out_dtype, plan.num_bands, plan.tile_rows, BAND)
     return plgpu.kernel(
-        partial(_kernel, plan, activation),
+        partial(_kernel, plan),
         out_type=jax.ShapeDtypeStruct((plan.num_splits, len(x), out_size), out_dtype),
         scratch_types=(
             plgpu.RefUnion(stages, results),
@@ -156,21 +142,18 @@ def _launch(
         grid_names=("split", "band", "tile"),
         compiler_params=mosaic.OWN_BARRIERS,
         kernel_name="packed_matmul",
-    )(x, weights, bias, tile_experts)
+    )(replace(inputs, x=x))
 
 
 def _kernel(
     plan: _Plan,
-    activation: Callable[..., jax.Array] | None,
-    x_ref: Ref,
-    weights: Packed,
-    bias: Ref | None,
-    tile_experts: Ref | None,
+    refs: Refs,
     out: Ref,
     shared: tuple[Ref, Ref],
     buffers: dict[str, Ref],
     ready: Ref,
 ) -> None:
+    x_ref, weights, bias, tile_experts = refs.x, refs.weights, refs.bias, refs.tile_experts
     (num_experts, num_parts, out_size, _), encoding = weights.shape, weights.encoding
     (x, results), depth, num_stages = shared, plan.depth, plan.num_stages
     tile, split = lax.axis_index("tile"), lax.axis_index("split")
@@ -241,7 +224,7 @@ def _kernel(
         for index, rows in enumerate(bands):
             parts = sums[index * num_parts : (index + 1) * num_parts]
             mosaic.store_transposed(
-                results.at[index], activation(*parts) if activation else parts[0]
+                results.at[index], refs.activation(*parts) if refs.activation else parts[0]
             )
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(results.at[index], out.at[split, tokens, rows])

@@ -5,7 +5,7 @@ are split among blocks too.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -16,11 +16,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels import _inline as inline
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels import _portable as portable
 from pallas_kernels import _portable_matmul as matmul
-from pallas_kernels._mosaic import Ref
+from pallas_kernels._mosaic import Ref, Refs
+from pallas_kernels.grouped_matmul.inputs import GroupedInputs
 from pallas_kernels.packed_matmul import registers
+from pallas_kernels.packed_matmul.inputs import PackedInputs
 from pallas_kernels.packed_matmul.packed import BY_GROUP, Packed
 from pallas_kernels.packed_matmul.packed import ROW_MULTIPLE as BAND
 
@@ -29,44 +32,30 @@ _BLOCKS_PER_SM, _MAX_SPLITS, _MIN_SPLIT_COLUMNS = 4, 8, 512
 _WORDS = ("words", "high_words")
 
 
-@partial(jax.jit, static_argnames=("out_dtype", "num_sms"))
-def multiply(x: jax.Array, weights: Packed, *, out_dtype: DTypeLike, num_sms: int) -> jax.Array:
+@partial(jax.jit, static_argnames="num_sms")
+def multiply(inputs: PackedInputs, num_sms: int) -> jax.Array:
+    x, weights, out_dtype = inputs.x, inputs.weights[None, None], jnp.dtype(inputs.out_dtype)
     tile_rows = min(_MAX_TILE, max(_MIN_TILE, pl.next_power_of_2(len(x))))
-    num_blocks = pl.cdiv(len(x), tile_rows) * pl.cdiv(weights.shape[0], BAND)
+    num_blocks = pl.cdiv(len(x), tile_rows) * pl.cdiv(weights.shape[2], BAND)
     most = min(_MAX_SPLITS, weights.encoding.width // _MIN_SPLIT_COLUMNS)
     num_splits = max(1, min(most, _BLOCKS_PER_SM * num_sms // num_blocks))
-    weights = replace(weights, order=None)[None, None]
     sum_dtype = out_dtype if num_splits == 1 else jnp.float32
-    sums = _launch(x, weights, None, None, None, sum_dtype, tile_rows, num_splits)
+    sums = _launch(GroupedInputs(x, weights, None, None), sum_dtype, tile_rows, num_splits)
     first, *others = sums[:, : len(x)]
     # Unlike a reduction, this fuses with whatever reads it.
     return sum(others, first).astype(out_dtype)
 
 
-@partial(jax.jit, static_argnames="activation")
-def multiply_grouped(
-    x: jax.Array,
-    weights: Packed,
-    bias: jax.Array | None,
-    tile_experts: jax.Array,
-    *,
-    activation: Callable[..., jax.Array] | None,
-) -> jax.Array:
-    tile_rows = len(x) // len(tile_experts)
-    return _launch(x, weights, bias, tile_experts, activation, x.dtype, tile_rows, 1)[0]
+@jax.jit
+def multiply_grouped(inputs: GroupedInputs[Packed]) -> jax.Array:
+    return _launch(inputs, inputs.x.dtype, inputs.tile_rows, 1)[0]
 
 
 def _launch(
-    x: jax.Array,
-    weights: Packed,
-    bias: jax.Array | None,
-    tile_experts: jax.Array | None,
-    activation: Callable[..., jax.Array] | None,
-    out_dtype: DTypeLike,
-    tile_rows: int,
-    num_splits: int,
+    inputs: GroupedInputs[Packed], out_dtype: DTypeLike, tile_rows: int, num_splits: int
 ) -> jax.Array:
     """Gives `[split, row, out]`, with the rows padded to whole tiles."""
+    x, weights = inputs.x, inputs.weights
     (_, num_parts, out_size, in_size), encoding = weights.shape, weights.encoding
     if out_size % BAND:
         raise ValueError(f"the weights' rows must be a multiple of {BAND}, got {out_size}")
@@ -93,26 +82,18 @@ def _launch(
     stage_bytes = sum(math.prod(b.shape) * b.dtype.itemsize for b in (x_stage, *buffers.values()))
     num_tiles = pl.cdiv(len(x), tile_rows)
     return plgpu.kernel(
-        partial(_kernel, activation),
+        _kernel,
         out_type=jax.ShapeDtypeStruct((num_splits, num_tiles * tile_rows, out_size), out_dtype),
         scratch_types=scratch(matmul.count_stages(stage_bytes, num_blocks=2)),
         grid=(num_splits, pl.cdiv(out_size, num_bands * BAND), num_tiles),
         grid_names=("split", "band", "tile"),
         compiler_params=portable.PARAMS,
         kernel_name="portable_packed_matmul",
-    )(x, weights, bias, tile_experts)
+    )(replace(inputs, x=x))
 
 
-def _kernel(
-    activation: Callable[..., jax.Array] | None,
-    x_ref: Ref,
-    weights: Packed,
-    bias: Ref | None,
-    tile_experts: Ref | None,
-    out: Ref,
-    x: Ref,
-    buffers: dict[str, Ref],
-) -> None:
+def _kernel(refs: Refs, out: Ref, x: Ref, buffers: dict[str, Ref]) -> None:
+    x_ref, weights, bias, tile_experts = refs.x, refs.weights, refs.bias, refs.tile_experts
     (num_experts, num_parts, out_size, _), encoding = weights.shape, weights.encoding
     (_, tile_rows, depth), tile, split = x.shape, lax.axis_index("tile"), lax.axis_index("split")
     expert, first_token = 0 if tile_experts is None else tile_experts[tile], tile * tile_rows
@@ -132,9 +113,9 @@ def _kernel(
                     span = pl.Slice(group, buffer.shape[2]), rows
                 source = getattr(weights, name).at[(expert, part, *span)]
                 panel = buffer.shape[3] if name in _WORDS else 0
-                portable.start_copy(source, buffer.at[stage, lane], panel=panel)
+                inline.start_copy(source, buffer.at[stage, lane], panel=panel)
         source = x_ref.at[:, pl.ds(step * depth, depth)]
-        portable.start_copy(source, x.at[stage], first_token, x_ref.shape[0] - first_token)
+        inline.start_copy(source, x.at[stage], first_token, x_ref.shape[0] - first_token)
 
     def operands(stage: jax.Array, lane: int) -> Iterator[jax.Array]:
         own = {name: buffer.at[stage, lane] for name, buffer in buffers.items()}
@@ -156,4 +137,6 @@ def _kernel(
     def compute() -> None:
         sums = matmul.stream_products(x, first_step, end, len(lanes), fetch, operands)
         sums = [finish(acc, *lane) for acc, lane in zip(sums, lanes, strict=True)]
-        matmul.store_bands(out.at[split, pl.ds(first_token, tile_rows)], bands, sums, activation)
+        matmul.store_bands(
+            out.at[split, pl.ds(first_token, tile_rows)], bands, sums, refs.activation
+        )

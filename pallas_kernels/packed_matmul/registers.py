@@ -5,18 +5,16 @@ by the difference of the exponents' biases; its scale makes up for that. An inte
 mantissa of 128.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
 
+from pallas_kernels import _inline as inline
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels.packed_matmul.packed import ROW_MULTIPLE, Packed
 from pallas_kernels.packed_matmul.words import FIELDS, RUN, Bits, moves
@@ -25,9 +23,6 @@ _OPERAND = (ROW_MULTIPLE, RUN)
 _MISSING_BIAS = {"e4m3": 127 - 7, "e2m1": 127 - 1}
 _HEADROOM = 32  # of that bias is made up only after the matmul, or a large scale would overflow
 _128, _2048 = 0x4300, 0x4500  # as bfloat16, whose last place is then 1 and 16
-_MASK_AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"  # ptxas would make two of it
-
-_Moves = tuple[tuple[int, int], ...]
 
 
 def result_factor(kind: str) -> float:
@@ -50,17 +45,19 @@ def operands(tile: Packed, num_columns: int) -> Iterator[jax.Array]:
         zero, scale, minimum = group_terms(index * RUN // encoding.columns_in_group("scales"))
         run, bits = _field(words, kind, index)
         if kind in _MISSING_BIAS:
-            values = _as_bfloat16([(run, moves(bits, FIELDS[kind][0]))], 0)
+            values = inline.as_bfloat16([(run, moves(bits, FIELDS[kind][0]))], 0)
         elif kind == "uint8":  # too many bits for one mantissa
             upper, lower = ([(run, moves(half, range(4)))] for half in (bits[4:], bits[:4]))
-            values = _as_bfloat16(upper, _2048) - (2048 + 256) + _as_bfloat16(lower, _128)
+            values = (
+                inline.as_bfloat16(upper, _2048) - (2048 + 256) + inline.as_bfloat16(lower, _128)
+            )
             values = values - zero
         else:
             sources = [(run, moves(bits, range(4)))]
             if high is not None:
                 high_run, high_bits = _field(high, "uint2", index)
                 sources.append((high_run, moves(high_bits, (4, 5))))
-            values = _as_bfloat16(sources, _128) - zero
+            values = inline.as_bfloat16(sources, _128) - zero
         values = values if scale is None else _times(values, scale)
         yield values if minimum is None else values - minimum
 
@@ -120,29 +117,3 @@ def _scales_as_float32(stored: jax.Array, factor: float) -> jax.Array:
 def _times(values: jax.Array, scale: Any) -> jax.Array:
     """On a GPU this keeps subnormals."""
     return values * scale
-
-
-def _as_bfloat16(sources: list[tuple[jax.Array, _Moves]], set_bits: int) -> jax.Array:
-    """Shifts, masks and ORs. Pallas would shift the two halves of a register one by one."""
-    result = plgpu.ShapeDtypeStruct(_OPERAND, jnp.bfloat16, layout=mosaic.MATRIX)
-
-    def combine(*registers: ir.Value) -> ir.Value:
-        int32 = ir.IntegerType.get_signless(32)
-
-        def constant(value: int) -> ir.Value:
-            return mgpu.c(value - (value >> 31 << 32), int32)
-
-        pair: Any = constant(set_bits * 0x10001)
-        for register, (_, own_moves) in zip(registers, sources, strict=True):
-            for shift, mask in own_moves:
-                move: Callable[..., ir.Value] = arith.shli if shift > 0 else arith.shrui
-                moved = move(mgpu.utils.bitcast(register, int32), constant(abs(shift)))
-                inputs = [moved, constant(mask * 0x10001), pair]
-                pair = llvm.inline_asm(int32, inputs, _MASK_AND_OR, "=r,r,r,r")
-        return mgpu.utils.bitcast(pair, ir.VectorType.get((2,), ir.BF16Type.get()))
-
-    @plgpu.inline_mgpu(arg_types=[mosaic.MATRIX] * len(sources), return_type=result)
-    def on_registers(_: Any, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        return arrays[0]._pointwise(combine, *arrays[1:])
-
-    return on_registers(*(run for run, _ in sources))

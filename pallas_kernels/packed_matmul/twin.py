@@ -3,14 +3,14 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
-from pallas_kernels.packed_matmul.packed import Packed
+from pallas_kernels.packed_matmul.inputs import PackedInputs
 
 MAX_DEQUANTIZED = 2**28  # values at once
 
 
-def multiply(x: jax.Array, weights: Packed, out_dtype: DTypeLike) -> jax.Array:
+def multiply(inputs: PackedInputs) -> jax.Array:
+    x, weights, out_dtype = inputs.x, inputs.weights, inputs.out_dtype
     num_rows, in_size = weights.shape
     band, results = max(1, MAX_DEQUANTIZED // in_size), list[jax.Array]()
     for start in range(0, num_rows, band):

@@ -1,19 +1,28 @@
 """Causal attention of a ragged batch over a paged KV cache.
 
-Pages are one array, `[page, kv_head, 2, page_size, stored_head_dim]`: keys, then values. Their
-dtype is that of the queries, or `float8_e4m3fn`.
+Pages are one array of `pages_shape`. Their dtype is that of the queries, or `float8_e4m3fn`.
 """
+
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.backend import MOSAIC_PART_DIM, Backend
+from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, MOSAIC_PART_DIM, Backend
 from pallas_kernels.paged_attention import twin
 from pallas_kernels.paged_attention.fp8 import FP8, KVScales, to_fp8
-from pallas_kernels.window import NO_WINDOW, Window
+from pallas_kernels.paged_attention.inputs import AttentionInputs
 
-__all__ = ["FP8", "KVScales", "kernel_obstacle", "paged_attention", "pages_shape", "write_pages"]
+__all__ = [
+    "FP8",
+    "AttentionInputs",
+    "KVScales",
+    "kernel_obstacle",
+    "paged_attention",
+    "pages_shape",
+    "write_pages",
+]
 
 _MAX_HEAD_DIM = 2 * MOSAIC_PART_DIM
 
@@ -28,7 +37,10 @@ def kernel_obstacle(head_dim: int) -> str | None:
 def pages_shape(
     num_pages: int, num_kv_heads: int, head_dim: int, backend: Backend
 ) -> tuple[int, ...]:
-    return (num_pages, num_kv_heads, 2, backend.page_size, backend.stored_head_dim(head_dim))
+    """All layers have the backend's page size, but only heads that a kernel takes are padded."""
+    if backend.mosaic and not kernel_obstacle(head_dim):
+        head_dim += -head_dim % (MOSAIC_CHANNEL_MULTIPLE * -(-head_dim // MOSAIC_PART_DIM))
+    return num_pages, num_kv_heads, 2, backend.page_size, head_dim
 
 
 def write_pages(
@@ -53,64 +65,28 @@ def write_pages(
     return write(*arrays)
 
 
-def paged_attention(
-    q: jax.Array,
-    pages: jax.Array,
-    page_table: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-    *,
-    scale: float,
-    backend: Backend,
-    window: Window = NO_WINDOW,
-    sinks: jax.Array | None = None,
-    kv_scales: KVScales | None = None,
-    decode: bool = False,
-) -> jax.Array:
-    """Attends each query to the keys at or before its own position.
+def paged_attention(inputs: AttentionInputs, backend: Backend) -> jax.Array:
+    """An array like `q`, undefined for tokens that no sequence owns.
 
-    Args:
-      q: `[token, head, dim]`. Sequence s owns tokens `query_starts[s]:query_starts[s + 1]`,
-        which are the last of its `kv_lens[s]` positions and are already in the pages.
-      pages: see the module. What no query may see can hold anything, NaN included.
-      page_table: `[sequence, max_pages]`. Entries that no query may see are not followed.
-      query_starts: `[sequence + 1]`. A padding sequence owns no tokens.
-      kv_lens: `[sequence]`; 0 for padding.
-      scale: multiplies the scores.
-      backend: kernel or twin.
-      window: how far back a query sees.
-      sinks: `[head]`. Each adds its exponential, unscaled, to the softmax's denominator.
-      kv_scales: those that FP8 pages were written with, if any.
-      decode: a promise that token s is the only query of sequence s.
-
-    Returns:
-      An array like `q`. The rows of tokens that no sequence owns are undefined.
-
-    The kernel needs buffers aligned to 256 bytes. If an argument is a slice of a larger array
-    in the same `jit`, compile with `xla_gpu_enable_dynamic_slice_fusion=false`.
+    The kernels need buffers aligned to 256 bytes. If an input is a slice of a larger array in the
+    same `jit`, compile with `xla_gpu_enable_dynamic_slice_fusion=false`.
     """
+    q, pages, dim = inputs.q, inputs.pages, inputs.q.shape[-1]
     if q.shape[1] % pages.shape[1]:
         raise ValueError(f"{q.shape[1]} query heads cannot share {pages.shape[1]} KV heads")
-    _check_scales(pages, kv_scales)
-    widened = _widen(q, pages.shape[-1])
-    arrays = (widened, pages, page_table, query_starts, kv_lens, sinks, kv_scales)
-    if backend.has_kernel("paged_attention"):
-        if obstacle := kernel_obstacle(q.shape[-1]):
-            raise ValueError(obstacle)
-        # Imported late: the modules need a newer JAX than the twin does.
-        from pallas_kernels.paged_attention import hopper, hopper_prefill, portable
+    _check_scales(pages, inputs.kv_scales)
+    inputs = replace(inputs, q=_widen(q, pages.shape[-1]))
+    if not backend.has_kernel("paged_attention") or kernel_obstacle(dim):
+        return twin.attend(inputs)[..., :dim]
+    if pages.shape != pages_shape(len(pages), pages.shape[1], dim, backend):
+        raise ValueError(f"pages of shape {pages.shape} were not laid out by pages_shape()")
+    if q.dtype.itemsize != 2 or pages.dtype not in (q.dtype, FP8):
+        raise ValueError(f"no kernel takes {q.dtype} queries with {pages.dtype} pages")
+    # Imported late: the modules need a newer JAX than the twin does.
+    from pallas_kernels.paged_attention import hopper, hopper_prefill, portable
 
-        if not (decode or backend.portable) and hopper_prefill.takes(widened, pages, scale, window):
-            out = hopper_prefill.attend(
-                *arrays[:-1], scale=scale, window=window, num_sms=backend.num_sms
-            )
-        else:
-            out = (portable if backend.portable else hopper).attend(
-                *arrays, scale=scale, window=window, decode=decode, num_sms=backend.num_sms
-            )
-    else:
-        out = twin.attend(*arrays, scale=scale, window=window, decode=decode)
-    return out[..., : q.shape[-1]]
+    on_hopper = hopper_prefill if hopper_prefill.takes(inputs) else hopper
+    return (portable if backend.portable else on_hopper).attend(inputs, backend.num_sms)[..., :dim]
 
 
 def _write_token(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels._mosaic import iota, rem
-from pallas_kernels._tiles import Tiles
+from pallas_kernels.ragged import Tiles
 from pallas_kernels.window import Window
 
 

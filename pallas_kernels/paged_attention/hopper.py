@@ -24,11 +24,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels._mosaic import BY_ROW, MATRIX, Ref, div, per_row, store_untiled
-from pallas_kernels._tiles import Tiles, plan_tiles
-from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, MOSAIC_PAGE_SIZE, MOSAIC_PART_DIM
+from pallas_kernels.backend import MOSAIC_PAGE_SIZE, MOSAIC_PART_DIM
 from pallas_kernels.paged_attention import hopper_fp8
 from pallas_kernels.paged_attention._shared import merge_splits, token_places, visible
 from pallas_kernels.paged_attention.fp8 import FP8, KVScales
+from pallas_kernels.paged_attention.inputs import AttentionInputs
+from pallas_kernels.ragged import Tiles, plan_tiles
 from pallas_kernels.window import Window
 
 _ROWS = 64
@@ -64,27 +65,10 @@ class _Scratch(NamedTuple):
     converted: Ref | None  # for FP8 pages: the values, or one part of the keys
 
 
-@partial(jax.jit, static_argnames=("scale", "window", "decode", "num_sms"))
-def attend(
-    q: jax.Array,
-    pages: jax.Array,
-    page_table: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-    sinks: jax.Array | None,
-    kv_scales: KVScales | None,
-    *,
-    scale: float,
-    window: Window,
-    decode: bool,
-    num_sms: int,
-) -> jax.Array:
-    num_tokens, num_heads, dim = q.shape
-    if pages.shape[3] != _PAGE or dim % MOSAIC_CHANNEL_MULTIPLE:
-        raise ValueError(f"pages of shape {pages.shape} were not laid out by pages_shape()")
-    if q.dtype.itemsize != 2 or pages.dtype not in (q.dtype, FP8):
-        raise ValueError(f"no kernel takes {q.dtype} queries with {pages.dtype} pages")
-
+@partial(jax.jit, static_argnames="num_sms")
+def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
+    q, pages, page_table, window = inputs.q, inputs.pages, inputs.page_table, inputs.window
+    (num_tokens, num_heads, dim), decode = q.shape, inputs.ragged.is_decode
     group = num_heads // pages.shape[1]
     tile_heads = max(n for n in range(1, _ROWS + 1) if group % n == 0)
     head_blocks, num_parts = num_heads // tile_heads, math.ceil(dim / MOSAIC_PART_DIM)
@@ -97,11 +81,11 @@ def attend(
         tile_heads=tile_heads,
         blocks_per_kv_head=group // tile_heads,
         num_splits=min(wanted_splits, _MAX_SPLITS, max_pages),
-        log2_scale=scale * math.log2(math.e),
+        log2_scale=inputs.scale * math.log2(math.e),
         window=window,
         decode=decode,
     )
-    tiles = plan_tiles(query_starts, kv_lens, num_tokens, tile_tokens, decode)
+    tiles = plan_tiles(inputs.ragged, num_tokens, tile_tokens)
     grid = (plan.num_splits, head_blocks, tiles.sequence.shape[0])
 
     part_dim, num_stages = dim // num_parts, 2 if num_parts == 1 else 1  # what fits on an SM
@@ -110,7 +94,7 @@ def attend(
     staging = partial(hopper_fp8.staging, part_dim) if is_fp8 else operand
 
     # XLA would compute the unused ones again for every layer.
-    used_tiles = Tiles(*[kv_lens] * len(tiles)) if decode else tiles
+    used_tiles = Tiles(*[inputs.ragged.kv_lens] * len(tiles)) if decode else tiles
     partials, log_totals = plgpu.kernel(
         partial(_kernel, plan),
         out_type=(
@@ -131,7 +115,14 @@ def attend(
         grid_names=("tile", "heads", "split", "part"),
         compiler_params=mosaic.FAST_MATH,
         kernel_name="paged_attention",
-    )(q, pages, page_table, sinks, jax.tree.map(jnp.atleast_1d, kv_scales), used_tiles)
+    )(
+        q,
+        pages,
+        page_table,
+        inputs.sinks,
+        jax.tree.map(jnp.atleast_1d, inputs.kv_scales),
+        used_tiles,
+    )
     if plan.num_splits == 1:
         return partials[0]
     return merge_splits(partials, _by_token(log_totals, tiles, plan, num_tokens))

@@ -21,9 +21,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels import _overlap as overlap
 from pallas_kernels._mosaic import BY_ROW, MATRIX, Ref, div, iota, per_row, rem
-from pallas_kernels._tiles import plan_tiles
 from pallas_kernels.backend import MOSAIC_PAGE_SIZE
+from pallas_kernels.paged_attention.inputs import AttentionInputs
 from pallas_kernels.paged_attention.prefill_plan import STEP_KEYS, STEP_PAGES, Work, plan_work
+from pallas_kernels.ragged import plan_tiles
 from pallas_kernels.window import Window
 
 _ROWS = 64  # for each worker
@@ -75,33 +76,22 @@ class _Softmax(NamedTuple):
     weights: jax.Array
 
 
-def takes(q: jax.Array, pages: jax.Array, scale: float, window: Window) -> bool:
-    """Whether this kernel can run a mixed step, and is the faster one for it."""
-    num_tokens, num_heads, dim = q.shape
+def takes(inputs: AttentionInputs) -> bool:
+    """Whether this kernel can run a step, and is the faster one for it."""
+    (num_tokens, num_heads, dim), window = inputs.q.shape, inputs.window
     return (
-        pages.shape[3:] == (_PAGE, dim)
+        not inputs.ragged.is_decode
         and dim == _DIM
-        and pages.dtype == q.dtype
-        and q.dtype.itemsize == 2
-        and scale > 0  # peaks are found before scaling
+        and inputs.pages.dtype == inputs.q.dtype
+        and inputs.scale > 0  # peaks are found before scaling
         and (not window or window.size >= _MIN_WINDOW)
         and num_tokens * num_heads >= _MIN_TILES * _WORKERS * _ROWS
     )
 
 
-@partial(jax.jit, static_argnames=("scale", "window", "num_sms"))
-def attend(
-    q: jax.Array,
-    pages: jax.Array,
-    page_table: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-    sinks: jax.Array | None,
-    *,
-    scale: float,
-    window: Window,
-    num_sms: int,
-) -> jax.Array:
+@partial(jax.jit, static_argnames="num_sms")
+def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
+    q, pages, ragged, sinks = inputs.q, inputs.pages, inputs.ragged, inputs.sinks
     num_tokens, num_heads, dim = q.shape
     group = num_heads // pages.shape[1]
     tile_heads = max(n for n in range(1, _ROWS + 1) if group % n == 0)
@@ -110,11 +100,11 @@ def attend(
         worker_tokens=_ROWS // tile_heads,
         tile_heads=tile_heads,
         blocks_per_kv_head=group // tile_heads,
-        log2_scale=scale * math.log2(math.e),
-        window=window,
+        log2_scale=inputs.scale * math.log2(math.e),
+        window=inputs.window,
     )
-    tiles = plan_tiles(query_starts, kv_lens, num_tokens, _WORKERS * plan.worker_tokens, False)
-    work, bounds = plan_work(tiles, query_starts, kv_lens, window, num_sms / head_blocks)
+    tiles = plan_tiles(ragged, num_tokens, _WORKERS * plan.worker_tokens)
+    work, bounds = plan_work(tiles, ragged, plan.window, num_sms / head_blocks)
     if sinks is not None:  # by row, in base 2
         by_head = sinks.astype(jnp.float32).reshape(head_blocks, tile_heads) * math.log2(math.e)
         sinks = jnp.tile(by_head, math.ceil(_ROWS / tile_heads))[:, :_ROWS]
@@ -143,7 +133,7 @@ def attend(
         thread_name="warpgroup",
         compiler_params=_PARAMS,
         kernel_name="paged_prefill",
-    )(q, pages, page_table, sinks, work, bounds)
+    )(q, pages, inputs.page_table, sinks, work, bounds)
 
 
 def _kernel(

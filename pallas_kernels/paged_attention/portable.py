@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import _inline as inline
 from pallas_kernels import _portable as portable
 from pallas_kernels._mosaic import (
     BY_ROW,
@@ -29,11 +30,12 @@ from pallas_kernels._mosaic import (
 )
 from pallas_kernels._portable import MMA_DEPTH, PANEL
 from pallas_kernels._portable import MMA_ROWS as ROWS
-from pallas_kernels._tiles import Tiles, plan_tiles
 from pallas_kernels.backend import MOSAIC_PAGE_SIZE as PAGE
 from pallas_kernels.backend import MOSAIC_PART_DIM
 from pallas_kernels.paged_attention._shared import merge_splits, token_places, visible
 from pallas_kernels.paged_attention.fp8 import FP8, KVScales
+from pallas_kernels.paged_attention.inputs import AttentionInputs
+from pallas_kernels.ragged import Tiles, plan_tiles
 from pallas_kernels.window import Window
 
 _BLOCKS_PER_SM = 2
@@ -63,37 +65,20 @@ class _Scratch(NamedTuple):
     converted: Ref | None  # for FP8 pages: keys and values in turn
 
 
-@partial(jax.jit, static_argnames=("scale", "window", "decode", "num_sms"))
-def attend(
-    q: jax.Array,
-    pages: jax.Array,
-    page_table: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-    sinks: jax.Array | None,
-    kv_scales: KVScales | None,
-    *,
-    scale: float,
-    window: Window,
-    decode: bool,
-    num_sms: int,
-) -> jax.Array:
-    num_tokens, num_heads, dim = q.shape
+@partial(jax.jit, static_argnames="num_sms")
+def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
+    q, pages, page_table, window = inputs.q, inputs.pages, inputs.page_table, inputs.window
+    (num_tokens, num_heads, dim), decode = q.shape, inputs.ragged.is_decode
     num_parts = math.ceil(dim / MOSAIC_PART_DIM)
-    if pages.shape[3] != PAGE or dim % (num_parts * PANEL):
-        raise ValueError(f"pages of shape {pages.shape} were not laid out by pages_shape()")
-    if q.dtype.itemsize != 2 or pages.dtype not in (q.dtype, FP8):
-        raise ValueError(f"no kernel takes {q.dtype} queries with {pages.dtype} pages")
-
     tile_heads = max(n for n in range(1, ROWS + 1) if num_heads // pages.shape[1] % n == 0)
     head_blocks = num_heads // tile_heads
     tile_tokens = 1 if decode else min(ROWS // tile_heads, num_tokens)
     min_blocks = math.ceil(num_tokens / tile_tokens) * head_blocks * num_parts
     max_pages = min(page_table.shape[1], window.size // PAGE + 1 if window else _MAX_SPLITS)
     num_splits = max(1, min(_BLOCKS_PER_SM * num_sms // min_blocks, _MAX_SPLITS, max_pages))
-    plan = _Plan(tile_tokens, tile_heads, num_splits, scale / math.log(2), window, decode)
-    tiles = plan_tiles(query_starts, kv_lens, num_tokens, tile_tokens, decode)
-    num_tiles = len(tiles.sequence)
+    plan = _Plan(tile_tokens, tile_heads, num_splits, inputs.scale / math.log(2), window, decode)
+    tiles = plan_tiles(inputs.ragged, num_tokens, tile_tokens)
+    num_tiles, sinks = len(tiles.sequence), inputs.sinks
     if sinks is not None:  # by row, in base 2
         by_head = sinks.astype(jnp.float32).reshape(head_blocks, tile_heads) / math.log(2)
         sinks = jnp.tile(by_head, math.ceil(ROWS / tile_heads))[:, :ROWS]
@@ -109,7 +94,7 @@ def attend(
         grid_names=("tile", "heads", "split", "part"),
         compiler_params=portable.PARAMS,
         kernel_name="portable_paged_attention",
-    )(q, pages, page_table, sinks, jax.tree.map(jnp.atleast_1d, kv_scales), tiles)
+    )(q, pages, page_table, sinks, jax.tree.map(jnp.atleast_1d, inputs.kv_scales), tiles)
     return partials[0] if num_splits == 1 else _merge(plan, tiles, partials, log_totals)
 
 
@@ -152,7 +137,7 @@ def _kernel(
         else:
             sequence, first_token, num_tokens = (field[tile] for field in tiles[:3])
         heads = pl.ds(head_block * plan.tile_heads, plan.tile_heads)
-        portable.start_copy(q_ref.at[:, heads], smem.q, first_token, num_tokens)
+        inline.start_copy(q_ref.at[:, heads], smem.q, first_token, num_tokens)
 
         peak = plgpu.layout_cast(jnp.full(ROWS, _NO_SCORE, jnp.float32), BY_ROW)
         total = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), BY_ROW)
@@ -175,10 +160,10 @@ def _kernel(
         )
 
         total, rows = jnp.maximum(total, 1e-30), smem.q.at[:, :part_dim]
-        portable.wait(0)  # an empty split has not yet waited for its queries
+        inline.wait(0)  # an empty split has not yet waited for its queries
         rows[...] = (acc * per_row(v_scale / total, acc)).astype(rows.dtype)
-        portable.barrier()
-        portable.copy_out(rows, out_ref.at[split, :, heads, channels], first_token, num_tokens)
+        inline.barrier()
+        inline.copy_out(rows, out_ref.at[split, :, heads, channels], first_token, num_tokens)
         if plan.num_splits > 1:
             log_total = peak + jnp.log(total) / math.log(2)
             store_untiled(log_total_ref.at[split, tile, head_block], log_total)
@@ -212,8 +197,8 @@ def _walk_keys(
     def fetch(step: jax.Array, page: jax.Array, values: bool) -> None:
         # Rows past the end become zeros, since a zero weight would not cancel a NaN.
         key, buffer = step * step_keys, smem.v if values else smem.k
-        portable.start_copy(pages[values].at[page], buffer, rem(key, PAGE), end - key)
-        portable.commit()
+        inline.start_copy(pages[values].at[page], buffer, rem(key, PAGE), end - key)
+        inline.commit()
 
     def visit(step: jax.Array, softmax: _Softmax, masked: bool) -> _Softmax:
         acc, peak, total = softmax
@@ -223,8 +208,8 @@ def _walk_keys(
         for channels in (pl.ds(column, PANEL) for column in range(0, dim, PANEL)):
             q = portable.load_left(smem.q.at[:, channels])
             right = portable.load_right(k.at[:, channels].transpose((1, 0)))
-            scores = portable.add_product(scores, q, right)
-        portable.barrier()
+            scores = inline.add_product(scores, q, right)
+        inline.barrier()
         fetch(step + 1, next_page, values=False)
 
         scores *= scale
@@ -241,8 +226,8 @@ def _walk_keys(
         v = _arrived(smem.v, smem.converted)
         for key in range(0, step_keys, MMA_DEPTH):
             keys = slice(key, key + MMA_DEPTH)
-            acc = portable.add_product(acc, rounded[:, keys], portable.load_right(v.at[keys]))
-        portable.barrier()
+            acc = inline.add_product(acc, rounded[:, keys], portable.load_right(v.at[keys]))
+        inline.barrier()
         fetch(step + 1, next_page, values=True)
         return acc, new_peak, total * decay + weights.sum(axis=1)
 
@@ -258,12 +243,12 @@ def _walk_keys(
 
 def _arrived(buffer: Ref, converted: Ref | None) -> Ref:
     """Waits for the older of the two copies, and gives it as an operand."""
-    portable.wait(1)
+    inline.wait(1)
     if converted is None:
         return buffer
     operand, codes = converted.at[:, : buffer.shape[1]], load_untiled(buffer, _EIGHT_CHANNELS)
     operand[...] = codes.astype(jnp.float32).astype(operand.dtype)
-    portable.barrier()
+    inline.barrier()
     return operand
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels._tiles import Tiles
 from pallas_kernels.backend import MOSAIC_PAGE_SIZE
+from pallas_kernels.ragged import Ragged, Tiles
 from pallas_kernels.window import Window
 
 STEP_PAGES = 2
@@ -28,7 +28,7 @@ class Work(NamedTuple):
 
 
 def plan_work(
-    tiles: Tiles, query_starts: jax.Array, kv_lens: jax.Array, window: Window, num_sms: float
+    tiles: Tiles, ragged: Ragged, window: Window, num_sms: float
 ) -> tuple[Work, jax.Array]:
     """Also gives the bounds of the runs of tiles. `num_sms` is one block of heads' share."""
     first_position = tiles.kv_end - tiles.num_tokens
@@ -38,8 +38,10 @@ def plan_work(
         first_position=first_position,
         first_page=first_page,
         num_steps=-((first_page * MOSAIC_PAGE_SIZE - tiles.kv_end) // STEP_KEYS),
-        first_key=window.first_visible(kv_lens - jnp.diff(query_starts))[tiles.sequence],
-        kv_len=kv_lens[tiles.sequence],
+        first_key=window.first_visible(ragged.kv_lens - jnp.diff(ragged.query_starts))[
+            tiles.sequence
+        ],
+        kv_len=ragged.kv_lens[tiles.sequence],
     )
     # The longest go first, but a sequence's tiles stay together, so that its pages stay in L2.
     work = _take(work, jnp.argsort(work.kv_len)[::-1])

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels._tiles import Tiles, plan_tiles
-from pallas_kernels.paged_attention.fp8 import FP8, KVScales
-from pallas_kernels.window import Window
+from pallas_kernels.paged_attention.fp8 import FP8
+from pallas_kernels.paged_attention.inputs import AttentionInputs
+from pallas_kernels.ragged import Tiles, plan_tiles
 
 _BLOCK_KEYS = 128
 _PREFILL_TILE_TOKENS = 32
@@ -23,27 +23,13 @@ _MAX_PASS_TILES = 32
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, peak score, sum of weights
 
 
-@partial(jax.jit, static_argnames=("scale", "window", "decode"))
-def attend(
-    q: jax.Array,
-    pages: jax.Array,
-    page_table: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-    sinks: jax.Array | None,
-    kv_scales: KVScales | None,
-    *,
-    scale: float,
-    window: Window,
-    decode: bool,
-) -> jax.Array:
-    num_tokens = q.shape[0]
+@jax.jit
+def attend(inputs: AttentionInputs) -> jax.Array:
+    q, num_tokens, decode = inputs.q, len(inputs.q), inputs.ragged.is_decode
     tile_tokens = 1 if decode else min(_PREFILL_TILE_TOKENS, num_tokens)
-    tiles = plan_tiles(query_starts, kv_lens, num_tokens, tile_tokens, decode)
+    tiles = plan_tiles(inputs.ragged, num_tokens, tile_tokens)
     pass_tiles = min(_MAX_PASS_TILES, max(1, min(num_tokens, _PASS_TOKENS) // tile_tokens))
-    attend_tiles = partial(
-        _attend_tiles, pages, page_table, sinks, kv_scales, scale=scale, window=window
-    )
+    attend_tiles = partial(_attend_tiles, inputs)
     if decode and pass_tiles == num_tokens:
         return attend_tiles(q[:, None], tiles)[:, 0]
 
@@ -60,18 +46,9 @@ def attend(
     return lax.fori_loop(0, num_passes, run_pass, jnp.zeros_like(q))
 
 
-def _attend_tiles(
-    pages: jax.Array,
-    page_table: jax.Array,
-    sinks: jax.Array | None,
-    kv_scales: KVScales | None,
-    q: jax.Array,
-    tiles: Tiles,
-    *,
-    scale: float,
-    window: Window,
-) -> jax.Array:
+def _attend_tiles(inputs: AttentionInputs, q: jax.Array, tiles: Tiles) -> jax.Array:
     """Online softmax for `q [tile, token, head, dim]`, over one block of keys at a time."""
+    pages, window, sinks, kv_scales = inputs.pages, inputs.window, inputs.sinks, inputs.kv_scales
     num_tiles, tile_tokens, _, dim = q.shape
     _, num_kv_heads, _, page_size, _ = pages.shape
     block_pages = max(1, _BLOCK_KEYS // page_size)
@@ -80,7 +57,7 @@ def _attend_tiles(
     einsum = partial(
         jnp.einsum, preferred_element_type=jnp.float32, precision=lax.Precision.HIGHEST
     )
-    score_scale = scale if kv_scales is None else scale * kv_scales.k
+    score_scale = inputs.scale if kv_scales is None else inputs.scale * kv_scales.k
 
     first_position = tiles.kv_end - tiles.num_tokens
     position = first_position[:, None] + jnp.arange(tile_tokens)
@@ -89,7 +66,7 @@ def _attend_tiles(
     def visit(block: jax.Array, softmax: _Softmax) -> _Softmax:
         acc, peak, total = softmax
         page_index = first_page[:, None] + block * block_pages + jnp.arange(block_pages)
-        page_ids = page_table.at[tiles.sequence[:, None], page_index].get(mode="clip")
+        page_ids = inputs.page_table.at[tiles.sequence[:, None], page_index].get(mode="clip")
         kv = _read_pages(pages, page_ids, q.dtype)
         k, v = kv.transpose(3, 0, 2, 1, 4, 5).reshape(2, num_tiles, num_kv_heads, block_keys, dim)
         key = first_page[:, None] * page_size + block * block_keys + jnp.arange(block_keys)

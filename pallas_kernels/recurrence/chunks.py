@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.recurrence.inputs import Inputs
+from pallas_kernels.recurrence.inputs import RecurrenceInputs, TokenInputs
 
 CHUNK = 64
 # The rows of `chunk_gates`. "Kept" is the share of the chunk's incoming state left at a token.
@@ -35,10 +35,9 @@ class Runs(NamedTuple):
     num_earlier_tokens: jax.Array
 
 
-def plan_chunks(
-    slots: jax.Array, query_starts: jax.Array, kv_lens: jax.Array, num_tokens: int
-) -> tuple[Chunks, Runs]:
-    starts, stops = query_starts[:-1], query_starts[1:]
+def plan_chunks(inputs: RecurrenceInputs) -> tuple[Chunks, Runs]:
+    slots, ragged, num_tokens = inputs.slots, inputs.ragged, len(inputs.by_token.v)
+    starts, stops = ragged.query_starts[:-1], ragged.query_starts[1:]
     is_run = stops - starts > 1
     counts = jnp.where(is_run, (stops - 1) // CHUNK - starts // CHUNK + 1, 0)
     ends = jnp.cumsum(counts)
@@ -53,17 +52,17 @@ def plan_chunks(
 
     run_ends = jnp.cumsum(is_run, dtype=jnp.int32)
     owner = _find(run_ends, jnp.arange(max_runs))
-    by_sequence = (ends - counts, ends, slots, kv_lens - (stops - starts))
+    by_sequence = (ends - counts, ends, slots, ragged.kv_lens - (stops - starts))
     return chunks, Runs(run_ends[-1:], *(x[owner] for x in by_sequence))
 
 
-def chunk_gates(inputs: Inputs, chunks: Chunks) -> jax.Array:
+def chunk_gates(by_token: TokenInputs, chunks: Chunks) -> jax.Array:
     """`[chunk, head, 4, token]`. Tokens of other sequences neither decay nor write."""
     offset = jnp.arange(CHUNK)
     owned = (chunks.start[:, None] <= offset) & (offset < chunks.stop[:, None])
     log_decay, strength = (
         jnp.where(owned[:, None], x.reshape(-1, CHUNK, x.shape[1]).mT[chunks.block], 0)
-        for x in (inputs.log_decay, inputs.strength)
+        for x in (by_token.log_decay, by_token.strength)
     )
     # Left to fuse, XLA repeats the sums for each gate, which can take five times as long.
     log_kept = lax.optimization_barrier(lax.cumsum(lax.optimization_barrier(log_decay), axis=2))

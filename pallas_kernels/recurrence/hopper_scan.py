@@ -32,7 +32,7 @@ from pallas_kernels.recurrence.chunks import (
     chunk_gates,
     plan_chunks,
 )
-from pallas_kernels.recurrence.inputs import Inputs
+from pallas_kernels.recurrence.inputs import RecurrenceInputs, TokenInputs
 
 _ROWS = 64
 _STAGES = 3
@@ -44,24 +44,15 @@ _READS, _CORRECTIONS = range(2)
 _PARAMS = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
 
 
-@partial(jax.jit, static_argnames="delta_rule")
-def scan(
-    inputs: Inputs,
-    states: jax.Array,
-    slots: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-    *,
-    delta_rule: bool,
-) -> tuple[jax.Array, jax.Array]:
-    num_tokens, num_heads, value_dim = inputs.v.shape
-    _, num_groups, key_dim = inputs.k.shape
-    singles, states = hopper_update.update(
-        inputs, states, slots, query_starts, kv_lens, delta_rule=delta_rule, decode=False
-    )
-    chunks, runs = plan_chunks(slots, query_starts, kv_lens, num_tokens)
+@jax.jit
+def scan(inputs: RecurrenceInputs) -> tuple[jax.Array, jax.Array]:
+    by_token, delta_rule = inputs.by_token, inputs.delta_rule
+    num_tokens, num_heads, value_dim = by_token.v.shape
+    _, num_groups, key_dim = by_token.k.shape
+    singles, states = hopper_update.update(inputs)
+    chunks, runs = plan_chunks(inputs)
     padding = ((0, -num_tokens % CHUNK), (0, 0))
-    flat = Inputs(*(jnp.pad(x.reshape(num_tokens, -1), padding) for x in inputs))
+    flat = TokenInputs(*(jnp.pad(x.reshape(num_tokens, -1), padding) for x in by_token))
     q, k, v = (x.astype(_OPERAND) for x in flat[:3])
     gates = chunk_gates(flat, chunks)
     num_chunks, num_matrices = len(chunks.block), 1 + delta_rule

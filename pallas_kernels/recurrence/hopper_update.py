@@ -14,41 +14,33 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels._mosaic import BY_COLUMN, BY_ROW, Ref, load_untiled, per_column, per_row
-from pallas_kernels.recurrence.inputs import Inputs
+from pallas_kernels.ragged import Ragged
+from pallas_kernels.recurrence.inputs import RecurrenceInputs, TokenInputs
 
 _ROWS = 64
 # A mixed batch has room for many more sequences than it holds, and an idle block is not free.
 _MIXED_LANES = 16
 
 
-@partial(jax.jit, static_argnames=("delta_rule", "decode"))
-def update(
-    inputs: Inputs,
-    states: jax.Array,
-    slots: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-    *,
-    delta_rule: bool,
-    decode: bool,
-) -> tuple[jax.Array, jax.Array]:
+@jax.jit
+def update(inputs: RecurrenceInputs) -> tuple[jax.Array, jax.Array]:
     """Advances the sequences that have exactly one token, and leaves the others alone."""
-    _, num_heads, value_dim = inputs.v.shape
+    v, slots, kv_lens = inputs.by_token.v, inputs.slots, inputs.ragged.kv_lens
+    (_, num_heads, value_dim), decode = v.shape, inputs.ragged.is_decode
     num_lanes = len(slots) if decode else min(len(slots), _MIXED_LANES)
-    states_ref = jax.new_ref(states)
+    states_ref = jax.new_ref(inputs.states)
 
     def kernel(
-        inputs: Inputs,
+        by_token: TokenInputs,
         slots: Ref,
-        starts: Ref,
-        lengths: Ref,
+        ragged: Ragged,
         num_live: Ref,
         out: Ref,
         staged: Ref,
         ready: Ref,
     ) -> None:
-        lane = lax.axis_index("lane")
-        advance = partial(_advance, inputs, states_ref, out, staged, ready, delta_rule)
+        lane, starts, lengths = lax.axis_index("lane"), ragged.query_starts, ragged.kv_lens
+        advance = partial(_advance, by_token, states_ref, out, staged, ready, inputs.delta_rule)
         if decode:
             slot, length = slots[lane], lengths[lane]
             pl.when(length > 0)(lambda: advance(lane, slot, length))
@@ -63,18 +55,18 @@ def update(
     num_live = kv_lens if decode else jnp.count_nonzero(kv_lens, keepdims=True).astype(jnp.int32)
     out = plgpu.kernel(
         kernel,
-        out_type=jax.ShapeDtypeStruct(inputs.v.shape, inputs.v.dtype),
-        scratch_types=(mosaic.swizzled(jnp.float32, _ROWS, states.shape[3]), plgpu.Barrier()),
+        out_type=jax.ShapeDtypeStruct(v.shape, v.dtype),
+        scratch_types=(mosaic.swizzled(jnp.float32, _ROWS, states_ref.shape[3]), plgpu.Barrier()),
         grid=(num_lanes, num_heads, value_dim // _ROWS),
         grid_names=("lane", "head", "rows"),
         compiler_params=mosaic.FAST_MATH,
         kernel_name="recurrent_update",
-    )(inputs, slots, query_starts, kv_lens, num_live)
+    )(inputs.by_token, slots, inputs.ragged, num_live)
     return out, jax.freeze(states_ref)
 
 
 def _advance(
-    inputs: Inputs,
+    by_token: TokenInputs,
     states: Ref,
     out: Ref,
     staged: Ref,
@@ -85,12 +77,12 @@ def _advance(
     length: jax.Array,
 ) -> None:
     head, rows = lax.axis_index("head"), pl.ds(lax.axis_index("rows") * _ROWS, _ROWS)
-    group = mosaic.div(head, inputs.v.shape[1] // inputs.k.shape[1])
+    group = mosaic.div(head, by_token.v.shape[1] // by_token.k.shape[1])
     state_ref = states.at[slot, head, rows]
     plgpu.copy_gmem_to_smem(state_ref, staged, ready)
-    q, k = (load_untiled(x.at[token, group], BY_COLUMN) for x in (inputs.q, inputs.k))
-    v = load_untiled(inputs.v.at[token, head, rows], BY_ROW).astype(jnp.float32)
-    decay, strength = jnp.exp(inputs.log_decay[token, head]), inputs.strength[token, head]
+    q, k = (load_untiled(x.at[token, group], BY_COLUMN) for x in (by_token.q, by_token.k))
+    v = load_untiled(by_token.v.at[token, head, rows], BY_ROW).astype(jnp.float32)
+    decay, strength = jnp.exp(by_token.log_decay[token, head]), by_token.strength[token, head]
 
     plgpu.barrier_wait(ready)
     state = mosaic.select(length > 1, plgpu.load(staged, layout=mosaic.MATRIX) * decay, 0)

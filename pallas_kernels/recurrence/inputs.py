@@ -1,11 +1,14 @@
-"""What a recurrence reads for each token."""
+"""What a recurrence takes."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 
+from pallas_kernels.ragged import Ragged
 
-class Inputs(NamedTuple):
+
+class TokenInputs(NamedTuple):
     """Head h takes its query and key from group `h // (heads / groups)`."""
 
     q: jax.Array  # [token, group, key_dim]
@@ -13,3 +16,16 @@ class Inputs(NamedTuple):
     v: jax.Array  # [token, head, value_dim]
     log_decay: jax.Array  # [token, head], float32, at most 0
     strength: jax.Array  # [token, head], float32
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RecurrenceInputs:
+    """A sequence that begins with these tokens starts from zeros, whatever its slot holds."""
+
+    by_token: TokenInputs
+    states: jax.Array  # [slot, head, value_dim, key_dim], float32; donate it to update it in place
+    slots: jax.Array  # [sequence]; padding names a spare one
+    ragged: Ragged
+    # With it, keys must have a length of at most 1, and for the kernels values must fit float16.
+    delta_rule: bool = field(metadata={"static": True})

@@ -14,7 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._mosaic import Ref, div, load_untiled, select, store_untiled
 from pallas_kernels._portable import PARAMS
-from pallas_kernels.recurrence.inputs import Inputs
+from pallas_kernels.ragged import Ragged
+from pallas_kernels.recurrence.inputs import RecurrenceInputs, TokenInputs
 
 _ROWS = 32
 _TOKENS_AT_ONCE = 4  # whose loads are in flight together
@@ -26,24 +27,16 @@ _STATE = plgpu.Layout.TILED(
 )
 
 
-@partial(jax.jit, static_argnames=("delta_rule", "decode"))
-def recur(
-    inputs: Inputs,
-    states: jax.Array,
-    slots: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-    *,
-    delta_rule: bool,
-    decode: bool,
-) -> tuple[jax.Array, jax.Array]:
-    _, num_heads, value_dim = inputs.v.shape
+@jax.jit
+def recur(inputs: RecurrenceInputs) -> tuple[jax.Array, jax.Array]:
+    v, slots, kv_lens = inputs.by_token.v, inputs.slots, inputs.ragged.kv_lens
+    (_, num_heads, value_dim), decode = v.shape, inputs.ragged.is_decode
     num_lanes = len(slots) if decode else min(len(slots), _MIXED_LANES)
-    states_ref = jax.new_ref(states)
+    states_ref = jax.new_ref(inputs.states)
 
-    def kernel(inputs: Inputs, slots: Ref, starts: Ref, lens: Ref, num_live: Ref, out: Ref) -> None:
-        lane = lax.axis_index("lane")
-        walk = partial(_walk, inputs, states_ref, out, delta_rule)
+    def kernel(by_token: TokenInputs, slots: Ref, ragged: Ragged, num_live: Ref, out: Ref) -> None:
+        lane, starts, lens = lax.axis_index("lane"), ragged.query_starts, ragged.kv_lens
+        walk = partial(_walk, by_token, states_ref, out, inputs.delta_rule)
         if decode:
             slot, length = slots[lane], lens[lane]
             pl.when(length > 0)(lambda: walk(slot, length > 1, lane, None))
@@ -58,17 +51,17 @@ def recur(
     num_live = kv_lens if decode else jnp.count_nonzero(kv_lens, keepdims=True).astype(jnp.int32)
     out = plgpu.kernel(
         kernel,
-        out_type=jax.ShapeDtypeStruct(inputs.v.shape, inputs.v.dtype),
+        out_type=jax.ShapeDtypeStruct(v.shape, v.dtype),
         grid=(num_lanes, num_heads, value_dim // _ROWS),
         grid_names=("lane", "head", "rows"),
         compiler_params=PARAMS,
         kernel_name="portable_recurrence",
-    )(inputs, slots, query_starts, kv_lens, num_live)
+    )(inputs.by_token, slots, inputs.ragged, num_live)
     return out, jax.freeze(states_ref)
 
 
 def _walk(
-    inputs: Inputs,
+    by_token: TokenInputs,
     states: Ref,
     out: Ref,
     delta_rule: bool,
@@ -79,17 +72,17 @@ def _walk(
 ) -> None:
     """Without `stop`, there is one token."""
     head, rows = lax.axis_index("head"), pl.ds(lax.axis_index("rows") * _ROWS, _ROWS)
-    group = div(head, inputs.v.shape[1] // inputs.k.shape[1])
+    group = div(head, by_token.v.shape[1] // by_token.k.shape[1])
 
-    def load(token: jax.Array) -> Inputs:
-        q, k = (load_untiled(x.at[token, group], _STATE.reduce(0)) for x in inputs[:2])
-        v = load_untiled(inputs.v.at[token, head, rows], _STATE.reduce(1))
-        return Inputs(q, k, v, inputs.log_decay[token, head], inputs.strength[token, head])
+    def load(token: jax.Array) -> TokenInputs:
+        q, k = (load_untiled(x.at[token, group], _STATE.reduce(0)) for x in by_token[:2])
+        v = load_untiled(by_token.v.at[token, head, rows], _STATE.reduce(1))
+        return TokenInputs(q, k, v, by_token.log_decay[token, head], by_token.strength[token, head])
 
     def spread(x: jax.Array, axis: int) -> jax.Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(x, (_ROWS, states.shape[3]), [axis]), _STATE)
 
-    def advance(state: jax.Array, token: jax.Array, own: Inputs) -> jax.Array:
+    def advance(state: jax.Array, token: jax.Array, own: TokenInputs) -> jax.Array:
         q, k = (spread(x.astype(jnp.float32), 1) for x in own[:2])
         state, v = state * jnp.exp(own.log_decay), own.v.astype(jnp.float32)
         if delta_rule:

@@ -6,82 +6,67 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels._tiles import plan_tiles
-from pallas_kernels.recurrence.inputs import Inputs
+from pallas_kernels.ragged import plan_tiles
+from pallas_kernels.recurrence.inputs import RecurrenceInputs, TokenInputs
 
 _CHUNK = 64
 
 _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
-@partial(jax.jit, static_argnames="delta_rule")
-def update(
-    inputs: Inputs,
-    states: jax.Array,
-    slots: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-    *,
-    delta_rule: bool,
-) -> tuple[jax.Array, jax.Array]:
+@jax.jit
+def update(inputs: RecurrenceInputs) -> tuple[jax.Array, jax.Array]:
     """One token for each sequence."""
-    q, k, v, log_decay, strength = _by_head(inputs)
-    state = jnp.where((kv_lens > 1)[:, None, None, None], states[slots], 0)
+    by_token, states, slots = inputs.by_token, inputs.states, inputs.slots
+    q, k, v, log_decay, strength = _by_head(by_token)
+    state = jnp.where((inputs.ragged.kv_lens > 1)[:, None, None, None], states[slots], 0)
     state *= jnp.exp(log_decay)[..., None, None]
-    if delta_rule:
+    if inputs.delta_rule:
         v -= (state * k[:, :, None]).sum(-1)
     state += (strength[..., None] * v)[..., None] * k[:, :, None]
     out = (state * q[:, :, None]).sum(-1)
-    return out.astype(inputs.v.dtype), states.at[slots].set(state)
+    return out.astype(by_token.v.dtype), states.at[slots].set(state)
 
 
-@partial(jax.jit, static_argnames="delta_rule")
-def scan(
-    inputs: Inputs,
-    states: jax.Array,
-    slots: jax.Array,
-    query_starts: jax.Array,
-    kv_lens: jax.Array,
-    *,
-    delta_rule: bool,
-) -> tuple[jax.Array, jax.Array]:
+@jax.jit
+def scan(inputs: RecurrenceInputs) -> tuple[jax.Array, jax.Array]:
     """Any number of tokens for each sequence, one chunk of one sequence at a time."""
-    num_tokens = len(inputs.v)
+    by_token, num_tokens = inputs.by_token, len(inputs.by_token.v)
     offset = jnp.arange(min(_CHUNK, num_tokens))
-    tiles = plan_tiles(query_starts, kv_lens, num_tokens, offset.size, decode=False)
+    tiles = plan_tiles(inputs.ragged, num_tokens, offset.size)
 
     def visit(tile: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         out, states = carry
-        count, slot = tiles.num_tokens[tile], slots[tiles.sequence[tile]]
+        count, slot = tiles.num_tokens[tile], inputs.slots[tiles.sequence[tile]]
         token = jnp.where(offset < count, tiles.first_token[tile] + offset, num_tokens)
         # A token of zeros leaves the state as it is.
-        chunk = Inputs(*(x.at[token].get(mode="fill", fill_value=0) for x in inputs))
+        chunk = TokenInputs(*(x.at[token].get(mode="fill", fill_value=0) for x in by_token))
         state = jnp.where(tiles.kv_end[tile] > count, states[slot], 0)
-        state, result = _advance(state, chunk, delta_rule)
+        state, result = _advance(state, chunk, inputs.delta_rule)
         return out.at[token].set(result, mode="drop"), states.at[slot].set(state)
 
     num_tiles = jnp.count_nonzero(tiles.num_tokens)
-    return lax.fori_loop(0, num_tiles, visit, (jnp.zeros_like(inputs.v), states))
+    return lax.fori_loop(0, num_tiles, visit, (jnp.zeros_like(by_token.v), inputs.states))
 
 
 @partial(jax.jit, static_argnames="delta_rule")
-def recur_from_zero(inputs: Inputs, delta_rule: bool) -> jax.Array:
+def recur_from_zero(by_token: TokenInputs, delta_rule: bool) -> jax.Array:
     """The output for whole sequences, whose inputs may have leading axes. Differentiable."""
-    if inputs.v.ndim > 3:
-        return jax.vmap(partial(recur_from_zero, delta_rule=delta_rule))(inputs)
-    num_tokens, *head_shape = inputs.v.shape
+    if by_token.v.ndim > 3:
+        return jax.vmap(partial(recur_from_zero, delta_rule=delta_rule))(by_token)
+    num_tokens, *head_shape = by_token.v.shape
 
     def in_chunks(x: jax.Array) -> jax.Array:
         padded = jnp.pad(x, [(0, -num_tokens % _CHUNK)] + [(0, 0)] * (x.ndim - 1))
         return padded.reshape(-1, _CHUNK, *x.shape[1:])
 
-    state = jnp.zeros((*head_shape, inputs.k.shape[-1]), jnp.float32)
+    state = jnp.zeros((*head_shape, by_token.k.shape[-1]), jnp.float32)
     advance = partial(_advance, delta_rule=delta_rule)
-    _, out = lax.scan(advance, state, Inputs(*map(in_chunks, inputs)))
+    _, out = lax.scan(advance, state, TokenInputs(*map(in_chunks, by_token)))
     return out.reshape(-1, *head_shape)[:num_tokens]
 
 
-def _advance(state: jax.Array, chunk: Inputs, delta_rule: bool) -> tuple[jax.Array, jax.Array]:
+def _advance(state: jax.Array, chunk: TokenInputs, delta_rule: bool) -> tuple[jax.Array, jax.Array]:
     """All of a chunk's tokens at once. Axes: head, token, source token, key and value channel."""
     q, k, v, log_decay, strength = (x.swapaxes(0, 1) for x in _by_head(chunk))
     log_kept = jnp.cumsum(log_decay, axis=1)[..., None]  # of the incoming state
@@ -104,7 +89,7 @@ def _advance(state: jax.Array, chunk: Inputs, delta_rule: bool) -> tuple[jax.Arr
     return state * jnp.exp(log_kept[:, -1:]) + added, out.swapaxes(0, 1).astype(chunk.v.dtype)
 
 
-def _by_head(inputs: Inputs) -> Inputs:
-    q, k, v, log_decay, strength = (x.astype(jnp.float32) for x in inputs)
+def _by_head(by_token: TokenInputs) -> TokenInputs:
+    q, k, v, log_decay, strength = (x.astype(jnp.float32) for x in by_token)
     q, k = (x.repeat(v.shape[1] // x.shape[1], axis=1) for x in (q, k))
-    return Inputs(q, k, v, log_decay, strength)
+    return TokenInputs(q, k, v, log_decay, strength)

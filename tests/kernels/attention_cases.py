@@ -5,9 +5,17 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.paged_attention import FP8, KVScales, paged_attention, pages_shape, write_pages
+from pallas_kernels.paged_attention import (
+    FP8,
+    AttentionInputs,
+    KVScales,
+    paged_attention,
+    pages_shape,
+    write_pages,
+)
+from pallas_kernels.ragged import Ragged
 from pallas_kernels.window import Window
-from tests.kernels.common import TWIN, assert_rows_close
+from tests.kernels.common import TWIN, assert_rows_close, tokens_per_sequence
 
 
 @dataclass(frozen=True)
@@ -24,12 +32,8 @@ class Case:
     fp8: bool = False
     kv_scales: tuple | None = None
 
-    @property
-    def decode(self):
-        return all(queries == 1 for queries, _ in self.lengths)
-
     def __str__(self):
-        kind = "decode" if self.decode else "mixed"
+        kind = "decode" if tokens_per_sequence(self.lengths) == 1 else "mixed"
         shape = f"{self.heads}over{self.kv_heads}x{self.dim}"
         reach = f"{'chunk' if self.chunked else 'window'}{self.window}{'-sinks' * self.sinks}"
         pages = "-fp8" * self.fp8 + "-scaled" * bool(self.kv_scales)
@@ -42,6 +46,24 @@ class Case:
         return (key <= query) & (query - key < (self.window or keys))
 
 
+DECODE = ((1, 1), (1, 63), (1, 64), (1, 65), (1, 700))
+MIXED = ((1, 200), (37, 37), (64, 128), (1, 1), (150, 333))
+SHAPES = [
+    {"heads": 9, "kv_heads": 3, "dim": 64},
+    {"heads": 32, "kv_heads": 8, "dim": 128},
+    {"heads": 10, "kv_heads": 2, "dim": 128, "window": 100},
+    {"heads": 12, "kv_heads": 2, "dim": 256},
+    {"heads": 2, "kv_heads": 2, "dim": 80, "dtype": "float16"},
+    {"heads": 7, "kv_heads": 1, "dim": 192},
+    {"heads": 64, "kv_heads": 8, "dim": 64, "window": 128, "sinks": True},
+    {"heads": 40, "kv_heads": 8, "dim": 128, "window": 200, "chunked": True},
+    {"heads": 16, "kv_heads": 2, "dim": 512},
+    {"heads": 96, "kv_heads": 1, "dim": 64},
+]
+REAL_SHAPES = [Case(lengths, **shape) for shape in SHAPES for lengths in (DECODE, MIXED)]
+SCALED = {"fp8": True, "kv_scales": (0.013, 0.3)}
+
+
 class Problem:
     """Random inputs. Everything that no query may see, in pages or table, is poisoned."""
 
@@ -52,7 +74,7 @@ class Problem:
         query_lens, kv_lens = np.array(case.lengths + ((0, 0),) * case.padding, np.int32).T
         self.num_tokens = query_lens.sum()
         self.query_starts = np.concatenate([[0], query_lens.cumsum()]).astype(np.int32)
-        self.kv_lens = kv_lens
+        self.ragged = Ragged(self.query_starts, kv_lens, tokens_per_sequence(case.lengths))
 
         def normal(*shape):
             return rng.standard_normal(shape, np.float32).astype(jnp.dtype(case.dtype))
@@ -88,22 +110,17 @@ class Problem:
                 row[: case.visible(queries, keys)[0].argmax() // page_size] = 0
 
     @property
-    def arrays(self):
-        return self.q, self.pages, self.table, self.query_starts, self.kv_lens
+    def inputs(self):
+        case = self.case
+        arrays = self.q, self.pages, self.table, self.ragged
+        window = Window(case.window, case.chunked)
+        return AttentionInputs(*arrays, case.dim**-0.5, window, self.sinks, self.kv_scales)
 
-    def attend(self, *arrays, backend=None):
-        return paged_attention(
-            *arrays,
-            scale=self.case.dim**-0.5,
-            window=Window(self.case.window, self.case.chunked),
-            sinks=self.sinks,
-            kv_scales=self.kv_scales,
-            decode=self.case.decode,
-            backend=backend or self.backend,
-        )
+    def attend(self, inputs, backend=None):
+        return paged_attention(inputs, backend or self.backend)
 
     def run(self, backend=None):
-        out = self.attend(*self.arrays, backend=backend)
+        out = self.attend(self.inputs, backend)
         return np.asarray(out)[: self.num_tokens].astype(np.float64)
 
     def expected(self):
@@ -129,6 +146,15 @@ def check_on_gpu(problem):
     assert_rows_close(actual, problem.expected(), problem.case.dtype)
     assert_rows_close(actual, problem.run(TWIN), problem.case.dtype)
     assert (actual == problem.run()).all(), "a result that moves is a race"
+
+
+def check_fp8_infinities(backend):
+    """One in a key or a value spoils its own sequence, and no other."""
+    problem = Problem(Case(((1, 3),) * 3, heads=1, kv_heads=1, fp8=True), backend)
+    kv = np.ones((2, 2, 1, 64), np.float32)
+    kv[0, 0, 0, 5] = kv[1, 1, 0, 5] = -np.inf
+    problem.pages = write_pages(problem.pages, *kv, problem.table[:2, 0], np.array([1, 1]))
+    assert np.isfinite(problem.run()).all(axis=(1, 2)).tolist() == [False, False, True]
 
 
 def random_case(seed, max_keys, **fields):

@@ -1,12 +1,20 @@
+"""Backends, checks and batches that the tests of several kernels share."""
+
+import json
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm.files.checkpoint import Checkpoint
 from pallas_kernels.backend import MIN_MOSAIC_JAX, Backend
+from pallas_kernels.ragged import Ragged
 
 TWIN = Backend()
 HOPPER = Backend(mosaic=True, num_sms=132)
+PORTABLE = replace(HOPPER, portable=True)
 
 needs_mosaic = pytest.mark.skipif(
     jax.__version_info__ < MIN_MOSAIC_JAX, reason="the kernels need a newer JAX"
@@ -28,6 +36,18 @@ def assert_lowers(function, *arguments):
     assert "mosaic_gpu" in lowered.as_text()
 
 
+def abstract_model(config, folder, dtype="bfloat16"):
+    (folder / "config.json").write_text(json.dumps(config))
+    return Checkpoint(
+        folder, dtype=dtype, revision=None, hf_overrides=None, load_format="dummy"
+    ).model
+
+
+def tokens_per_sequence(lengths):
+    counts = {new for new, _ in lengths}
+    return counts.pop() if len(counts) == 1 else None
+
+
 def normal(rng, dtype, *shape, scale=1.0):
     return (rng.standard_normal(shape, np.float32) * np.float32(scale)).astype(jnp.dtype(dtype))
 
@@ -36,14 +56,14 @@ class SlottedBatch:
     """Sequences of `(new tokens, earlier tokens)` in scattered slots, then padding."""
 
     def __init__(self, lengths, rng, padding=2):
-        self.lengths, self.decode = lengths, all(new == 1 for new, _ in lengths)
+        self.lengths = lengths
         new, earlier = np.array([*lengths, *[(0, 0)] * padding], np.int32).T
         self.num_owned, self.num_slots = new.sum(), len(lengths) + 3
         self.num_tokens = self.num_owned + padding
         self.slots = np.zeros(len(new), np.int32)
         self.slots[: len(lengths)] = 1 + rng.permutation(self.num_slots - 1)[: len(lengths)]
         self.query_starts = np.concatenate([[0], new.cumsum()]).astype(np.int32)
-        self.arrays = self.slots, self.query_starts, new + earlier
+        self.ragged = Ragged(self.query_starts, new + earlier, tokens_per_sequence(lengths))
         self.used_slots = self.slots[: len(lengths)]
 
     def sequences(self):

@@ -1,10 +1,14 @@
 """Random packed matrices of every form, with their values worked out in NumPy."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.packed_matmul import Encoding, Packed, words
+from pallas_kernels.grouped_matmul import GroupedInputs, group_by_expert, grouped_matmul
+from pallas_kernels.packed_matmul import Encoding, Packed, PackedInputs, packed_matmul, words
+from tests.kernels.common import normal
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 FP8 = jnp.float8_e4m3fn
@@ -73,3 +77,38 @@ def _decode(kind, codes, zero, full, scale_dtype):
         mins, scales = np.divmod(scales, 256)
     values = values * (scales * full.get("super_scales", 1)) - mins * full.get("super_mins", 0)
     return values * full.get("row_scales", 1) / full.get("row_divisors", 1)
+
+
+class Dense:
+    def __init__(self, form, num_tokens, out_size, in_size, dtype="bfloat16"):
+        weights, values = random_packed(form, (out_size, in_size))
+        x = normal(np.random.default_rng(1), dtype, num_tokens, in_size)
+        self.arrays, self.expected = (x, weights), x.astype(np.float32) @ values.T
+
+    def apply(self, backend, x, weights):
+        return packed_matmul(PackedInputs(x, weights), backend)
+
+    def run(self, backend):
+        return np.asarray(jax.jit(partial(self.apply, backend))(*self.arrays))
+
+
+class Grouped(Dense):
+    def __init__(self, form, num_tokens, out_size, in_size, num_parts, dtype="bfloat16"):
+        rng, shape = np.random.default_rng(1), (3, num_parts, out_size)
+        weights, values = random_packed(form, (*shape, in_size))
+        x = normal(rng, dtype, num_tokens, in_size)
+        bias = normal(rng, dtype, *shape, scale=np.abs(values).mean() * in_size**0.5)
+        ids = rng.random((num_tokens, 3)).argsort()[:, :2].astype(np.int32)
+        parts = x.astype(np.float32) @ values.mT + bias.astype(np.float32)[:, :, None]
+        by_expert = parts[:, 0] - 2 * parts[:, 1] if num_parts == 2 else parts[:, 0]
+        self.arrays = x, weights, bias, ids
+        self.expected = by_expert[ids, np.arange(num_tokens)[:, None]]
+
+    def apply(self, backend, x, weights, bias, ids):
+        groups, mix = group_by_expert(ids, 3, backend), (None, mix_parts)[weights.shape[1] - 1]
+        inputs = GroupedInputs(groups.spread(x), weights, bias, groups.tile_experts, mix)
+        return grouped_matmul(inputs, backend)[groups.rows]
+
+
+def mix_parts(first, second):
+    return first - 2 * second

@@ -9,7 +9,7 @@ from flax import nnx
 
 from jaxllm.layers.deferred import Normed
 from jaxllm.layers.linear import Linear
-from pallas_kernels.dense_matmul import Norm, dense_matmul
+from pallas_kernels.dense_matmul import DenseInputs, Norm, dense_matmul
 from tests.kernels.common import (
     HOPPER,
     TWIN,
@@ -47,7 +47,7 @@ class Problem:
         self.expected, self.dtype = y, dtype
 
     def apply(self, backend, arrays, out_dtype=None):
-        return dense_matmul(**arrays, backend=backend, gating=self.gating, out_dtype=out_dtype)
+        return dense_matmul(DenseInputs(**arrays, gating=self.gating, out_dtype=out_dtype), backend)
 
     def check(self, backend, **options):
         actual = jax.jit(partial(self.apply, backend, **options))(self.arrays)

@@ -1,6 +1,5 @@
 """The engine's whole step, kernels included, lowers for CUDA at real widths."""
 
-import json
 import re
 
 import jax
@@ -9,28 +8,27 @@ import pytest
 from jaxllm.engine.planning.cache import StateCosts
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.step.programs import Programs
-from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.models.inspect import kernel_obstacle
+from jaxllm.models.inspect import kernel_obstacles
 from jaxllm.models.splitting import split_model
 from jaxllm.runtime.devices import Devices
 from jaxllm.weights.layout import WeightLayout
-from tests.kernels.common import HOPPER, needs_mosaic
+from tests.kernels.common import HOPPER, abstract_model, needs_mosaic
 from tests.support.real_widths import cut_down_config
 
 pytestmark = needs_mosaic
 
 
-def lower(family, key, folder, size=1):
-    (folder / "config.json").write_text(json.dumps(cut_down_config(family)))
-    checkpoint = Checkpoint(
-        folder, dtype="bfloat16", revision=None, hf_overrides=None, load_format="dummy"
-    )
-    model = split_model(checkpoint.model, size).model
-    assert kernel_obstacle(model) is None
+def lower_step(model, key, size=1):
     pools = dict.fromkeys(StateCosts(model, HOPPER).page_bytes, 6000)
     capacity = Capacity(131_072, 256, 8192, HOPPER.page_size, pools)
     table = Programs(model, WeightLayout(model, HOPPER), capacity, HOPPER).table
-    text = Devices(jax.devices()[:size]).lower(table[key], "step", "cuda").as_text()
+    return Devices(jax.devices()[:size]).lower(table[key], "step", "cuda").as_text()
+
+
+def lower(family, key, folder, size=1):
+    model = split_model(abstract_model(cut_down_config(family), folder), size).model
+    assert not kernel_obstacles(model)
+    text = lower_step(model, key, size)
     # The state and the page tables are updated in place, and so are a decode step's results.
     results = 2 if key[0] == "decode" else 0
     assert (
@@ -63,3 +61,30 @@ def test_every_kind_of_layer_lowers_to_its_kernel_on_four_devices(family, key, t
     )
     assert text.count("custom_call @mosaic_gpu") >= 4
     assert "stablehlo.while" not in text  # a twin would bring one
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "kernels"),
+    [
+        # One layer of attention in two.
+        ("gemma4", {"global_head_dim": 576}, {"paged_attention": 1, "grouped_matmul": 2}),
+        (
+            "nemotron_h",
+            {"ssm_state_size": 256},
+            {"paged_attention": 1, "grouped_matmul": 2, "causal_conv": 1},
+        ),
+        (
+            "nemotron_h",
+            {"moe_intermediate_size": 96, "conv_kernel": 9},
+            {"paged_attention": 1, "recurrent_update": 1},
+        ),
+    ],
+    ids=["attention", "recurrence", "experts-and-convolution"],
+)
+def test_other_layers_keep_their_kernels_beside_one_that_has_none(
+    family, changes, kernels, tmp_path
+):
+    text = lower_step(abstract_model(cut_down_config(family) | changes, tmp_path), ("decode", 64))
+    calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
+    assert {name: sum(name in call for call in calls) for name in kernels} == kernels
+    assert len(calls) == sum(kernels.values())

@@ -6,58 +6,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.grouped_matmul import group_by_expert, grouped_matmul
-from pallas_kernels.packed_matmul import packed_matmul, twin, words
+from pallas_kernels.packed_matmul import PackedInputs, packed_matmul, twin, words
 from tests.kernels.common import (
     HOPPER,
     TWIN,
     assert_lowers,
     assert_rows_close,
     needs_mosaic,
-    normal,
 )
-from tests.kernels.packed_cases import FORMS, random_packed
-
-
-class Dense:
-    def __init__(self, form, num_tokens, out_size, in_size, dtype="bfloat16"):
-        weights, values = random_packed(form, (out_size, in_size))
-        x = normal(np.random.default_rng(1), dtype, num_tokens, in_size)
-        self.arrays, self.expected = (x, weights), x.astype(np.float32) @ values.T
-
-    def apply(self, backend, x, weights):
-        return packed_matmul(x, weights, backend=backend)
-
-    def run(self, backend):
-        return np.asarray(jax.jit(partial(self.apply, backend))(*self.arrays))
-
-
-class Grouped(Dense):
-    def __init__(self, form, num_tokens, out_size, in_size, num_parts, dtype="bfloat16"):
-        rng, shape = np.random.default_rng(1), (3, num_parts, out_size)
-        weights, values = random_packed(form, (*shape, in_size))
-        x = normal(rng, dtype, num_tokens, in_size)
-        bias = normal(rng, dtype, *shape, scale=np.abs(values).mean() * in_size**0.5)
-        ids = rng.random((num_tokens, 3)).argsort()[:, :2].astype(np.int32)
-        parts = x.astype(np.float32) @ values.mT + bias.astype(np.float32)[:, :, None]
-        by_expert = parts[:, 0] - 2 * parts[:, 1] if num_parts == 2 else parts[:, 0]
-        self.arrays = x, weights, bias, ids
-        self.expected = by_expert[ids, np.arange(num_tokens)[:, None]]
-
-    def apply(self, backend, x, weights, bias, ids):
-        groups, mix = group_by_expert(ids, 3, backend), (None, mix_parts)[weights.shape[1] - 1]
-        inputs = groups.spread(x), weights, bias, groups.tile_experts
-        return grouped_matmul(*inputs, backend=backend, activation=mix)[groups.rows]
-
-
-def mix_parts(first, second):
-    return first - 2 * second
+from tests.kernels.packed_cases import FORMS, Dense, Grouped, random_packed
 
 
 @pytest.fixture
 def packed_interpreter(register_operands, monkeypatch):
     """Stands in for what the interpreter lacks: inline code and subnormals."""
-
+    from pallas_kernels import _inline
     from pallas_kernels.packed_matmul import registers
 
     def as_bfloat16(sources, bits):
@@ -74,7 +37,7 @@ def packed_interpreter(register_operands, monkeypatch):
         return jnp.where(bits & 0x7F80, values * scale, tiny)
 
     monkeypatch.setattr("pallas_kernels.packed_matmul.MAX_PORTABLE_TILE", 0)
-    monkeypatch.setattr(registers, "_as_bfloat16", as_bfloat16)
+    monkeypatch.setattr(_inline, "as_bfloat16", as_bfloat16)
     monkeypatch.setattr(registers, "_times", times)
 
 
@@ -135,7 +98,7 @@ def test_interpreted_kernel_loses_no_bits_to_a_min_that_cancels_its_codes(packed
     encoding = replace(weights.encoding, zero=0)
     weights = replace(weights, encoding=encoding, scales=scales, super_mins=mins)
     exact = np.asarray(weights.dequantize("float32"))
-    kernel = packed_matmul(jnp.eye(256, dtype="bfloat16")[:64], weights, backend=HOPPER).T
+    kernel = packed_matmul(PackedInputs(jnp.eye(256, dtype="bfloat16")[:64], weights), HOPPER).T
     rounded = exact.astype(jnp.bfloat16)
     ours, least = (np.std(np.float32(x)[:, :64] - exact[:, :64]) for x in (kernel, rounded))
     assert ours < 2 * least  # three roundings: of the scale, the product and the difference

@@ -4,34 +4,41 @@ import numpy as np
 import pytest
 
 from pallas_kernels.backend import Backend, choose_backend
-from pallas_kernels.paged_attention import FP8, KVScales, paged_attention, pages_shape, write_pages
-from tests.kernels.attention_cases import Case, Problem, check_on_gpu, random_case
+from pallas_kernels.paged_attention import (
+    FP8,
+    AttentionInputs,
+    KVScales,
+    paged_attention,
+    pages_shape,
+    write_pages,
+)
+from pallas_kernels.ragged import Ragged
+from tests.kernels.attention_cases import (
+    DECODE,
+    MIXED,
+    REAL_SHAPES,
+    SCALED,
+    Case,
+    Problem,
+    check_fp8_infinities,
+    check_on_gpu,
+    random_case,
+)
 from tests.kernels.common import HOPPER, TWIN, assert_lowers, assert_rows_close, needs_mosaic
 
 SPLIT = Backend(mosaic=True, num_sms=1000)
 UNSPLIT = Backend(mosaic=True, num_sms=1)
 
-DECODE = ((1, 1), (1, 63), (1, 64), (1, 65), (1, 700))
-MIXED = ((1, 200), (37, 37), (64, 128), (1, 1), (150, 333))
-SHAPES = [
-    {"heads": 9, "kv_heads": 3, "dim": 64},
-    {"heads": 32, "kv_heads": 8, "dim": 128},
-    {"heads": 10, "kv_heads": 2, "dim": 128, "window": 100},
-    {"heads": 12, "kv_heads": 2, "dim": 256},
-    {"heads": 2, "kv_heads": 2, "dim": 80, "dtype": "float16"},
-    {"heads": 7, "kv_heads": 1, "dim": 192},
-    {"heads": 64, "kv_heads": 8, "dim": 64, "window": 128, "sinks": True},
-    {"heads": 40, "kv_heads": 8, "dim": 128, "window": 200, "chunked": True},
-    {"heads": 16, "kv_heads": 2, "dim": 512},
-    {"heads": 96, "kv_heads": 1, "dim": 64},
-]
-REAL_SHAPES = [Case(lengths, **shape) for shape in SHAPES for lengths in (DECODE, MIXED)]
-SCALED = {"fp8": True, "kv_scales": (0.013, 0.3)}
-
 
 @pytest.mark.parametrize("seed", range(12))
 def test_twin_matches_numpy(seed):
     problem = Problem(random_case(seed, max_keys=300, dim=8, dtype="float32"), TWIN, seed)
+    assert_rows_close(problem.run(), problem.expected(), "float32")
+
+
+def test_twin_takes_three_tokens_per_sequence():
+    problem = Problem(Case(((3, 3), (3, 70), (3, 200)), dim=8, dtype="float32"), TWIN)
+    assert problem.ragged.tokens_per_sequence == 3
     assert_rows_close(problem.run(), problem.expected(), "float32")
 
 
@@ -44,7 +51,7 @@ def test_twin_decodes_more_sequences_than_one_pass_holds():
 @pytest.mark.parametrize("case", REAL_SHAPES, ids=str)
 def test_kernel_lowers_for_cuda(case):
     problem = Problem(case, HOPPER)
-    assert_lowers(problem.attend, *problem.arrays)
+    assert_lowers(problem.attend, problem.inputs)
 
 
 @needs_mosaic
@@ -109,15 +116,6 @@ def check_fp8_writes():
         np.testing.assert_array_equal(rows.astype(np.float32), [stored, stored])
 
 
-def check_fp8_infinities(backend):
-    """One in a key or a value spoils its own sequence, and no other."""
-    problem = Problem(Case(((1, 3),) * 3, heads=1, kv_heads=1, fp8=True), backend)
-    kv = np.ones((2, 2, 1, 64), np.float32)
-    kv[0, 0, 0, 5] = kv[1, 1, 0, 5] = -np.inf
-    problem.pages = write_pages(problem.pages, *kv, problem.table[:2, 0], np.array([1, 1]))
-    assert np.isfinite(problem.run()).all(axis=(1, 2)).tolist() == [False, False, True]
-
-
 def test_fp8_writes_round_and_saturate():
     check_fp8_writes()
 
@@ -126,8 +124,8 @@ def test_fp8_writes_round_and_saturate():
 def test_fp8_pages_are_never_copied_or_converted_whole(count):
     def step(pages, x, ids):
         pages = write_pages(pages, x, x, ids, ids % TWIN.page_size)
-        ragged = ids[:, None], jnp.arange(count + 1), ids + 1
-        return pages, paged_attention(x, pages, *ragged, scale=1, backend=TWIN, decode=count == 1)
+        ragged = Ragged(jnp.arange(count + 1), ids + 1, 1 if count == 1 else None)
+        return pages, paged_attention(AttentionInputs(x, pages, ids[:, None], ragged, 1), TWIN)
 
     pages = jax.ShapeDtypeStruct(pages_shape(100_000, 1, 8, TWIN), FP8)
     lowered = jax.jit(step, donate_argnums=0).lower(pages, np.ones((count, 1, 8)), np.arange(count))
@@ -146,7 +144,7 @@ def test_fp8_twin_matches_numpy():
 )
 def test_fp8_kernel_lowers_for_cuda(case):
     problem = Problem(case, HOPPER)
-    assert_lowers(problem.attend, *problem.arrays)
+    assert_lowers(problem.attend, problem.inputs)
 
 
 @needs_mosaic

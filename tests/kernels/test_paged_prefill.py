@@ -1,15 +1,17 @@
 """The kernel for large mixed steps, which most of these tests call on smaller ones."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 
-from pallas_kernels._tiles import plan_tiles
 from pallas_kernels.backend import Backend
-from pallas_kernels.paged_attention import FP8, paged_attention, pages_shape
+from pallas_kernels.paged_attention import FP8, AttentionInputs, paged_attention, pages_shape
 from pallas_kernels.paged_attention.prefill_plan import plan_work
+from pallas_kernels.ragged import Ragged, plan_tiles
 from pallas_kernels.window import NO_WINDOW, Window
 from tests.kernels.attention_cases import Case, Problem, check_on_gpu, random_case
 from tests.kernels.common import HOPPER, assert_rows_close, needs_mosaic
@@ -19,22 +21,20 @@ MIXED = ((1, 200), (37, 37), (64, 128), (1, 1), (150, 333), (300, 1700), (1, 102
 
 
 class Prefill(Problem):
-    def attend(self, *arrays, backend=None):
+    def attend(self, inputs, backend=None):
         if backend:
-            return super().attend(*arrays, backend=backend)
+            return super().attend(inputs, backend)
         from pallas_kernels.paged_attention import hopper_prefill
 
-        scale, window = self.case.dim**-0.5, Window(self.case.window, self.case.chunked)
-        return hopper_prefill.attend(
-            *arrays, self.sinks, scale=scale, window=window, num_sms=self.backend.num_sms
-        )
+        mixed = replace(inputs.ragged, tokens_per_sequence=None)
+        return hopper_prefill.attend(replace(inputs, ragged=mixed), self.backend.num_sms)
 
 
 def test_runs_hold_every_tile_once():
-    plan = jax.jit(lambda *x: plan_work(plan_tiles(*x, 2048, 32, False), *x, NO_WINDOW, 4))
+    plan = jax.jit(lambda x: plan_work(plan_tiles(x, 2048, 32), x, NO_WINDOW, 4))
     for lengths in (MIXED, [(1, 1000)] * 6 + [(2042, 32_000)], [(1, 1)], []):
         query_lens, kv_lens = np.array([*lengths, *[(0, 0)] * (8 - len(lengths))], np.int32).T
-        work, bounds = jax.device_get(plan(np.r_[0, query_lens.cumsum()], kv_lens))
+        work, bounds = jax.device_get(plan(Ragged(np.r_[0, query_lens.cumsum()], kv_lens)))
         assert bounds[0] == 0
         assert (np.diff(bounds) >= 0).all()
         tiles = list(zip(work.first_token, work.num_tokens, work.num_steps, strict=True))
@@ -48,9 +48,9 @@ def test_large_steps_lower_to_the_prefill_kernel():
     def trace(num_tokens, dtype=jnp.bfloat16, **options):
         q = jax.ShapeDtypeStruct((num_tokens, 40, 128), jnp.bfloat16)
         pages = jax.ShapeDtypeStruct(pages_shape(100, 8, 128, HOPPER), dtype)
-        ragged = (np.zeros(shape, np.int32) for shape in ((4, 64), 5, 4))
-        attend = jax.jit(lambda *x: paged_attention(*x, scale=0.1, backend=HOPPER, **options))
-        return attend.trace(q, pages, *ragged)
+        table, *ragged = (np.zeros(shape, np.int32) for shape in ((4, 64), 5, 4))
+        inputs = AttentionInputs(q, pages, table, Ragged(*ragged), 0.1, **options)
+        return jax.jit(paged_attention, static_argnums=1).trace(inputs, HOPPER)
 
     large = trace(1024, window=Window(8192, chunked=True), sinks=np.ones(40))
     assert "paged_prefill" in large.lower(lowering_platforms=("cuda",)).as_text()

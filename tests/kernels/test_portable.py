@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.kernels import test_causal_conv as conv
-from tests.kernels import test_grouped_matmul as grouped
-from tests.kernels import test_paged_attention as attention
-from tests.kernels import test_recurrence as recurrence
+from pallas_kernels.causal_conv import causal_conv
+from pallas_kernels.recurrence import recur
+from tests.kernels import attention_cases as attention
+from tests.kernels import conv_cases as conv
+from tests.kernels import grouped_cases as grouped
+from tests.kernels import recurrence_cases as recurrence
 from tests.kernels.attention_cases import Case, Problem
-from tests.kernels.common import HOPPER, TWIN, assert_lowers, assert_rows_close, needs_mosaic
-from tests.kernels.packed_cases import FORMS
-from tests.kernels.test_packed_matmul import Dense, Grouped
+from tests.kernels.common import PORTABLE, TWIN, assert_lowers, assert_rows_close, needs_mosaic
+from tests.kernels.packed_cases import FORMS, Dense, Grouped
 
 pytestmark = needs_mosaic
 
-PORTABLE = replace(HOPPER, portable=True)
 SPLIT, UNSPLIT = replace(PORTABLE, num_sms=1000), replace(PORTABLE, num_sms=1)
 CARDS = {"RTX 4090": (8, 9), "RTX PRO 6000": (12, 0), "GB10": (12, 1)}
 DECODE, MIXED, SCALED = attention.DECODE, attention.MIXED, attention.SCALED
@@ -44,7 +44,7 @@ def portable_interpreter(interpreter, monkeypatch):
     """Stands in for inline code. Copies arrive at once, so only a GPU tests the waits."""
     from jax.experimental import pallas as pl
 
-    from pallas_kernels import _portable
+    from pallas_kernels import _inline
 
     def start_copy(source, target, first=0, count=None, panel=None):
         rows = source[...].reshape(source.shape[0], -1, source.shape[-1])
@@ -66,17 +66,18 @@ def portable_interpreter(interpreter, monkeypatch):
         return acc + jnp.dot(left, right, preferred_element_type=jnp.float32)
 
     for function in (start_copy, copy_out, add_product):
-        monkeypatch.setattr(_portable, function.__name__, function)
+        monkeypatch.setattr(_inline, function.__name__, function)
     for name in ("commit", "wait", "barrier"):
-        monkeypatch.setattr(_portable, name, lambda *_: None)
+        monkeypatch.setattr(_inline, name, lambda *_: None)
 
 
 def with_arrays(problem):
     if isinstance(problem, Problem):
-        return problem.attend, *problem.arrays
+        return problem.attend, problem.inputs
     if hasattr(problem, "apply"):
         return partial(problem.apply, PORTABLE), *problem.arrays
-    return problem.function(PORTABLE), *problem.arrays
+    operation = causal_conv if isinstance(problem, conv.Problem) else recur
+    return partial(operation, backend=PORTABLE), problem.inputs
 
 
 # Those that need the most shared memory.

@@ -1,7 +1,5 @@
 """Which GPUs get the portable kernels, and the check that they must pass at start-up."""
 
-import json
-from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -11,13 +9,11 @@ import pytest
 
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning import kernel_check
-from jaxllm.files.checkpoint import Checkpoint
 from pallas_kernels import probes
 from pallas_kernels.backend import Backend, choose_backend
-from tests.kernels.common import HOPPER, needs_mosaic
+from tests.kernels.common import HOPPER, PORTABLE, abstract_model, needs_mosaic
 from tests.support.real_widths import QUANTIZED, cut_down_config
 
-PORTABLE = replace(HOPPER, portable=True)
 ALONE = SimpleNamespace(gather=lambda subject, value: [value])
 
 
@@ -28,11 +24,8 @@ def backend_for(capability):
     return choose_backend(gpu, jnp.bfloat16)
 
 
-def check(family, folder, backend=PORTABLE, team=ALONE, **options):
-    (folder / "config.json").write_text(json.dumps(cut_down_config(family)))
-    model = Checkpoint(
-        folder, dtype="bfloat16", revision=None, hf_overrides=None, load_format="dummy"
-    ).model
+def check(family, folder, backend=PORTABLE, team=ALONE, changes=None, **options):
+    model = abstract_model(cut_down_config(family) | (changes or {}), folder)
     arguments = model, EngineOptions(**options), jax.devices()[0], team
     return kernel_check.without_failing_kernels(backend, *arguments)
 
@@ -75,6 +68,26 @@ def test_hosts_agree_and_hopper_is_not_checked(tmp_path, monkeypatch):
     monkeypatch.setattr(probes, "failures", None)
     team = SimpleNamespace(gather=lambda subject, own: [own, {"recurrence": "it gives NaN"}])
     assert check("llama", tmp_path, HOPPER, team).twins == ("recurrence",)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "probed"),
+    [
+        ("nemotron_h", {}, "causal_conv grouped_matmul paged_attention recurrence"),
+        ("nemotron_h", {"ssm_state_size": 256, "head_dim": 576}, "causal_conv grouped_matmul"),
+        (
+            "nemotron_h",
+            {"conv_kernel": 9, "moe_intermediate_size": 96},
+            "paged_attention recurrence",
+        ),
+        ("gpt_oss-quantized", {}, "grouped_matmul packed_matmul paged_attention"),
+        ("gpt_oss-quantized", {"intermediate_size": 96}, "paged_attention"),
+    ],
+    ids=str,
+)
+def test_only_kernels_that_will_run_are_probed(family, changes, probed, tmp_path, monkeypatch):
+    monkeypatch.setattr(probes, "failures", lambda made, *_: {x.operation: "" for x in made})
+    assert check(family, tmp_path, changes=changes).twins == tuple(probed.split())
 
 
 @pytest.mark.gpu

@@ -5,17 +5,17 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.recurrence import Inputs, recur, recur_from_zero
+from pallas_kernels.recurrence import recur, recur_from_zero
 from tests.kernels.common import (
     HOPPER,
+    PORTABLE,
     TWIN,
-    SlottedBatch,
     assert_lowers,
     assert_rows_close,
     needs_mosaic,
-    normal,
     random_lengths,
 )
+from tests.kernels.recurrence_cases import DECODE, MIXED, Problem
 
 # Groups, heads, key size, value size, delta rule.
 REAL_SHAPES = {
@@ -23,61 +23,7 @@ REAL_SHAPES = {
     "qwen3.6-35b": (16, 32, 128, 128, True),
     "nemotron-3-nano": (8, 64, 128, 64, False),
 }
-DECODE = ((1, 0), (1, 1), (1, 900))
-MIXED = ((1, 7), (62, 0), (2, 3), (1, 0), (300, 5), (18, 0), (64, 64), (3, 0))
 both_rules = pytest.mark.parametrize("delta_rule", [True, False], ids=["delta", "mamba"])
-
-
-class Problem:
-    def __init__(self, lengths, shape, dtype="bfloat16", seed=0):
-        groups, heads, key_dim, value_dim, self.delta_rule = shape
-        rng, self.dtype = np.random.default_rng(seed), dtype
-        self.batch = batch = SlottedBatch(lengths, rng)
-        # Like real keys, these point much the same way, which is hard on the delta rule.
-        q, k = 1 + normal(rng, "float32", 2, batch.num_tokens, groups, key_dim)
-        q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
-        v = normal(rng, dtype, batch.num_tokens, heads, value_dim)
-        # From heads that forget nothing to heads that forget all within a token.
-        rates = np.geomspace(1e-3, 10, heads, dtype=np.float32)
-        log_decay, strength = rng.random((2, batch.num_tokens, heads), np.float32)
-        q, k = q.astype(v.dtype), k.astype(v.dtype)
-        self.inputs = Inputs(q, k, v, -log_decay * rates, 0.05 + 0.95 * strength)
-        self.states = normal(rng, "float32", batch.num_slots, heads, value_dim, key_dim, scale=0.1)
-        batch.poison(self.inputs, self.states)
-
-    @property
-    def arrays(self):
-        return self.inputs, self.states, *self.batch.arrays
-
-    def function(self, backend):
-        return partial(recur, delta_rule=self.delta_rule, backend=backend, decode=self.batch.decode)
-
-    def run(self, backend):
-        out, states = self.function(backend)(*self.arrays)
-        self.batch.assert_others_untouched(self.states, states)
-        return np.asarray(out)[: self.batch.num_owned], np.asarray(states)[self.batch.used_slots]
-
-    def expected(self):
-        """Token by token, in float64."""
-        q, k, v, log_decay, strength = (x.astype(np.float64) for x in self.inputs)
-        q, k = (x.repeat(v.shape[1] // x.shape[1], axis=1)[..., None] for x in (q, k))
-        outs, states = [], []
-        for tokens, slot, continues in self.batch.sequences():
-            state = self.states[slot] if continues else np.zeros(self.states.shape[1:])
-            for t in range(tokens.start, tokens.stop):
-                state = state * np.exp(log_decay[t])[:, None, None]
-                written = v[t, ..., None] - (state @ k[t] if self.delta_rule else 0)
-                state = state + strength[t, :, None, None] * written * k[t].mT
-                outs.append((state @ q[t])[..., 0])
-            states.append(state)
-        return np.stack(outs), np.stack(states)
-
-    def assert_close(self, actual, expected):
-        # The delta rule's scan takes each write through one more matmul, to correct it.
-        rounds = 2 if self.delta_rule and not self.batch.decode and self.dtype != "float32" else 1
-        assert_rows_close(actual[0], expected[0], self.dtype, rounds)
-        by_head = (states.reshape(*states.shape[:2], -1) for states in (actual[1], expected[1]))
-        assert_rows_close(*by_head, self.dtype, rounds)
 
 
 @both_rules
@@ -88,9 +34,16 @@ def test_twin_matches_numpy(seed, delta_rule):
 
 
 @both_rules
+def test_twin_takes_three_tokens_per_sequence(delta_rule):
+    problem = Problem(((3, 0), (3, 1), (3, 9)), (2, 6, 12, 20, delta_rule), "float32")
+    assert problem.inputs.ragged.tokens_per_sequence == 3
+    problem.assert_close(problem.run(TWIN), problem.expected())
+
+
+@both_rules
 def test_whole_sequences_match_numpy(delta_rule):
     problem = Problem(((70, 0), (70, 0)), (2, 6, 12, 20, delta_rule), "float32")
-    inputs = jax.tree.map(lambda x: x[:140].reshape(2, 70, *x.shape[1:]), problem.inputs)
+    inputs = jax.tree.map(lambda x: x[:140].reshape(2, 70, *x.shape[1:]), problem.by_token)
     out = recur_from_zero(inputs, delta_rule).reshape(140, 6, 20)
     assert_rows_close(out, problem.expected()[0], "float32")
 
@@ -100,7 +53,7 @@ def test_whole_sequences_match_numpy(delta_rule):
 @pytest.mark.parametrize("model", ["qwen3.6-27b", "nemotron-3-nano"])
 def test_kernels_lower_for_cuda(model, lengths):
     problem = Problem(lengths, REAL_SHAPES[model])
-    assert_lowers(problem.function(HOPPER), *problem.arrays)
+    assert_lowers(partial(recur, backend=HOPPER), problem.inputs)
 
 
 @needs_mosaic
@@ -150,11 +103,11 @@ def test_kernels_on_extreme_batches(lengths, delta_rule):
 @pytest.mark.parametrize("portable", [False, True], ids=["hopper", "portable"])
 def test_highest_slots_of_a_pool_beyond_32_bit_offsets(portable):
     problem, first = Problem(MIXED, REAL_SHAPES["qwen3.6-27b"]), 2800
-    inputs, states, slots, *ragged = problem.arrays
-    states = jax.numpy.pad(states, [(first, 0), (0, 0), (0, 0), (0, 0)])
+    states = jax.numpy.pad(problem.states, [(first, 0), (0, 0), (0, 0), (0, 0)])
     assert states[0].size * first > 2**31
-    step = jax.jit(problem.function(replace(HOPPER, portable=portable)), donate_argnums=1)
-    out, states = step(inputs, states, slots + first, *ragged)
+    inputs = replace(problem.inputs, states=states, slots=problem.batch.slots + first)
+    step = jax.jit(partial(recur, backend=PORTABLE if portable else HOPPER), donate_argnums=0)
+    out, states = step(inputs)
     used = np.asarray(states[first:])[problem.batch.used_slots]
     problem.assert_close((np.asarray(out)[: problem.batch.num_owned], used), problem.expected())
 
@@ -170,7 +123,7 @@ def test_scan_writes_float16():
 def test_a_sequence_of_nan_harms_no_other(delta_rule):
     problem = Problem(((20, 3), (10, 0), (50, 3)), (2, 4, 128, 64, delta_rule))
     clean, _ = problem.run(HOPPER)
-    for array in problem.inputs:
+    for array in problem.by_token:
         array[20:30] = np.nan
     out, _ = problem.run(HOPPER)
     assert np.isnan(out[20:30].astype(np.float32)).all()

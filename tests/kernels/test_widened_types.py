@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jaxllm.layers.quantized.offsets import multiply_packed
+from pallas_kernels.packed_matmul import PackedInputs
 from tests.kernels.common import HOPPER, assert_lowers, needs_mosaic
 from tests.kernels.gguf_cases import BY_NAME, split_blocks
 
@@ -19,4 +20,4 @@ def test_kernel_lowers_for_cuda(name, num_tokens):
     data = np.zeros((64, 512 // kind.num_values * kind.dtype.itemsize), np.uint8)
     format_, stored = split_blocks(data, name)
     x, packed = np.zeros((num_tokens, 512), "bfloat16"), jax.eval_shape(format_.pack, stored)
-    assert_lowers(partial(multiply_packed, backend=HOPPER, out_dtype=None), x, packed)
+    assert_lowers(partial(multiply_packed, backend=HOPPER), PackedInputs(x, packed))

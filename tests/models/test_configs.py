@@ -13,7 +13,7 @@ from flax import nnx
 from jaxllm import CheckpointError
 from jaxllm.models import build_model, find_family
 from jaxllm.models.hf_config.config import HFConfig
-from jaxllm.models.inspect import kernel_obstacle, named_shapes
+from jaxllm.models.inspect import describe_fallbacks, kernel_obstacles, named_shapes
 from tests.support.configs import CONFIG_FILES, DRAFT_CONFIGS
 from tests.support.families import VARIANTS, make_variant
 from tests.support.real_widths import full_config
@@ -42,7 +42,7 @@ def assert_shapes_match_transformers(fields):
     assert shapes == {name: tuple(tensor.shape) for name, tensor in expected.items()}
     assert bool(model.tied_weights()) == config.tie_word_embeddings
     assert model.max_length == config.max_position_embeddings
-    assert kernel_obstacle(model) is None
+    assert not kernel_obstacles(model)
     return model
 
 
@@ -152,7 +152,7 @@ def test_a_null_field_takes_the_familys_default(shape, name):
     ],
 )
 def test_sizes_that_no_kernel_takes_are_named(shape, changes, obstacle):
-    assert obstacle in kernel_obstacle(
+    assert obstacle in describe_fallbacks(
         build_model(HFConfig(full_config(shape) | changes), "float16")
     )
 

@@ -20,7 +20,7 @@ from jaxllm import InvalidArgumentError, SamplingParams, load_model
 from jaxllm.engine.planning.cache import abstract_state
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.layers.embedding import Embedding
-from jaxllm.models.inspect import kernel_obstacle
+from jaxllm.models.inspect import kernel_obstacles
 from jaxllm.models.splitting import split_model
 from jaxllm.runtime.devices import total_bytes
 from jaxllm.weights.layout import WeightLayout
@@ -258,7 +258,7 @@ def test_a_device_is_sent_and_holds_only_its_part_and_sleep_frees_all(tmp_path, 
 def test_real_models_divide_evenly_and_keep_their_kernels(shape, size):
     whole = real_model(shape)
     part = split_model(whole, size).model
-    assert kernel_obstacle(part) is None
+    assert not kernel_obstacles(part)
     held = [total_bytes(WeightLayout(model, HOPPER).shapes) for model in (part, whole)]
     assert held[0] * size < (1 + size / 40) * held[1]
 

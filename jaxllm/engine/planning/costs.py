@@ -41,6 +41,9 @@ def activation_bytes(model: CausalLM, num_tokens: int, num_seqs: int, backend: B
     for config in {layer.config for layer in expert_layers(model).values()}:
         rows = num_tokens * config.num_choices + config.num_experts * _EXPERT_TILE
         elements += rows * (3 * config.hidden_size + config.width)
+    # The experts' twin copies or dequantizes one expert's matrices at a time.
+    on_twin = (x.config for x in expert_layers(model).values() if x.kernel_obstacle())
+    elements += max((3 * config.hidden_size * config.width for config in on_twin), default=0)
     packed = (m for _, m in nnx.iter_modules(model) if isinstance(m, Matrix) and m.format)
     # Long prompts dequantize a matrix at a time, and three may be fused into one.
     if num_tokens > MAX_KERNEL_TOKENS or not backend.has_kernel("packed_matmul"):

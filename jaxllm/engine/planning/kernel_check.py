@@ -11,10 +11,12 @@ from jaxllm._reporting import logger
 from jaxllm.engine.options import EngineOptions
 from jaxllm.layers.attention import Attention
 from jaxllm.layers.deltanet import GatedDeltaNet
+from jaxllm.layers.experts import Experts
 from jaxllm.layers.mamba2 import Mamba2
 from jaxllm.layers.quantized.formats import UNUSED_ROLE
+from jaxllm.layers.recurrent import CausalConv
 from jaxllm.models.decoder import CausalLM
-from jaxllm.models.inspect import expert_layers, quantized_formats
+from jaxllm.models.inspect import kernel_obstacles, name_of, quantized_formats
 from jaxllm.runtime.compile_cache import enable_disk_cache
 from jaxllm.runtime.hosts.team import Team
 from pallas_kernels import probes
@@ -44,8 +46,10 @@ def _needed_probes(
     backend: Backend, model: CausalLM, page_dtype: Any
 ) -> Iterator[tuple[Callable[..., probes.Probe], *tuple[Any, ...]]]:
     """Each as a function and its arguments, which are equal for layers that are alike."""
-    dtype = model.dtype
-    for _, layer in nnx.iter_modules(model):
+    dtype, on_twins = model.dtype, kernel_obstacles(model)
+    for path, layer in nnx.iter_modules(model):
+        if name_of(path) in on_twins:
+            continue
         if isinstance(layer, Attention):
             config = layer.config
             form = config.num_heads // config.num_kv_heads, config.head_dim, bool(config.window)
@@ -53,10 +57,11 @@ def _needed_probes(
         elif isinstance(layer, GatedDeltaNet | Mamba2):
             delta_rule = isinstance(layer, GatedDeltaNet)
             yield probes.recurrence_probe, dtype, layer.config.key_dim, delta_rule
-            yield probes.convolution_probe, dtype, layer.config.num_taps
-    if expert_layers(model):
-        yield probes.experts_probe, dtype
-    for _, format_ in quantized_formats(model):
+        elif isinstance(layer, CausalConv):
+            yield probes.convolution_probe, dtype, layer.weight.shape[-1]
+        elif isinstance(layer, Experts):
+            yield probes.experts_probe, dtype
+    for format_ in (own for name, own in quantized_formats(model) if name not in on_twins):
         shapes = format_.device_shapes().items()
         dtypes = tuple((role, x.dtype) for role, x in shapes if role not in ("order", UNUSED_ROLE))
         yield probes.packed_probe, dtype, replace(format_.encoding, in_size=0), dtypes

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.packed_matmul import MAX_KERNEL_TOKENS, Packed, packed_matmul
+from pallas_kernels.packed_matmul import MAX_KERNEL_TOKENS, Packed, PackedInputs, packed_matmul
 
 
 @jax.tree_util.register_dataclass
@@ -33,14 +33,13 @@ class PackedWithOffsets(Packed):
         offsets = self.offsets.astype(jnp.float32) + middle * self.scales.astype(jnp.float32)
         sums = x.reshape(len(x), -1, self.encoding.group_size).sum(axis=-1, dtype=jnp.float32)
         shifts = sums @ offsets[: sums.shape[1]]
-        return packed_matmul(x, centered, backend=backend, out_dtype=jnp.float32) + shifts
+        return packed_matmul(PackedInputs(x, centered, jnp.float32), backend) + shifts
 
 
-def multiply_packed(
-    x: jax.Array, weights: Packed, backend: Backend, out_dtype: DTypeLike | None
-) -> jax.Array:
+def multiply_packed(inputs: PackedInputs, backend: Backend) -> jax.Array:
     """`packed_matmul`, for weights with or without offsets. Its twin dequantizes either."""
+    x, weights = inputs.x, inputs.weights
     takes_kernel = backend.has_kernel("packed_matmul") and len(x) <= MAX_KERNEL_TOKENS
     if takes_kernel and isinstance(weights, PackedWithOffsets):
-        return weights.multiply_apart(x, backend).astype(out_dtype or x.dtype)
-    return packed_matmul(x, weights, backend=backend, out_dtype=out_dtype)
+        return weights.multiply_apart(x, backend).astype(inputs.out_dtype or x.dtype)
+    return packed_matmul(inputs, backend)

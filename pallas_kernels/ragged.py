@@ -1,9 +1,25 @@
-"""Cuts a ragged batch into tiles: runs of query tokens that belong to one sequence."""
+"""A ragged batch, and its tiles: runs of tokens that belong to one sequence."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Ragged:
+    """Sequences whose new tokens share one axis. Padding sequences own none, and come last."""
+
+    query_starts: jax.Array  # [sequence + 1]: s owns `query_starts[s]:query_starts[s + 1]`
+    kv_lens: jax.Array  # [sequence]: its length with these tokens; 0 for padding
+    # A promise that all but padding have that many. Only 1 has paths of its own.
+    tokens_per_sequence: int | None = field(default=None, metadata={"static": True})
+
+    @property
+    def is_decode(self) -> bool:
+        return self.tokens_per_sequence == 1
 
 
 class Tiles(NamedTuple):
@@ -15,11 +31,9 @@ class Tiles(NamedTuple):
     kv_end: jax.Array  # one past the position of the tile's last token
 
 
-def plan_tiles(
-    query_starts: jax.Array, kv_lens: jax.Array, num_tokens: int, tile_tokens: int, decode: bool
-) -> Tiles:
-    num_seqs = kv_lens.shape[0]
-    if decode:
+def plan_tiles(ragged: Ragged, num_tokens: int, tile_tokens: int) -> Tiles:
+    query_starts, kv_lens, num_seqs = ragged.query_starts, ragged.kv_lens, len(ragged.kv_lens)
+    if ragged.is_decode:
         index = jnp.arange(num_seqs, dtype=jnp.int32)
         return Tiles(index, index, jnp.minimum(kv_lens, 1), kv_lens)
 

@@ -1,0 +1,188 @@
+"""Inline code: the only file that reaches below Pallas, to Mosaic's private names, MLIR and PTX.
+
+Pallas copies with TMA wherever a GPU has it, and with `cp.async` only on older ones. The portable
+kernels' copies are `cp.async` everywhere, so that the code tested on one card is that of all.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm
+
+from pallas_kernels._mosaic import MATRIX, Ref
+from pallas_kernels._portable import PANEL, swizzled
+
+_plgpu: Any = plgpu  # types are checked against the oldest JAX, which lacks `mma`
+_THREADS, _PIECE_BYTES = 128, 16
+# JAX 0.12 refuses inline code that might write to an input. Before it, there is no way to say so.
+_READ_ONLY = _plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+_MASK_AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"  # ptxas would make two of it
+
+
+def start_copy(
+    source: Ref, target: Ref, first: Any = 0, count: Any = None, panel: int = PANEL
+) -> None:
+    """Fills `target [row, column]` with `source[first : first + count]`, and then with zeros.
+
+    `source` is in global memory. If it has three axes, the first two become the rows. `panel` is
+    what `swizzled` was given for `target`, or 0 if that is plain.
+    """
+
+    def copy(far: ir.Value, near: ir.Value, is_wanted: ir.Value) -> None:
+        size = arith.select(is_wanted, _int32(_PIECE_BYTES), _int32(0))
+        _ptx("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", "rlr", near, far, size)
+
+    count = target.shape[0] if count is None else count
+    _for_each_piece(copy, source, _READ_ONLY, target, first, count, panel)
+
+
+def copy_out(source: Ref, target: Ref, first: Any, count: Any) -> None:
+    """The reverse of `start_copy`, and not in the background."""
+
+    def copy(far: ir.Value, near: ir.Value, is_wanted: ir.Value) -> None:
+        piece = "{a, b, c, d}"
+        moves = f"ld.shared.v4.b32 {piece}, [$0]; @$2 st.global.v4.b32 [$1], {piece};"
+        _ptx(f"{{ .reg .b32 a, b, c, d; {moves} }}", "rlb", near, far, is_wanted)
+
+    _for_each_piece(copy, target, plgpu.RefType(), source, first, count, PANEL)
+
+
+def commit() -> None:
+    """Makes a group of the copies that were started since the last one."""
+    plgpu.inline_mgpu()(lambda _: _ptx("cp.async.commit_group;"))()
+
+
+def wait(num_pending: int) -> None:
+    """Until all but the newest groups have arrived, and every warp has got this far."""
+    plgpu.inline_mgpu()(lambda context: context.await_cp_async_copy(num_pending))()
+
+
+def barrier() -> None:
+    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def add_product(acc: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+    """`acc + left @ right`. `acc` and `left` have 64 rows, in the layout `MATRIX`."""
+    layout = _plgpu.Layout.MMA_LHS(left.dtype)
+    result = plgpu.ShapeDtypeStruct(left.shape, left.dtype, layout=layout)
+
+    # Both layouts put the same values in the same registers, which Mosaic does not know.
+    @plgpu.inline_mgpu(arg_types=[MATRIX], return_type=result)
+    def rename(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        new = layout.to_mgpu()
+        registers = array.registers.reshape(new.registers_shape(array.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=new, _is_signed=None)
+
+    return _plgpu.mma(acc, rename(left), right)
+
+
+def as_bfloat16(
+    sources: list[tuple[jax.Array, tuple[tuple[int, int], ...]]], set_bits: int
+) -> jax.Array:
+    """ORs `set_bits` with each array of 16-bit words, shifted left and masked by each of its moves.
+
+    Pallas would shift the two halves of a register one by one.
+    """
+    result = plgpu.ShapeDtypeStruct(sources[0][0].shape, jnp.bfloat16, layout=MATRIX)
+
+    def combine(*registers: ir.Value) -> ir.Value:
+        int32 = ir.IntegerType.get_signless(32)
+
+        def constant(value: int) -> ir.Value:
+            return mgpu.c(value - (value >> 31 << 32), int32)
+
+        pair: Any = constant(set_bits * 0x10001)
+        for register, (_, own_moves) in zip(registers, sources, strict=True):
+            for shift, mask in own_moves:
+                move: Callable[..., ir.Value] = arith.shli if shift > 0 else arith.shrui
+                moved = move(mgpu.utils.bitcast(register, int32), constant(abs(shift)))
+                inputs = [moved, constant(mask * 0x10001), pair]
+                pair = llvm.inline_asm(int32, inputs, _MASK_AND_OR, "=r,r,r,r")
+        return mgpu.utils.bitcast(pair, ir.VectorType.get((2,), ir.BF16Type.get()))
+
+    @plgpu.inline_mgpu(arg_types=[MATRIX] * len(sources), return_type=result)
+    def on_registers(_: Any, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        return arrays[0]._pointwise(combine, *arrays[1:])
+
+    return on_registers(*(run for run, _ in sources))
+
+
+def _for_each_piece(
+    copy: Callable[[ir.Value, ir.Value, ir.Value], None],
+    far: Ref,
+    far_type: Any,
+    near: Ref,
+    first: Any,
+    count: Any,
+    panel: int,
+) -> None:
+    """Shares 16-byte pieces among the threads: a few whole rows of one panel at a time.
+
+    `copy` gets a piece's addresses in global and shared memory, and whether its row is wanted.
+    """
+    itemsize, (num_rows, num_columns) = near.dtype.itemsize, near.shape
+    swizzle = panel * itemsize
+    panel_bytes, row_bytes = swizzle or num_columns * itemsize, num_columns * itemsize
+    pass_rows, inner = _THREADS * _PIECE_BYTES // panel_bytes, math.prod(far.shape[1:-1])
+    layout = swizzled(near.dtype, 8, panel, panel=panel).transforms if panel else ()
+
+    @plgpu.inline_mgpu(arg_types=[far_type, plgpu.RefType(tuple(layout)), _SCALAR, _SCALAR])
+    def emit(_: Any, far: ir.Value, near: ir.Value, first: Any, count: Any) -> None:
+        strides, near_strides = (
+            [n * itemsize for n in ir.MemRefType(ref.type).get_strides_and_offset()[0]]
+            for ref in (far, near)
+        )
+        eight_rows = near_strides[0] * (1 if swizzle else 8)
+        thread = _unsigned(mgpu.utils.thread_idx()) % _THREADS * _PIECE_BYTES
+        own_row, own_byte = thread // panel_bytes, thread % panel_bytes
+        own = own_row // 8 * eight_rows + own_row % 8 * panel_bytes + own_byte
+        if swizzle:
+            own ^= own // 128 % (swizzle // _PIECE_BYTES) * _PIECE_BYTES
+        near_start = _address(near, 32) + own
+        far_start = _address(far, 64) + _wide(first) * strides[0] + _wide(own_byte)
+
+        for start in range(0, num_rows, pass_rows):
+            row = own_row + start
+            source = far_start + _wide(row // inner) * strides[0] + _wide(row % inner) * strides[-2]
+            is_wanted = _value(row.astype(count.mlir_dtype, is_signed=True) < count * inner)
+            exists = row < num_rows if start + pass_rows > num_rows else None
+            with nullcontext() if exists is None else mgpu.when(_value(exists)):
+                for byte in range(0, row_bytes, panel_bytes):
+                    target = near_start + (start // 8 * eight_rows + 8 * byte)
+                    copy(_value(source + byte), _value(target), is_wanted)
+
+    emit(far, near, jnp.int32(first), jnp.int32(count))
+
+
+def _address(ref: ir.Value, bits: int) -> mgpu.FragmentedArray:
+    return _unsigned(llvm.ptrtoint(ir.IntegerType.get_signless(bits), mgpu.utils.memref_ptr(ref)))
+
+
+def _unsigned(value: ir.Value) -> mgpu.FragmentedArray:
+    """For its operators."""
+    return mgpu.FragmentedArray.splat(value, (), is_signed=False)
+
+
+def _wide(scalar: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    return _unsigned(arith.extui(ir.IntegerType.get_signless(64), _value(scalar)))
+
+
+def _value(scalar: mgpu.FragmentedArray) -> ir.Value:
+    return scalar.registers.item()
+
+
+def _int32(value: int) -> ir.Value:
+    return mgpu.c(value, ir.IntegerType.get_signless(32))
+
+
+def _ptx(code: str, kinds: str = "", *operands: ir.Value) -> None:
+    void, clobbers = ir.Type.parse("!llvm.void"), ",".join([*kinds, "~{memory}"])
+    llvm.inline_asm(void, list(operands), code, clobbers, has_side_effects=True)
