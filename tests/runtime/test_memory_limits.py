@@ -6,7 +6,6 @@ from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 from jaxllm.engine.options import EngineOptions
 from jaxllm.runtime.memory.allocator import select_allocator
 from jaxllm.runtime.memory.host_memory import available_host_bytes, cgroup_limit_bytes
-from jaxllm.runtime.topology import choose_devices
 
 
 @pytest.mark.parametrize(
