@@ -20,18 +20,17 @@ from jax.typing import DTypeLike
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels._mosaic import Ref, Refs
 from pallas_kernels.grouped_matmul.inputs import GroupedInputs
+from pallas_kernels.packed_matmul import _shared as shared
 from pallas_kernels.packed_matmul import registers
 from pallas_kernels.packed_matmul.inputs import PackedInputs
-from pallas_kernels.packed_matmul.packed import BY_GROUP, Packed
 from pallas_kernels.packed_matmul.packed import ROW_MULTIPLE as BAND
+from pallas_kernels.packed_matmul.packed import Packed
 from pallas_kernels.packed_matmul.words import RUN
 
-_MIN_TILE, _MAX_TILE = 8, 128
 _TALL_TILE = 64  # from here, the limit is how often the tokens are read again
 _MAX_SPLITS = 16
 _STAGE_BYTES = 222_000  # of an SM
 _CHUNK = 64  # columns that are unpacked while the tensor cores take those before
-_WORDS = ("words", "high_words")
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class _Plan:
 @partial(jax.jit, static_argnames="num_sms")
 def multiply(inputs: PackedInputs, num_sms: int) -> jax.Array:
     x, weights, out_dtype = inputs.x, inputs.weights[None, None], jnp.dtype(inputs.out_dtype)
-    tile_rows = min(_MAX_TILE, max(_MIN_TILE, pl.next_power_of_2(len(x))))
+    tile_rows = shared.count_tile_rows(len(x))
     plan, num_tiles = _plan(weights, tile_rows), pl.cdiv(len(x), tile_rows)
     if tile_rows >= _TALL_TILE and num_tiles == 1:
         plan = _in_one_wave(plan, weights, num_sms)
@@ -65,8 +64,6 @@ def multiply_grouped(inputs: GroupedInputs[Packed]) -> jax.Array:
 
 def _plan(weights: Packed, tile_rows: int) -> _Plan:
     (_, num_parts, out_size, _), width = weights.shape, weights.encoding.width
-    if out_size % BAND:
-        raise ValueError(f"the weights' rows must be a multiple of {BAND}, got {out_size}")
     is_tall = tile_rows >= _TALL_TILE
     depth = 128 if is_tall or width % 256 or _bytes_per_weight(weights) == 1 else 256
     num_bands = 2 if is_tall and num_parts == 1 and out_size > BAND else 1
@@ -109,21 +106,12 @@ def _split(plan: _Plan, weights: Packed, num_tiles: int, num_sms: int) -> _Plan:
 def _launch(plan: _Plan, inputs: GroupedInputs[Packed], out_dtype: DTypeLike) -> jax.Array:
     """Gives `[split, row, out]`."""
     x, weights = inputs.x, inputs.weights
-    (_, num_parts, out_size, in_size), encoding = weights.shape, weights.encoding
+    _, num_parts, out_size, in_size = weights.shape
     # A copy reads zeros beyond its array, but only in whole tiles of 8 x 64, or in the first.
     padding = (0, -len(x) % 8 if len(x) > 8 else 0), (0, -in_size % _CHUNK)
     x = jnp.pad(x.astype(jnp.bfloat16), padding)
-    lead, buffers = (plan.num_stages, num_parts * plan.num_bands), {}
-    for name in (*_WORDS, *BY_GROUP):
-        if (array := getattr(weights, name)) is None:
-            continue
-        if name in _WORDS:
-            count = array.shape[-1] * plan.depth // encoding.width
-            swizzle = plgpu.TilingTransform((8, count)), plgpu.SwizzleTransform(2 * count)
-            buffers[name] = plgpu.SMEM((*lead, BAND, count), array.dtype, transforms=swizzle)
-        else:
-            count = pl.cdiv(plan.depth, encoding.columns_in_group(name))
-            buffers[name] = plgpu.SMEM((*lead, count, BAND), array.dtype)
+    num_lanes = num_parts * plan.num_bands
+    buffers = shared.weight_buffers(weights, plan.num_stages, num_lanes, plan.depth)
     stages = mosaic.swizzled(x.dtype, plan.num_stages, plan.tile_rows, plan.depth)
     results = mosaic.swizzled(out_dtype, plan.num_bands, plan.tile_rows, BAND)
     return plgpu.kernel(
@@ -132,7 +120,7 @@ def _launch(plan: _Plan, inputs: GroupedInputs[Packed], out_dtype: DTypeLike) ->
         scratch_types=(
             plgpu.RefUnion(stages, results),
             buffers,
-            plgpu.Barrier(num_arrivals=1 + len(buffers) * lead[1], num_barriers=plan.num_stages),
+            plgpu.Barrier(num_arrivals=1 + len(buffers) * num_lanes, num_barriers=plan.num_stages),
         ),
         grid=(
             plan.num_splits,
@@ -146,16 +134,11 @@ def _launch(plan: _Plan, inputs: GroupedInputs[Packed], out_dtype: DTypeLike) ->
 
 
 def _kernel(
-    plan: _Plan,
-    refs: Refs,
-    out: Ref,
-    shared: tuple[Ref, Ref],
-    buffers: dict[str, Ref],
-    ready: Ref,
+    plan: _Plan, refs: Refs, out: Ref, union: tuple[Ref, Ref], buffers: dict[str, Ref], ready: Ref
 ) -> None:
     x_ref, weights, bias, tile_experts = refs.x, refs.weights, refs.bias, refs.tile_experts
     (num_experts, num_parts, out_size, _), encoding = weights.shape, weights.encoding
-    (x, results), depth, num_stages = shared, plan.depth, plan.num_stages
+    (x, results), depth, num_stages = union, plan.depth, plan.num_stages
     tile, split = lax.axis_index("tile"), lax.axis_index("split")
     expert = 0 if tile_experts is None else tile_experts[tile]
     tokens = pl.ds(tile * plan.tile_rows, plan.tile_rows)
@@ -165,18 +148,12 @@ def _kernel(
     # The last block may overlap its neighbour, and then writes the same values again.
     first = jnp.minimum(lax.axis_index("band") * plan.num_bands, out_size // BAND - plan.num_bands)
     bands = [pl.ds((first + index) * BAND, BAND) for index in range(plan.num_bands)]
-    lanes = [(part, rows) for rows in bands for part in range(num_parts)]
+    lanes = [(expert, part, rows) for rows in bands for part in range(num_parts)]
 
     def fetch(step: jax.Array, stage: jax.Array | int) -> None:
         barrier = ready.at[stage]
-        for lane, (part, rows) in enumerate(lanes):
-            for name, buffer in buffers.items():
-                if name in _WORDS:
-                    span = rows, pl.ds(step * buffer.shape[3], buffer.shape[3])
-                else:
-                    group = mosaic.div(step * depth, encoding.columns_in_group(name))
-                    span = pl.ds(group, buffer.shape[2]), rows
-                source = getattr(weights, name).at[(expert, part, *span)]
+        for lane, at in enumerate(lanes):
+            for source, buffer, _ in shared.weight_sources(weights, buffers, at, step, depth):
                 plgpu.copy_gmem_to_smem(source, buffer.at[stage, lane], barrier)
         plgpu.copy_gmem_to_smem(x_ref.at[tokens, pl.ds(step * depth, depth)], x.at[stage], barrier)
 
@@ -215,7 +192,7 @@ def _kernel(
         by_row = weights.row_scales, weights.row_divisors
         terms = [
             (*(load_by_row(ref, part, 0, rows) for ref in by_row), load_by_row(bias, part, rows))
-            for part, rows in lanes
+            for _, part, rows in lanes
         ]
         accs = [plgpu.ACC((BAND, plan.tile_rows), jnp.float32)] * len(lanes)
         sums = pl.run_scoped(accumulate, *accs)

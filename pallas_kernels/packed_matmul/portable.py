@@ -22,20 +22,19 @@ from pallas_kernels import _portable as portable
 from pallas_kernels import _portable_matmul as matmul
 from pallas_kernels._mosaic import Ref, Refs
 from pallas_kernels.grouped_matmul.inputs import GroupedInputs
+from pallas_kernels.packed_matmul import _shared as shared
 from pallas_kernels.packed_matmul import registers
 from pallas_kernels.packed_matmul.inputs import PackedInputs
-from pallas_kernels.packed_matmul.packed import BY_GROUP, Packed
 from pallas_kernels.packed_matmul.packed import ROW_MULTIPLE as BAND
+from pallas_kernels.packed_matmul.packed import Packed
 
-_MIN_TILE, _MAX_TILE = 8, 128
 _BLOCKS_PER_SM, _MAX_SPLITS, _MIN_SPLIT_COLUMNS = 4, 8, 512
-_WORDS = ("words", "high_words")
 
 
 @partial(jax.jit, static_argnames="num_sms")
 def multiply(inputs: PackedInputs, num_sms: int) -> jax.Array:
     x, weights, out_dtype = inputs.x, inputs.weights[None, None], jnp.dtype(inputs.out_dtype)
-    tile_rows = min(_MAX_TILE, max(_MIN_TILE, pl.next_power_of_2(len(x))))
+    tile_rows = shared.count_tile_rows(len(x))
     num_blocks = pl.cdiv(len(x), tile_rows) * pl.cdiv(weights.shape[2], BAND)
     most = min(_MAX_SPLITS, weights.encoding.width // _MIN_SPLIT_COLUMNS)
     num_splits = max(1, min(most, _BLOCKS_PER_SM * num_sms // num_blocks))
@@ -57,8 +56,6 @@ def _launch(
     """Gives `[split, row, out]`, with the rows padded to whole tiles."""
     x, weights = inputs.x, inputs.weights
     (_, num_parts, out_size, in_size), encoding = weights.shape, weights.encoding
-    if out_size % BAND:
-        raise ValueError(f"the weights' rows must be a multiple of {BAND}, got {out_size}")
     x = jnp.pad(x.astype(jnp.bfloat16), ((0, 0), (0, encoding.width - in_size)))
     is_four_bits = 4 * weights.words.shape[-1] == encoding.width
     # A row of a stage is then a whole cache line, where the tokens leave room for it.
@@ -66,16 +63,7 @@ def _launch(
     num_bands = matmul.count_bands(tile_rows, num_parts, out_size)
 
     def scratch(num_stages: int) -> tuple[Ref, dict[str, Ref]]:
-        lead, buffers = (num_stages, num_parts * num_bands), {}
-        for name in (*_WORDS, *BY_GROUP):
-            if (array := getattr(weights, name)) is None:
-                continue
-            if name in _WORDS:
-                count = array.shape[-1] * depth // encoding.width
-                buffers[name] = portable.swizzled(array.dtype, *lead, BAND, count, panel=count)
-            else:
-                count = pl.cdiv(depth, encoding.columns_in_group(name))
-                buffers[name] = plgpu.SMEM((*lead, count, BAND), array.dtype)
+        buffers = shared.weight_buffers(weights, num_stages, num_parts * num_bands, depth)
         return portable.swizzled(x.dtype, num_stages, tile_rows, depth), buffers
 
     x_stage, buffers = scratch(1)
@@ -101,18 +89,11 @@ def _kernel(refs: Refs, out: Ref, x: Ref, buffers: dict[str, Ref]) -> None:
         mosaic.div(n * (encoding.width // depth), out.shape[0]) for n in (split, split + 1)
     )
     bands = matmul.own_bands(buffers["words"].shape[1] // num_parts, out_size)
-    lanes = [(part, rows) for rows in bands for part in range(num_parts)]
+    lanes = [(expert, part, rows) for rows in bands for part in range(num_parts)]
 
     def fetch(step: jax.Array, stage: jax.Array) -> None:
-        for lane, (part, rows) in enumerate(lanes):
-            for name, buffer in buffers.items():
-                if name in _WORDS:
-                    span = rows, pl.Slice(step * buffer.shape[3], buffer.shape[3])
-                else:
-                    group = mosaic.div(step * depth, encoding.columns_in_group(name))
-                    span = pl.Slice(group, buffer.shape[2]), rows
-                source = getattr(weights, name).at[(expert, part, *span)]
-                panel = buffer.shape[3] if name in _WORDS else 0
+        for lane, at in enumerate(lanes):
+            for source, buffer, panel in shared.weight_sources(weights, buffers, at, step, depth):
                 inline.start_copy(source, buffer.at[stage, lane], panel=panel)
         source = x_ref.at[:, pl.ds(step * depth, depth)]
         inline.start_copy(source, x.at[stage], first_token, x_ref.shape[0] - first_token)
@@ -121,7 +102,7 @@ def _kernel(refs: Refs, out: Ref, x: Ref, buffers: dict[str, Ref]) -> None:
         own = {name: buffer.at[stage, lane] for name, buffer in buffers.items()}
         return registers.operands(Packed(encoding, **own), depth)
 
-    def finish(acc: jax.Array, part: int, rows: pl.Slice) -> jax.Array:
+    def finish(acc: jax.Array, expert: jax.Array | int, part: int, rows: pl.Slice) -> jax.Array:
         def load(ref: Ref, *index: int) -> jax.Array:
             by_row = mosaic.load_untiled(ref.at[(expert, part, *index, rows)], mosaic.BY_ROW)
             return by_row.astype(jnp.float32)

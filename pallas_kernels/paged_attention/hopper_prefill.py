@@ -8,7 +8,6 @@ pages arrive while the one before is being finished.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -21,34 +20,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels import _overlap as overlap
 from pallas_kernels._mosaic import BY_ROW, MATRIX, Ref, div, iota, per_row, rem
-from pallas_kernels.backend import MOSAIC_PAGE_SIZE
+from pallas_kernels.paged_attention._shared import NO_SCORE, PAGE, ROWS, Plan, make_plan
 from pallas_kernels.paged_attention.inputs import AttentionInputs
 from pallas_kernels.paged_attention.prefill_plan import STEP_KEYS, STEP_PAGES, Work, plan_work
 from pallas_kernels.ragged import plan_tiles
-from pallas_kernels.window import Window
 
-_ROWS = 64  # for each worker
-_WORKERS = 2
-_PAGE = MOSAIC_PAGE_SIZE
+_WORKERS = 2  # each takes `ROWS` rows, and so `tile_tokens` of the plan
 _STAGES = 2
 _DIM = 128  # wider heads would not fit in shared memory, and narrower ones gain little
 _MIN_TILES = 256  # about two for each SM, since pages are not split among blocks
 _MIN_WINDOW = 1024  # in narrow ones, too much of each step is masked
-_NO_SCORE = -1e30  # finite, so that a row that has seen no key yet subtracts no infinities
 _PARAMS = plgpu.CompilerParams(
     approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
 )
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """What the kernel is specialised for."""
-
-    worker_tokens: int
-    tile_heads: int  # a worker's row r is token r // tile_heads, head r % tile_heads
-    blocks_per_kv_head: int
-    log2_scale: float  # peaks are kept in base 2
-    window: Window
 
 
 class _Stream(NamedTuple):
@@ -85,36 +69,27 @@ def takes(inputs: AttentionInputs) -> bool:
         and inputs.pages.dtype == inputs.q.dtype
         and inputs.scale > 0  # peaks are found before scaling
         and (not window or window.size >= _MIN_WINDOW)
-        and num_tokens * num_heads >= _MIN_TILES * _WORKERS * _ROWS
+        and num_tokens * num_heads >= _MIN_TILES * _WORKERS * ROWS
     )
 
 
 @partial(jax.jit, static_argnames="num_sms")
 def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
     q, pages, ragged, sinks = inputs.q, inputs.pages, inputs.ragged, inputs.sinks
-    num_tokens, num_heads, dim = q.shape
-    group = num_heads // pages.shape[1]
-    tile_heads = max(n for n in range(1, _ROWS + 1) if group % n == 0)
-    head_blocks = num_heads // tile_heads
-    plan = _Plan(
-        worker_tokens=_ROWS // tile_heads,
-        tile_heads=tile_heads,
-        blocks_per_kv_head=group // tile_heads,
-        log2_scale=inputs.scale * math.log2(math.e),
-        window=inputs.window,
-    )
-    tiles = plan_tiles(ragged, num_tokens, _WORKERS * plan.worker_tokens)
+    (num_tokens, _, dim), plan = q.shape, make_plan(inputs)
+    tile_heads, head_blocks = plan.tile_heads, plan.head_blocks
+    tiles = plan_tiles(ragged, num_tokens, _WORKERS * plan.tile_tokens)
     work, bounds = plan_work(tiles, ragged, plan.window, num_sms / head_blocks)
     if sinks is not None:  # by row, in base 2
         by_head = sinks.astype(jnp.float32).reshape(head_blocks, tile_heads) * math.log2(math.e)
-        sinks = jnp.tile(by_head, math.ceil(_ROWS / tile_heads))[:, :_ROWS]
+        sinks = jnp.tile(by_head, math.ceil(ROWS / tile_heads))[:, :ROWS]
 
     pages_stream = _Stream(
         mosaic.swizzled(q.dtype, _STAGES, STEP_KEYS, dim),
         plgpu.Barrier(num_arrivals=STEP_PAGES, num_barriers=_STAGES),
         plgpu.Barrier(num_arrivals=_WORKERS, num_barriers=_STAGES),
     )
-    rows, each_worker = (_WORKERS, _ROWS, dim), plgpu.Barrier(num_arrivals=_WORKERS)
+    rows, each_worker = (_WORKERS, ROWS, dim), plgpu.Barrier(num_arrivals=_WORKERS)
     return plgpu.kernel(
         partial(_kernel, plan),
         out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
@@ -137,7 +112,7 @@ def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
 
 
 def _kernel(
-    plan: _Plan,
+    plan: Plan,
     q_ref: Ref,
     pages_ref: Ref,
     table_ref: Ref,
@@ -181,14 +156,14 @@ def _kernel(
     pl.when(start < stop)(lambda: lax.cond(warpgroup < _WORKERS, worker, copier))
 
 
-def _heads(plan: _Plan) -> pl.Slice | slice:
+def _heads(plan: Plan) -> pl.Slice | slice:
     return pl.ds(lax.axis_index("heads") * plan.tile_heads, plan.tile_heads)
 
 
-def _copy_tokens(plan: _Plan, ref: Ref, first: jax.Array, rows: Ref, ready: Ref | None) -> None:
+def _copy_tokens(plan: Plan, ref: Ref, first: jax.Array, rows: Ref, ready: Ref | None) -> None:
     """Copies a worker's tokens in one piece: into `rows` if `ready` is given, or else out."""
-    tokens = ref.at[pl.ds(first, plan.worker_tokens), _heads(plan)]
-    rows = rows.at[: plan.worker_tokens * plan.tile_heads].reshape(tokens.shape)
+    tokens = ref.at[pl.ds(first, plan.tile_tokens), _heads(plan)]
+    rows = rows.at[: plan.tile_tokens * plan.tile_heads].reshape(tokens.shape)
     if ready is None:
         plgpu.copy_smem_to_gmem(rows, tokens)
     else:
@@ -204,7 +179,7 @@ def _pass_turn(smem: _Scratch) -> None:
 
 
 def _copy_tile(
-    plan: _Plan,
+    plan: Plan,
     smem: _Scratch,
     q_ref: Ref,
     pages_ref: Ref,
@@ -214,10 +189,10 @@ def _copy_tile(
 ) -> None:
     plgpu.barrier_wait(smem.q_rows.free)
     for worker in range(_WORKERS):  # rows past the tile's end are computed, and then dropped
-        first = tile.first_token + worker * plan.worker_tokens
+        first = tile.first_token + worker * plan.tile_tokens
         _copy_tokens(plan, q_ref, first, smem.q_rows.buffer.at[worker], smem.q_rows.ready)
     kv_head = div(lax.axis_index("heads"), plan.blocks_per_kv_head)
-    last_page = div(tile.kv_len - 1, _PAGE)
+    last_page = div(tile.kv_len - 1, PAGE)
 
     def fetch(step: jax.Array | int, values: bool, ready: Ref | None = None) -> None:
         stream, stage = smem.v if values else smem.k, rem(first_step + step, _STAGES)
@@ -227,7 +202,7 @@ def _copy_tile(
         for i, page in enumerate(pages):
             plgpu.copy_gmem_to_smem(
                 pages_ref.at[page, kv_head, int(values)],
-                stream.buffer.at[stage, pl.ds(i * _PAGE, _PAGE)],
+                stream.buffer.at[stage, pl.ds(i * PAGE, PAGE)],
                 stream.ready.at[stage] if ready is None else ready,
             )
 
@@ -236,7 +211,7 @@ def _copy_tile(
     @pl.loop(0, tile.num_steps)
     def _(step: jax.Array) -> None:
         pl.when(step + 1 < tile.num_steps)(lambda: fetch(step + 1, values=False))
-        base, stage = tile.first_page * _PAGE + step * STEP_KEYS, rem(first_step + step, _STAGES)
+        base, stage = tile.first_page * PAGE + step * STEP_KEYS, rem(first_step + step, _STAGES)
         start, stop = tile.first_key - base, tile.kv_len - base
 
         def fetch_and_clean() -> None:
@@ -258,12 +233,12 @@ def _keep_rows(values: Ref, start: jax.Array, stop: jax.Array) -> None:
     def _(page: jax.Array) -> None:
         @pl.loop(0, values.shape[1] // 64)
         def _(part: jax.Array) -> None:
-            piece = values.at[pl.ds(page * _PAGE, _PAGE), pl.ds(part * 64, 64)]
-            mosaic.keep_rows(piece, start - page * _PAGE, stop - page * _PAGE)
+            piece = values.at[pl.ds(page * PAGE, PAGE), pl.ds(part * 64, 64)]
+            mosaic.keep_rows(piece, start - page * PAGE, stop - page * PAGE)
 
 
 def _attend_tile(
-    plan: _Plan,
+    plan: Plan,
     smem: _Scratch,
     sinks: Ref | None,
     out_ref: Ref,
@@ -271,7 +246,7 @@ def _attend_tile(
     first_step: jax.Array,
 ) -> None:
     worker = lax.axis_index("warpgroup")
-    skipped = worker * plan.worker_tokens
+    skipped = worker * plan.tile_tokens
     own = tile._replace(
         first_token=tile.first_token + skipped,
         num_tokens=tile.num_tokens - skipped,
@@ -307,7 +282,7 @@ def _attend_tile(
     lax.cond(own.num_tokens > 0, compute, keep_pace)
 
 
-def _copy_out(plan: _Plan, rows: Ref, out_ref: Ref, tile: Work) -> None:
+def _copy_out(plan: Plan, rows: Ref, out_ref: Ref, tile: Work) -> None:
     def all_tokens() -> None:
         _copy_tokens(plan, out_ref, tile.first_token, rows, None)
 
@@ -317,11 +292,11 @@ def _copy_out(plan: _Plan, rows: Ref, out_ref: Ref, tile: Work) -> None:
             source = rows.at[pl.ds(token * plan.tile_heads, plan.tile_heads)]
             plgpu.copy_smem_to_gmem(source, out_ref.at[tile.first_token + token, _heads(plan)])
 
-    lax.cond(tile.num_tokens >= plan.worker_tokens, all_tokens, some_tokens)
+    lax.cond(tile.num_tokens >= plan.tile_tokens, all_tokens, some_tokens)
 
 
 def _walk_pages(
-    plan: _Plan, smem: _Scratch, q: Ref, sinks: Ref | None, tile: Work, first_step: jax.Array
+    plan: Plan, smem: _Scratch, q: Ref, sinks: Ref | None, tile: Work, first_step: jax.Array
 ) -> jax.Array:
     """Online softmax, with the values one step behind the keys."""
 
@@ -335,7 +310,7 @@ def _walk_pages(
 
     def weigh(step: jax.Array | int, scores: jax.Array, last: _Softmax, masked: bool) -> _Softmax:
         if masked:
-            first_key = tile.first_page * _PAGE + step * STEP_KEYS
+            first_key = tile.first_page * PAGE + step * STEP_KEYS
             scores = jnp.where(_visible(plan, tile.first_position, first_key), scores, -jnp.inf)
         peak = jnp.maximum(last.peak, scores.max(axis=1) * plan.log2_scale)
         decay = jnp.exp2(last.peak - peak)
@@ -368,9 +343,9 @@ def _walk_pages(
         return acc, weigh(step, scores, carry[1], masked)
 
     pass_turn = partial(_pass_turn, smem)
-    zeros = plgpu.layout_cast(jnp.zeros((_ROWS,), jnp.float32), BY_ROW)
+    zeros = plgpu.layout_cast(jnp.zeros((ROWS,), jnp.float32), BY_ROW)
     acc = plgpu.layout_cast(jnp.zeros(q.shape, jnp.float32), MATRIX)
-    empty = _Softmax(zeros + _NO_SCORE, zeros, zeros, acc)
+    empty = _Softmax(zeros + NO_SCORE, zeros, zeros, acc)
     if sinks is not None:  # a key without a value
         peak = mosaic.load_untiled(sinks.at[lax.axis_index("heads")], BY_ROW)
         empty = empty._replace(peak=peak, total=zeros + 1)
@@ -378,9 +353,9 @@ def _walk_pages(
     carry = acc, weigh(0, scores, empty, masked=True)
 
     # Every row sees the whole of the steps from `first_whole` to `end_whole`.
-    base, first_whole = tile.first_page * _PAGE, jnp.int32(1)
+    base, first_whole = tile.first_page * PAGE, jnp.int32(1)
     if plan.window:
-        last_position = tile.first_position + plan.worker_tokens - 1
+        last_position = tile.first_position + plan.tile_tokens - 1
         first_whole = div(
             plan.window.first_visible(last_position) - base + STEP_KEYS - 1, STEP_KEYS
         )
@@ -394,9 +369,9 @@ def _walk_pages(
     return acc * per_row(1 / jnp.maximum(last.total, 1e-30), acc)
 
 
-def _visible(plan: _Plan, first_position: jax.Array, first_key: jax.Array) -> jax.Array:
+def _visible(plan: Plan, first_position: jax.Array, first_key: jax.Array) -> jax.Array:
     """`[row, key]`. The arithmetic is on the rows' side, of which a thread has only two."""
-    row, key = iota((_ROWS, STEP_KEYS), 0), iota((_ROWS, STEP_KEYS), 1)
+    row, key = iota((ROWS, STEP_KEYS), 0), iota((ROWS, STEP_KEYS), 1)
     position = first_position + div(row, plan.tile_heads)
     visible = key <= position - first_key
     if plan.window:

@@ -17,45 +17,21 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import _inline as inline
+from pallas_kernels import _mosaic as mosaic
 from pallas_kernels import _portable as portable
-from pallas_kernels._mosaic import (
-    BY_ROW,
-    Ref,
-    div,
-    load_untiled,
-    per_row,
-    rem,
-    select,
-    store_untiled,
-)
+from pallas_kernels._mosaic import BY_ROW, Ref, div, load_untiled, per_row, rem, select
 from pallas_kernels._portable import MMA_DEPTH, PANEL
-from pallas_kernels._portable import MMA_ROWS as ROWS
-from pallas_kernels.backend import MOSAIC_PAGE_SIZE as PAGE
-from pallas_kernels.backend import MOSAIC_PART_DIM
-from pallas_kernels.paged_attention._shared import merge_splits, token_places, visible
+from pallas_kernels.paged_attention import _shared as shared
+from pallas_kernels.paged_attention._shared import NO_SCORE, PAGE, ROWS, Plan, Softmax
 from pallas_kernels.paged_attention.fp8 import FP8, KVScales
 from pallas_kernels.paged_attention.inputs import AttentionInputs
 from pallas_kernels.ragged import Tiles, plan_tiles
-from pallas_kernels.window import Window
 
 _BLOCKS_PER_SM = 2
-_MAX_SPLITS = 32
-_NO_SCORE = -1e30  # finite, so that a row that has seen no key yet subtracts no infinities
 # A thread converts 8 channels at a time, and a warp 4 rows.
 _EIGHT_CHANNELS = plgpu.Layout.TILED(
     plgpu.Tiling(((16, 64), (4, 64), (8,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
-
-_Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, peak score, sum of weights
-
-
-class _Plan(NamedTuple):
-    tile_tokens: int
-    tile_heads: int  # row r of a tile is token r // tile_heads, head r % tile_heads
-    num_splits: int
-    log2_scale: float  # scores are kept in base 2
-    window: Window
-    decode: bool
 
 
 class _Scratch(NamedTuple):
@@ -67,21 +43,14 @@ class _Scratch(NamedTuple):
 
 @partial(jax.jit, static_argnames="num_sms")
 def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
-    q, pages, page_table, window = inputs.q, inputs.pages, inputs.page_table, inputs.window
-    (num_tokens, num_heads, dim), decode = q.shape, inputs.ragged.is_decode
-    num_parts = math.ceil(dim / MOSAIC_PART_DIM)
-    tile_heads = max(n for n in range(1, ROWS + 1) if num_heads // pages.shape[1] % n == 0)
-    head_blocks = num_heads // tile_heads
-    tile_tokens = 1 if decode else min(ROWS // tile_heads, num_tokens)
-    min_blocks = math.ceil(num_tokens / tile_tokens) * head_blocks * num_parts
-    max_pages = min(page_table.shape[1], window.size // PAGE + 1 if window else _MAX_SPLITS)
-    num_splits = max(1, min(_BLOCKS_PER_SM * num_sms // min_blocks, _MAX_SPLITS, max_pages))
-    plan = _Plan(tile_tokens, tile_heads, num_splits, inputs.scale / math.log(2), window, decode)
-    tiles = plan_tiles(inputs.ragged, num_tokens, tile_tokens)
+    plan = shared.make_plan(inputs, lambda num_blocks: _BLOCKS_PER_SM * num_sms // num_blocks)
+    q, pages, (num_tokens, _, dim) = inputs.q, inputs.pages, inputs.q.shape
+    head_blocks, num_splits, num_parts = plan.head_blocks, plan.num_splits, plan.num_parts
+    tiles = plan_tiles(inputs.ragged, num_tokens, plan.tile_tokens)
     num_tiles, sinks = len(tiles.sequence), inputs.sinks
     if sinks is not None:  # by row, in base 2
-        by_head = sinks.astype(jnp.float32).reshape(head_blocks, tile_heads) / math.log(2)
-        sinks = jnp.tile(by_head, math.ceil(ROWS / tile_heads))[:, :ROWS]
+        by_head = sinks.astype(jnp.float32).reshape(head_blocks, plan.tile_heads) / math.log(2)
+        sinks = jnp.tile(by_head, math.ceil(ROWS / plan.tile_heads))[:, :ROWS]
 
     partials, log_totals = plgpu.kernel(
         partial(_kernel, plan),
@@ -94,7 +63,7 @@ def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
         grid_names=("tile", "heads", "split", "part"),
         compiler_params=portable.PARAMS,
         kernel_name="portable_paged_attention",
-    )(q, pages, page_table, sinks, jax.tree.map(jnp.atleast_1d, inputs.kv_scales), tiles)
+    )(q, pages, inputs.page_table, sinks, jax.tree.map(jnp.atleast_1d, inputs.kv_scales), tiles)
     return partials[0] if num_splits == 1 else _merge(plan, tiles, partials, log_totals)
 
 
@@ -113,7 +82,7 @@ def _scratch(dtype: jnp.dtype, page_dtype: jnp.dtype, dim: int, part_dim: int) -
 
 
 def _kernel(
-    plan: _Plan,
+    plan: Plan,
     q_ref: Ref,
     pages_ref: Ref,
     table_ref: Ref,
@@ -126,27 +95,20 @@ def _kernel(
 ) -> None:
     smem = _Scratch(*scratch_refs)
     head_block, split, part_dim = lax.axis_index("heads"), lax.axis_index("split"), smem.v.shape[1]
-    # A prompt's last tiles see the most keys, so start them first.
-    tile = tiles.kv_end.shape[0] - 1 - lax.axis_index("tile")
-    kv_end = tiles.kv_end[tile]
 
-    @pl.when(kv_end > 0)
-    def _() -> None:
-        if plan.decode:  # spares three loads that everything else would wait for
-            sequence, first_token, num_tokens = tile, tile, jnp.int32(1)
-        else:
-            sequence, first_token, num_tokens = (field[tile] for field in tiles[:3])
+    def attend_tile(tile: jax.Array, own: Tiles) -> None:
+        sequence, first_token, num_tokens, kv_end = own
         heads = pl.ds(head_block * plan.tile_heads, plan.tile_heads)
         inline.start_copy(q_ref.at[:, heads], smem.q, first_token, num_tokens)
 
-        peak = plgpu.layout_cast(jnp.full(ROWS, _NO_SCORE, jnp.float32), BY_ROW)
+        peak = plgpu.layout_cast(jnp.full(ROWS, NO_SCORE, jnp.float32), BY_ROW)
         total = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), BY_ROW)
         if sinks is not None:  # a key without a value, which only one split may count
             peak = select(split == 0, load_untiled(sinks.at[head_block], BY_ROW), peak)
             total = select(split == 0, total + 1, total)
         k_scale, v_scale = (1, 1) if kv_scales is None else (kv_scales.k[0], kv_scales.v[0])
         channels = pl.ds(lax.axis_index("part") * part_dim, part_dim)
-        kv_head = div(head_block, q_ref.shape[1] // pages_ref.shape[1] // plan.tile_heads)
+        kv_head = div(head_block, plan.blocks_per_kv_head)
         acc, peak, total = _walk_keys(
             plan,
             smem,
@@ -166,29 +128,27 @@ def _kernel(
         inline.copy_out(rows, out_ref.at[split, :, heads, channels], first_token, num_tokens)
         if plan.num_splits > 1:
             log_total = peak + jnp.log(total) / math.log(2)
-            store_untiled(log_total_ref.at[split, tile, head_block], log_total)
+            mosaic.store_untiled(log_total_ref.at[split, tile, head_block], log_total)
+
+    shared.on_own_tile(plan, tiles, attend_tile)
 
 
 def _walk_keys(
-    plan: _Plan,
+    plan: Plan,
     smem: _Scratch,
     pages: tuple[Ref, Ref],
     table_row: Ref,
-    softmax: _Softmax,
+    softmax: Softmax,
     *,
     scale: jax.Array | float,
     split: jax.Array,
     first_position: jax.Array,
     kv_end: jax.Array,
-) -> _Softmax:
+) -> Softmax:
     """Online softmax over this split's share of the keys that the tile can see."""
     step_keys, dim = smem.k.shape
     start = div(plan.window.first_visible(first_position), step_keys)
-    stop = div(kv_end + step_keys - 1, step_keys)
-    if plan.num_splits > 1:
-        share = div(stop - start + plan.num_splits - 1, plan.num_splits)
-        start = jnp.minimum(start + split * share, stop)
-        stop = jnp.minimum(start + share, stop)
+    start, stop = shared.own_share(plan, split, start, div(kv_end + step_keys - 1, step_keys))
     end = jnp.minimum(kv_end, stop * step_keys)
 
     def look_up(step: jax.Array) -> jax.Array:
@@ -200,7 +160,7 @@ def _walk_keys(
         inline.start_copy(pages[values].at[page], buffer, rem(key, PAGE), end - key)
         inline.commit()
 
-    def visit(step: jax.Array, softmax: _Softmax, masked: bool) -> _Softmax:
+    def visit(step: jax.Array, softmax: Softmax, masked: bool) -> Softmax:
         acc, peak, total = softmax
         next_page = look_up(step + 1)  # early, to hide the load behind the wait
 
@@ -214,13 +174,8 @@ def _walk_keys(
 
         scores *= scale
         if masked:
-            seen = visible(
-                plan.window, plan.tile_heads, scores.shape, step * step_keys, first_position
-            )
-            scores = jnp.where(seen, scores, -jnp.inf)
-        new_peak = jnp.maximum(peak, scores.max(axis=1))
-        decay = jnp.exp2(peak - new_peak)
-        weights = jnp.exp2(scores - per_row(new_peak, scores))
+            scores = shared.masked(plan, scores, step * step_keys, first_position)
+        new_peak, decay, weights = shared.weigh(scores, peak)
         acc, rounded = acc * per_row(decay, acc), weights.astype(smem.q.dtype)
 
         v = _arrived(smem.v, smem.converted)
@@ -252,13 +207,13 @@ def _arrived(buffer: Ref, converted: Ref | None) -> Ref:
     return operand
 
 
-def _merge(plan: _Plan, tiles: Tiles, partials: jax.Array, log_totals: jax.Array) -> jax.Array:
+def _merge(plan: Plan, tiles: Tiles, partials: jax.Array, log_totals: jax.Array) -> jax.Array:
     """Of `[split, token, head, dim]` and `[split, tile, head block, row]`."""
     num_splits, num_tokens, num_heads, _ = partials.shape
     used = log_totals[..., : plan.tile_tokens * plan.tile_heads]
     logs = used.reshape(*used.shape[:3], plan.tile_tokens, -1).swapaxes(2, 3)
     logs = logs.reshape(num_splits, -1, num_heads)
     if not plan.decode:
-        place = token_places(tiles, plan.tile_tokens, num_tokens)
+        place = shared.token_places(tiles, plan.tile_tokens, num_tokens)
         logs = jnp.take(logs, place, axis=1, mode="clip")
-    return merge_splits(partials, logs)
+    return shared.merge_splits(partials, logs)

@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # import-linter cannot tell one module of another package from the next.
 BELOW_PALLAS = re.compile(r"jaxlib|jax\.(extend|interpreters|experimental\.mosaic)|jax\b.*\._[a-z]")
-PRIVATE_NAME = re.compile(r"(?!_replace$|_fields$)_[a-z]|.*mgpu$")  # those two are NamedTuple's
+PRIVATE_NAME = re.compile(r"(?!_(replace|fields|make)$)_[a-z]|.*mgpu$")  # but not NamedTuple's
 
 
 def files_with(package, is_private):
