@@ -150,6 +150,7 @@ def test_bad_input_is_refused_before_the_stream_starts(llm):
         llm.generate(["a", "b"])
 
 
+@pytest.mark.slow
 def test_many_paced_streams_take_turns_and_a_pause_holds_no_token_back(tiny_folder, monkeypatch):
     monkeypatch.setattr("jaxllm.engine.requests.delivery._MIN_TURNS_IN_STEP", 1)
     monkeypatch.setattr("jaxllm.engine.requests.delivery._ROUND_S", 1e9)

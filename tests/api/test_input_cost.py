@@ -118,6 +118,7 @@ SLOW_CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("aborts", [False, True])
 @pytest.mark.parametrize("case", SLOW_CALLS)
 def test_the_loop_runs_while_a_request_is_prepared(llm, case, aborts, monkeypatch):

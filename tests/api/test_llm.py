@@ -251,6 +251,7 @@ def test_a_gpu_gets_bfloat16_wherever_the_config_has_its_dtype(tmp_path):
         assert checkpoint.model.dtype.name == "bfloat16"
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_warm_up(tiny_folder, caplog):
     with small_engine(tiny_folder, max_num_seqs=3) as llm:
         llm.warm_up()

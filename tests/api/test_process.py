@@ -14,6 +14,8 @@ from jaxllm.files import safetensors_files
 from jaxllm.files.convert import convert
 from tests.support.helpers import generate, greedy, small_engine, tokens_of
 
+pytestmark = pytest.mark.slow
+
 PREAMBLE = """
 import os, signal, sys, threading
 import jax, jaxllm

@@ -14,6 +14,8 @@ import transformers
 from jaxllm import LLM, SamplingParams
 from tests.support.servers import server_process
 
+pytestmark = pytest.mark.slow
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOKENS = 40
 CONVERSATIONS = [

@@ -98,6 +98,7 @@ def test_every_engine_option_has_a_flag():
     assert without_flag == {"mesh", "skip_tokenizer_init", "use_tqdm_on_load"}
 
 
+@pytest.mark.slow
 def test_bench_times_the_cases_that_it_is_given(tiny_folder, capsys):
     bench = ["bench", str(tiny_folder), "--steps", "8", "--runs", "1", *SMALL]
     assert main([*bench, "--case", "1x40", "--case", "3x100"]) == 0
@@ -109,6 +110,7 @@ def test_bench_times_the_cases_that_it_is_given(tiny_folder, capsys):
     assert "did not all run at once" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_bench_sleep_runs_every_stage(tiny_folder, capsys):
     assert main(["bench", "sleep", str(tiny_folder), "--cycles", "2", *SMALL]) == 0
     timed = re.findall(r"^(\S.*?) +\d+\.\d{3} s", capsys.readouterr().out, re.MULTILINE)
@@ -130,6 +132,7 @@ def test_the_floor_counts_only_active_experts(shape, experts, billions):
     assert round(step_bytes(model, 0, 1, experts) / 2e9, 1) == billions
 
 
+@pytest.mark.slow
 def test_dummy_weights_route_near_uniformly(tmp_path, capsys):
     """Nemotron's ungated MLPs are the worst at sending all tokens one way."""
     widths = {"hidden_size": 512, "moe_shared_expert_intermediate_size": 64, "vocab_size": 20_000}

@@ -106,6 +106,7 @@ def test_an_unwritable_cache_is_reported(advice_for, set_cache, tmp_path, is_own
     assert "Set JAX_COMPILATION_CACHE_DIR" in line
 
 
+@pytest.mark.slow
 def test_a_backend_that_aborts_is_reported(monkeypatch, capsys):
     monkeypatch.setenv("XLA_FLAGS", "--xla_misspelt")
     assert main(["doctor"]) == 1

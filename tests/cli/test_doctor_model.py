@@ -38,6 +38,7 @@ def test_it_plans_for_a_gpu_that_is_not_there(ask):
     assert re.search(parts + r".*Nothing to change", report, re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -50,6 +51,7 @@ def test_published_models_in_4_bits_fit_an_rtx_4090(ask, name, tmp_path):
     assert length_in(ask(tmp_path, "--gpu-memory-gib", 23.5)) >= 16_384
 
 
+@pytest.mark.slow
 def test_each_remedy_makes_the_model_fit(ask):
     asked = [LLAMA, "--max-model-len", 60_000, "--gpu-memory-gib", 23.5]
     report = ask(*asked, status=1)
@@ -62,6 +64,7 @@ def test_each_remedy_makes_the_model_fit(ask):
         assert length_in(ask(*asked, *change)) == 60_000
 
 
+@pytest.mark.slow
 def test_weights_beyond_the_card_are_named(ask):
     report = ask(LLAMA, "--gpu-memory-gib", 12, status=1)
     assert re.search(r"Does not fit +the engine needs 14\.96 GiB for weights", report)
@@ -79,6 +82,7 @@ def test_it_plans_for_what_is_free_of_this_gpu(ask, monkeypatch):
     assert lengths[0] == 131_072 > lengths[1] >= 16_384
 
 
+@pytest.mark.slow
 def test_on_this_machine_it_says_what_an_engine_gets(ask, own_folder):
     overrides = {"max_position_embeddings": 2**24}
     flags = ["--hf-overrides", json.dumps(overrides), "--kv-cache-memory-bytes", 2**22]
@@ -88,6 +92,7 @@ def test_on_this_machine_it_says_what_an_engine_gets(ask, own_folder):
     assert length_in(ask(own_folder, *flags)) == length < 2**24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [

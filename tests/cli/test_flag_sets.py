@@ -15,6 +15,8 @@ from tests.support.helpers import TOLERANCE, edit_json, reference_logprobs, roun
 from tests.support.scripted import TEMPLATE, save_tokenizer
 from tests.support.servers import run_serve_command
 
+pytestmark = pytest.mark.slow
+
 LONG = {"max_position_embeddings": 262_144, "num_key_value_heads": 1}  # with a small cache
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 

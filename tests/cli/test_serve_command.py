@@ -10,6 +10,8 @@ from jaxllm.cli import main
 from jaxllm.server.process import _bind, _listen
 from tests.support.servers import KEY, SMALL, server_process, wait_until
 
+pytestmark = pytest.mark.slow
+
 LONG = {"prompt": "a", "n": 12, "max_tokens": 400, "extra_body": {"ignore_eos": True}}
 
 

@@ -67,6 +67,7 @@ def llm(reference, tmp_path_factory):
         yield llm
 
 
+@pytest.mark.slow
 def test_outputs_and_prefix_hits_match_the_oracle(llm, oracle):
     assert {x.dtype.name for x in cache_arrays(llm)} == {"float8_e4m3fn"}
     outputs = generate(llm, PROMPTS) + generate(llm, PROMPTS[:1])
@@ -100,6 +101,7 @@ def test_scales_and_every_other_weight_wake_bit_for_bit(llm, oracle):
 
 
 # Each takes seconds, and sleep treats all state alike.
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS if os.getenv("JAXLLM_EXHAUSTIVE") else ["nemotron_h"])
 def test_every_family_wakes_the_same_with_fp8_pages(variant, tmp_path):
     make_variant(variant).save_pretrained(tmp_path)
@@ -117,6 +119,7 @@ def test_saturation_does_not_hide_bad_weights(llm, reference, name, value):
     assert "non-finite logits" in output.outputs[0].stop_reason
 
 
+@pytest.mark.slow
 def test_the_same_memory_holds_twice_the_tokens():
     sized = partial(plan, "llama-3.1-8b", max_model_len=4096, kv_cache_memory_bytes=GIB)
     for name, num_pages in {"auto": 128, "bfloat16": 128, "fp8": 256, "fp8_e4m3": 256}.items():

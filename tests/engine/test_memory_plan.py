@@ -20,6 +20,7 @@ from tests.support.memory_plans import GIB, plan
 from tests.support.real_widths import SHAPES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["qwen3.6-27b", "nemotron-3-nano", "gemma-4-26b-a4b"])
 def test_262144_tokens_fit_and_add_nothing_to_a_steps_batch(shape):
     short, long = (plan(shape, 139, max_model_len=length) for length in (1024, 262_144))
@@ -35,6 +36,7 @@ def test_a_window_needs_no_more_memory_for_a_longer_context():
     assert min(needed) <= capacity.num_pages[Window(1024)] < capacity.num_pages[NO_WINDOW] // 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["qwen3.6-27b", "gemma-4-26b-a4b", "nemotron-3-nano"])
 def test_the_length_that_an_error_offers_is_the_longest_that_fits(shape):
     budget = {"kv_cache_memory_bytes": GIB}
@@ -58,6 +60,7 @@ def test_the_default_length_does_not_starve_the_windows():
     assert capacity.num_pages[Window(1024)] > 2 * capacity.pages_held(Window(1024), 131_072)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["gemma-3-27b", "qwen3-30b-a3b"])
 def test_a_little_more_free_memory_gives_the_same_programs(shape):
     plans = [plan(shape, 72 + mebibytes / 1024) for mebibytes in (0, 4, 8, 12)]
@@ -98,6 +101,7 @@ def shape_of(shape):
     return Checkpoint(SHAPES / f"{shape}-shape", **keywords).model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "length"), [("gemma-3-27b-w4a16", 20_480), ("gemma-4-26b-a4b-nvfp4", 32_256)]
 )
@@ -118,6 +122,7 @@ def test_a_large_card_keeps_the_largest_steps():
     assert not memory.changes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
     ["gemma-3-27b", "gpt-oss-20b-mxfp4", "qwen3-8b", "nemotron-3-nano", "qwen3.6-27b-fp8"],
@@ -131,6 +136,7 @@ def test_weights_that_leave_4_gib_get_a_useful_context(shape):
         assert capacity.num_snapshots or not capacity.is_recurrent
 
 
+@pytest.mark.slow
 def test_what_the_user_set_does_not_give_way():
     shape = "gemma-3-27b-w4a16"
     assert plan_on_card(shape, 23.5, max_num_seqs=64).capacity.max_num_seqs == 64

@@ -13,6 +13,8 @@ from tests.support.engine import around_steps, before_lowering
 from tests.support.helpers import generate, live_bytes, small_engine
 from tests.support.servers import SMALL, server_process, wait_until
 
+pytestmark = pytest.mark.slow
+
 HANG = """
 from tests.support.engine import hang_steps_at
 hang_steps_at(7)

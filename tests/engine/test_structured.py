@@ -68,6 +68,7 @@ def test_wide_forms(llm):
     assert set(texts(objects)) == {"{}"}
 
 
+@pytest.mark.slow
 def test_a_slow_grammar_fails_only_its_own_request(llm):
     slow = shaped({"max_tokens": 400, "min_tokens": 400}, grammar="start: e\ne: e e | /./ | e e e")
     ambiguous, free = generate(llm, ["a"] * 2, [slow, greedy(40)])

@@ -197,6 +197,7 @@ def test_only_a_checkpoint_is_ever_replaced(llm, own_folder, tmp_path):
     assert_same_logits(own_folder, BASE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["writing", "between renames", "full disk"])
 def test_a_save_that_fails_leaves_the_earlier_one_whole(llm, trained_folder, tmp_path, moment):
     llm.save_checkpoint(path := tmp_path / "run")

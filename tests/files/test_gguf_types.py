@@ -67,6 +67,7 @@ def test_offsets_are_added_beside_the_kernel(name):
     assert_rows_close(y, x @ gguf.dequantize(data, Type[name]).T, "float32")
 
 
+@pytest.mark.slow
 def test_widened_types_through_sleep_an_update_and_a_save_on_two_devices(tmp_path):
     types = {"embd": "Q4_1", "attn_q": "IQ4_NL", "attn_k": "Q8_0", "attn_output": "Q5_1"}
     types |= {"attn_v": "Q4_1", "gate": "Q2_K", "up": "Q2_K", "down": "Q3_K", "": "IQ4_XS"}

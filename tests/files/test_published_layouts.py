@@ -26,6 +26,7 @@ def load(folder):
     return jaxllm.load_model(folder, dtype="float32", use_tqdm_on_load=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["qwen3_5_moe-wrapped", "gemma4-wrapped", "llama4-wrapped"])
 @pytest.mark.parametrize("split", [False, True], ids=["stacked", "split"])
 def test_experts_stacked_or_one_module_each(variant, split, tmp_path):

@@ -59,6 +59,7 @@ def test_packed_weights_take_little_more_than_their_files(shape, tmp_path):
     assert total_bytes(WeightLayout(packed, HOPPER).shapes) < 1.1 * in_files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected", "left_out"),
     [

@@ -52,6 +52,7 @@ ODD_SIZES = {
 }
 
 
+@pytest.mark.slow
 @both_kinds
 @pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
 def test_twin_reads_wide_heads_from_the_kernels_pages(lengths, fp8):
@@ -75,6 +76,7 @@ def test_twin_takes_odd_experts_in_the_kernels_tiles(num_tokens):
     assert_rows_close(packed.run(HOPPER), packed.expected, "bfloat16")
 
 
+@pytest.mark.slow
 def test_an_engine_names_its_twins_once_and_gives_their_values(tmp_path, monkeypatch, caplog):
     (tmp_path / "config.json").write_text(json.dumps(cut_down_config("nemotron_h") | ODD_SIZES))
     sizes = {"max_model_len": 128, "max_num_seqs": 1, "max_num_batched_tokens": 16}

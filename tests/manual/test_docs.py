@@ -75,6 +75,7 @@ def small_engines(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_engines")
 @pytest.mark.parametrize(
     "code", examples(lambda page: blocks(page, "python") if page != FAMILY_PAGE else [])

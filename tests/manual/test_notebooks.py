@@ -9,6 +9,8 @@ from nbclient import NotebookClient
 
 from jaxllm import CompletionOutput, RequestOutput
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 CHECKS = {
     "quick-start": "assert 'Peru' in output.outputs[0].text",

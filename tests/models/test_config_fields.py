@@ -18,6 +18,7 @@ from tests.support.helpers import (
 )
 
 
+@pytest.mark.slow
 def test_mambas_time_step_limits(tmp_path):
     reference = make_reference(
         "nemotron_h", **VARIANTS["nemotron_h"][1], time_step_limit=[0.4, 0.9]

@@ -46,6 +46,7 @@ def assert_shapes_match_transformers(fields):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIG_FILES)
 def test_published_config(name):
     assert_shapes_match_transformers(deepcopy(CONFIG_FILES[name]["config.json"]))
@@ -74,6 +75,7 @@ def test_benchmark_shape(shape):
 JUNK = [None, 0, -1, 1, 3, 2.5, float("nan"), True, "", "x", [], [None], [[1]], {}, {"a": {}}, ...]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if "wrapped" not in name])
 def test_junk_in_any_field_is_refused_by_name_or_gives_a_model_that_runs(variant):
     fields = json.loads(make_variant(variant).config.to_json_string(use_diff=False))

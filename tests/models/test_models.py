@@ -35,8 +35,12 @@ from tests.support.helpers import (
     small_engine,
 )
 
+QUICK = ("llama", "qwen3_5_moe")  # between them, every kind of block but Mamba-2
 # A group runs on one worker, which then builds its engine once.
-GROUPED = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in VARIANTS]
+GROUPED = [
+    pytest.param(x, marks=[pytest.mark.xdist_group(x), *([] if x in QUICK else [pytest.mark.slow])])
+    for x in VARIANTS
+]
 
 
 @pytest.fixture(scope="module", params=GROUPED)

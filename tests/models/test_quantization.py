@@ -32,6 +32,8 @@ from tests.support.helpers import (
 )
 from tests.support.real_widths import SHAPES
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = random_prompts(30)
 
 

@@ -22,6 +22,8 @@ from tests.support.families import make_reference
 from tests.support.helpers import generate, greedy, small_engine, tokens_of
 from tests.support.servers import server_process
 
+pytestmark = pytest.mark.slow
+
 LIMITS = {"max_model_len": 512, "max_num_seqs": 1, "max_num_batched_tokens": 16}
 PROMPT = {"prompt_token_ids": list(range(5, 45))}
 # Every process runs it, from a folder of its own. Only process 0 gets beyond the constructor.

@@ -55,6 +55,7 @@ def test_a_tree_comes_back_as_it_was(stingy_host):
         np.testing.assert_array_equal(new, old)
 
 
+@pytest.mark.slow
 def test_an_engine_sleeps_with_its_requests_and_saves(stingy_host, tiny_folder, tmp_path):
     prompts, params = random_prompts(40, 3), greedy(20)
     with small_engine(tiny_folder, max_num_seqs=2) as llm:

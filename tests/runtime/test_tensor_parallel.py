@@ -52,6 +52,8 @@ from tests.support.helpers import (
 )
 from tests.support.real_widths import SHAPES
 
+pytestmark = pytest.mark.slow
+
 IS_EXHAUSTIVE = bool(os.environ.get("JAXLLM_EXHAUSTIVE"))
 PROMPTS = random_prompts(30)
 # With 6 experts, 2 devices split them by expert and 4 by width. 4 devices share 2 KV heads.

@@ -105,6 +105,7 @@ def test_a_switch_that_nobody_waits_for_is_dropped(run):
     run(scenario, switch_timeout=1000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [1, 2])
 def test_every_turn_makes_progress_even_without_a_time_limit(run, level):
     """At level 2, each turn first computes the long prompt again."""

@@ -236,6 +236,7 @@ def test_a_bad_argument_changes_nothing(llm, method, arguments):
     assert not llm.is_sleeping()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [1, 2])
 def test_a_wake_that_fails_at_any_point_can_be_retried(llm, level):
     expected = tokens_of(generate(llm, PROMPTS))
@@ -286,6 +287,7 @@ def test_without_host_memory_it_warns_and_starts(tiny_folder, monkeypatch, caplo
         assert not llm.is_sleeping()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("like_a_gpu")
 def test_sleep_level_2_is_the_default_and_copies_nothing(tiny_folder):
     before = live_bytes("pinned_host")

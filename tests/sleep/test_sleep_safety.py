@@ -93,6 +93,7 @@ def failing_in_sleep(llm, fails):
         yield names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cpu", "discrete", "integrated"])
 def test_a_sleep_that_fails_at_any_point_finishes_or_changes_nothing(kind, own_folder):
     tensors, outcomes = load_file(own_folder / "model.safetensors"), set()
@@ -178,6 +179,7 @@ def test_an_abort_that_cuts_a_wait_short_ends_no_request_if_neither_sleep_succee
             assert tokens_of(outputs.result()) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wanted", "update", "deleted", "host_is_full", "level"),
     [
@@ -217,6 +219,7 @@ def test_a_sleep_that_nobody_asked_for_takes_a_level_that_loses_nothing(
         assert answers(llm) == expected
 
 
+@pytest.mark.slow
 def test_an_integrated_gpu_never_holds_a_weight_twice(own_folder, caplog):
     caplog.set_level(logging.INFO, "jaxllm")
     head = -load_file(own_folder / "model.safetensors")[HEAD]

@@ -51,6 +51,8 @@ from tests.support.helpers import (
 )
 from tests.support.published import split_experts
 
+pytestmark = pytest.mark.slow
+
 GROUPS = frozenset(range(3))  # of tensors; they cut across fused and stacked arrays
 MEMORY = frozenset({"weights", "kv_cache"})
 PROMPTS = random_prompts(3, 37, 70)

@@ -165,6 +165,7 @@ def test_the_caller_keeps_its_arrays_and_may_change_them(llm):
     assert_runs(llm, TRAINED)
 
 
+@pytest.mark.slow
 def test_a_sleeping_engine_leaves_arrays_on_the_side_that_they_come_from(llm):
     on_device = converted(jnp.asarray)
     size = sum(array.nbytes for array in on_device.values())
