@@ -118,6 +118,7 @@ def test_seeded_draws_ignore_neighbours_and_preemption(llm):
         assert tokens_of(generate(llm, prompts, params))[2:] == alone
 
 
+@pytest.mark.slow
 def test_unseeded_calls_differ_but_follow_the_engine_seed(tiny_folder):
     def two_calls(seed):
         with small_engine(tiny_folder, seed=seed) as llm:
@@ -293,6 +294,7 @@ def device_bytes():
     return sum(array.nbytes for array in jax.live_arrays())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["close", "drop"])
 def test_closing_or_dropping_frees_everything(tiny_folder, how):
     gc.collect()

@@ -31,6 +31,7 @@ def length_in(report):
     return int(length)
 
 
+@pytest.mark.slow
 def test_it_plans_for_a_gpu_that_is_not_there(ask):
     report = ask(SHAPES / "gemma-3-27b-w4a16-shape", "--gpu-memory-gib", 23.5)
     assert length_in(report) >= 16_384

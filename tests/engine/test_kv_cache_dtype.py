@@ -75,6 +75,7 @@ def test_outputs_and_prefix_hits_match_the_oracle(llm, oracle):
     assert_matches(outputs, oracle)
 
 
+@pytest.mark.slow
 def test_sleep_keeps_fp8_pages(llm, oracle):
     sleep = partial(handle_of(llm).sleep, 1, "keep")
     with interrupted(llm, PROMPTS[:1], greedy(), 5, sleep) as (outputs, slept):

@@ -67,6 +67,7 @@ def test_a_little_more_free_memory_gives_the_same_programs(shape):
     assert len({str(each) for each in plans}) <= 2
 
 
+@pytest.mark.slow
 def test_start_up_says_how_the_cache_was_divided(tmp_path, caplog):
     make_variant("qwen3_5").save_pretrained(tmp_path)
     longer = {"max_position_embeddings": 262_144}

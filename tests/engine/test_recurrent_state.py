@@ -57,6 +57,7 @@ def oracle(reference):
     return partial(reference_logprobs, reference)
 
 
+@pytest.mark.slow
 def test_the_only_slot_keeps_nothing_of_an_earlier_prompt(llm, oracle):
     one_slot = Scheduler(capacity_of(llm), prefix_caching=False)
     del one_slot.cache.free_slots[1:]

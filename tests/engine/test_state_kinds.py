@@ -98,6 +98,7 @@ def test_chunks_snapshots_and_sleep(folder, oracle):
         assert_matches(generate(llm, prompts), oracle)
 
 
+@pytest.mark.slow
 def test_preemption(folder, oracle):
     with small_engine(
         folder, load_format="dummy", kv_cache_memory_bytes=70_000, max_model_len=100

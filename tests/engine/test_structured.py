@@ -83,6 +83,7 @@ def test_preemption_does_not_change_the_draws(llm):
         assert tokens_of(generate(llm, "abc" * 6, params)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "message"),
     [

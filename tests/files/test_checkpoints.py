@@ -97,6 +97,7 @@ def assert_runs(llm, reference):
     assert_matches(generate(llm, PROMPTS), partial(reference_logprobs, reference))
 
 
+@pytest.mark.slow
 def test_a_saved_engine_needs_nothing_from_its_origin(own_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(orbax_files, "_BATCH_BYTES", 30_000)
     path, overrides = tmp_path / "my runs/é 1", {"rope_theta": np.float32(77)}
@@ -277,6 +278,7 @@ def trainer_saves(folder):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["state", "names", "tuple", "train state", "items"])
 def test_a_step_from_a_checkpoint_manager(llm, trained_folder, tmp_path, layout):
     with ocp.CheckpointManager(tmp_path) as manager:

@@ -191,6 +191,7 @@ def test_a_cache_larger_than_memory_is_refused(tiny_folder):
         small_engine(tiny_folder, kv_cache_memory_bytes=2**50)
 
 
+@pytest.mark.slow
 def test_a_length_that_cannot_fit_is_refused_with_one_that_can(tiny_folder, caplog):
     budget = {"kv_cache_memory_bytes": 9 * 2 * 2 * 2 * 16 * 16 * 4}  # 8 pages, and the reserved one
     with pytest.raises(InvalidArgumentError, match="does not fit") as error:

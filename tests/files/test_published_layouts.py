@@ -91,6 +91,7 @@ def test_gemma3_that_leaves_out_its_defaults(tmp_path):
     assert_same_logits(tmp_path, reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["gemma4", "gemma4-small"])
 def test_gemma4_with_global_head_sizes_and_the_unused_keys_of_layers_that_share(variant, tmp_path):
     reference = make_variant(variant)

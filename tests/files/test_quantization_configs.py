@@ -98,6 +98,7 @@ def test_published_configs_name_their_modules(name, expected, left_out, tmp_path
     assert left_out not in found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fp8-blocks", "mxfp4", "awq", "nvfp4-coder-next"])
 def test_dummy_matrices_have_the_spread_of_plain_ones(name, tmp_path):
     save_in_format(tmp_path, *PUBLISHED_FORMATS[name])
@@ -143,6 +144,7 @@ def test_a_scheme_that_we_lack_is_refused_by_name(config, problem, tmp_path):
         open_model(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_quantization_argument_is_checked_against_the_checkpoint(tmp_path, tiny_folder):
     save_in_format(tmp_path, *PUBLISHED_FORMATS["fp8-tensors"])
     assert titles(open_model(tmp_path, quantization="modelopt"))

@@ -30,6 +30,7 @@ SPLIT = Backend(mosaic=True, num_sms=1000)
 UNSPLIT = Backend(mosaic=True, num_sms=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_twin_matches_numpy(seed):
     problem = Problem(random_case(seed, max_keys=300, dim=8, dtype="float32"), TWIN, seed)

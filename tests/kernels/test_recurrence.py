@@ -26,6 +26,7 @@ REAL_SHAPES = {
 both_rules = pytest.mark.parametrize("delta_rule", [True, False], ids=["delta", "mamba"])
 
 
+@pytest.mark.slow
 @both_rules
 @pytest.mark.parametrize("seed", range(5))
 def test_twin_matches_numpy(seed, delta_rule):

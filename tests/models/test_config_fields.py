@@ -39,6 +39,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 def test_logits_match_transformers(name, tmp_path):
     variant, changes = CHANGES[name]

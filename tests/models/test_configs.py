@@ -66,6 +66,7 @@ def test_other_spellings_of_an_architecture(names):
     assert find_family(config).model_types == ("llama",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", BILLIONS)
 def test_benchmark_shape(shape):
     model = assert_shapes_match_transformers(full_config(shape))

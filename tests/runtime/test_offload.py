@@ -88,6 +88,7 @@ def test_without_host_memory_nothing_changes(monkeypatch):
     assert array.sum() == 1000
 
 
+@pytest.mark.slow
 def test_shardings_survive_and_nothing_recompiles():
     on_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
     done = subprocess.run([sys.executable, "-c", SHARDED], env=on_cpu, capture_output=True)

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from functools import partial
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -133,6 +134,7 @@ class Machine(RuleBasedStateMachine):
         self.reached[f"a preemption with {kind}"] += self.scheduler.num_preemptions
 
 
+@pytest.mark.slow
 def test_every_request_ends_with_the_right_tokens_and_nothing_leaks():
     reached = Counter()
     options = settings(

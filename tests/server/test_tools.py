@@ -195,6 +195,7 @@ def test_nan_logits_are_a_server_error_that_names_the_cause(server):
         ask(server, "\0")
 
 
+@pytest.mark.slow
 def test_gpt_oss_needs_no_flags_and_is_forced_in_its_final_channel(folder, tokenizer, tmp_path):
     make_variant("gpt_oss").save_pretrained(shutil.copytree(folder, tmp_path / "model"))
     structure = {"structured_outputs": {"choice": ["yes", "no"]}}

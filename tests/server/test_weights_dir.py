@@ -51,6 +51,7 @@ def remove(path):
     shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["sharded", "saved", "step", "old step"])
 def test_nothing_is_read_through_a_link_that_leads_outside(server, root, outside, form):
     folder, twin = (shutil.copytree(outside / form, root / f"{form}{x}") for x in ("", " twin"))

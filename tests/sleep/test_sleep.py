@@ -68,6 +68,7 @@ def weight_bytes(llm):
     return sum(weight.nbytes for weight in weights_on_device(llm))
 
 
+@pytest.mark.slow
 def test_any_order_of_sleeps_and_wakes(llm):
     expected, rng, asleep, freed = answers(llm), random.Random(0), set(), set()
     for _ in range(80):

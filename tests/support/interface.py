@@ -133,8 +133,8 @@ def _fields(path, value):
     elif isinstance(value, list) and value:
         for item in value:
             yield from _fields(f"{path}[]", item)
-    else:
-        yield f"{path}: {'null' if value is None else type(value).__name__}"
+    else:  # whether a streamed field is ever null depends on how tokens fall into events
+        yield from [path] if value is None else [path, f"{path}: {type(value).__name__}"]
 
 
 if __name__ == "__main__":

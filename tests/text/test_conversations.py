@@ -33,6 +33,7 @@ def tool(name, parameters):
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 
+@pytest.mark.slow
 @every_template
 def test_every_message_of_a_random_history_reaches_the_prompt(name):
     for seed in range(60):

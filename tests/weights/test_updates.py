@@ -94,6 +94,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_awake_and_asleep(llm, folders, form):
     for level in (None, 1, 2):
@@ -328,6 +329,7 @@ def test_running_requests_go_on_with_the_new_weights_alone(llm, level):
     assert_matches([decoding], by_version)
 
 
+@pytest.mark.slow
 def test_tied_weights_come_under_either_name_and_nothing_compiles(tmp_path, caplog):
     base, trained = (make_variant("qwen3", seed) for seed in (0, 1))
     base.save_pretrained(tmp_path)
