@@ -131,14 +131,14 @@ class Engine:
     def _complete(self, plan: Plan, on_device: StepResult) -> None:
         result: StepResult = jax.tree.map(np.asarray, on_device)
         rows, width = result.token_ids.tolist(), result.token_ids.shape[1]
-        first_token, now = 0, time.monotonic()
+        if width > 1:
+            rows = [[x for x in row if x != NO_TOKEN] for row in rows]
+        first_token, now, of_prompts = 0, time.monotonic(), result.prompt_logprobs
         for row, (chunk, token_ids) in enumerate(zip(plan.chunks, rows, strict=False)):
-            while token_ids[-1] == NO_TOKEN:
-                token_ids.pop()
             # It is gone if it was aborted, or stopped while this step was in flight.
             completion = self._completions.get(chunk.sequence)
-            is_finite, of_prompts = NOT_FINITE not in token_ids, result.prompt_logprobs
-            if completion and completion.needs_prompt_logprobs and of_prompts and is_finite:
+            is_finite = NOT_FINITE not in token_ids
+            if of_prompts and completion and completion.needs_prompt_logprobs and is_finite:
                 is_finite = completion.add_prompt_logprobs(of_prompts, first_token, chunk)
             if completion and not is_finite:
                 self._fail_non_finite(completion, chunk)
@@ -153,11 +153,10 @@ class Engine:
         self, completion: Completion, token_ids: list[int], result: StepResult, row: int, now: float
     ) -> None:
         """Those after a stop are dropped."""
-        sequence = completion.sequence
-        num_prompt, num_cached = len(sequence.prompt.token_ids), sequence.num_cached_tokens or 0
-        for own_row, token_id in enumerate(token_ids, row):
-            completion.add_token(token_id, result.logprobs, own_row, self.weight_version)
-            self.stats.note_token(completion.times, now, num_prompt, num_cached)
+        for token_id in token_ids:
+            completion.add_token(token_id, result.logprobs, row, self.weight_version)
+            self.stats.note_token(completion.times, now, completion.sequence)
+            row += 1
             if completion.is_finished:
                 self._retire(completion)
                 return

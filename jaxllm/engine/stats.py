@@ -2,15 +2,16 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from jaxllm.engine.scheduling.sequence import Sequence
 
 _SECONDS = tuple(round(m * 10.0**e, 3) for e in range(-3, 4) for m in (1, 2.5, 5, 7.5))
 _TOKENS = tuple(m * 10**e for e in range(6) for m in (1, 2, 5))
 
 
 class Histogram:
-    def __init__(self, bounds: Sequence[float]) -> None:
+    def __init__(self, bounds: tuple[float, ...]) -> None:
         self.bounds, self.total = bounds, 0.0
         self.counts = [0] * (len(bounds) + 1)  # the last is for what exceeds every bound
 
@@ -52,14 +53,14 @@ class Stats:
     )
     histograms: dict[str, Histogram] = field(default_factory=_histograms)
 
-    def note_token(self, times: Timeline, now: float, num_prompt: int, num_cached: int) -> None:
+    def note_token(self, times: Timeline, now: float, sequence: Sequence) -> None:
         if times.first_token:
             self.histograms["inter_token_latency_seconds"].add(now - times.last_token)
         else:
             times.first_token = now
             self.histograms["time_to_first_token_seconds"].add(now - times.arrived)
-            self.prompt_tokens += num_prompt
-            self.cached_tokens += num_cached
+            self.prompt_tokens += len(sequence.prompt.token_ids)
+            self.cached_tokens += sequence.num_cached_tokens or 0
         times.last_token = now
         self.generated_tokens += 1
 

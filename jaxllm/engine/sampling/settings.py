@@ -59,11 +59,13 @@ class Logprobs(NamedTuple):
 
 def choose_stages(settings: np.ndarray) -> list[str]:
     """In their order, for an array of `SETTINGS`."""
-    top_k, top_p = settings["top_k"], settings["top_p"]
-    are_small = top_k.max() <= MAX_SMALL_TOP_K and top_k[top_p > 0].all()
-    needs = {"penalties": settings["has_penalties"], "temperature": settings["temperature"]}
-    needs |= {"small_top_k": top_k} if are_small else {"top_k": top_k, "top_p": top_p}
-    return [name for name, values in needs.items() if values.any()]
+    needs = {"penalties": settings["has_penalties"]}
+    if np.count_nonzero(settings["temperature"]):  # greedy rows have no cut-offs
+        top_k, top_p = settings["top_k"], settings["top_p"]
+        are_small = top_k.max() <= MAX_SMALL_TOP_K and not np.count_nonzero(top_p[top_k == 0])
+        needs["temperature"] = settings["temperature"]
+        needs |= {"small_top_k": top_k} if are_small else {"top_k": top_k, "top_p": top_p}
+    return [name for name, values in needs.items() if np.count_nonzero(values)]
 
 
 class Lookups:

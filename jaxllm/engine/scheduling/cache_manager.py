@@ -122,8 +122,8 @@ class CacheManager:
         for window, pool in self.pools.items():
             for index, key in enumerate(keys, start):
                 pool.publish(int(self._tables[window][sequence.slot, index]), key)
-            first, last = (self._first_visible_page(window, n) for n in (previous, length))
-            if first < last:
+            last = self._first_visible_page(window, length)
+            if last and (first := self._first_visible_page(window, previous)) < last:
                 self._release_pages(window, sequence.slot, first, last)
                 if self.prefix_caching:
                     self._demote_pages(window, sequence, first, last)

@@ -32,10 +32,11 @@ class HostBatch:
         rows = [(chunk.sequence.slot, chunk.start, chunk.end) for chunk in chunks]
         self.slots, starts, self.ends = np.array(rows, np.int32).T
         lengths = self.ends - starts
-        self.query_ends = lengths.cumsum()
-        offsets = np.repeat(self.ends - self.query_ends, lengths)
-        self.positions = np.arange(len(offsets)) + offsets
-        self.token_slots = np.repeat(self.slots, lengths)
+        self.query_ends, self.positions, self.token_slots = lengths.cumsum(), starts, self.slots
+        if self.query_ends[-1] > len(chunks):
+            offsets = (self.ends - self.query_ends).repeat(lengths)
+            self.positions = np.arange(len(offsets)) + offsets
+            self.token_slots = self.slots.repeat(lengths)
 
 
 class StepInput(NamedTuple):
@@ -47,8 +48,8 @@ def step_inputs(capacity: Capacity, num_tokens: int, is_decode: bool) -> dict[st
     num_seqs = min(num_tokens, capacity.max_num_seqs)
 
     def query_starts(batch: HostBatch) -> np.ndarray:
-        starts = np.full(num_seqs + 1, batch.query_ends[-1])
-        starts[0], starts[1 : len(batch.chunks) + 1] = 0, batch.query_ends
+        starts, ends = np.zeros(num_seqs + 1, np.int32), batch.query_ends
+        starts[1 : len(ends)], starts[len(ends) :] = ends[:-1], ends[-1]
         return starts
 
     def pages(batch: HostBatch) -> np.ndarray:
@@ -67,14 +68,14 @@ def step_inputs(capacity: Capacity, num_tokens: int, is_decode: bool) -> dict[st
     }
 
 
-def _token_ids(batch: HostBatch) -> np.ndarray:
+def _token_ids(batch: HostBatch) -> list[int]:
     token_ids: list[int] = []
     for chunk in batch.chunks:
         if chunk.start < chunk.sequence.length:
             token_ids += chunk.sequence.tokens(chunk.start, chunk.end)
         else:
             token_ids.append(_LAST_SAMPLED)
-    return np.array(token_ids, np.int32)
+    return token_ids
 
 
 class BatchLayout:
@@ -92,16 +93,20 @@ class BatchLayout:
 
     def pack(self, batch: HostBatch) -> np.ndarray:
         buffer = np.zeros(self.size, np.int32)  # new each time: a step in flight may read the last
-        for name, view in self._split(buffer).items():
-            values = self._inputs[name].values(batch)
-            view[..., : values.shape[-1]] = values
+        for name, (shape, compute) in self._inputs.items():
+            values, span = compute(batch), self._spans[name]
+            if len(shape) == 1:  # a view would take as long as the copy
+                buffer[span.start : span.start + len(values)] = values
+            else:
+                buffer[span].reshape(shape)[..., : values.shape[-1]] = values
         return buffer
 
     def unpack(
-        self, buffer: jax.Array, page_tables: jax.Array, last_tokens: jax.Array, **others: Any
+        self, buffer: Any, page_tables: jax.Array, last_tokens: jax.Array, **others: Any
     ) -> tuple[Batch, jax.Array, jax.Array | None]:
         """The batch, the page tables with its pages added, and a decode step's sampler settings."""
-        inputs, capacity = self._split(buffer), self._capacity
+        capacity, spans = self._capacity, self._spans
+        inputs = {name: buffer[spans[name]].reshape(x.shape) for name, x in self._inputs.items()}
         token_ids, token_slots, pages = inputs["token_ids"], inputs["token_slots"], inputs["pages"]
         index = inputs["positions"] // capacity.page_size
         page_tables = page_tables.at[:, token_slots, index].set(pages)
@@ -117,9 +122,3 @@ class BatchLayout:
             **others,
         )
         return batch, page_tables, inputs.get("settings")
-
-    def _split(self, buffer: Any) -> dict[str, Any]:
-        """On the host these are views of the buffer; inside the step, slices of it."""
-        return {
-            name: buffer[self._spans[name]].reshape(x.shape) for name, x in self._inputs.items()
-        }

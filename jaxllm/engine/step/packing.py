@@ -72,7 +72,7 @@ class StepPacker:
         snapshots = [(x.sequence.slot, x.snapshot) for x in chunks if x.snapshot is not None]
         self._on_every_host(self._runner.forward, Forward(*key, packed, settings, snapshots))
         allowed = None
-        if any(row.grammar and chunk.samples for row, chunk in zip(rows, chunks, strict=True)):
+        if any(chunks[index].samples for index, row in enumerate(rows) if row.grammar):
             read_previous()
             allowed = self._allowed_tokens(rows, chunks, num_rows)
             # After the penalties, which would make its bans finite.

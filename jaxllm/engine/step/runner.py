@@ -117,12 +117,8 @@ class Runner:
     def sample(self, step: Sample) -> StepResult:
         """Ends the step that `forward` began. The step after next writes over the tokens."""
         (raw, settings, hidden), self._unsampled = self._unsampled, None
-        state, run, num_rows, spare = (
-            self.state,
-            self._compiler.run,
-            len(raw),
-            self._buffers.token_ids,
-        )
+        state, run, num_rows = self.state, self._compiler.run, raw.shape[0]
+        spare = self._buffers.token_ids
         inputs = {"settings": settings, "sampler": state.sampler, "allowed": step.allowed}
         logits, logprobs, of_prompts = raw, None, None
         for name in step.stages:
