@@ -163,10 +163,8 @@ class Experts(Rearranged):
 
     def _split_by_width(self, splitter: Splitter) -> None:
         config, count = self.config, splitter.num_shards
-        (first, parts, *_), channels = (
-            self.projections()[0],
-            splitting.even_indices(config.width, count),
-        )
+        first, parts, *_ = self.projections()[0]
+        channels = splitting.even_indices(config.width, count)
         rows = splitting.in_turn(*[channels] * len(parts))
         rows = splitting.widen(channels, len(parts)) if config.interleaved else rows
         out_axis, in_axis = (2, 1) if config.input_first else (1, 2)

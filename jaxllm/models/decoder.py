@@ -48,10 +48,8 @@ class DecoderLayer(nnx.Module):
     def __call__(
         self, x: jax.Array, state: StateTree, batch: Batch | None
     ) -> tuple[jax.Array, StateTree]:
-        mixer, feed_forward = (
-            getattr(self, self._mixer_name),
-            getattr(self, self._feed_forward_name),
-        )
+        mixer = getattr(self, self._mixer_name)
+        feed_forward = getattr(self, self._feed_forward_name)
         mixed, state = mixer(self.input_layernorm.before(mixer, x), state, batch)
         x = add_onto(x, mixed, batch)
         fed = feed_forward(self.post_attention_layernorm.before(feed_forward, x), batch)

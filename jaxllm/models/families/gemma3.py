@@ -94,10 +94,8 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     local = {"rope_theta": config.get("rope_local_base_freq", 1e4)} | ropes.section(SLIDING).fields
     # The global layers' scaling is already counted in max_position_embeddings.
     config = config.with_fields(rope_parameters=None, rope_scaling=None)
-    norm, scale = (
-        readers.read_norm(config, 1),
-        config.positive("query_pre_attn_scalar", 256) ** -0.5,
-    )
+    norm = readers.read_norm(config, 1)
+    scale = config.positive("query_pre_attn_scalar", 256) ** -0.5
     kinds = {FULL: (full, NO_WINDOW), SLIDING: (local, readers.read_window(config))}
     attention = {
         kind: readers.read_attention(

@@ -8,12 +8,12 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxllm.layers.attention import Attention
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.routing import softmax_route
-from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer, Family
+from jaxllm.models.decoder import CausalLM, Family
+from jaxllm.models.families import llama
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.hf_config.readers import FULL, SLIDING
@@ -66,19 +66,11 @@ class ExpertBlock(nnx.Module):
 
 def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     config = config.with_defaults(**_DEFAULTS)
-    norm, full = readers.read_norm(config), readers.read_attention(config, sinks=True)
+    full = readers.read_attention(config, sinks=True)
     attention = {FULL: full, SLIDING: replace(full, window=readers.read_window(config))}
-    layers = [
-        DecoderLayer(
-            config,
-            norm,
-            dtype,
-            self_attn=Attention(attention[kind], dtype),
-            mlp=ExpertBlock(config, dtype),
-        )
-        for kind in readers.read_layer_types(config, attention, readers.full_every(2, SLIDING))
-    ]
-    return CausalLM(config, Decoder(config, layers, norm, dtype))
+    kinds = readers.read_layer_types(config, attention, readers.full_every(2, SLIDING))
+    by_layer = [attention[kind] for kind in kinds]
+    return llama.assemble(config, by_layer, dtype, lambda _: ExpertBlock(config, dtype))
 
 
 FAMILY = Family(build, ("gpt_oss",), ("GptOssForCausalLM",))

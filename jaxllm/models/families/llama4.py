@@ -8,13 +8,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jaxllm._checks as check
-from jaxllm.layers.attention import Attention, AttentionConfig
+from jaxllm.layers.attention import AttentionConfig
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.rope import Rope
 from jaxllm.layers.routing import Route, top_route
-from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer, Family
+from jaxllm.models.decoder import CausalLM, Family
+from jaxllm.models.families import llama
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.hf_config.readers import FULL
@@ -61,7 +62,7 @@ class ExpertBlock(nnx.Module):
 
 def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     config = config.with_defaults(**_DEFAULTS)
-    norm, step = readers.read_norm(config), config.size("interleave_moe_layer_step", 1)
+    step = config.size("interleave_moe_layer_step", 1)
     every_step = list(range(step - 1, readers.read_num_layers(config), step))
     expert_layers = config.integers("moe_layers", every_step)
 
@@ -70,20 +71,12 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
             return ExpertBlock(config, dtype)
         return readers.read_mlp(config, dtype, "intermediate_size_mlp")
 
-    layers = [
-        DecoderLayer(
-            config, norm, dtype, self_attn=Attention(own, dtype), feed_forward=feed_forward(index)
-        )
-        for index, own in enumerate(_read_attention(config))
-    ]
-    return CausalLM(config, Decoder(config, layers, norm, dtype))
+    return llama.assemble(config, _read_attention(config), dtype, feed_forward, "feed_forward")
 
 
 def _read_attention(config: HFConfig) -> list[AttentionConfig]:
-    with_rope, without = (
-        readers.read_attention(config, _read_rope),
-        readers.read_attention(config, None),
-    )
+    with_rope = readers.read_attention(config, _read_rope)
+    without = readers.read_attention(config, None)
     if config.flag("use_qk_norm", True):
         with_rope = replace(with_rope, qk_norm=replace(readers.read_norm(config), has_weight=False))
     if config.get("attn_temperature_tuning", True):  # early configs have 4 for true

@@ -44,10 +44,8 @@ class Router(Linear):
     def __init__(self, config: HFConfig, experts: ExpertsConfig, dtype: DTypeLike) -> None:
         super().__init__(experts.hidden_size, experts.num_experts, dtype)
         self.e_score_correction_bias = declare((experts.num_experts,), jnp.float32)
-        self.num_choices, self.renormalize = (
-            experts.num_choices,
-            config.flag("norm_topk_prob", True),
-        )
+        self.num_choices = experts.num_choices
+        self.renormalize = config.flag("norm_topk_prob", True)
         self.scale = config.positive("routed_scaling_factor", 1)
         self.num_groups, self.num_best = config.size("n_group", 1), config.size("topk_group", 1)
         size, rest = divmod(experts.num_experts, self.num_groups)

@@ -1,16 +1,18 @@
 """Qwen3 with experts, and the expert block of later Qwens."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxllm.layers.attention import Attention
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.routing import softmax_route
-from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer, Family
+from jaxllm.models.decoder import CausalLM, Family
+from jaxllm.models.families import llama
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from pallas_kernels.window import NO_WINDOW
@@ -52,17 +54,9 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     norm = readers.read_norm(config)
     window = readers.read_window(config) if config.flag("use_sliding_window") else NO_WINDOW
     attention = readers.read_attention(config, qk_norm=norm, window=window)
-    layers = [
-        DecoderLayer(
-            config,
-            norm,
-            dtype,
-            self_attn=Attention(attention, dtype),
-            mlp=read_feed_forward(config, dtype, index, has_shared=False),
-        )
-        for index in range(readers.read_num_layers(config))
-    ]
-    return CausalLM(config, Decoder(config, layers, norm, dtype))
+    feed_forward = partial(read_feed_forward, config, dtype, has_shared=False)
+    by_layer = [attention] * readers.read_num_layers(config)
+    return llama.assemble(config, by_layer, dtype, feed_forward)
 
 
 FAMILY = Family(build, ("qwen3_moe",), ("Qwen3MoeForCausalLM",))

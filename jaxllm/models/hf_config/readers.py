@@ -77,10 +77,8 @@ def read_attention(
     hidden_size = config.size("hidden_size")
     num_kv_heads, num_heads = read_heads(config, "num_key_value_heads", "num_attention_heads")
     head_dim = read_head_dim(config, "head_dim", hidden_size // num_heads)
-    rope, bias = (
-        rope_reader(config, head_dim) if rope_reader else None,
-        config.flag("attention_bias"),
-    )
+    rope = rope_reader(config, head_dim) if rope_reader else None
+    bias = config.flag("attention_bias")
     return AttentionConfig(hidden_size, num_heads, num_kv_heads, head_dim, rope, bias, **features)
 
 
