@@ -136,11 +136,7 @@ def run_step(model, backend, tokens_per_sequence, num_tokens):
     return traced.lower().compile()(weights, state, batch), str(traced.jaxpr)
 
 
-@needs_mosaic
-@pytest.mark.parametrize(("tokens_per_sequence", "num_tokens"), [(1, 1), (None, 9)])
-def test_interpreted_kernels_work_beside_layers_that_have_none(
-    tokens_per_sequence, num_tokens, tmp_path, interpreter
-):
+def check_kernels_beside_twins(tokens_per_sequence, num_tokens, tmp_path):
     sizes = ODD_SIZES | {"head_dim": 64, "mamba_head_dim": 20}
     model = abstract_model(cut_down_config("nemotron_h") | sizes, tmp_path, "float16")
     assert set(kernel_obstacles(model)) == {
@@ -151,6 +147,21 @@ def test_interpreted_kernels_work_beside_layers_that_have_none(
     assert "causal_conv" in jaxpr
     expected, _ = run_step(model, TWIN, tokens_per_sequence, num_tokens)
     assert_rows_close(actual, expected, "float16", rounds=len(model.model.layers))
+
+
+both_steps = pytest.mark.parametrize("step", [(1, 1), (None, 9)], ids=["decode", "mixed"])
+
+
+@needs_mosaic
+@both_steps
+def test_interpreted_kernels_work_beside_layers_that_have_none(step, tmp_path, interpreter):
+    check_kernels_beside_twins(*step, tmp_path)
+
+
+@pytest.mark.gpu
+@both_steps
+def test_kernels_work_beside_layers_that_have_none(step, tmp_path):
+    check_kernels_beside_twins(*step, tmp_path)
 
 
 def test_runs_of_layers_are_named_by_their_ends(tmp_path):
