@@ -65,7 +65,7 @@ def test_interpreted_prefill_matches_numpy(interpreter, monkeypatch):
     from pallas_kernels.paged_attention import hopper_prefill
 
     def copy_tokens(plan, ref, first, rows, ready):  # the interpreter cannot reshape a ref
-        @pl.loop(0, jnp.minimum(plan.worker_tokens, ref.shape[0] - first))
+        @pl.loop(0, jnp.minimum(plan.tile_tokens, ref.shape[0] - first))
         def _(token):
             own_rows = rows.at[pl.ds(token * plan.tile_heads, plan.tile_heads)]
             if ready is None:
