@@ -79,6 +79,15 @@ def tiny_folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def shared_llm(tiny_folder):
+    """One engine for all of a file's tests."""
+    from tests.support.helpers import small_engine
+
+    with small_engine(tiny_folder) as llm:
+        yield llm
+
+
 @pytest.fixture
 def own_folder(tiny_folder, tmp_path):
     """A copy that the test may change."""

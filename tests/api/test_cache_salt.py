@@ -15,12 +15,6 @@ from tests.support.helpers import generate, greedy, random_prompts, small_engine
 [PROMPT] = random_prompts(70)
 
 
-@pytest.fixture(scope="module")
-def shared_llm(tiny_folder):
-    with small_engine(tiny_folder) as llm:
-        yield llm
-
-
 @pytest.fixture
 def llm(shared_llm):
     shared_llm.reset_prefix_cache()

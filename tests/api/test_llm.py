@@ -47,12 +47,6 @@ ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 HELLO = [{"role": "user", "content": "hi"}]
 
 
-@pytest.fixture(scope="module")
-def shared_llm(tiny_folder):
-    with small_engine(tiny_folder) as llm:
-        yield llm
-
-
 @pytest.fixture
 def llm(shared_llm):
     shared_llm.reset_prefix_cache()

@@ -66,12 +66,6 @@ sys.exit(main(["convert", "--overwrite", source, target]))
 """
 
 
-@pytest.fixture(scope="module")
-def shared_llm(tiny_folder):
-    with small_engine(tiny_folder) as llm:
-        yield llm
-
-
 @pytest.fixture
 def llm(shared_llm, tiny_folder):
     shared_llm.wake_up()
