@@ -84,7 +84,7 @@ def test_a_disconnect_aborts_every_sample_before_another_step(server, phase, str
 
 
 def test_soak(server):
-    outcomes, rng = Counter(), random.Random(0)
+    outcomes, refusals, rng = Counter(), [], random.Random(0)
 
     async def one_request(http):
         body = {"prompt": [rng.randrange(3)] * rng.randrange(1, 40), "n": rng.choice([1, 1, 2])}
@@ -95,8 +95,11 @@ def test_soak(server):
             with send(server, body | {"max_tokens": 200}):
                 await asyncio.sleep(rng.random() / 5)
             return kind
-        reply = await http.post("/v1/completions", json=body)
-        assert reply.status_code in ((400,) if kind == "bad" else (200, 503)), reply.text
+        # How many requests meet a sleep depends on the machine, so each tries until it is served.
+        while (reply := await http.post("/v1/completions", json=body)).status_code == 503:
+            refusals.append(reply.json()["error"]["type"])
+            await asyncio.sleep(0.1)
+        assert reply.status_code == (400 if kind == "bad" else 200), reply.text
         if reply.is_success:
             assert reply.text.count('"finish_reason":"') == body["n"], reply.text
             assert reply.text.endswith("data: [DONE]\n\n") == body["stream"]
@@ -118,8 +121,9 @@ def test_soak(server):
 
     asyncio.run(main())
     assert outcomes.total() == 2000
-    assert outcomes.keys() == {200, 400, 503, "leaves"}
-    assert outcomes[200] > 300
+    assert outcomes.keys() == {200, 400, "leaves"}
+    assert outcomes[200] > 1400
+    assert set(refusals) == {"ServiceUnavailableError"}
     [model] = server.fleet.models
     wait_until(lambda: not model.num_samples)
     assert_nothing_held(model.engine)
