@@ -138,9 +138,11 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         checkpoint.dtype,
     )
     sizes = total_bytes(layout.shapes), total_bytes(programs.state_shapes.layers)
+    family = find_family(checkpoint.config)
     info = EngineInfo(
         checkpoint.folder.name,
-        find_family(checkpoint.config).model_types[0],
+        family.model_types[0],
+        family.parsers,
         checkpoint.dtype,
         str(devices),
         devices.count,

@@ -172,6 +172,14 @@ class CausalLM(nnx.Module):
 
 
 @dataclass(frozen=True)
+class Parsers:
+    """The formats in which a model reasons and calls tools, by the names of the server's flags."""
+
+    reasoning: str | None = None
+    calls: str | None = None
+
+
+@dataclass(frozen=True)
 class Family:
     """What a family's file exports."""
 
@@ -179,3 +187,4 @@ class Family:
     model_types: tuple[str, ...]  # the first is the family's name
     architectures: tuple[str, ...]
     skipped: tuple[str, ...] = ()  # prefixes of tensors that are no part of the language model
+    parsers: Parsers = Parsers()  # unless the chat template shows others

@@ -20,7 +20,7 @@ from jaxllm.layers.norm import NormConfig, RMSNorm, rms_normalize
 from jaxllm.layers.routing import Route, softmax_route
 from jaxllm.layers.splitting import add_up
 from jaxllm.layers.state import StateTree
-from jaxllm.models.decoder import CausalLM, Decoder, Embedded, Family
+from jaxllm.models.decoder import CausalLM, Decoder, Embedded, Family, Parsers
 from jaxllm.models.families import gemma3
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig, whole
@@ -184,4 +184,5 @@ FAMILY = Family(
     ("gemma4", "gemma4_text"),
     ("Gemma4ForConditionalGeneration", "Gemma4ForCausalLM"),
     ("model.vision_tower.", "model.audio_tower.", "model.embed_vision.", "model.embed_audio."),
+    Parsers("gemma4", "gemma4"),
 )

@@ -12,7 +12,7 @@ from jaxllm.layers.batch import Batch
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.routing import softmax_route
-from jaxllm.models.decoder import CausalLM, Family
+from jaxllm.models.decoder import CausalLM, Family, Parsers
 from jaxllm.models.families import llama
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
@@ -73,4 +73,6 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     return llama.assemble(config, by_layer, dtype, lambda _: ExpertBlock(config, dtype))
 
 
-FAMILY = Family(build, ("gpt_oss",), ("GptOssForCausalLM",))
+FAMILY = Family(
+    build, ("gpt_oss",), ("GptOssForCausalLM",), parsers=Parsers("openai_gptoss", "openai")
+)

@@ -14,7 +14,7 @@ from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.rope import Rope
 from jaxllm.layers.routing import Route, top_route
-from jaxllm.models.decoder import CausalLM, Family
+from jaxllm.models.decoder import CausalLM, Family, Parsers
 from jaxllm.models.families import llama
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
@@ -109,4 +109,5 @@ FAMILY = Family(
     ("llama4", "llama4_text"),
     ("Llama4ForConditionalGeneration", "Llama4ForCausalLM"),
     ("vision_model.", "multi_modal_projector."),
+    Parsers(calls="llama4_pythonic"),
 )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jax.typing import DTypeLike
 
-from jaxllm.models.decoder import CausalLM, Family
+from jaxllm.models.decoder import CausalLM, Family, Parsers
 from jaxllm.models.families import llama
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
@@ -22,4 +22,4 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     return llama.assemble(config, [attention[kind] for kind in kinds], dtype)
 
 
-FAMILY = Family(build, ("mistral",), ("MistralForCausalLM",))
+FAMILY = Family(build, ("mistral",), ("MistralForCausalLM",), parsers=Parsers(calls="mistral"))

@@ -22,7 +22,7 @@ from jaxllm.layers.recurrent import RecurrentConfig
 from jaxllm.layers.routing import Route, top_route
 from jaxllm.layers.splitting import add_onto
 from jaxllm.layers.state import StateTree
-from jaxllm.models.decoder import CausalLM, Decoder, Family
+from jaxllm.models.decoder import CausalLM, Decoder, Family, Parsers
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 
@@ -176,4 +176,5 @@ FAMILY = Family(
         *("mtp.", "vision_", "mlp1.", "sound_"),
         *("multi_modal_projector.", "audio_tower.", "embed_audio."),
     ),
+    parsers=Parsers("qwen3", "qwen3_coder"),
 )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from jax.typing import DTypeLike
 
 import jaxllm._checks as check
-from jaxllm.models.decoder import CausalLM, Family
+from jaxllm.models.decoder import CausalLM, Family, Parsers
 from jaxllm.models.families import llama
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig, whole
@@ -25,4 +25,4 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     return llama.assemble(config, [attention[kind] for kind in kinds], dtype)
 
 
-FAMILY = Family(build, ("qwen3",), ("Qwen3ForCausalLM",))
+FAMILY = Family(build, ("qwen3",), ("Qwen3ForCausalLM",), parsers=Parsers("qwen3", "hermes"))

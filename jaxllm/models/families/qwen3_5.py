@@ -10,7 +10,7 @@ from jaxllm.errors import InvalidArgumentError
 from jaxllm.layers.attention import Attention
 from jaxllm.layers.deltanet import GatedDeltaNet
 from jaxllm.layers.recurrent import RecurrentConfig
-from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer, Family
+from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer, Family, Parsers
 from jaxllm.models.families.qwen3_moe import ExpertBlock
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
@@ -66,15 +66,18 @@ def build_moe(config: HFConfig, dtype: DTypeLike) -> CausalLM:
 
 
 _SKIPPED = ("model.visual.", "visual.", "mtp.")
+_PARSERS = Parsers("qwen3", "qwen3_coder")
 DENSE = Family(
     build_dense,
     ("qwen3_5", "qwen3_5_text"),
     ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
     _SKIPPED,
+    _PARSERS,
 )
 MOE = Family(
     build_moe,
     ("qwen3_5_moe", "qwen3_5_moe_text"),
     ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
     _SKIPPED,
+    _PARSERS,
 )

@@ -11,7 +11,7 @@ from jaxllm.layers.batch import Batch
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.routing import softmax_route
-from jaxllm.models.decoder import CausalLM, Family
+from jaxllm.models.decoder import CausalLM, Family, Parsers
 from jaxllm.models.families import llama
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
@@ -59,4 +59,4 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     return llama.assemble(config, by_layer, dtype, feed_forward)
 
 
-FAMILY = Family(build, ("qwen3_moe",), ("Qwen3MoeForCausalLM",))
+FAMILY = Family(build, ("qwen3_moe",), ("Qwen3MoeForCausalLM",), parsers=Parsers("qwen3", "hermes"))

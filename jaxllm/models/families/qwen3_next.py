@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.layers.deferred import Input
 from jaxllm.layers.deltanet import GatedDeltaNet
-from jaxllm.models.decoder import CausalLM, Family
+from jaxllm.models.decoder import CausalLM, Family, Parsers
 from jaxllm.models.families import qwen3_5, qwen3_moe
 from jaxllm.models.hf_config.config import HFConfig
 
@@ -40,4 +40,6 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     return qwen3_5.assemble(config, dtype, feed_forward, GroupedDeltaNet)
 
 
-FAMILY = Family(build, ("qwen3_next",), ("Qwen3NextForCausalLM",), ("mtp.",))
+FAMILY = Family(
+    build, ("qwen3_next",), ("Qwen3NextForCausalLM",), ("mtp.",), Parsers("qwen3", "hermes")
+)
