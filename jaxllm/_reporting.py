@@ -3,12 +3,25 @@
 import logging
 import sys
 import warnings
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 with warnings.catch_warnings():  # in a notebook without widgets, the text bars do as well
     warnings.filterwarnings("ignore", "IProgress not found")
     from tqdm.auto import tqdm
 
 logger = logging.getLogger("jaxllm")
+
+
+@dataclass
+class Subject:
+    """What a server's thread or task works for, which its lines of the log then name."""
+
+    model: str = ""
+    request_id: str = ""
+
+
+subject = ContextVar[Subject | None]("jaxllm_subject", default=None)
 
 
 class _FallbackHandler(logging.Handler):

@@ -5,6 +5,7 @@ import sys
 
 from jaxllm._version import __version__
 from jaxllm.cli import bench, bench_sleep, chat, convert, doctor, serve
+from jaxllm.cli.flags import join_dotted
 from jaxllm.errors import JaxLLMError
 
 _COMMANDS = {
@@ -43,4 +44,6 @@ def parse(words: list[str]) -> argparse.Namespace:
         command.set_defaults(run=module.run)
     if " ".join(words[:2]) in _COMMANDS:
         words = [" ".join(words[:2]), *words[2:]]
+    words = join_dotted(words)
+    parser.set_defaults(words=words[1:])
     return parser.parse_args(words)

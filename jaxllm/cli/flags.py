@@ -1,29 +1,64 @@
-"""The engine's keywords as flags, spelt with dashes or underscores."""
+"""The engine's keywords as flags, in each of the spellings that vLLM takes."""
 
 import argparse
 import json
+import re
 from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
+from jaxllm.engine.options import EngineOptions
 
-def _json(text: str) -> Any:
+Kind = Callable[[str], Any]
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)([kmgt])\s*", re.IGNORECASE)
+_DOTTED = re.compile(r"(--?[a-zA-Z][\w-]*)\.([^\s=]+?)(\+?)(?:=(.*))?", re.DOTALL)
+_OTHER_SPELLINGS = {
+    "tensor_parallel_size": "-tp",
+    "quantization": "-q",
+    "nnodes": "-n",
+    "node_rank": "-r",
+    "kv_cache_memory_bytes": "--kv-cache-memory",  # as vLLM's log advises
+}
+
+
+def json_value(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
 
 
-_ENGINE_FLAGS: dict[str, tuple[Callable[[str], Any], str]] = {
+def size(text: str) -> int:
+    """32k is 32,000, and 32K is 32,768."""
+    if not (found := _SIZE.fullmatch(text)):
+        return int(text)
+    base = 1024 if found[2].isupper() else 1000
+    return int(Decimal(found[1]) * base ** ("kmgt".index(found[2].lower()) + 1))
+
+
+def length(text: str) -> int:
+    return -1 if text.strip().lower() == "auto" else size(text)
+
+
+ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
     "tokenizer": (str, "a hub id or folder to take the tokenizer from"),
     "revision": (str, "a branch, tag or commit on the hub"),
     "dtype": (str, "auto, bfloat16, float16 or float32"),
     "quantization": (str, "vLLM's name for the checkpoint's scheme, to check it against"),
     "seed": (int, "seeds sampling and dummy weights"),
-    "max_model_len": (int, "the most tokens in a sequence, prompt included"),
-    "max_num_seqs": (int, "the most sequences in a step"),
-    "max_num_batched_tokens": (int, "the most tokens in a step"),
-    "gpu_memory_utilization": (float, "the share of the GPU's memory to use"),
-    "kv_cache_memory_bytes": (int, "the size of the cache, in place of that share"),
+    "max_model_len": (
+        length,
+        "the most tokens in a sequence, such as 32K (default: auto, all that fit)",
+    ),
+    "max_num_seqs": (int, "the most sequences in a step (default: 256 on a GPU, if they fit)"),
+    "max_num_batched_tokens": (
+        size,
+        "the most tokens in a step (default: 8192 on a GPU, if they fit)",
+    ),
+    "gpu_memory_utilization": (float, "the share of the GPU's memory to use (default: 0.92)"),
+    "kv_cache_memory_bytes": (size, "the size of the cache, in place of that share"),
     "kv_cache_dtype": (str, "auto, or fp8 to hold keys and values in one byte each"),
     "enable_prefix_caching": (bool, "reuse the cache of a shared prefix"),
     "enable_sleep_mode": (bool, "prepare for a fast first sleep"),
@@ -31,9 +66,18 @@ _ENGINE_FLAGS: dict[str, tuple[Callable[[str], Any], str]] = {
     "logprobs_mode": (str, "raw_logprobs, or processed_logprobs for those after sampling settings"),
     "step_timeout": (float, "seconds after which a step counts as hung; 0 is never"),
     "chat_template": (str, "a Jinja template, or a file that holds one"),
-    "hf_overrides": (_json, "a JSON object of fields that replace those of config.json"),
+    "hf_overrides": (json_value, "a JSON object of fields that replace those of config.json"),
+    "generation_config": (str, "auto for the model's default sampling, vllm for none, or a folder"),
+    "override_generation_config": (
+        json_value,
+        "a JSON object of fields that replace those defaults",
+    ),
+    "runner": (str, "auto, generate, or pooling to serve only embeddings"),
+    "convert": (str, "auto, none, or embed to serve only embeddings"),
+    "task": (str, "auto, generate or embed; vLLM's older name for the two above"),
+    "pooler_config": (json_value, "a JSON object of settings that replace the model's pooling"),
     "load_format": (str, "auto, or dummy for random weights"),
-    "tensor_parallel_size": (int, "how many GPUs share the model, over all hosts"),
+    "tensor_parallel_size": (int, "how many GPUs share the model, over all hosts (default: 1)"),
     "nnodes": (int, "how many hosts run this command"),
     "node_rank": (int, "this host's number; 0 serves, and the others follow it"),
     "master_addr": (str, "the name or address of host 0"),
@@ -46,25 +90,63 @@ _ENGINE_FLAGS: dict[str, tuple[Callable[[str], Any], str]] = {
 }
 
 
+def spellings(name: str) -> list[str]:
+    return list(dict.fromkeys(["--" + name.replace("_", "-"), "--" + name]))
+
+
 def add_flag(
     parser: argparse._ActionsContainer,
     name: str,
-    kind: Callable[[str], Any],
+    kind: Kind,
     text: str,
+    usual: Any = None,
     **more: Any,
 ) -> None:
+    """`usual` is the default, which only the help knows, so that a flag not given stays None."""
     parsing: Any = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
-    parser.add_argument("--" + name.replace("_", "-"), help=text, **parsing, **more)
-    if "_" in name:
-        parser.add_argument("--" + name, help=argparse.SUPPRESS, **parsing, **more)
+    if usual not in (None, "", ()):
+        shown = ("on" if usual else "off") if kind is bool else usual
+        text += f" (default: {json.dumps(shown) if isinstance(shown, tuple) else shown})"
+    dashed, *underscored = spellings(name)
+    other = [_OTHER_SPELLINGS[name]] if name in _OTHER_SPELLINGS else []
+    parser.add_argument(dashed, *other, help=text, **parsing, **more)
+    if underscored:
+        parser.add_argument(*underscored, help=argparse.SUPPRESS, **parsing, **more)
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine")
-    for name, (kind, text) in _ENGINE_FLAGS.items():
-        add_flag(group, name, kind, text)
+    for name, (kind, text) in ENGINE_FLAGS.items():
+        add_flag(group, name, kind, text, getattr(EngineOptions, name, None))
 
 
 def engine_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    values = {name: getattr(arguments, name) for name in _ENGINE_FLAGS}
+    values = {name: getattr(arguments, name) for name in ENGINE_FLAGS}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def join_dotted(words: list[str]) -> list[str]:
+    """`--flag.a.b 1 --flag.c+ x,y` becomes `--flag '{"a": {"b": 1}, "c": ["x", "y"]}'`."""
+    end = words.index("--") if "--" in words else len(words)
+    kept, objects, rest = [], dict[str, Any](), iter(words[:end])
+    for word in rest:
+        found = _DOTTED.fullmatch(word)
+        if not found or (text := next(rest, None) if found[4] is None else found[4]) is None:
+            kept.append(word)
+            continue
+        holder, key = objects, found[1].replace("_", "-")
+        for inner in found[2].split("."):
+            if not isinstance(holder.get(key), dict):
+                holder[key] = {}
+            holder, key = holder[key], inner
+        earlier = holder[key] if isinstance(holder.get(key), list) else []
+        holder[key] = [*earlier, *text.split(",")] if found[3] else _dotted_value(text)
+    return kept + [f"{flag}={json.dumps(value)}" for flag, value in objects.items()] + words[end:]
+
+
+def _dotted_value(text: str) -> Any:
+    # Python's spellings are common here, and as text "False" would be true.
+    for read in (json_value, size, {"True": True, "False": False, "None": None}.__getitem__):
+        with suppress(argparse.ArgumentTypeError, ValueError, KeyError):
+            return read(text)
+    return text

@@ -1,104 +1,238 @@
-"""Serve models over HTTP, with the routes of OpenAI and vLLM."""
+"""Serve models over HTTP, with the routes of OpenAI, Anthropic and vLLM."""
 
 import argparse
 import math
 import os
+import sys
 from dataclasses import fields
 from typing import Any
 
 import jaxllm._checks as check
-from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
+from jaxllm.cli.config_file import MODELS, FlagReader, Given, read_config
+from jaxllm.cli.flags import (
+    ENGINE_FLAGS,
+    Kind,
+    add_engine_flags,
+    add_flag,
+    json_value,
+    size,
+    spellings,
+)
+from jaxllm.cli.vllm_flags import add_vllm_flags, without_vllm_flags
 from jaxllm.errors import InvalidArgumentError, JaxLLMError
-from jaxllm.server.settings import Settings
-from jaxllm.text.parsers.parser import REASONING_PARSERS, TOOL_PARSERS
+from jaxllm.files.hub import hub_settings
+from jaxllm.server.logs import about_model, set_up_logging
+from jaxllm.server.settings import ModelSettings, ModelSpec, Settings
+from jaxllm.text.parsers.choice import REASONING_NAMES, TOOL_NAMES
 
 INSTALL_SERVER = 'pip install fastapi prometheus-client "uvicorn[standard]"'
 
-_FLAGS: dict[str, tuple[Any, str]] = {
-    "weights_dir": (str, "the folder under which /update_weights may read"),
-    "enable_auto_tool_choice": (bool, "let the model choose tools; needs --tool-call-parser"),
-    "enable_log_requests": (bool, "log each prompt"),
-    "max_log_len": (int, "the most characters or token ids of a prompt to log"),
-    "max_body_bytes": (int, "the largest request body"),
-    "max_queued_samples": (int, "the most samples running or waiting, over all requests"),
-    "max_awake_models": (int, "the most models awake at once, if fewer than memory allows"),
-    "idle_sleep_seconds": (float, "put a model to sleep after this long without requests"),
-    "switch_timeout": (float, "seconds that requests get to finish before another model's turn"),
-    "shutdown_timeout": (float, "seconds that requests get to finish after SIGTERM"),
+_LEVELS = ("critical", "error", "warning", "info", "debug")
+_LISTED: dict[str, Any] = {"nargs": "+", "action": "extend"}
+_MODEL_FLAGS: dict[str, tuple[Kind, str]] = {
+    "served_model_name": (str, "names for one model, or one for each (default: MODEL)"),
+    "enable_auto_tool_choice": (bool, "let the model choose tools in chat completions too"),
+    "reasoning_parser": (str, "splits reasoning off (default: auto, but see docs/tools.md)"),
+    "tool_call_parser": (str, "finds calls of tools (default: auto, but see docs/tools.md)"),
+    "exclude_tools_when_tool_choice_none": (bool, "show no tools to a model that may call none"),
+    "default_chat_template_kwargs": (json_value, "a JSON object of the chat template's variables"),
+    "enable_force_include_usage": (bool, "put the usage into each event of a completion"),
+    "return_tokens_as_token_ids": (bool, "name tokens by their ids in logprobs"),
     "warm_up": (bool, "compile everything before serving (default: on a GPU)"),
-    "skip_tokenizer_init": (bool, "work with token ids only"),
-    "use_tqdm_on_load": (bool, "progress bars for loading and compiling"),
+    "skip_tokenizer_init": (bool, "work with token ids only (default: off)"),
+    "use_tqdm_on_load": (bool, "progress bars for loading and compiling (default: on a terminal)"),
 }
+_SERVER_FLAGS: dict[str, dict[str, tuple[Kind, str]]] = {
+    "network": {
+        "host": (str, "the address to listen on"),
+        "port": (int, "0 picks a free one"),
+        "root_path": (str, "the prefix under which a proxy offers this server"),
+        "api_key": (str, "keys that clients may use; or set JAXLLM_API_KEY"),
+        "metrics_without_key": (bool, "let anyone read /metrics and /ping"),
+        "ssl_certfile": (str, "serve HTTPS with this certificate, in PEM"),
+        "ssl_keyfile": (str, "the certificate's private key, if it is in another file"),
+        "ssl_ca_certs": (str, "the authorities that sign clients' certificates"),
+        "ssl_cert_reqs": (int, "2 requires a client's certificate, and 1 checks one if it comes"),
+        "ssl_ciphers": (str, "a list of ciphers, as OpenSSL spells it"),
+        "allowed_origins": (json_value, "a JSON list of the origins whose web pages may call"),
+        "allowed_methods": (json_value, "a JSON list of the methods that they may use"),
+        "allowed_headers": (json_value, "a JSON list of the headers that they may send"),
+        "allow_credentials": (bool, "let them send cookies"),
+    },
+    "files": {
+        "download_dir": (str, "where models from the hub are kept (default: HF_HUB_CACHE)"),
+        "hf_token": (str, "for a gated or private model (default: HF_TOKEN)"),
+        "weights_dir": (str, "the folder under which /update_weights may read"),
+    },
+    "log": {
+        "log_level": (str.lower, "the least that is logged"),
+        "uvicorn_log_level": (str.lower, "the same for HTTP; warning turns the access log off"),
+        "disable_uvicorn_access_log": (bool, "log no line for each request"),
+        "disable_access_log_for_endpoints": (str, "paths to leave out, such as /health,/metrics"),
+        "disable_log_stats": (bool, "log no throughput"),
+        "enable_log_requests": (bool, "log each prompt"),
+        "max_log_len": (int, "the most characters or token ids of a prompt to log"),
+    },
+    "limits": {
+        "max_body_bytes": (size, "the largest request body"),
+        "max_stored_response_bytes": (size, "the memory for previous_response_id; 0 keeps none"),
+        "max_queued_samples": (int, "the most samples running or waiting, over all requests"),
+        "max_awake_models": (int, "the most models awake at once (default: all that fit)"),
+        "idle_sleep_seconds": (
+            float,
+            "put a model to sleep after this long unused (default: never)",
+        ),
+        "switch_timeout": (
+            float,
+            "seconds that requests get to finish before another model's turn",
+        ),
+        "shutdown_timeout": (float, "seconds that requests get to finish after SIGTERM"),
+    },
+}
+_PARSING: dict[str, dict[str, Any]] = {
+    "host": {"default": Settings.host},
+    "port": {"default": Settings.port},
+    "api_key": _LISTED,
+    "served_model_name": _LISTED,
+    "reasoning_parser": {"choices": list(REASONING_NAMES)},
+    "tool_call_parser": {"choices": list(TOOL_NAMES)},
+    "log_level": {"choices": _LEVELS},
+    "uvicorn_log_level": {"choices": (*_LEVELS, "trace")},
+    "ssl_cert_reqs": {"choices": (0, 1, 2)},
+}
+_ENGINE_KEYWORDS = {*ENGINE_FLAGS, "skip_tokenizer_init", "use_tqdm_on_load"}
+_PER_MODEL = {"model", *_MODEL_FLAGS, *ENGINE_FLAGS} - {"enable_sleep_mode"}
+_MAY_BE_ZERO = ("max_log_len", "max_stored_response_bytes", "switch_timeout", "shutdown_timeout")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "jaxllm serve [MODEL] [flags]"
+    parser.epilog = (
+        "Most other flags of `vllm serve` are accepted too; see docs/moving-from-vllm.md."
+    )
     parser.add_argument(
         "first_model", metavar="MODEL", nargs="?", help="a hub id, folder or GGUF file"
     )
     add_flag(parser, "model", str, "in place of MODEL; repeat it for several", action="append")
-    add_flag(parser, "host", str, "the address to listen on", default="127.0.0.1")
-    add_flag(parser, "port", int, "0 picks a free one (default: 8000)", default=8000)
-    listed: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    add_flag(parser, "api_key", str, "keys that clients may use; or set JAXLLM_API_KEY", **listed)
-    add_flag(parser, "served_model_name", str, "names for one model, or one for each", **listed)
-    add_flag(parser, "reasoning_parser", str, "splits reasoning off", choices=REASONING_PARSERS)
-    add_flag(parser, "tool_call_parser", str, "finds calls of tools", choices=TOOL_PARSERS)
-    for name, (kind, text) in _FLAGS.items():
-        add_flag(parser, name, kind, text)
+    add_flag(parser, "config", str, f"a YAML file of flags; under `{MODELS}`, of each model's own")
+    for title, flags in ({"model": _MODEL_FLAGS} | _SERVER_FLAGS).items():
+        group, defaults = parser.add_argument_group(title), vars(Settings()) | vars(ModelSettings())
+        for name, (kind, text) in flags.items():
+            add_flag(group, name, kind, text, defaults.get(name), **_PARSING.get(name, {}))
     add_engine_flags(parser)
+    add_vllm_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names_of, settings = _names_of_models(arguments), _settings(arguments)
-    address = arguments.host, check.integer("--port", arguments.port, 0, 65535)
-    keywords = engine_keywords(arguments)
-    keywords["skip_tokenizer_init"] = arguments.skip_tokenizer_init
-    keywords["use_tqdm_on_load"] = arguments.use_tqdm_on_load
+    shared, entries = _read(arguments.words)
+    set_up_logging(shared.get("log_level", Settings.log_level))
+    specs, settings = plan(shared, entries)
     try:
         from jaxllm.server.process import serve
     except ModuleNotFoundError as error:
         advice = f"Install the server extra: {INSTALL_SERVER}"
         raise JaxLLMError(f"{error.name} is missing. {advice}") from None
-    serve(names_of, address, keywords, settings, arguments.warm_up)
+    shows_progress = specs[0].engine_keywords["use_tqdm_on_load"]
+    with hub_settings(shared.get("download_dir"), shared.get("hf_token"), shows_progress):
+        serve(specs, settings)
 
 
-def _names_of_models(arguments: argparse.Namespace) -> list[tuple[str, list[str]]]:
-    if arguments.first_model and arguments.model:
+def _read(words: list[str]) -> tuple[Given, list[Given]]:
+    """The flags for all models, and each model's own. The command line wins over the file's top."""
+    flags = FlagReader(add_arguments)
+    if not (path := (given := flags.read(words)).pop("config", None)):
+        return given, []
+    shared, entries = read_config(path, flags)
+    if "config" in shared:
+        raise InvalidArgumentError(f"--config {path}: it may not name another file")
+    if "first_model" in given:
+        shared.pop("model", None)
+    return shared | given, entries
+
+
+def plan(shared: Given, entries: list[Given]) -> tuple[list[ModelSpec], Settings]:
+    shared = without_vllm_flags(shared)
+    entries = _checked_entries(shared, entries) if entries else _entries_from_flags(shared)
+    specs = [_spec(shared | entry) for entry in entries]
+    names = [name for spec in specs for name in spec.names]
+    if len(set(names)) < len(names):
+        check.refuse("--served-model-name", "a different name for each model", names)
+    return specs, _settings(shared)
+
+
+def _checked_entries(shared: Given, entries: list[Given]) -> list[Given]:
+    if shared.keys() & {"first_model", "model", "served_model_name"}:
+        raise InvalidArgumentError(f"the config file has `{MODELS}`, so name every model there")
+    checked = []
+    for number, entry in enumerate(entries, 1):
+        if len(entry.get("model", ())) != 1:
+            raise InvalidArgumentError(f"entry {number} of `{MODELS}` needs one `model`")
+        with about_model(entry.get("served_model_name", entry["model"])[0]):
+            checked.append(own := without_vllm_flags(entry))
+            for name in own.keys() - _PER_MODEL:
+                problem = f"is for the whole server, so it cannot stand under `{MODELS}`"
+                raise InvalidArgumentError(f"{spellings(name)[0]} {problem}")
+    return checked
+
+
+def _entries_from_flags(given: Given) -> list[Given]:
+    if "first_model" in given and "model" in given:
         # As in `--model M --trust-remote-code true`, where it would pass for a second model.
         raise InvalidArgumentError(
-            f"unexpected word {arguments.first_model!r}; with --model, name every model by --model"
+            f"unexpected word {given['first_model']!r}; with --model, name every model by --model"
         )
-    sources = arguments.model or [arguments.first_model]
+    sources, names = (
+        given.get("model") or [given.get("first_model")],
+        given.get("served_model_name"),
+    )
     if sources == [None]:
-        greedy = "--served-model-name" if arguments.served_model_name else "--api-key"
+        greedy = "--served-model-name" if names else "--api-key"
         hint = f". Put it before {greedy}, which takes every word that follows"
-        has_list = bool(arguments.served_model_name or arguments.api_key)
+        has_list = bool(names or given.get("api_key"))
         raise InvalidArgumentError("name a model: jaxllm serve MODEL" + hint * has_list)
-    names = arguments.served_model_name or sources
-    if len(set(names)) < len(names) or len(sources) not in (1, len(names)):
-        check.refuse("--served-model-name", "a different name for each model", names)
     if len(sources) == 1:
-        return [(sources[0], names)]
-    return [(source, [name]) for source, name in zip(sources, names, strict=True)]
+        return [{"model": sources}]
+    if names and len(names) != len(sources):
+        check.refuse("--served-model-name", "a different name for each model", names)
+    pairs = zip(sources, names or sources, strict=True)
+    return [{"model": [source], "served_model_name": [name]} for source, name in pairs]
 
 
-def _settings(arguments: argparse.Namespace) -> Settings:
-    values = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
-    given = {name: value for name, value in values.items() if value is not None}
+def _spec(given: Given) -> ModelSpec:
+    [source] = given["model"]
+    if not isinstance(variables := given.get("default_chat_template_kwargs", {}), dict):
+        check.refuse("--default-chat-template-kwargs", "a JSON object", variables)
+    keywords = {name: value for name, value in given.items() if name in _ENGINE_KEYWORDS}
+    keywords.setdefault("use_tqdm_on_load", sys.stderr.isatty())
+    names = given.get("served_model_name", [source])
+    return ModelSpec(source, names, keywords, ModelSettings(**_fields(ModelSettings, given)))
+
+
+def _fields(kind: type, given: Given) -> Given:
+    return {field.name: given[field.name] for field in fields(kind) if field.name in given}
+
+
+def _settings(flags: Given) -> Settings:
+    given = _fields(Settings, flags)
     for name, value in given.items():
-        flag = "--" + name.replace("_", "-")
-        if name in ("max_log_len", "switch_timeout", "shutdown_timeout"):
-            check.number(flag, value, 0, 2**31)
+        flag = spellings(name)[0]
+        if name in _MAY_BE_ZERO:
+            check.number(flag, value, 0, 2**31 if "timeout" in name else math.inf)
         elif name.startswith(("max_", "idle_")):
             check.positive(flag, value, math.inf)
-    if arguments.enable_auto_tool_choice and not arguments.tool_call_parser:
-        raise InvalidArgumentError("--enable-auto-tool-choice needs --tool-call-parser")
-    if arguments.weights_dir is not None:
-        given["weights_dir"] = check.path("--weights-dir", arguments.weights_dir)
-        if not (arguments.enable_sleep_mode and os.path.isdir(given["weights_dir"])):
+        elif name.startswith("allowed_"):
+            if not (isinstance(value, list) and all(isinstance(x, str) for x in value)):
+                check.refuse(flag, """a JSON list of strings, such as '["*"]'""", value)
+            given[name] = tuple(value)
+    check.integer("--port", given.get("port", 0), 0, 65535)
+    if root := given.pop("root_path", "").strip("/"):
+        given["root_path"] = f"/{root}"
+    if "weights_dir" in given:
+        given["weights_dir"] = check.path("--weights-dir", given["weights_dir"])
+        if not (given.get("enable_sleep_mode") and os.path.isdir(given["weights_dir"])):
             raise InvalidArgumentError("--weights-dir needs a folder, and --enable-sleep-mode")
     from_environment = os.environ.get("JAXLLM_API_KEY") or os.environ.get("VLLM_API_KEY")
-    keys = arguments.api_key or ([from_environment] if from_environment else [])
+    keys = flags.get("api_key") or ([from_environment] if from_environment else [])
     if not all(key.strip() for key in keys):  # an unset variable must not leave the server open
         raise InvalidArgumentError("--api-key is empty")
     return Settings(**given, api_keys=tuple(key.strip() for key in keys))

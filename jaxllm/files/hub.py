@@ -1,6 +1,9 @@
 """Fetches a model's files from the Hugging Face Hub, or finds them in its cache."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +19,30 @@ class _NoBar(tqdm):
         super().__init__(*arguments, **options | {"disable": True})
 
 
+@dataclass
+class _Settings:
+    cache_dir: str | None = None
+    token: str | None = None
+    shows_progress: bool = True
+
+
+_settings = _Settings()
+
+
+@contextmanager
+def hub_settings(cache_dir: str | None, token: str | None, shows_progress: bool) -> Iterator[None]:
+    """For the whole process, as the variables are that these replace."""
+    global _settings
+    before, _settings = (
+        _settings,
+        _Settings(cache_dir and os.path.expanduser(cache_dir), token, shows_progress),
+    )
+    try:
+        yield
+    finally:
+        _settings = before
+
+
 class HubRepo:
     def __init__(self, repo_id: str, revision: str | None) -> None:
         self._id, self._revision = repo_id, revision
@@ -24,7 +51,9 @@ class HubRepo:
         try:
             # `snapshot_download` asks this too, but would wait for ever where packets are dropped.
             timeout = constants.HF_HUB_ETAG_TIMEOUT
-            info = HfApi().model_info(repo_id, revision=revision, timeout=timeout)
+            info = HfApi(token=_settings.token).model_info(
+                repo_id, revision=revision, timeout=timeout
+            )
             self.file_names = [file.rfilename for file in info.siblings or ()]
         except Exception as error:  # the client also raises its HTTP library's errors
             self.obstacle = self._explain(error)
@@ -62,10 +91,13 @@ class HubRepo:
 
     def remote_opener(self, snapshot: Path) -> Callable[[Path], BinaryIO]:
         """Opens a file of the snapshot where it lies on the hub, and fetches only what is read."""
-        files = HfFileSystem(skip_instance_cache=True)
+        files = HfFileSystem(token=_settings.token, skip_instance_cache=True)
         return lambda path: files.open(f"{self._id}@{snapshot.name}/{path.relative_to(snapshot)}")
 
     def _snapshot(self, patterns: Sequence[str], revision: str | None, **options: Any) -> Path:
+        options |= {"cache_dir": _settings.cache_dir, "token": _settings.token}
+        if not _settings.shows_progress:
+            options["tqdm_class"] = _NoBar
         return Path(
             snapshot_download(self._id, revision=revision, allow_patterns=[*patterns], **options)
         )

@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import APIRouter, Depends, Query, Request
 from pydantic import Field, StrictInt, ValidationError
 
+from jaxllm._reporting import subject
 from jaxllm.outputs import SleepReport
 from jaxllm.server.generation import Service
 from jaxllm.server.served_model import Model
@@ -123,6 +124,8 @@ async def _reports(changes: Mapping[Model, Awaitable[SleepReport]]) -> dict[str,
     reports, outcomes = {}, await asyncio.gather(*changes.values(), return_exceptions=True)
     for model, outcome in zip(changes, outcomes, strict=True):
         if isinstance(outcome, BaseException):
+            if len(changes) > 1 and (request := subject.get()):
+                request.model = model.names[0]
             raise outcome
         reports[model.names[0]] = asdict(outcome)
     return reports

@@ -1,18 +1,24 @@
 """The routes."""
 
+import re
 import time
 from collections.abc import AsyncGenerator, Callable
+from datetime import UTC, datetime
 from typing import Any
 
 import prometheus_client
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 import jaxllm._checks as check
 from jaxllm._version import __version__
 from jaxllm.errors import JaxLLMError
 from jaxllm.server.admin import admin_routes
+from jaxllm.server.anthropic import conversation as anthropic_conversation
+from jaxllm.server.anthropic import protocol as anthropic
+from jaxllm.server.anthropic.messages import create_message
 from jaxllm.server.chat_plan import render
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.generation import Service
@@ -20,14 +26,26 @@ from jaxllm.server.metrics import FleetCollector
 from jaxllm.server.openai import protocol
 from jaxllm.server.openai.chat import chat, chat_of
 from jaxllm.server.openai.completions import complete
+from jaxllm.server.openai.responses.protocol import InputTokensRequest, ResponsesRequest
+from jaxllm.server.openai.responses.response import Responses
+from jaxllm.server.openai.responses.store import ResponseStore
 from jaxllm.server.settings import Settings
 from jaxllm.server.transport.bodies import json_route, not_an_object
 from jaxllm.server.transport.encoding import Text
+from jaxllm.server.transport.exchange import ID_HEADERS, Exchange, route_path
 from jaxllm.server.transport.guard import Guard
-from jaxllm.server.transport.replies import ApiError, Generated, Json, Reply, error_reply
+from jaxllm.server.transport.replies import (
+    ApiError,
+    ErrorShape,
+    Generated,
+    Json,
+    Reply,
+    error_reply,
+)
 from jaxllm.text.detokenizer import decode_in_parts
 
-_OPENAI_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models")
+_OPENAI_PATHS = ("/chat/completions", "/completions", "/embeddings", "/models", "/responses")
+_ANTHROPIC_PATH = re.compile(r"(/v1){0,2}/messages")  # also from a wrong base URL
 _TOOL_CHOICES = (
     "'none', 'auto', 'required', {'type': 'function', 'function': {'name': ...}}, or "
     "{'type': 'allowed_tools', 'allowed_tools': {'mode': ..., 'tools': [...]}}"
@@ -41,16 +59,30 @@ def make_app(fleet: Fleet, settings: Settings) -> FastAPI:
         version=__version__,
         docs_url=None,
         redoc_url=None,
+        root_path=settings.root_path,
         default_response_class=Json,
     )
-    service = Service(fleet, settings)
+    service, registry = Service(fleet, settings), prometheus_client.CollectorRegistry()
     app.include_router(_text_routes(service))
-    app.include_router(_status_routes(fleet))
+    app.include_router(_responses_routes(service))
+    app.include_router(_anthropic_routes(service))
+    app.include_router(_status_routes(fleet, registry))
     if settings.enable_sleep_mode:
         app.include_router(admin_routes(service))
     for kind in (ApiError, JaxLLMError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _handle)
-    app.add_middleware(Guard, settings=settings)
+    # The last is the outermost. A browser's preflight request carries no key.
+    app.add_middleware(Guard, settings=settings, shape_for=_error_shape)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+            expose_headers=(*ID_HEADERS, "retry-after"),
+        )
+    app.add_middleware(Exchange, settings=settings, registry=registry)
     return app
 
 
@@ -58,14 +90,17 @@ def is_healthy(fleet: Fleet) -> bool:
     return all(model.engine.snapshot().health == "running" for model in fleet.models)
 
 
+def _answer(service: Service, request: Request, make: Callable[[], Reply]) -> Response:
+    """`make` runs on a worker thread."""
+
+    async def replies() -> AsyncGenerator[Reply, None]:
+        yield await service.readers.run(request.scope["upload"].num_bytes, make)
+
+    return Generated(replies(), False, service.writers)
+
+
 def _text_routes(service: Service) -> APIRouter:
     router, fleet = APIRouter(route_class=json_route(service.readers)), service.fleet
-
-    def answer(request: Request, make: Callable[[], Reply]) -> Response:
-        async def replies() -> AsyncGenerator[Reply, None]:
-            yield await service.readers.run(request.scope["upload"].num_bytes, make)
-
-        return Generated(replies(), False, service.writers)
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: protocol.ChatRequest, request: Request) -> Response:
@@ -93,7 +128,7 @@ def _text_routes(service: Service) -> APIRouter:
             sizes = {"count": len(tokens), "max_model_len": inputs.max_model_len}
             return Reply({**sizes, "tokens": iter(tokens), "token_strs": spelt}, len(tokens) // 8)
 
-        return answer(request, encode)
+        return _answer(service, request, encode)
 
     @router.post("/detokenize")
     async def detokenize(body: protocol.DetokenizeRequest, request: Request) -> Response:
@@ -104,13 +139,61 @@ def _text_routes(service: Service) -> APIRouter:
             parts = decode_in_parts(inputs.require_tokenizer("/detokenize"), tokens)
             return Reply({"prompt": Text(parts)}, len(tokens) // 8)
 
-        return answer(request, decode)
+        return _answer(service, request, decode)
 
     return router
 
 
-def _status_routes(fleet: Fleet) -> APIRouter:
-    router, registry, started = APIRouter(), prometheus_client.CollectorRegistry(), int(time.time())
+def _responses_routes(service: Service) -> APIRouter:
+    router, posts = APIRouter(), APIRouter(route_class=json_route(service.readers))
+    responses = Responses(service, ResponseStore(service.settings.max_stored_response_bytes))
+
+    @posts.post("/v1/responses")
+    async def create_response(body: ResponsesRequest, request: Request) -> Response:
+        replies = responses.create(body, request.scope["upload"])
+        return Generated(replies, bool(body.stream), service.writers, names_events=True)
+
+    @posts.post("/v1/responses/input_tokens")
+    async def input_tokens(body: InputTokensRequest, request: Request) -> Response:
+        return Json(await responses.count(body, request.scope["upload"]))
+
+    @router.get("/v1/responses/{response_id}")
+    async def retrieve_response(response_id: str, stream: bool = False) -> Response:
+        if stream:
+            raise ApiError(400, "a stored response cannot be streamed again", "stream")
+        return Response(responses.retrieve(response_id), media_type="application/json")
+
+    @router.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> dict[str, Any]:
+        return await responses.delete(response_id)
+
+    router.include_router(posts)
+    return router
+
+
+def _anthropic_routes(service: Service) -> APIRouter:
+    router = APIRouter(route_class=json_route(service.readers))
+
+    @router.post("/v1/messages")
+    async def messages(body: anthropic.MessagesRequest, request: Request) -> Response:
+        replies = create_message(service, body, request.scope["upload"])
+        return Generated(replies, bool(body.stream), service.writers, names_events=True)
+
+    @router.post("/v1/messages/count_tokens")
+    async def count_tokens(body: anthropic.CountTokensRequest, request: Request) -> Response:
+        model = service.fleet.find(body.model)
+
+        def count() -> Reply:
+            prompt = render(model, anthropic_conversation.chat_of(body))
+            return Reply({"input_tokens": len(prompt["prompt_token_ids"])})
+
+        return _answer(service, request, count)
+
+    return router
+
+
+def _status_routes(fleet: Fleet, registry: prometheus_client.CollectorRegistry) -> APIRouter:
+    router, started = APIRouter(), int(time.time())
     registry.register(FleetCollector(fleet))
     prometheus_client.ProcessCollector(registry=registry)
 
@@ -120,19 +203,29 @@ def _status_routes(fleet: Fleet) -> APIRouter:
         is_well = is_healthy(fleet) and not fleet.has_lost_weights()
         return Response(status_code=200 if is_well else 503)
 
-    def card(name: str) -> dict[str, Any]:
-        info = fleet.find(name).engine.info
+    def card(name: str, request: Request) -> dict[str, Any]:
+        info = fleet.by_name(name).engine.info
+        length = info.capacity.max_model_len
         openai = {"id": name, "object": "model", "created": started, "owned_by": "jaxllm"}
         vllm: dict[str, Any] = {"root": info.name, "parent": None, "permission": []}
-        return openai | vllm | {"max_model_len": info.capacity.max_model_len}
+        fields = openai | vllm | {"max_model_len": length}
+        if "anthropic-version" in request.headers:
+            since = datetime.fromtimestamp(started, UTC).isoformat()
+            fields |= {"type": "model", "display_name": name, "created_at": since}
+            fields |= {"lifecycle": "active", "max_input_tokens": length - 1}
+        return fields
 
     @router.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(x) for model in fleet.models for x in model.names]}
+    async def models(request: Request) -> dict[str, Any]:
+        names = [name for model in fleet.models for name in model.names]
+        page = {"object": "list", "data": [card(name, request) for name in names]}
+        if "anthropic-version" in request.headers:
+            return page | {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return page
 
     @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        return card(name) if name else await models()
+    async def model(name: str, request: Request) -> dict[str, Any]:
+        return card(name, request) if name else await models(request)
 
     @router.get("/version")
     async def version() -> dict[str, Any]:
@@ -150,23 +243,31 @@ def _status_routes(fleet: Fleet) -> APIRouter:
     return router
 
 
+def _error_shape(path: str) -> ErrorShape:
+    return anthropic.error_body if _ANTHROPIC_PATH.match(path) else ApiError.body
+
+
 async def _handle(request: Request, error: Exception) -> Response:
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return error_reply(request.scope, _reworded(request, error), headers)
+
+
+def _reworded(request: Request, error: Exception) -> Exception:
     if isinstance(error, HTTPException):
-        message = error.detail
-        if error.status_code == 404:
-            path = request.scope["path"]
-            hint = ". A client's base URL must end in /v1" * (f"/v1{path}" in _OPENAI_ROUTES)
-            message = f"there is no route {path!r:.200}{hint}"
-        reply = error_reply(ApiError(error.status_code, message))
-        reply.headers.update(error.headers or {})
-        return reply
+        if error.status_code != 404:
+            return ApiError(error.status_code, error.detail)
+        path = route_path(request.scope)
+        hint = ". A client's base URL must end in /v1" * (path in (*_OPENAI_PATHS, "/messages"))
+        hint += ". This client's base URL must not end in /v1" * path.startswith("/v1/v1/")
+        return ApiError(404, f"there is no route {path!r:.200}{hint}")
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"][1:]))
         if first["type"] == "json_invalid" or not where:
-            return error_reply(not_an_object(request))
+            return not_an_object(request)
         param = str(first["loc"][1])
-        if param == "tool_choice":  # pydantic's first error tells only of a union's first member
-            return error_reply(ApiError(400, f"{param} must be {_TOOL_CHOICES}", param))
-        return error_reply(ApiError(400, f"{where}: {first['msg']}", param))
-    return error_reply(error)
+        # pydantic's first error tells only of a union's first member.
+        if param == "tool_choice" and request.scope["path"].endswith("/chat/completions"):
+            return ApiError(400, f"{param} must be {_TOOL_CHOICES}", param)
+        return ApiError(400, f"{where}: {first['msg']}", param)
+    return error

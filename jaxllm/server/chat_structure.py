@@ -3,8 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
+from jaxllm.models.decoder import Parsers
 from jaxllm.sampling_params import StructuredOutputsParams
-from jaxllm.server.settings import Settings
 from jaxllm.server.transport.replies import ApiError
 from jaxllm.text.grammar import json_rule, lark_rule
 from jaxllm.text.grammar_trial import TOOL_KEY
@@ -42,20 +42,20 @@ def calls_schema(functions: list[Function], is_parallel: bool) -> dict[str, Any]
 
 def whole_reply(
     form: StructuredOutputsParams,
-    settings: Settings,
+    parsers: Parsers,
     prompt: str,
     tokenizer: Tokenizer,
     callable_names: list[str],
 ) -> StructuredOutputsParams:
     """The model may call the tools in `callable_names`, in its own format, and give no answer."""
     rules = _Rules(tokenizer)
-    thoughts = reasoning_format(settings.reasoning_parser, settings.tool_call_parser)
+    thoughts = reasoning_format(parsers.reasoning, parsers.calls)
     before = rules.reasoning(thoughts, prompt)
     if form.grammar is not None and before:
         raise ApiError(400, "a grammar cannot follow reasoning; use json, regex or choice")
     if form.grammar is not None or not (before or callable_names):
         return form
-    answer, call_format = "answer", settings.tool_call_parser
+    answer, call_format = "answer", parsers.calls
     if thoughts == "openai_gptoss":
         answer = f'{rules.marker("<|channel|>")} "final" {rules.marker("<|message|>")} answer'
         call_format = "openai"
@@ -118,6 +118,7 @@ class _Rules:
             case "llama4_pythonic":
                 start, end = marker("<|python_start|>"), marker("<|python_end|>")
                 call = self._rule(json_rule(in_json("parameters")))
+                start = f"({start} | {marker('<|python_tag|>')})"
                 return f'{start}? {end}? ({call}+ | "[" NAME "(" {_ANY_TEXT}) {end}?'
             case "hermes":
                 body = f"{self._rule(json_rule(in_json('arguments')))} {_SPACE} "

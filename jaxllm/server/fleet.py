@@ -5,11 +5,12 @@ import time
 from asyncio import wrap_future
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import Context
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxllm._reporting import logger
+from jaxllm._reporting import logger, subject
 from jaxllm.engine.handle import check_sleep, check_tags
 from jaxllm.errors import (
     DeviceMemoryError,
@@ -41,10 +42,15 @@ class Fleet:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def find(self, name: str | None) -> Model:
-        if not name and len(self.models) == 1:
-            return self.models[0]
+        """From here on, the request's errors and its lines of the log name that model."""
+        model = self.by_name(name)
+        if len(self.models) > 1 and (request := subject.get()):
+            request.model = model.names[0]
+        return model
+
+    def by_name(self, name: str | None) -> Model:
         for model in self.models:
-            if name in model.names:
+            if name in model.names or (not name and len(self.models) == 1):
                 return model
         served = ", ".join(repr(name) for model in self.models for name in model.names)
         problem = f"there is no model {name!r}" if name else "the request must name a model"
@@ -161,7 +167,8 @@ class Fleet:
                 model.has_lost_weights = False
 
     def _start(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
-        self._tasks.add(task := asyncio.create_task(work))  # the loop holds it only weakly
+        task = asyncio.create_task(work, context=Context())  # it is for no one request or model
+        self._tasks.add(task)  # the loop holds it only weakly
         task.add_done_callback(self._tasks.discard)
         return task
 

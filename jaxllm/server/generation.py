@@ -20,7 +20,7 @@ from jaxllm.server.transport.budget import Budget, Share
 from jaxllm.server.transport.encoding import BLOCK_BYTES, Repeated
 from jaxllm.server.transport.guard import Upload
 from jaxllm.server.transport.lanes import Lanes
-from jaxllm.server.transport.replies import MAX_QUICK_COST
+from jaxllm.server.transport.replies import MAX_QUICK_COST, cost_of_text
 
 _T = TypeVar("_T")
 Prepare = Callable[[], tuple[list[Any], SamplingParams]]
@@ -73,6 +73,7 @@ class Job:
     id: str
     streams: bool
     cache_salt: str | None = field(default=None, repr=False)
+    priority: int = 0
     repeats_prompt: bool = False  # in each sample's first part, which adds to its cost
 
     def __post_init__(self) -> None:
@@ -129,7 +130,7 @@ class Job:
             prompts = [prompt | {"cache_salt": self.cache_salt} for prompt in prompts]
             requests = inputs.requests(prompts, params, self.streams, compiles=False)
             self._log(requests)
-            return [replace(x, is_paced=True) for x in requests] if self.streams else requests
+            return [replace(x, is_paced=self.streams, priority=self.priority) for x in requests]
 
         requests = await service.readers.run(upload.num_bytes, check)
         num_tokens, params = sum(len(x.prompt_token_ids) for x in requests), requests[0].params
@@ -149,7 +150,7 @@ class Job:
         if sample.index == 0:
             self.num_cached_tokens += delta.num_cached_tokens - prompt.num_cached_tokens
             prompt.num_cached_tokens = delta.num_cached_tokens
-        cost = 8 + len(sample.text) // 32 + len(sample.token_ids) // 32
+        cost = 8 + cost_of_text(len(sample.text)) + len(sample.token_ids) // 32
         cost += delta.logprobs.num_entries if delta.logprobs else 0
         if is_first := sample.index not in prompt.started:
             prompt.started.add(sample.index)

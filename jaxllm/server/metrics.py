@@ -73,7 +73,9 @@ def _series(model: Model) -> _Series:
         "enable_prefix_caching": str(info.has_prefix_caching),
     }
     yield GaugeMetricFamily, "cache_config_info", cache, (1,)
-    for name, histogram in stats.histograms.items():
+    # Each sample counts as a request, so the longest of a request's is that one.
+    longest = {"request_max_num_generation_tokens": stats.histograms["request_generation_tokens"]}
+    for name, histogram in (stats.histograms | longest).items():
         bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
         buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
         yield HistogramMetricFamily, name, {}, (buckets, histogram.total)

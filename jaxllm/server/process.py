@@ -7,10 +7,12 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import jax
 import uvicorn
+from fastapi import FastAPI
 
 from jaxllm._local_engine import start_engine
 from jaxllm._reporting import logger
@@ -21,47 +23,67 @@ from jaxllm.runtime.memory.host_memory import available_host_bytes
 from jaxllm.runtime.threads import exit_now
 from jaxllm.server.app import is_healthy, make_app
 from jaxllm.server.fleet import Fleet
+from jaxllm.server.logs import about_model
 from jaxllm.server.metrics import log_periodically
 from jaxllm.server.served_model import Model
-from jaxllm.server.settings import Settings
+from jaxllm.server.settings import ModelSpec, Settings
 from jaxllm.server.transport.connection import Connection
 
 _STALL_GRACE_S = 3.0  # for the errors to reach their clients, and for a probe to see the 503
 _ABORT_GRACE_S = 5
 
 
-def serve(
-    names_of: Sequence[tuple[str, Sequence[str]]],
-    address: tuple[str, int],
-    engine_keywords: dict[str, Any],
-    settings: Settings,
-    warms_up: bool | None,
-) -> None:
-    """`names_of` has each model with the names that it is served under."""
-    if len(names_of) > 1 or settings.idle_sleep_seconds:
-        engine_keywords = engine_keywords | {"enable_sleep_mode": True}
-    options = EngineOptions.from_keywords(engine_keywords, warns=False)
-    if options.nnodes > 1 and len(names_of) > 1:
+def serve(specs: Sequence[ModelSpec], settings: Settings) -> None:
+    if len(specs) > 1 or settings.idle_sleep_seconds:
+        sleeps = {"enable_sleep_mode": True}
+        specs = [replace(x, engine_keywords=x.engine_keywords | sleeps) for x in specs]
+    options = []
+    for spec in specs:  # all of them, before the first takes minutes to load
+        with about_model(spec.names[0] if len(specs) > 1 else ""):
+            options.append(EngineOptions.from_keywords(spec.engine_keywords, warns=False))
+    if len(specs) > 1 and any(x.nnodes > 1 for x in options):
         raise InvalidArgumentError("with --nnodes, a server takes one model")
+    address = settings.host, settings.port
     with ExitStack() as stack:
-        if options.node_rank == 0:  # first, so that a taken port fails at once
+        if options[0].node_rank == 0:  # first, so that a taken port or a bad key fails at once
+            _check_tls(settings)
             listener = stack.enter_context(_bind(*address))
         # A lone model needs no budget, and JAX must not start before the hosts have met.
-        fleet = Fleet([], _budget_bytes(options) if len(names_of) > 1 else 0, settings)
+        fleet = Fleet([], min(map(_budget_bytes, options)) if len(specs) > 1 else 0, settings)
         # Each sleeps before the next starts, so that all get their full share. The first stays up.
-        for source, names in reversed(names_of):
+        for spec in reversed(specs):
             if fleet.models:
                 asyncio.run(fleet.evict(fleet.models[0]))
-            engine = start_engine(source, engine_keywords)  # on a follower, it does not return
-            stack.callback(engine.close)
-            if jax.default_backend() == "gpu" if warms_up is None else warms_up:
-                engine.warm_up()
-            fleet.models.insert(0, Model(names, engine))
+            with about_model(spec.names[0] if len(specs) > 1 else ""):
+                engine = start_engine(spec.source, spec.engine_keywords)  # a follower never returns
+                stack.callback(engine.close)
+                is_gpu, asked = jax.default_backend() == "gpu", spec.settings.warm_up
+                if is_gpu if asked is None else asked:
+                    engine.warm_up()
+            fleet.models.insert(0, Model(spec.names, engine, spec.settings))
         _listen(listener, *address)
         gc.freeze()  # or a full collection would walk the traced programs between two steps
         # uvicorn raises the signal again once it has drained, which would skip the clean-up.
         signal.signal(signal.SIGTERM, lambda *_: None)
         _Server(fleet, settings).run([listener])
+
+
+def _tls(settings: Settings) -> dict[str, Any]:
+    given = {name: x for name, x in vars(settings).items() if name.startswith("ssl_")}
+    return {name: value for name, value in given.items() if value}
+
+
+def _check_tls(settings: Settings) -> None:
+    """uvicorn reads the files only once the models are loaded."""
+    if not (given := _tls(settings)):
+        return
+    if not settings.ssl_certfile:
+        raise InvalidArgumentError("TLS needs --ssl-certfile")
+    try:
+        uvicorn.Config(FastAPI(), log_config=None, ws="none", **given).load()
+    except (OSError, ValueError) as error:
+        flags = ", ".join(f"--{name.replace('_', '-')} {x}" for name, x in given.items())
+        raise InvalidArgumentError(f"cannot set up TLS from {flags}: {error}") from None
 
 
 def _budget_bytes(options: EngineOptions) -> int:
@@ -74,13 +96,17 @@ class _Server(uvicorn.Server):
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         config = uvicorn.Config(
             make_app(fleet, settings),
-            log_level="warning",
+            log_config=None,
+            # At "info" it would only repeat what we log.
+            log_level=settings.uvicorn_log_level.replace("info", "warning"),
+            access_log=False,
             lifespan="off",
             http=Connection,
             ws="none",
             # Longer than clients keep an idle connection, or one could close just as it is reused.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=int(settings.shutdown_timeout) + _ABORT_GRACE_S,
+            **_tls(settings),
         )
         super().__init__(config)
         self._fleet, self._settings = fleet, settings
@@ -88,13 +114,16 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        chores = [log_periodically(self._fleet), self._exit_after_stall()]
+        chores = [self._exit_after_stall()]
+        if not self._settings.disable_log_stats:
+            chores.append(log_periodically(self._fleet))
         if seconds := self._settings.idle_sleep_seconds:
             chores.append(self._fleet.sleep_idle_models(seconds))
         self._chores = list(map(asyncio.create_task, chores))
         for listener in sockets or ():
             host, port, *_ = listener.getsockname()
-            logger.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            scheme, host = "http" + "s" * self.config.is_ssl, f"[{host}]" if ":" in host else host
+            logger.info("serving on %s://%s:%d", scheme, host, port)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("finishing requests, for at most %g s", self._settings.shutdown_timeout)
@@ -116,7 +145,11 @@ class _Server(uvicorn.Server):
     async def _exit_after_stall(self) -> None:
         while is_healthy(self._fleet):
             await asyncio.sleep(0.2)
-        logger.error("an engine has stopped, so the server exits in %g s", _STALL_GRACE_S)
+        stopped = (x for x in self._fleet.models if x.engine.snapshot().health != "running")
+        names = ", ".join(model.names[0] for model in stopped)
+        logger.error(
+            "%s: an engine has stopped, so the server exits in %g s", names, _STALL_GRACE_S
+        )
         await asyncio.sleep(_STALL_GRACE_S)
         exit_now(1)
 

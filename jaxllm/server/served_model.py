@@ -14,6 +14,7 @@ from jaxllm.engine.requests.delivery import AsyncSubmitter
 from jaxllm.errors import EngineSleepingError
 from jaxllm.outputs import SleepReport
 from jaxllm.sampling_params import SamplingParams
+from jaxllm.server.settings import ModelSettings
 from jaxllm.server.time_slice import TimeSlice
 
 
@@ -23,6 +24,7 @@ class Model:
 
     names: Sequence[str]  # replies carry the first
     engine: EngineHandle
+    settings: ModelSettings = field(default_factory=ModelSettings)
     last_used: float = field(default_factory=time.monotonic)
     num_samples: int = 0  # of requests that have not ended
     num_rejected: int = 0

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 READ_TIMEOUT_S = 30.0  # for a request's head, and for a pause in its body
 WRITE_TIMEOUT_S = 60.0  # for a client to read any of a reply that has filled the buffers
@@ -17,16 +18,56 @@ MAX_REPEATED_ENTRIES = 2**20  # a prompt's tokens and their logprobs, in samples
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    api_keys: tuple[str, ...] = ()
-    enable_sleep_mode: bool = False
-    weights_dir: Path | None = None
+class ModelSettings:
+    """Each model may have its own."""
+
     reasoning_parser: str | None = None
     tool_call_parser: str | None = None
     enable_auto_tool_choice: bool = False
+    exclude_tools_when_tool_choice_none: bool = False
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    enable_force_include_usage: bool = False
+    return_tokens_as_token_ids: bool = False
+    warm_up: bool | None = None  # by default, on a GPU
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model that is to be served."""
+
+    source: str
+    names: list[str]
+    engine_keywords: dict[str, Any]
+    settings: ModelSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    root_path: str = ""
+    api_keys: tuple[str, ...] = ()
+    metrics_without_key: bool = False
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0
+    ssl_ciphers: str | None = None
+    allowed_origins: tuple[str, ...] = ()
+    allowed_methods: tuple[str, ...] = ("*",)
+    allowed_headers: tuple[str, ...] = ("*",)
+    allow_credentials: bool = False
+    enable_sleep_mode: bool = False
+    weights_dir: Path | None = None
+    log_level: str = "info"
+    uvicorn_log_level: str = "info"
+    disable_uvicorn_access_log: bool = False
+    disable_access_log_for_endpoints: str = ""
+    disable_log_stats: bool = False
     enable_log_requests: bool = False
     max_log_len: int = 2000
     max_body_bytes: int = 2**25
+    max_stored_response_bytes: int = 2**28
     max_queued_samples: int = 2**14
     max_awake_models: int | None = None
     idle_sleep_seconds: float | None = None

@@ -17,6 +17,7 @@ class Chat:
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]
     reasoning_effort: str | None = None
+    thinks: bool | None = None  # None leaves it to the template
     template_variables: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -32,6 +33,7 @@ class Turn:
     parallel_calls: bool = True
     form: StructuredOutputsParams | None = None  # of the answer, unless a call is forced
     kept_tokens: slice | None = None  # of the prompt, if it is to be truncated
+    drops_old_turns: bool = False  # if the chat is too long for the context
 
 
 class Reasoning(NamedTuple):
@@ -53,6 +55,14 @@ class Call(NamedTuple):
 
 class Finish(NamedTuple):
     reason: str  # the engine's, or "calls" for a "stop" that follows any
+    stop_string: str | None = None
+
+
+def function_tool(name: str, description: Any, parameters: Any) -> dict[str, Any]:
+    """A tool in the shape that templates read. Some of them need every key."""
+    schema = parameters or {"type": "object", "properties": {}}
+    function = {"name": name, "description": description or "", "parameters": schema}
+    return {"type": "function", "function": function}
 
 
 Event = Reasoning | Text | Call | Finish

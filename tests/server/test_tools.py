@@ -130,7 +130,7 @@ def test_only_allowed_tools_are_called(server):
 
 
 def test_mistrals_special_tokens_make_a_call_with_an_id_of_its_kind(server, monkeypatch):
-    monkeypatch.setitem(vars(server.fleet._settings), "tool_call_parser", "mistral")
+    monkeypatch.setitem(vars(server.fleet.models[0].settings), "tool_call_parser", "mistral")
     messages, create = [{"role": "user", "content": "!"}], server.client.chat.completions.create
     [choice] = create(model="m", messages=messages, tools=TOOLS, temperature=0).choices
     assert summary(choice) == (None, None, [("ough", {})], "tool_calls")
@@ -164,7 +164,7 @@ def test_a_grammar_that_cannot_go_on_is_the_clients_error(server, monkeypatch, s
 
 def test_a_turn_gives_the_same_events_whole_or_in_pieces(server):
     """Without a protocol. The second call is dropped, since the turn allows only one."""
-    plan = chat_plan.ChatPlan(server.fleet.models[0], server.fleet._settings)
+    plan = chat_plan.ChatPlan(server.fleet.models[0], is_automatic=False)
     given = Chat([{"role": "user", "content": "?"}], TOOLS)
     [prompt], params = plan.prepare(Turn(given, {"seed": 3}, "auto", parallel_calls=False))
     assert (prompt["prompt"], params.seed, params.max_tokens) == ("?", 3, None)
@@ -175,7 +175,7 @@ def test_a_turn_gives_the_same_events_whole_or_in_pieces(server):
         (Reasoning, "Hmm."),
         (Text, "Look:"),
         (Call, *call),
-        (Finish, "calls"),
+        (Finish, "calls", None),
     ]
     samples = [CompletionOutput(1, piece, [], None) for piece in pieces]
     samples[-1].finish_reason = "length"
@@ -242,10 +242,10 @@ def test_tools_on_auto_with_a_format_give_a_call_or_the_json(server, tokenizer):
         ("lora_path", "adapter", None),
         ("modalities", ["text", "audio"], ["text"]),
         ("verbosity", "low", "medium"),
-        ("thinking_token_budget", 0, -1),
+        ("use_beam_search", True, False),
         ("routed_experts_prompt_start", 3, 0),
         ("vllm_xargs", {"a": 1}, {}),
-        ("include_reasoning", False, True),
+        ("separate_reasoning", False, True),
         ("truncation_side", "middle", "left"),
     ],
 )

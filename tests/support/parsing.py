@@ -1,6 +1,7 @@
 """Replies as models write them, and a client that feeds them to a parser in pieces."""
 
 import json
+from itertools import groupby
 
 from jaxllm.text.parsers.parser import parser_factory
 
@@ -33,31 +34,38 @@ def new_parser(tool_parser=None, reasoning_parser=None, **options):
     )()
 
 
+def parts_of(texts, *parsers, **options):
+    """The reply's reasoning, content and calls, each whole, in their order."""
+    parser, parts = new_parser(*parsers, **options), []
+    found = [piece for text in texts for piece in parser.push(text)] + parser.finish()
+    for _, run in groupby(found, lambda piece: (piece.kind, piece.number)):
+        first, *rest = run
+        assert (first.name is not None) == (first.kind == "call")
+        assert all(piece.name is None for piece in rest)
+        parts.append(first._replace(text="".join(piece.text for piece in (first, *rest))))
+    numbers = [part.number for part in parts if part.kind == "call"]
+    assert numbers == list(range(len(numbers)))
+    return parts
+
+
 def parse_pieces(pieces, *parsers, **options):
-    """Joins the deltas as a client does: (reasoning, content, [(name, arguments), ...])."""
-    parser = new_parser(*parsers, **options)
-    deltas = [*map(parser.push, pieces), parser.finish()]
-    calls = []
-    for call in (call for delta in deltas for call in delta.tool_calls):
-        if call.name is not None:
-            calls.append((call.name, []))
-        assert call.index == len(calls) - 1
-        calls[-1][1].append(call.arguments)
+    """Joins the pieces as a client does: (reasoning, content, [(name, arguments), ...])."""
+    parts = parts_of(pieces, *parsers, **options)
     result = (
-        "".join(delta.reasoning for delta in deltas),
-        "".join(delta.content for delta in deltas),
-        [(name, "".join(pieces)) for name, pieces in calls],
+        "".join(part.text for part in parts if part.kind == "reasoning"),
+        "".join(part.text for part in parts if part.kind == "content"),
+        [(part.name, part.text) for part in parts if part.kind == "call"],
     )
     json.dumps(result, ensure_ascii=False).encode()  # raises on a lone surrogate
     return result
 
 
 def parse(text, *parsers, **options):
-    whole = parse_pieces([text], *parsers, **options)
-    assert parse_pieces(text, *parsers, **options) == whole
+    whole = parts_of([text], *parsers, **options)
+    assert parts_of(text, *parsers, **options) == whole
     for cut in range(len(text)):
-        assert parse_pieces([text[:cut], text[cut:]], *parsers, **options) == whole
-    return whole
+        assert parts_of([text[:cut], text[cut:]], *parsers, **options) == whole
+    return parse_pieces([text], *parsers, **options)
 
 
 def hermes(arguments):

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 from unittest import mock
 
@@ -22,7 +22,7 @@ from jaxllm.cli import main
 from jaxllm.server.app import make_app
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.served_model import Model
-from jaxllm.server.settings import Settings
+from jaxllm.server.settings import ModelSettings, Settings
 from jaxllm.server.transport.connection import Connection
 from tests.support.engine import handle_of
 from tests.support.helpers import small_engine
@@ -97,6 +97,7 @@ def server_process(log, *arguments, preamble=""):
 @contextmanager
 def server_thread(folders, budget_bytes=2**60, engine_options=None, **settings):
     """`folders` is by served name."""
+    own = {x.name: settings.pop(x.name) for x in fields(ModelSettings) if x.name in settings}
     settings = Settings(**{"api_keys": (KEY,), "enable_sleep_mode": True} | settings)
     with ExitStack() as stack, socket.create_server(("127.0.0.1", 0)) as listener:
         fleet = Fleet([], budget_bytes, settings)
@@ -105,7 +106,7 @@ def server_thread(folders, budget_bytes=2**60, engine_options=None, **settings):
                 asyncio.run(fleet.evict(fleet.models[-1]))
             llm = small_engine(folder, AsyncLLM, **engine_options or {})
             stack.callback(llm.close)
-            fleet.models.append(Model([name], handle_of(llm)))
+            fleet.models.append(Model([name], handle_of(llm), ModelSettings(**own)))
         config = uvicorn.Config(
             make_app(fleet, settings),
             log_config=None,

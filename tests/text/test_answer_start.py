@@ -46,6 +46,6 @@ def test_the_answer_starts_after_all_that_the_parser_calls_reasoning(
     def reasoning(text):
         options = {"tool_parser": None, "tools": [], "tool_choice": "none"}
         whole = parser_factory(reasoning_parser=parser, prompt=prompt, **options)()
-        return whole.push(text).reasoning + whole.finish().reasoning
+        return "".join(x.text for x in whole.push(text) + whole.finish() if x.kind == "reasoning")
 
     assert reasoning(text) == reasoning(before)

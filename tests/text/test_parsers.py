@@ -5,6 +5,7 @@ import time
 import pytest
 
 from jaxllm import InvalidArgumentError
+from jaxllm.text.parsers.output import Piece
 from jaxllm.text.parsers.parser import needs_special_tokens
 from jaxllm.text.parsers.thinking import thinking_state
 from tests.support.parsing import (
@@ -143,16 +144,16 @@ def test_calls_stay_content_unless_asked_for(options):
 
 
 def test_text_is_not_held_back_without_need():
-    assert new_parser().push("a <tool_ \n").content == "a <tool_ \n"
-    assert new_parser("hermes").push("a < b <tool_").content == "a < b"
-    assert new_parser(None, "qwen3", prompt=OPEN).push("so").reasoning == "so"
+    assert new_parser().push("a <tool_ \n") == [Piece("content", "a <tool_ \n")]
+    assert new_parser("hermes").push("a < b <tool_") == [Piece("content", "a < b")]
+    assert new_parser(None, "qwen3", prompt=OPEN).push("so") == [Piece("reasoning", "so")]
     for parser, text in [
         ("hermes", '<tool_call>{"name": "f", "arguments": {"text": "ab'),
         ("qwen3_xml", "<tool_call><function=f><parameter=text>ab"),
         ("mistral", '[TOOL_CALLS]f[ARGS]{"text": "ab'),
         ("openai", TO_F + '{"text": "ab'),
     ]:
-        assert new_parser(parser).push(text).tool_calls[0].arguments == '{"text": "ab'
+        assert new_parser(parser).push(text)[-1].text == '{"text": "ab'
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.parsing import ASSISTANT, CLOSED, FRAGMENTS, OPEN, WRITERS, parse_pieces
+from tests.support.parsing import (
+    ASSISTANT,
+    CLOSED,
+    FRAGMENTS,
+    OPEN,
+    WRITERS,
+    parse_pieces,
+    parts_of,
+)
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -38,9 +46,9 @@ def test_damaged_text_is_parsed_alike_however_it_is_split(parser, random):
             "tool_choice": random.choice(["auto"] * 4 + ["none", "named", "required"]),
         }
         cuts = [0, *sorted(random.choices(range(len(text) + 1), k=8)), len(text)]
-        whole = parse_pieces([text], parser, **options)
-        assert parse_pieces(text, parser, **options) == whole
-        assert parse_pieces([text[a:b] for a, b in pairwise(cuts)], parser, **options) == whole
+        parts, whole = parts_of([text], parser, **options), parse_pieces([text], parser, **options)
+        assert parts_of(text, parser, **options) == parts
+        assert parts_of([text[a:b] for a, b in pairwise(cuts)], parser, **options) == parts
         keeps_markers = parser in ("hermes", "qwen3_xml", "mistral")
         if keeps_markers and not whole[2] and not options["reasoning_parser"]:
             assert whole[1].strip() == text.replace("\udc00", "\ufffd").strip()

@@ -8,9 +8,9 @@ import pytest
 import tokenizers
 
 from jaxllm import InvalidArgumentError, StructuredOutputsParams
+from jaxllm.models.decoder import Parsers
 from jaxllm.server import chat_structure
 from jaxllm.server.chat_structure import Function
-from jaxllm.server.settings import Settings
 from jaxllm.text import grammar
 from jaxllm.text.tokenizer import Tokenizer
 from tests.support.parsing import ANALYSIS, FINAL, TO_F, hermes, parse, xml
@@ -113,8 +113,8 @@ def test_a_wrong_schema_is_refused_by_tool_and_field(vocabulary, bad, cause):
     schema = {"properties": {"a": {"$ref": "#/$defs/A"}}, "required": ["a"], "$defs": {"A": inner}}
     function = Function(name="plan", parameters=schema)
     form = StructuredOutputsParams(json=chat_structure.calls_schema([function], True))
-    settings = Settings(reasoning_parser="qwen3")
-    form = chat_structure.whole_reply(form, settings, "", vocabulary.tokenizer, [])
+    formats = Parsers(reasoning="qwen3")
+    form = chat_structure.whole_reply(form, formats, "", vocabulary.tokenizer, [])
     with pytest.raises(InvalidArgumentError, match=rf"field 'a\.b' in tool 'plan': .*{cause}"):
         vocabulary.compiler.compile(form)
 
@@ -135,8 +135,8 @@ def test_references_do_not_multiply_a_schemas_size():
 )
 @pytest.mark.usefixtures("no_trial")
 def test_a_call_is_forced_after_gemmas_thought(prompt, thoughts):
-    vocabulary, settings = Vocabulary(special=MARKERS), Settings(reasoning_parser="gemma4")
-    form = chat_structure.whole_reply(forced(None), settings, prompt, vocabulary.tokenizer, [])
+    vocabulary, formats = Vocabulary(special=MARKERS), Parsers(reasoning="gemma4")
+    form = chat_structure.whole_reply(forced(None), formats, prompt, vocabulary.tokenizer, [])
     for thought in thoughts:
         text = thought + '[{"name": "plan", "parameters": {}}]'
         assert vocabulary.accepts(form, text)
@@ -182,10 +182,10 @@ def test_a_regexs_error_says_its_cause(vocabulary):
 @pytest.mark.usefixtures("no_trial")
 def test_with_tools_on_auto_a_reply_is_calls_or_the_form(kind, parsers, thought, calls):
     vocabulary = Vocabulary(**{kind: MARKERS} if kind else {})
-    settings = Settings(tool_call_parser=parsers[0], reasoning_parser=parsers[1])
+    formats = Parsers(*reversed(parsers))
     schema = {"properties": {"n": {"type": "null"}}, "required": ["n"], "items": {"const": False}}
     form, names = StructuredOutputsParams(json=schema), ["f", "get-time"]
-    form = chat_structure.whole_reply(form, settings, "", vocabulary.tokenizer, names)
+    form = chat_structure.whole_reply(form, formats, "", vocabulary.tokenizer, names)
     start = thought + FINAL * (parsers[0] == "openai")
     for answer in ('{"n": null}', "[false]"):
         assert vocabulary.accepts(form, start + answer)

@@ -1,1 +1,1 @@
-"""OpenAI's chat and completions protocols, with vLLM's extensions."""
+"""OpenAI's protocols, with vLLM's extensions."""

@@ -14,6 +14,7 @@ from jaxllm.server.openai import unsupported_fields as unsupported
 from jaxllm.server.openai.job import OpenAIJob, finite
 from jaxllm.server.openai.protocol import AllowedToolsChoice, ChatRequest, Templated, Tool
 from jaxllm.server.openai.sampling import kept_tokens, requested_structure, sampling_fields
+from jaxllm.server.request_fields import refuse_fields
 from jaxllm.server.transport.guard import Upload
 from jaxllm.server.transport.replies import ApiError, Reply
 from jaxllm.server.turn import Call, Chat, Reasoning, Text, Turn
@@ -23,14 +24,14 @@ from jaxllm.text.tool_fitting import check_count
 def chat(service: Service, body: ChatRequest, upload: Upload) -> AsyncGenerator[Reply, None]:
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     job = OpenAIJob(service, body, upload, "chatcmpl", kind)
-    plan = ChatPlan(job.model, service.settings)
+    plan = ChatPlan(job.model, is_automatic=False)
     prepare, write = lambda: plan.prepare(_turn(job, body, plan)), partial(_choice, job, body, plan)
     return job.replies(body.n or 1, prepare, write, tells_prompt=True)
 
 
 def chat_of(body: Templated, messages: Any, tools: Any, add_special_tokens: bool) -> Chat:
-    unsupported.refuse(body, unsupported.FOR_TEMPLATES)
-    variables = body.reasoning_effort, body.chat_template_kwargs
+    refuse_fields(body, unsupported.FOR_TEMPLATES)
+    variables = body.reasoning_effort, None, body.chat_template_kwargs
     ending = body.add_generation_prompt, body.continue_final_message
     return Chat(messages, tools or [], *variables, *ending, add_special_tokens)
 
@@ -40,7 +41,7 @@ def _turn(job: OpenAIJob, body: ChatRequest, plan: ChatPlan) -> Turn:
     if body.echo:
         raise ApiError(400, "echo is supported only by /v1/completions", "echo")
     if plan.reasoning_format:
-        unsupported.refuse(body, unsupported.WITH_REASONING)
+        refuse_fields(body, unsupported.WITH_REASONING)
     chat = chat_of(body, body.messages, tools, body.add_special_tokens)
     kept = kept_tokens(body, job.model)
     if body.top_logprobs and not body.logprobs:
@@ -78,7 +79,7 @@ def _choice(job: OpenAIJob, body: ChatRequest, plan: ChatPlan, part: Part) -> di
         if isinstance(event, Text):
             content += event.text
         elif isinstance(event, Reasoning):
-            reasoning += event.text
+            reasoning += "" if body.include_reasoning is False else event.text
         elif isinstance(event, Call):
             _add_call(calls, event, job.streams)
         elif event.reason == "calls":

@@ -1,7 +1,6 @@
 """What the two generating routes share: a job from their body, and all of a reply but choices."""
 
 import time
-import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, closing
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from jaxllm.outputs import CompletionOutput, Logprob
 from jaxllm.server.generation import Job, Part, Prepare, PromptView, Service
 from jaxllm.server.openai.protocol import Generation, StreamOptions
 from jaxllm.server.transport.encoding import Each
+from jaxllm.server.transport.exchange import request_id
 from jaxllm.server.transport.guard import Upload
 from jaxllm.server.transport.replies import Reply
 
@@ -21,9 +21,13 @@ class OpenAIJob(Job):
     def __init__(
         self, service: Service, body: Generation, upload: Upload, id_prefix: str, kind: str
     ) -> None:
-        id_, created = f"{id_prefix}-{body.request_id or uuid.uuid4().hex}", int(time.time())
+        id_, created = f"{id_prefix}-{body.request_id or request_id()}", int(time.time())
         model, repeats = service.fleet.find(body.model), bool(body.echo or body.return_token_ids)
-        super().__init__(service, upload, model, id_, bool(body.stream), body.cache_salt, repeats)
+        handling = bool(body.stream), body.cache_salt, body.priority or 0
+        super().__init__(service, upload, model, id_, *handling, repeats)
+        self._names_by_id = body.return_tokens_as_token_ids
+        if self._names_by_id is None:
+            self._names_by_id = model.settings.return_tokens_as_token_ids
         self._head = {"id": id_, "object": kind, "created": created, "model": model.names[0]}
         self._body, self.only_echoes = body, bool(body.echo) and body.max_tokens == 0
 
@@ -32,7 +36,9 @@ class OpenAIJob(Job):
     ) -> AsyncGenerator[Reply, None]:
         """`write` gives a part's choice. If `tells_prompt`, the first reply has `prompt_extras`."""
         options = self._body.stream_options or StreamOptions()
-        always_counts = options.continuous_usage_stats
+        counts, always_counts = options.include_usage, options.continuous_usage_stats
+        if self.model.settings.enable_force_include_usage:
+            counts = always_counts = True
         with closing(self):
             async with aclosing(self.run(num_samples, prepare)) as parts:
                 if not self.streams:
@@ -44,12 +50,12 @@ class OpenAIJob(Job):
                 async for part in parts:
                     if choice := await self.build(write, part):
                         body = {**self._head, "choices": [choice]}
-                        if options.include_usage:
+                        if counts:
                             body["usage"] = self._usage() if always_counts else None
                         if tells_prompt:
                             body, tells_prompt = body | self.prompt_extras(part.prompt), False
                         yield Reply(body, part.cost)
-            if options.include_usage:
+            if counts:
                 yield Reply({**self._head, "choices": [], "usage": self._usage()})
 
     def prompt_extras(self, prompt: PromptView) -> dict[str, Any]:
@@ -71,7 +77,7 @@ class OpenAIJob(Job):
         return extras
 
     def token_name(self, token_id: int, entry: Logprob | None = None) -> str:
-        if self._body.return_tokens_as_token_ids:
+        if self._names_by_id:
             return f"token_id:{token_id}"
         if entry and entry.decoded_token is not None:
             return entry.decoded_token

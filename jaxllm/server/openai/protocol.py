@@ -1,17 +1,12 @@
 """Request bodies. These check types; the engine checks ranges. Unknown fields are ignored."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, SkipValidation
+from pydantic import AfterValidator, Field, SkipValidation
 
+from jaxllm.server.request_fields import JsonObject, JsonObjects, Sampling
 from jaxllm.server.settings import MAX_SAMPLES
 from jaxllm.server.transport.bodies import Body, ForModel
-
-# pydantic would build an error for every item of a long list, holding the GIL. So these stop at
-# the first, and what has `SkipValidation` is checked later, in Python.
-JsonObject = dict[str, Any]
-JsonObjects = Annotated[list[JsonObject], Field(fail_fast=True)]
-_OFF_AS_NULL = BeforeValidator(lambda x: None if x is False or x == [] else x)
 
 
 class StreamOptions(Body):
@@ -28,36 +23,14 @@ class ResponseFormat(Body):
     json_schema: NamedSchema | None = None
 
 
-class Sampling(ForModel):
-    """These have the names of `SamplingParams`. Null takes the model's default."""
-
-    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    min_tokens: int | None = None
-    stop: SkipValidation[str | list[str] | None] = None
-    stop_token_ids: SkipValidation[list[int] | None] = None
-    ignore_eos: bool | None = None
-    logit_bias: SkipValidation[dict[str, float] | None] = None
-    prompt_logprobs: int | None = None
-    skip_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
-
-
 class Generation(Sampling):
+    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] | None = None
+    prompt_logprobs: int | None = None
     max_tokens: int | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: JsonObject | None = None
     echo: bool | None = None
-    cache_salt: Annotated[str | None, _OFF_AS_NULL] = None  # false and [] ask for nothing
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     request_id: Annotated[str, Field(max_length=256)] | None = None
     return_token_ids: bool | None = None
@@ -108,6 +81,7 @@ class ChatRequest(Generation, Templated):
     top_logprobs: int | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
     add_special_tokens: bool = False
 
 

@@ -7,23 +7,20 @@ import jaxllm._checks as check
 from jaxllm.sampling_params import StructuredOutputsParams
 from jaxllm.server.openai import protocol
 from jaxllm.server.openai import unsupported_fields as unsupported
+from jaxllm.server.request_fields import JsonObject, refuse_fields
 from jaxllm.server.served_model import Model
 from jaxllm.server.transport.replies import ApiError
 
-_SAMPLING_FIELDS = protocol.Sampling.model_fields.keys() - {"model"}
 _STRUCTURE_FIELDS = [form.name for form in fields(StructuredOutputsParams)]
 _LAYOUT_HINTS = ("disable_any_whitespace", "disable_fallback", "whitespace_pattern")
 
 
 def sampling_fields(body: protocol.Generation) -> dict[str, Any]:
-    unsupported.refuse(body, unsupported.FOR_GENERATION)
+    refuse_fields(body, unsupported.FOR_GENERATION)
     extra = body.model_extra or {}
     if extra.get("best_of") not in (None, body.n or 1):
         raise ApiError(400, "best_of is supported only when it equals n", "best_of")
-    given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
-    if given.get("stop") == "":
-        del given["stop"]
-    return given
+    return body.sampling() | {"n": body.n or 1, "prompt_logprobs": body.prompt_logprobs}
 
 
 def requested_structure(body: protocol.Generation) -> StructuredOutputsParams | None:
@@ -54,7 +51,7 @@ def kept_tokens(body: protocol.Generation, model: Model) -> slice | None:
     return slice(count) if side == "right" else slice(-count, None)
 
 
-def _schema_in(named: protocol.NamedSchema | None) -> protocol.JsonObject:
+def _schema_in(named: protocol.NamedSchema | None) -> JsonObject:
     """OpenAI lets the schema be left out. But with unknown keys, it is in the wrong place."""
     if named and named.definition is not None:
         return named.definition

@@ -94,8 +94,11 @@ def _parse(blocks: list[bytearray], kind: type[BaseModel]) -> tuple[BaseModel, i
         if num_objects > MAX_JSON_OBJECTS:
             problem = f"the body has more than {MAX_JSON_OBJECTS:,} strings, arrays and objects"
             raise ApiError(413, problem)
-    value = json.loads(text, **_YIELDING_HOOKS if len(text) > _BLOCK else {})
-    return kind.model_validate(value), num_values
+    return kind.model_validate(decode(text)), num_values
+
+
+def decode(text: str) -> Any:
+    return json.loads(text, **_YIELDING_HOOKS if len(text) > _BLOCK else {})
 
 
 class Shape(NamedTuple):

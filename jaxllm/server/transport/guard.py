@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -15,13 +16,18 @@ from jaxllm.server.settings import (
     Settings,
 )
 from jaxllm.server.transport.budget import Budget, Share
-from jaxllm.server.transport.replies import ApiError, error_reply
+from jaxllm.server.transport.exchange import route_path
+from jaxllm.server.transport.replies import ApiError, ErrorShape, error_reply
 
 
 class Guard:
     """Plain ASGI, since Starlette's own middleware class would hide disconnects."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: Settings, shape_for: Callable[[str], ErrorShape]
+    ) -> None:
+        self._shape_for = shape_for
+        self._open_paths = {"/health", *["/metrics", "/ping"] * settings.metrics_without_key}
         self._app, self._max_bytes = app, settings.max_body_bytes
         self._keys = [key.encode() for key in settings.api_keys]
         largest = max(settings.max_body_bytes, Settings.max_body_bytes)
@@ -30,21 +36,26 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers = Headers(scope=scope)
-        if scope["path"] != "/health" and not self._has_key(headers.get("authorization", "")):
-            message = "a valid API key is needed, as 'Authorization: Bearer KEY'"
+        headers, path = Headers(scope=scope), route_path(scope)
+        scope["error_shape"] = self._shape_for(path)
+        if self._keys and path not in self._open_paths and not self._has_key(headers):
+            message = (
+                "a valid API key is needed, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+            )
             error = ApiError(401, message, code="invalid_api_key")
-            return await error_reply(error)(scope, receive, send)
+            return await error_reply(scope, error)(scope, receive, send)
         upload = scope["upload"] = Upload(headers, receive, self._max_bytes, Share(self._budget))
         try:
             return await self._app(scope, upload.receive, send)
         finally:
             upload.share.resize(0)
 
-    def _has_key(self, header: str) -> bool:
-        scheme, _, given = header.encode("latin-1").partition(b" ")
-        matches = [hmac.compare_digest(given.strip(), key) for key in self._keys]
-        return not self._keys or (scheme.lower() == b"bearer" and any(matches))
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""
+        offered = [text.encode("latin-1").strip() for text in given]
+        matches = [hmac.compare_digest(text, key) for text in offered for key in self._keys]
+        return any(matches)
 
 
 class Upload:

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 from jaxllm.server.settings import SMALL_BYTES
@@ -28,7 +30,8 @@ class Lanes:
         pool = next(pool for limit, pool in self._pools.items() if num_bytes <= limit)
         if num_bytes > SMALL_BYTES:
             job = _GIL.shared()(job)
-        return await asyncio.get_running_loop().run_in_executor(pool, job, *arguments)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(pool, partial(copy_context().run, job, *arguments))
 
 
 class _Gil:

@@ -1,14 +1,14 @@
-"""JSON replies, errors in OpenAI's shape, and server-sent events."""
+"""JSON replies, errors, and server-sent events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from jaxllm._reporting import logger
+from jaxllm._reporting import logger, subject
 from jaxllm.errors import (
     EngineClosedError,
     EngineSleepingError,
@@ -49,9 +49,20 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code or str(status)
 
+    @property
+    def message(self) -> str:
+        request, text = subject.get(), str(self)[:_MAX_MESSAGE_LENGTH]
+        if request and request.model and repr(request.model) not in text:
+            return f"{text} (model {request.model!r})"
+        return text
+
     def body(self) -> dict[str, Any]:
-        kind, message = _TYPES.get(self.status, _TYPES[400]), str(self)[:_MAX_MESSAGE_LENGTH]
+        """In OpenAI's shape."""
+        kind, message = _TYPES.get(self.status, _TYPES[400]), self.message
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+
+ErrorShape = Callable[[ApiError], dict[str, Any]]
 
 
 class Json(JSONResponse):
@@ -72,15 +83,21 @@ def as_api_error(error: BaseException) -> ApiError:
     return ApiError(500, "internal error; the server's log has the details")
 
 
-def error_reply(error: BaseException) -> Response:
+def error_reply(
+    scope: Scope, error: BaseException, headers: Mapping[str, str] | None = None
+) -> Response:
     problem = as_api_error(error)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(problem.status)
-    return Json(problem.body(), problem.status, headers)
+    own = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(problem.status)
+    return Json(scope["error_shape"](problem), problem.status, own or headers)
 
 
 class Reply(NamedTuple):
     body: dict[str, Any]  # as `encoding` takes it
     cost: int = 0  # of writing it, in logprobs
+
+
+def cost_of_text(num_characters: int) -> int:
+    return num_characters // 32
 
 
 class Generated(Response):
@@ -89,8 +106,16 @@ class Generated(Response):
     Nothing is sent before the first item, so that an early error still has its own status.
     """
 
-    def __init__(self, replies: AsyncGenerator[Reply, None], streams: bool, lanes: Lanes) -> None:
+    def __init__(
+        self,
+        replies: AsyncGenerator[Reply, None],
+        streams: bool,
+        lanes: Lanes,
+        names_events: bool = False,
+    ) -> None:
+        """With `names_events`, each is sent under its `type`, and no [DONE] follows them."""
         super().__init__()
+        self._names_events = names_events
         self._replies, self._streams, self._lanes = replies, streams, lanes
         self._rest: Iterator[str] | None = None  # of the reply that is being sent
 
@@ -113,10 +138,10 @@ class Generated(Response):
             try:
                 text = await self._begin(await anext(replies))
             except Exception as error:
-                await error_reply(error)(scope, receive, send)
+                await error_reply(scope, error)(scope, receive, send)
                 return
             if self._streams:
-                await self._stream(text, send)
+                await self._stream(text, scope, send)
             elif self._rest is None:
                 await Response(text, media_type="application/json")(scope, receive, send)
             else:
@@ -126,9 +151,8 @@ class Generated(Response):
                 except Exception as error:  # too late for a status, so the body stays unfinished
                     logger.error("a reply failed half-way", exc_info=error)
 
-    async def _stream(self, first: str, send: Send) -> None:
+    async def _stream(self, first: str, scope: Scope, send: Send) -> None:
         async def emit(text: str) -> None:
-            text = f"data: {text}"
             if self._rest:
                 text = await self._send_all_but_last(text, send)
             await _send_text(send, f"{text}\n\n")
@@ -140,17 +164,22 @@ class Generated(Response):
                 await emit(await self._begin(reply))
         except Exception as error:
             ending = "\n\n" if self._rest else ""  # of an event that was cut short
-            await _send_text(send, f"{ending}data: {encode(as_api_error(error).body())}\n\n")
-        await _send_text(send, "data: [DONE]\n\n", is_last=True)
+            body = encode(scope["error_shape"](as_api_error(error)))
+            await _send_text(send, f"{ending}{self._head('error')}{body}\n\n")
+        await _send_text(send, "" if self._names_events else "data: [DONE]\n\n", is_last=True)
+
+    def _head(self, name: str | None) -> str:
+        return f"event: {name}\ndata: " if self._names_events else "data: "
 
     async def _begin(self, reply: Reply) -> str:
         """Its text, or the first block of it."""
+        head = self._head(reply.body.get("type")) if self._streams else ""
         if reply.cost <= MAX_QUICK_COST:
-            return encode(reply.body)
+            return head + encode(reply.body)
         blocks = encode_in_blocks(reply.body)
         text = await self._lanes.run(BLOCK_BYTES, next, blocks)
         self._rest = blocks if len(text) >= BLOCK_BYTES else None
-        return text
+        return head + text
 
     async def _send_all_but_last(self, text: str, send: Send) -> str:
         """A block at a time, so that large replies take turns and wait for their readers."""

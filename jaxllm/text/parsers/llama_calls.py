@@ -1,4 +1,4 @@
-"""Llama 4's calls: [f(a=1), g()], or the bare JSON that its published template asks for."""
+"""Llama's calls: [f(a=1), g()], or the bare JSON that its published templates ask for."""
 
 import re
 from collections.abc import Container
@@ -9,7 +9,10 @@ from jaxllm.text.parsers.literals import literal_to_json
 from jaxllm.text.parsers.output import Output
 from jaxllm.text.parsers.reader import Reader, Reading
 
-LLAMA_MARKERS = ("<|python_start|>", "<|python_end|>", "<|eot|>", "<|eom|>")
+LLAMA_MARKERS = (
+    *("<|python_start|>", "<|python_end|>", "<|eot|>", "<|eom|>"),
+    *("<|python_tag|>", "<|eot_id|>", "<|eom_id|>"),  # Llama 3's
+)
 
 _MARKER = re.compile("|".join(map(re.escape, LLAMA_MARKERS)))
 _NAME = re.compile(r"[\w.-]*")

@@ -1,30 +1,28 @@
 """Collects what a parser finds, and trims the whitespace between the parts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+Kind = Literal["reasoning", "content", "call"]
 
 
-@dataclass
-class ToolCallDelta:
-    index: int
-    name: str | None  # only in a call's first delta
-    arguments: str  # a fragment of JSON text
+class Piece(NamedTuple):
+    """Of a reply. A call's pieces are fragments of its arguments, and no other comes among them."""
 
-
-@dataclass
-class Delta:
-    reasoning: str = ""
-    content: str = ""
-    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    kind: Kind
+    text: str
+    number: int = 0  # of the call
+    name: str | None = None  # only in a call's first piece
 
 
 class Prose:
     """Reasoning or content. Whitespace waits until we know whether it borders another part."""
 
-    def __init__(self, holds_space: bool) -> None:
-        self._holds_space = holds_space
-        self._ready: list[str] = []
+    def __init__(self, emit: Callable[[str], None], holds_space: bool) -> None:
+        self._emit, self._holds_space = emit, holds_space
         self._space: list[str] = []
         self._has_text = self._interrupted = False
 
@@ -34,7 +32,7 @@ class Prose:
             if self._interrupted:
                 _, newline, indent = before.rpartition("\n")
                 before = ("\n" if self._has_text else "") + (indent if newline else "")
-            self._ready += before, words
+            self._emit(before + words)
             self._has_text, self._interrupted = True, False
             self._space, text = [], text[len(text.rstrip()) :]
         self._space.append(text)
@@ -47,22 +45,17 @@ class Prose:
 
     def release_space(self) -> None:
         if not self._interrupted:
-            self._ready += self._space
+            self._emit("".join(self._space))
             self._space = []
-
-    def take(self) -> str:
-        ready, self._ready = self._ready, []
-        return "".join(ready)
 
 
 class Output:
     def __init__(self, expects_calls: bool) -> None:
-        self.reasoning = Prose(holds_space=True)
+        self._pieces: list[Piece] = []
+        self._last_call = -1
+        self.reasoning = Prose(partial(self._add, "reasoning"), holds_space=True)
         self.reasoning.interrupt()
-        self.content = Prose(holds_space=expects_calls)
-        self._num_calls = 0
-        self._names: dict[int, str] = {}
-        self._arguments: dict[int, list[str]] = {}
+        self.content = Prose(partial(self._add, "content"), holds_space=expects_calls)
 
     @contextmanager
     def in_reasoning(self) -> Iterator[None]:
@@ -73,18 +66,18 @@ class Output:
 
     def start_call(self, name: str) -> None:
         self.content.interrupt()
-        self._names[self._num_calls] = name
-        self._arguments[self._num_calls] = []
-        self._num_calls += 1
+        self._last_call += 1
+        self._pieces.append(Piece("call", "", self._last_call, name))
 
     def write_arguments(self, text: str) -> None:
-        if text:
-            self._arguments.setdefault(self._num_calls - 1, []).append(text)
+        self._add("call", text, self._last_call)
 
-    def take(self) -> Delta:
-        calls = [
-            ToolCallDelta(index, self._names.get(index), "".join(pieces))
-            for index, pieces in self._arguments.items()
-        ]
-        self._names, self._arguments = {}, {}
-        return Delta(self.reasoning.take(), self.content.take(), calls)
+    def take(self) -> list[Piece]:
+        """In the order in which the model wrote them, with neighbours of one part joined."""
+        runs = [list(run) for _, run in groupby(self._pieces, lambda x: (x.kind, x.number))]
+        self._pieces = []
+        return [run[0]._replace(text="".join(piece.text for piece in run)) for run in runs]
+
+    def _add(self, kind: Kind, text: str, number: int = 0) -> None:
+        if text:
+            self._pieces.append(Piece(kind, text, number))

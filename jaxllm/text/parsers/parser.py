@@ -11,13 +11,19 @@ from jaxllm.text.parsers.gemma import read_gemma
 from jaxllm.text.parsers.json_calls import read_hermes, read_named, read_required
 from jaxllm.text.parsers.llama_calls import LLAMA_MARKERS, read_llama
 from jaxllm.text.parsers.mistral_calls import read_mistral
-from jaxllm.text.parsers.output import Delta, Output
+from jaxllm.text.parsers.output import Output, Piece
 from jaxllm.text.parsers.reader import Reader, Reading
 from jaxllm.text.parsers.schemas import schemas_by_name
-from jaxllm.text.parsers.thinking import CallReader, ReadInto, read_thinking, thinking_state
+from jaxllm.text.parsers.thinking import (
+    THOUGHT_TAGS,
+    CallReader,
+    ReadInto,
+    read_thinking,
+    thinking_state,
+)
 from jaxllm.text.parsers.xml_calls import read_xml
 
-REASONING_PARSERS = ("qwen3", "openai_gptoss", "gemma4")
+REASONING_PARSERS = ("qwen3", "openai_gptoss", "gemma4", "mistral")
 TOOL_PARSERS = (
     "hermes",
     "qwen3_xml",
@@ -32,18 +38,18 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class OutputParser:
-    """The deltas, joined, are the same however the text is split. No text makes it raise."""
+    """The pieces, joined, are the same however the text is split. No text makes it raise."""
 
     def __init__(self, read: ReadInto, expects_calls: bool) -> None:
         self._reader, self._output = Reader(), Output(expects_calls)
         self._reading = read(self._reader, self._output)
 
-    def push(self, text: str) -> Delta:
+    def push(self, text: str) -> list[Piece]:
         self._reader.feed(_SURROGATE.sub("\ufffd", text))
         next(self._reading, None)
         return self._output.take()
 
-    def finish(self) -> Delta:
+    def finish(self) -> list[Piece]:
         self._reader.ended = True
         next(self._reading, None)
         self._output.content.release_space()
@@ -97,7 +103,7 @@ def parser_factory(
             yield from read_gemma(reader, output, state, own_calls, read_answer)
             return
         if thoughts:
-            yield from read_thinking(reader, output, state, calls)
+            yield from read_thinking(reader, output, THOUGHT_TAGS[thoughts], state, calls)
         if read_answer:
             yield from read_answer()
         markers = LLAMA_MARKERS if tool_parser == "llama4_pythonic" else ()
@@ -117,7 +123,7 @@ def reasoning_format(reasoning_parser: str | None, tool_parser: str | None) -> s
 def needs_special_tokens(reasoning_parser: str | None, tool_parser: str | None) -> bool:
     """Whether to decode with `skip_special_tokens=False`. The parser removes the markers."""
     thoughts = reasoning_format(reasoning_parser, tool_parser)
-    return tool_parser in ("llama4_pythonic", "mistral") or thoughts in ("openai_gptoss", "gemma4")
+    return tool_parser in ("llama4_pythonic", "mistral") or thoughts not in (None, "qwen3")
 
 
 def _call_reader(tool_parser: str | None, schemas: Mapping[str, Any]) -> CallReader | None:

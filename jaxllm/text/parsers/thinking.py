@@ -8,7 +8,11 @@ from jaxllm.text.parsers.output import Output
 from jaxllm.text.parsers.reader import Reader, Reading
 
 ReadInto = Callable[[Reader, Output], Reading[None]]
-THOUGHT_TAGS = {"qwen3": ("<think>", "</think>"), "gemma4": ("<|channel>", "<channel|>")}
+THOUGHT_TAGS = {
+    "qwen3": ("<think>", "</think>"),
+    "gemma4": ("<|channel>", "<channel|>"),
+    "mistral": ("[THINK]", "[/THINK]"),
+}
 
 _TURN_MARKER = re.compile(r"<[|\uff5c]|\|>|\[/INST\]|<end_of_turn>")
 
@@ -36,9 +40,9 @@ def thinking_state(prompt: str, reasoning_parser: str = "qwen3") -> str:
 
 
 def read_thinking(
-    reader: Reader, output: Output, state: str, calls: CallReader | None
+    reader: Reader, output: Output, tags: tuple[str, str], state: str, calls: CallReader | None
 ) -> Reading[None]:
-    opening, closing = THOUGHT_TAGS["qwen3"]
+    opening, closing = tags
     if state != "closed":
         space = yield from reader.space()
         if not (yield from reader.take(opening)) and state == "unknown":
