@@ -108,3 +108,27 @@ def test_chunks_shrink_deep_in_a_prompt_if_others_would_wait(num_decodes):
         for chunk in plan.chunks:
             scheduler.complete(chunk, [0])
     assert set(sizes[:-1]) == ({8192, 6144, 4096} if num_decodes else {8192})
+
+
+def test_sequences_are_admitted_by_priority_and_then_by_arrival():
+    simulation = Simulation(Capacity(20, 1, 32, PAGE, {NO_WINDOW: 8}))
+    priorities = [0, 5, -(2**63), 0, 5, -1]
+    sequences = [simulation.add([1], 4, priority=x) for x in priorities]
+    simulation.scheduler.finish(sequences[5])
+    order = {}
+    while simulation.scheduler.has_work:
+        simulation.step()
+        order |= dict.fromkeys(map(sequences.index, simulation.scheduler.running))
+    assert list(order) == [2, 0, 3, 1, 4]
+
+
+@pytest.mark.parametrize(("priority", "victim"), [(0, 1), (1, 1), (-1, 0)])
+def test_preemption_takes_the_least_urgent_and_then_the_newest(priority, victim):
+    simulation = Simulation(Capacity(20, 2, 32, PAGE, {NO_WINDOW: 5}))
+    sequences = [simulation.add([0] * 3, 20)]
+    simulation.step()
+    sequences.append(simulation.add([1] * 3, 20, priority=priority))
+    while not simulation.scheduler.num_preemptions:
+        simulation.step()
+    assert simulation.scheduler.running == [sequences[1 - victim]]
+    simulation.drain()

@@ -48,6 +48,7 @@ class Machine(RuleBasedStateMachine):
     def start(self, rng):
         self.device = Simulation(random_capacity(rng), prefix_caching=rng.random() < 0.9)
         self.scheduler = self.device.scheduler
+        self.priorities = rng.choice([[0], [0, 0, 1], range(-3, 4)])
 
     @rule(rng=RANDOMS)
     def arrive(self, rng):
@@ -57,10 +58,10 @@ class Machine(RuleBasedStateMachine):
         stem = list(earlier[: rng.randrange(max_len - 1)])
         prompt = stem + rng.choices([0, 1], k=rng.randint(1, min(12, max_len - 1 - len(stem))))
         max_length = rng.randint(len(prompt) + 1, max_len)
-        shared = SharedPrompt(prompt)
+        shared, priority = SharedPrompt(prompt), rng.choice(self.priorities)
         for _ in range(rng.choice([1, 1, 3])):
             stop_length = rng.choice([None, rng.randint(len(prompt) + 1, max_length)])
-            self.device.add(shared, max_length, stop_length, reads_cache=rng.random() < 0.9)
+            self.device.add(shared, max_length, stop_length, rng.random() < 0.9, priority)
 
     @rule(count=st.integers(1, 12))
     def step(self, count):
@@ -132,6 +133,7 @@ class Machine(RuleBasedStateMachine):
         )
         self.reached[f"a hit with {kind}"] += any(x.num_cached_tokens for x in self.device.truth)
         self.reached[f"a preemption with {kind}"] += self.scheduler.num_preemptions
+        self.reached["an urgent sequence among others"] += self.device.num_overtaken
 
 
 @pytest.mark.slow
@@ -146,4 +148,4 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_leaks():
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(partial(Machine, reached), settings=options)
-    assert len(+reached) == 7, reached
+    assert len(+reached) == 8, reached

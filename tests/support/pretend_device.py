@@ -28,12 +28,16 @@ class Simulation:
         self.capacity, self.scheduler = capacity, Scheduler(capacity, prefix_caching)
         self.rows, self.slots, self.last_token = {}, {}, {}
         self.truth, self.in_flight, self.num_computed = {}, None, 0
+        self.num_overtaken = 0
         self.version, self.broken = 0, set()  # sequences that compute NaN
 
-    def add(self, prompt, max_length, stop_length=None, reads_cache=True):
+    def add(self, prompt, max_length, stop_length=None, reads_cache=True, priority=0):
         """At `stop_length` it meets an EOS, which the scheduler cannot foresee."""
         shared = prompt if isinstance(prompt, SharedPrompt) else SharedPrompt(prompt)
-        sequence, truth = Sequence(shared, max_length, reads_cache), list(shared.token_ids)
+        sequence, truth = (
+            Sequence(shared, max_length, reads_cache, priority),
+            list(shared.token_ids),
+        )
         while len(truth) < max_length:
             truth.append(next_token(truth))
         self.truth[sequence] = tuple(truth), stop_length or max_length
@@ -41,8 +45,10 @@ class Simulation:
         return sequence
 
     def step(self):
-        results = None
-        if plan := self.scheduler.schedule():
+        results, before = None, self.scheduler.running
+        plan = self.scheduler.schedule()
+        self.assert_in_order(before, [x for x, _ in plan.admitted] if plan else [])
+        if plan:
             assert plan.num_tokens == sum(chunk.end - chunk.start for chunk in plan.chunks)
             assert plan.num_tokens <= self.capacity.max_num_batched_tokens
             for sequence, snapshot in plan.admitted:
@@ -54,6 +60,17 @@ class Simulation:
             assert self.in_flight, "deadlock"
         self.complete_step()
         self.in_flight = results
+
+    def assert_in_order(self, before, admitted):
+        """The least urgent are preempted, and only those that may wait for a prefix are passed."""
+        preempted = [x for x in before if not x.slot]
+        kept = [x for x in before if x.slot]
+        assert all(x.priority >= y.priority for x in preempted for y in kept)
+        assert [x.priority for x in admitted] == sorted(x.priority for x in admitted)
+        self.num_overtaken += any(x.priority < y.priority for x in admitted for y in kept)
+        for x in self.truth if admitted else ():
+            may_wait = self.scheduler.cache.reusable_keys(x)
+            assert x.slot or x.is_finished or may_wait or x.priority >= admitted[-1].priority
 
     def complete_step(self):
         previous, self.in_flight = self.in_flight, None

@@ -1,16 +1,17 @@
 """Decides what each step computes. Plain Python over integers.
 
 Prefill, chunked prefill and decode are one case: a sequence gets as many of its unscheduled
-tokens as the step has room for. The oldest sequences go first, and the newest are preempted.
+tokens as the step has room for. They go by priority and then by age, and the last is preempted.
 """
 
 import math
-from collections import OrderedDict
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from jaxllm.engine.scheduling.cache_manager import CacheManager
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.scheduling.sequence import Sequence
+from jaxllm.engine.scheduling.waiting import WaitingQueue
 
 # Beside other sequences, a step may cost this many times a full chunk at the start of a prompt.
 _MAX_RELATIVE_COST = 1.25
@@ -52,9 +53,8 @@ class Scheduler:
         full = capacity.max_num_batched_tokens
         self._max_cost = _MAX_RELATIVE_COST * (full + _num_pairs(0, full) / pairs_per_token)
         self.cache = CacheManager(capacity, prefix_caching)
-        # Ordered sets, so that an abort costs the same however long the queue is.
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self._running: dict[Sequence, None] = {}
+        self._waiting = WaitingQueue()
+        self._running: dict[Sequence, None] = {}  # by priority, and then by admission
         self._num_chunks_in_flight = 0
         self.num_preemptions = 0
 
@@ -72,11 +72,11 @@ class Scheduler:
         return len(self._running), len(self._waiting), max(shares, default=0.0)
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence] = None
+        self._waiting.add(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         sequence.is_finished = True
-        self._waiting.pop(sequence, None)
+        self._waiting.discard(sequence)
         if sequence in self._running:
             del self._running[sequence]
             self.cache.release(sequence)
@@ -84,7 +84,7 @@ class Scheduler:
     def preempt_all(self) -> None:
         """No step may be in flight."""
         while self._running:
-            self._preempt_newest()
+            self._preempt_last()
 
     def schedule(self) -> Plan | None:
         """The next step, or None if nothing can run until the step in flight is complete."""
@@ -124,15 +124,14 @@ class Scheduler:
                 # The step in flight may free pages, and it holds tokens that a victim would need.
                 if self._num_chunks_in_flight:
                     return False
-                self._preempt_newest()
+                self._preempt_last()
                 self.num_preemptions += 1
         return True
 
-    def _preempt_newest(self) -> None:
+    def _preempt_last(self) -> None:
         sequence, _ = self._running.popitem()
         self.cache.release(sequence)
-        self._waiting[sequence] = None
-        self._waiting.move_to_end(sequence, last=False)
+        self._waiting.add(sequence, goes_first=True)
 
     def _admit_waiting(self, plan: Plan) -> None:
         seats = len(self.cache.free_slots)
@@ -157,7 +156,9 @@ class Scheduler:
             assert has_pages, "can_admit found room for them"
             coming.update(self.cache.keys_in_progress(sequence))
         for sequence, _ in plan.admitted:
-            del self._waiting[sequence]
+            self._waiting.discard(sequence)
+        if plan.admitted:
+            self._running = dict.fromkeys(sorted(self._running, key=attrgetter("priority")))
 
     def _find_prefix(self, sequence: Sequence, coming: set[bytes]) -> list[bytes] | None:
         """None while another sequence computes more of it, so that n samples prefill once."""

@@ -27,6 +27,7 @@ class Sequence:
     prompt: SharedPrompt
     max_length: int
     reads_cache: bool = True  # false while the prompt's own log-probabilities are wanted
+    priority: int = 0  # lower is sooner
     output_ids: list[int] = field(default_factory=list)
     length: int = field(init=False)  # of the prompt and the output
     num_unread: int = 0  # tokens that are sampled but still only on the device
