@@ -10,7 +10,7 @@ from typing import Any, Self
 import jaxllm._checks as check
 from jaxllm._base_llm import BaseLLM
 from jaxllm.engine.requests.delivery import AsyncSubmitter, OutputCollector
-from jaxllm.engine.requests.inputs import Prompt
+from jaxllm.engine.requests.inputs import Prompt, check_priority
 from jaxllm.engine.requests.preparation import Preparation, prepare_chat, prepare_prompt
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
@@ -36,6 +36,8 @@ class AsyncLLM(BaseLLM):
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Streams one prompt's outputs, in the form that `sampling_params.output_kind` asks for.
 
@@ -43,13 +45,16 @@ class AsyncLLM(BaseLLM):
         prepared on a worker thread, so its errors come at the first iteration.
         """
         _check_arguments(sampling_params, request_id)
-        return self._run(prepare_prompt(self._engine.inputs, prompt, sampling_params), request_id)
+        preparation = prepare_prompt(self._engine.inputs, prompt, sampling_params)
+        return self._run(preparation, request_id, check_priority(priority))
 
     def chat(
         self,
         messages: Conversation,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        priority: int = 0,
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """`generate` for one conversation. Takes the template keywords of `LLM.chat`."""
@@ -57,7 +62,7 @@ class AsyncLLM(BaseLLM):
             check.refuse("messages", "one conversation", messages)
         _check_arguments(sampling_params, request_id)
         preparation = prepare_chat(self._engine.inputs, messages, sampling_params, template_options)
-        return self._run(preparation, request_id)
+        return self._run(preparation, request_id, check_priority(priority))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends the requests that have these ids now, with `finish_reason="abort"`."""
@@ -108,7 +113,7 @@ class AsyncLLM(BaseLLM):
         await off_loop(self.close)
 
     async def _run(
-        self, request: Preparation, name: str | None
+        self, request: Preparation, name: str | None, priority: int = 0
     ) -> AsyncGenerator[RequestOutput, None]:
         id_ = request.id if isinstance(request, Request) else self._engine.inputs.new_id()
         name, collector = str(id_) if name is None else name, None
@@ -119,7 +124,7 @@ class AsyncLLM(BaseLLM):
                 self._is_aborted_early[id_] = False
                 request = replace(await off_loop(request), id=id_)
             collector = OutputCollector(request, name)
-            added = self._submit([request], inbox.put_nowait)
+            added = self._submit([replace(request, priority=priority)], inbox.put_nowait)
             if self._is_aborted_early.pop(id_, False):
                 self._engine.abort([id_])
             await added

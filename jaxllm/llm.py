@@ -11,7 +11,7 @@ from typing import Any, Self
 from jaxllm._base_llm import BaseLLM
 from jaxllm._reporting import logger, progress_bar
 from jaxllm.engine.requests.delivery import OutputCollector
-from jaxllm.engine.requests.inputs import Params, Prompt
+from jaxllm.engine.requests.inputs import Params, Priorities, Prompt
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
 from jaxllm.outputs import RequestOutput, SleepReport
@@ -40,13 +40,17 @@ class LLM(BaseLLM):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        priority: Priorities = None,
     ) -> list[RequestOutput]:
         """Completes text or `{"prompt_token_ids": ...}` prompts; the outputs are in their order.
 
         A prompt that is a dict may have a `"cache_salt"`. It then shares cached prefixes only with
-        prompts that have the same one.
+        prompts that have the same one. `priority` is one number or one for each prompt, and
+        lower is sooner.
         """
-        requests = self._engine.inputs.requests(prompts, sampling_params, streams=False)
+        requests = self._engine.inputs.requests(
+            prompts, sampling_params, streams=False, priority=priority
+        )
         outputs, num_tokens, start = {}, 0, time.perf_counter()
         bar = progress_bar("Generating", len(requests), "prompt", show=bool(use_tqdm))
         with bar, closing(self._run(requests)) as finished:
@@ -69,6 +73,7 @@ class LLM(BaseLLM):
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: Priorities = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
         prompts = self._engine.inputs.chat_prompts(
@@ -79,25 +84,33 @@ class LLM(BaseLLM):
             tools,
             chat_template_kwargs,
         )
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
 
-    def stream(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> _Stream:
+    def stream(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        priority: Priorities = None,
+    ) -> _Stream:
         """Like `generate`, but yields each new token as an output that holds only what is new.
 
         Closing or dropping the iterator aborts its requests.
         """
-        return self._run(self._engine.inputs.requests(prompts, sampling_params, streams=True))
+        inputs = self._engine.inputs
+        return self._run(inputs.requests(prompts, sampling_params, streams=True, priority=priority))
 
     def stream_chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
+        *,
+        priority: Priorities = None,
         **template_options: Any,
     ) -> _Stream:
         """`stream` for conversations. Takes the template keywords of `chat`."""
-        return self.stream(
-            self._engine.inputs.chat_prompts(messages, **template_options), sampling_params
-        )
+        prompts = self._engine.inputs.chat_prompts(messages, **template_options)
+        return self.stream(prompts, sampling_params, priority=priority)
 
     def sleep(self, level: int | None = None, mode: str = "abort") -> SleepReport:
         """Level 0 pauses. Level 1 frees the device and keeps the weights on the host; 2 drops them.

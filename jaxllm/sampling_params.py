@@ -14,6 +14,8 @@ MAX_LOGPROBS = 20
 _MAX_SAMPLES = 16_384
 _MAX_STOP_STRINGS = 1024
 _MAX_STOP_LENGTH = 4096
+_MAX_ALLOWED_IDS = 2**20
+_MAX_BAD_WORDS, _MAX_BAD_WORD_LENGTH, _MAX_BAD_WORDS_LENGTH = 4096, 256, 2**16
 _MIN_TEMPERATURE = 0.01
 _MAX_BIAS = 100.0
 _MAX_GRAMMAR_LENGTH = 2**20
@@ -82,6 +84,9 @@ class SamplingParams:
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     detokenize: bool = True
@@ -93,6 +98,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         self._check_sampling()
         self._check_stopping()
+        self._check_restrictions()
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name)) is not None:
                 setattr(self, name, check.integer(name, count, 0, MAX_LOGPROBS))
@@ -135,6 +141,36 @@ class SamplingParams:
         if self.stop and not self.detokenize:
             raise InvalidArgumentError("stop strings need detokenize=True")
         check.flag("include_stop_str_in_output", self.include_stop_str_in_output)
+
+    def _check_restrictions(self) -> None:
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _check_allowed_ids(self.allowed_token_ids)
+        self.bad_words = [] if self.bad_words is None else _check_bad_words(self.bad_words)
+        if self.thinking_token_budget is not None:
+            budget = check.integer("thinking_token_budget", self.thinking_token_budget, -1)
+            self.thinking_token_budget = None if budget == -1 else budget
+
+
+def _check_allowed_ids(ids: Any) -> list[int]:
+    ids = list(ids) if isinstance(ids, set | frozenset) else ids
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(ids, list | tuple | range) or not ids or ids[_MAX_ALLOWED_IDS:]:
+        check.refuse("allowed_token_ids", f"a list of 1 to {_MAX_ALLOWED_IDS:,} token ids", ids)
+    return check.token_ids("allowed_token_ids", ids)
+
+
+def _check_bad_words(words: Any) -> list[str]:
+    if not isinstance(words, list | tuple) or len(words) > _MAX_BAD_WORDS:
+        check.refuse("bad_words", f"a list of at most {_MAX_BAD_WORDS:,} strings", words)
+    for word in words:
+        is_text = isinstance(word, str) and 0 < len(word) <= _MAX_BAD_WORD_LENGTH
+        if not is_text or word.encode(errors="replace").decode() != word:
+            check.refuse(
+                "each of bad_words", f"1 to {_MAX_BAD_WORD_LENGTH} characters of text", word
+            )
+    if sum(map(len, words)) > _MAX_BAD_WORDS_LENGTH:
+        check.refuse("bad_words", f"at most {_MAX_BAD_WORDS_LENGTH:,} characters in all", words)
+    return list(words)
 
 
 def _check_stop(stop: Any) -> list[str]:

@@ -100,7 +100,14 @@ class ModelFiles:
         tokenizer, vocab_size = self.tokenizer, self.checkpoint.model.vocab_size
         grammars = GrammarCompiler(tokenizer, vocab_size, self.eos_ids) if tokenizer else None
         return InputProcessor(
-            tokenizer, self.templates, self.defaults, vocab_size, max_model_len, grammars
+            tokenizer,
+            self.templates,
+            self.defaults,
+            vocab_size,
+            max_model_len,
+            grammars,
+            self.eos_ids,
+            find_family(self.checkpoint.config).parsers,
         )
 
 

@@ -69,9 +69,11 @@ class ChatPlan:
         if parsing.needs_special_tokens(*self._parser_names):
             given["skip_special_tokens"] = False
         params = self._model.sampling_params(given)
-        if self.reasoning_format and params.stop:
+        if self.reasoning_format and (params.stop or params.thinking_token_budget is not None):
             find_answer = answer_finder(self.reasoning_format, prompt["prompt"])
-            params = ReasoningParams(**vars(params), find_answer=find_answer)
+            params = ReasoningParams(
+                **vars(params), find_answer=find_answer, reasoning_format=self.reasoning_format
+            )
         return [prompt], params
 
     def events(self, sample: CompletionOutput) -> Iterator[Event]:

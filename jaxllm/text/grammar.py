@@ -101,6 +101,13 @@ class Grammar:
             with self._charged(credit) as matcher:
                 matcher.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
 
+    def accepts(self, token_ids: list[int]) -> bool:
+        """Whether all of them may come next."""
+        if self.error:
+            return False
+        with self._charged(_SECONDS_PER_FURTHER_MASK) as matcher:
+            return matcher.validate_tokens(token_ids) == len(token_ids)
+
     def advance(self, token_id: int) -> bool:
         """False once nothing more can follow."""
         self._allowance.num_masks_in_step = 0

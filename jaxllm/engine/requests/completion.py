@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 
+from jaxllm.engine.requests.constraint import Constraint
 from jaxllm.engine.requests.logprobs import PackedLogprobs
 from jaxllm.engine.requests.request import ReasoningParams, Request, SampleDelta
 from jaxllm.engine.sampling.settings import Logprobs, SamplerInputs
@@ -40,7 +41,9 @@ class Completion:
         self._prompt_logprobs = self._no_logprobs(params.prompt_logprobs if index == 0 else None)
         max_length = min(num_prompt + (params.max_tokens or max_model_len), max_model_len)
         self._max_tokens = max_length - num_prompt
-        self.sequence = Sequence(prompt, max_length, reads_cache=not self.needs_prompt_logprobs)
+        self.sequence = Sequence(
+            prompt, max_length, not self.needs_prompt_logprobs, request.priority
+        )
 
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids
         self._stop_ids = lookups.stop_ids
@@ -49,7 +52,7 @@ class Completion:
         if lookups.stop_strings:
             self._stop_finder = StopFinder(lookups.stop_strings, params.include_stop_str_in_output)
         self._answer_start = params.find_answer() if isinstance(params, ReasoningParams) else None
-        self.grammar = request.grammar and request.grammar.fork()
+        self.constraint = Constraint.of(request, self.sequence)
         self._error: JaxLLMError | None = None
         self.times = Timeline(arrived=time.monotonic())
         self.num_generated = self._num_silent_tokens = 0
@@ -61,7 +64,10 @@ class Completion:
         return self._output.finish_reason is not None
 
     def add_token(self, token_id: int, logprobs: Logprobs | None, row: int, version: str) -> None:
-        output, params = self._output, self.params
+        output, params, constraint = self._output, self.params, self.constraint
+        if constraint and constraint.dead_end:
+            self.fail(GrammarError(constraint.dead_end))
+            return
         output.token_ids.append(token_id)
         self.num_generated += 1
         if not self._version_starts or self._version_starts[-1][0] != version:
@@ -70,8 +76,8 @@ class Completion:
             logprob = self._logprobs.add_row(token_id, logprobs, row)
             output.cumulative_logprob = (output.cumulative_logprob or 0) + logprob
 
-        is_complete = self.grammar is not None and not self.grammar.advance(token_id)
-        if self.grammar and (problem := self.grammar.error):
+        is_complete = constraint is not None and not constraint.advance(token_id)
+        if constraint and (problem := constraint.error):
             self.fail(GrammarError(problem))
             return
         is_eos = token_id in self._eos_ids

@@ -9,18 +9,23 @@ from typing import Any
 
 import jaxllm._checks as check
 from jaxllm.engine.requests.defaults import GenerationDefaults
-from jaxllm.engine.requests.request import Request
+from jaxllm.engine.requests.request import ReasoningParams, Request
+from jaxllm.engine.requests.token_rules import TokenRules
 from jaxllm.engine.sampling.settings import Lookups
 from jaxllm.engine.scheduling.sequence import Salts
 from jaxllm.errors import InvalidArgumentError, PromptTooLongError
+from jaxllm.models.decoder import Parsers
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.chat_template import Conversation, read_template, render_chat
+from jaxllm.text.detokenizer import decode_in_parts
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.long_text import LazyTokens
+from jaxllm.text.thinking_budget import ThinkingBudget, ThoughtFormat
 from jaxllm.text.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Priorities = int | Sequence[int] | None
 
 # Far above any tokenizer's, so it only spares us tokenizing text that cannot fit.
 _MAX_CHARACTERS_PER_TOKEN = 256
@@ -37,10 +42,18 @@ class InputProcessor:
     vocab_size: int
     max_model_len: int
     grammars: GrammarCompiler | None
+    eos_ids: frozenset[int] = frozenset()
+    parsers: Parsers = field(default_factory=Parsers)
     _ids: itertools.count = field(default_factory=itertools.count)
+    _thought_formats: dict[str, ThoughtFormat] = field(default_factory=dict)
 
     def requests(
-        self, prompts: Any, params: Params, streams: bool, compiles: bool = True
+        self,
+        prompts: Any,
+        params: Params,
+        streams: bool,
+        compiles: bool = True,
+        priority: Priorities = None,
     ) -> list[Request]:
         """Checks all of them first, so that no part of a refused batch is queued.
 
@@ -50,18 +63,57 @@ class InputProcessor:
         given = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(given) != len(prompts):
             raise InvalidArgumentError(f"{len(given)} sampling_params for {len(prompts)} prompts")
+        priorities = _priorities(priority, len(prompts))
         # Whatever several prompts have in common is checked and built once.
         distinct = (
             {id(entry): entry for entry in given} if given is params else {id(params): params}
         )
         checked = {key: self.check_params(entry) for key, entry in distinct.items()}
         lookups = {key: Lookups(x, self.defaults.suppressed_ids) for key, x in checked.items()}
+        rules = {key: self._token_rules(x) for key, x in checked.items()}
         requests = []
-        for prompt, key in zip(prompts, map(id, given), strict=True):
+        for prompt, key, own_priority in zip(prompts, map(id, given), priorities, strict=True):
             text, token_ids, salts = self.check_prompt(prompt)
-            settings = checked[key], lookups[key], streams
-            requests.append(Request(self.new_id(), text, token_ids, *settings, salts))
+            request = Request(
+                self.new_id(),
+                text,
+                token_ids,
+                checked[key],
+                lookups[key],
+                streams,
+                salts,
+                priority=own_priority,
+                token_rules=rules[key],
+                thinking_budget=self._thinking_budget(checked[key], text, token_ids),
+            )
+            requests.append(request)
         return self.compiled(requests) if compiles else requests
+
+    def _token_rules(self, params: SamplingParams) -> TokenRules | None:
+        if not (params.allowed_token_ids or params.bad_words):
+            return None
+        suppressed = self.defaults.suppressed_ids
+        return TokenRules(params, self.tokenizer, self.vocab_size, self.eos_ids, suppressed)
+
+    def _thinking_budget(
+        self, params: SamplingParams, text: str | None, token_ids: list[int]
+    ) -> ThinkingBudget | None:
+        if params.thinking_token_budget is None:
+            return None
+        name = (
+            params.reasoning_format
+            if isinstance(params, ReasoningParams)
+            else self.parsers.reasoning
+        )
+        form = params.structured_outputs
+        # Any other form shapes the output from its first token, which leaves no room to reason.
+        if not name or (form and not form.grammar):
+            return None
+        tokenizer = self.require_tokenizer("thinking_token_budget")
+        if name not in self._thought_formats:
+            self._thought_formats[name] = ThoughtFormat(name, tokenizer, self.vocab_size)
+        prompt = "".join(decode_in_parts(tokenizer, token_ids)) if text is None else text
+        return ThinkingBudget(self._thought_formats[name], params.thinking_token_budget, prompt)
 
     def compiled(self, requests: list[Request]) -> list[Request]:
         """With their grammars, which can take seconds."""
@@ -187,6 +239,9 @@ class InputProcessor:
         params = replace(params or self.defaults.params)
         check.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
         check.token_ids("the ids in logit_bias", list(params.logit_bias or ()), self.vocab_size)
+        check.token_ids("allowed_token_ids", params.allowed_token_ids or (), self.vocab_size)
+        if params.bad_words:
+            self.require_tokenizer("bad_words")
         if params.stop:
             self.require_tokenizer("a stop string")
         if params.structured_outputs:
@@ -197,6 +252,19 @@ class InputProcessor:
         if self.tokenizer is None:
             raise InvalidArgumentError(f"{purpose} needs a tokenizer, but skip_tokenizer_init=True")
         return self.tokenizer
+
+
+def check_priority(priority: Any) -> int:
+    return 0 if priority is None else check.integer("priority", priority, -(2**63), 2**63 - 1)
+
+
+def _priorities(priority: Any, num_prompts: int) -> list[int]:
+    given = priority.tolist() if hasattr(priority, "tolist") else priority
+    if not isinstance(given, list | tuple | range):
+        return [check_priority(given)] * num_prompts
+    if len(given) != num_prompts:
+        raise InvalidArgumentError(f"{len(given)} values of priority for {num_prompts} prompts")
+    return list(map(check_priority, given))
 
 
 def _salts(cache_salt: Any) -> Salts:

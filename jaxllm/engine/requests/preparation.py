@@ -19,6 +19,7 @@ Preparation = Request | Callable[[], Request]
 _MAX_QUICK_CHARACTERS = 2**15  # about 20 ms of tokenizing
 _CHARACTERS_PER_VALUE = 16  # a template spends about as long on either
 _MAX_QUICK_FORM = 1024  # characters; far too few to overflow llguidance's stack
+_MAX_QUICK_BAD_WORDS = 64
 _MAX_WAIT_S = 0.1  # for work that is small, and yet can take any time
 
 
@@ -28,6 +29,11 @@ def prepare_prompt(inputs: InputProcessor, prompt: Any, params: Any) -> Preparat
         inputs.check_text(text)
         own = prompt if isinstance(prompt, str) else dict(prompt)
         return partial(_request, inputs, own, inputs.check_params(params))
+    words = getattr(params, "bad_words", None)
+    if isinstance(words, list | tuple) and len(words) > _MAX_QUICK_BAD_WORDS:
+        fields = {"prompt": prompt} if isinstance(prompt, str) else dict(prompt)
+        fields["prompt_token_ids"] = inputs.check_prompt(prompt)[1]
+        return partial(_request, inputs, fields, inputs.check_params(params))
     request = _request(inputs, prompt, params, compiles=False)
     if not (form := request.params.structured_outputs):
         return request

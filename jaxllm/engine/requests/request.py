@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxllm.engine.requests.logprobs import PackedLogprobs
+from jaxllm.engine.requests.token_rules import TokenRules
 from jaxllm.engine.sampling.settings import Lookups
 from jaxllm.engine.scheduling.sequence import Salts
 from jaxllm.errors import JaxLLMError
@@ -11,6 +12,7 @@ from jaxllm.outputs import CompletionOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.parsers.answer_start import AnswerStart
+from jaxllm.text.thinking_budget import ThinkingBudget
 
 
 @dataclass(kw_only=True)
@@ -18,6 +20,7 @@ class ReasoningParams(SamplingParams):
     """For a model that reasons first: stop strings end only its answer."""
 
     find_answer: Callable[[], AnswerStart]
+    reasoning_format: str  # in which `thinking_token_budget` finds and closes a thought
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,9 @@ class Request:
     salts: Salts = ()
     grammar: Grammar | None = None
     is_paced: bool = False  # among many streams, a delta may hold several tokens
+    priority: int = 0  # lower is sooner
+    token_rules: TokenRules | None = None
+    thinking_budget: ThinkingBudget | None = None
 
 
 @dataclass(slots=True)

@@ -46,7 +46,7 @@ class StepPacker:
     ) -> StepResult:
         """The result's arrays start their way to the host as soon as they are computed.
 
-        They must be read before the launch after next, which writes over them. A grammar needs the
+        They must be read before the launch after next, which writes over them. A mask may need the
         token before, so then `read_previous` is called while the forward pass runs.
         """
         capacity, chunks = self._capacity, plan.chunks
@@ -71,10 +71,8 @@ class StepPacker:
         packed = self._batch_layouts[key].pack(HostBatch(chunks, page_tables, settings))
         snapshots = [(x.sequence.slot, x.snapshot) for x in chunks if x.snapshot is not None]
         self._on_every_host(self._runner.forward, Forward(*key, packed, settings, snapshots))
-        allowed = None
-        if any(chunks[index].samples for index, row in enumerate(rows) if row.grammar):
-            read_previous()
-            allowed = self._allowed_tokens(rows, chunks, num_rows)
+        allowed = self._allowed_tokens(rows, chunks, num_rows, read_previous)
+        if allowed is not None:
             # After the penalties, which would make its bans finite.
             stages = sorted(["mask", *stages], key=lambda name: name != "penalties")
         targets = _next_tokens(chunks, num_tokens) if scores_prompt else None
@@ -99,14 +97,27 @@ class StepPacker:
         return method(call)
 
     def _allowed_tokens(
-        self, rows: list[Completion], chunks: list[Chunk], num_rows: int
-    ) -> np.ndarray:
+        self,
+        rows: list[Completion],
+        chunks: list[Chunk],
+        num_rows: int,
+        read_previous: Callable[[], None],
+    ) -> np.ndarray | None:
+        masked = {
+            index: row.constraint
+            for index, row in enumerate(rows)
+            if row.constraint and chunks[index].samples and row.constraint.needs_mask
+        }
+        if not masked:
+            return None
+        if any(constraint.needs_previous_token for constraint in masked.values()):
+            read_previous()
         allowed = np.full((num_rows, mask_width(self._vocab_size)), -1, np.int32)
         self.is_masking = True
         try:
-            for row, chunk, bits in zip(rows, chunks, allowed, strict=False):
-                if row.grammar and chunk.samples and not row.is_finished:
-                    row.grammar.fill_mask(bits)
+            for index, constraint in masked.items():
+                if not rows[index].is_finished:
+                    constraint.fill_mask(allowed[index], chunks[index].end)
         finally:
             self.is_masking = False
         return allowed
