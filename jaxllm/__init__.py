@@ -18,7 +18,16 @@ from jaxllm.errors import (
     WeightsMissingError,
 )
 from jaxllm.llm import LLM
-from jaxllm.outputs import CompletionOutput, Logprob, RequestOutput, SleepReport, WeightVersionSpan
+from jaxllm.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestOutput,
+    SleepReport,
+    WeightVersionSpan,
+)
+from jaxllm.pooling_params import PoolingParams
 from jaxllm.runtime.memory.allocator import select_allocator as _select_allocator
 from jaxllm.runtime.memory.moves import offload, restore
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -29,6 +38,8 @@ __all__ = [
     "AsyncLLM",
     "CheckpointError",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineClosedError",
     "EngineError",
     "EngineSleepingError",
@@ -36,6 +47,7 @@ __all__ = [
     "InvalidArgumentError",
     "JaxLLMError",
     "Logprob",
+    "PoolingParams",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",

@@ -9,12 +9,13 @@ from typing import Any, Self
 
 import jaxllm._checks as check
 from jaxllm._base_llm import BaseLLM
-from jaxllm.engine.requests.delivery import AsyncSubmitter, OutputCollector
+from jaxllm.engine.requests.delivery import AsyncSubmitter, OutputCollector, embedding_output
 from jaxllm.engine.requests.inputs import Prompt, check_priority
 from jaxllm.engine.requests.preparation import Preparation, prepare_chat, prepare_prompt
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
-from jaxllm.outputs import RequestOutput, SleepReport
+from jaxllm.outputs import EmbeddingRequestOutput, RequestOutput, SleepReport
+from jaxllm.pooling_params import PoolingParams
 from jaxllm.runtime.threads import off_loop
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
 from jaxllm.text.chat_template import Conversation
@@ -63,6 +64,23 @@ class AsyncLLM(BaseLLM):
         _check_arguments(sampling_params, request_id)
         preparation = prepare_chat(self._engine.inputs, messages, sampling_params, template_options)
         return self._run(preparation, request_id, check_priority(priority))
+
+    async def embed(
+        self, prompt: Prompt, pooling_params: PoolingParams | None = None, *, priority: int = 0
+    ) -> EmbeddingRequestOutput:
+        """`LLM.embed` for one prompt. Cancelling the task aborts the request."""
+        prepare = self._engine.inputs.embedding_requests
+        [request] = await off_loop(partial(prepare, [prompt], pooling_params, priority))
+        inbox: asyncio.Queue[list[SampleDelta] | JaxLLMError] = asyncio.Queue()
+        try:
+            await self._submit([request], inbox.put_nowait)
+            deltas = await inbox.get()
+        except asyncio.CancelledError:
+            self._engine.abort([request.id])
+            raise
+        if isinstance(deltas, JaxLLMError):
+            raise deltas
+        return embedding_output(request, deltas[0], str(request.id))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends the requests that have these ids now, with `finish_reason="abort"`."""

@@ -10,11 +10,11 @@ from typing import Any, Self
 
 from jaxllm._base_llm import BaseLLM
 from jaxllm._reporting import logger, progress_bar
-from jaxllm.engine.requests.delivery import OutputCollector
-from jaxllm.engine.requests.inputs import Params, Priorities, Prompt
+from jaxllm.engine.requests.delivery import OutputCollector, embedding_output
+from jaxllm.engine.requests.inputs import Params, PoolingSettings, Priorities, Prompt
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
-from jaxllm.outputs import RequestOutput, SleepReport
+from jaxllm.outputs import EmbeddingRequestOutput, RequestOutput, SleepReport
 from jaxllm.text.chat_template import Conversation
 
 _Stream = Generator[RequestOutput, None, None]
@@ -28,6 +28,7 @@ class LLM(BaseLLM):
     `max_num_seqs`, `max_num_batched_tokens`, `gpu_memory_utilization`, `kv_cache_memory_bytes`,
     `kv_cache_dtype`, `enable_prefix_caching`, `enable_sleep_mode`, `sleep_level`, `logprobs_mode`,
     `step_timeout`, `chat_template`, `hf_overrides`, `load_format` and `use_tqdm_on_load`. For
+    embeddings, see `docs/embeddings.md`: `runner`, `convert`, `task` and `pooler_config`. For
     several GPUs, see `docs/scaling.md`: `tensor_parallel_size`, `mesh`, `nnodes`, `node_rank`,
     `master_addr` and `master_port`. Any thread may call any method.
     """
@@ -112,6 +113,26 @@ class LLM(BaseLLM):
         prompts = self._engine.inputs.chat_prompts(messages, **template_options)
         return self.stream(prompts, sampling_params, priority=priority)
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: PoolingSettings = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """One vector for each prompt, in their order. If one of them fails, the call raises."""
+        requests = {
+            x.id: x for x in self._engine.inputs.embedding_requests(prompts, pooling_params)
+        }
+        outputs = {}
+        bar = progress_bar("Embedding", len(requests), "prompt", show=bool(use_tqdm))
+        with bar, closing(self._deltas(list(requests.values()))) as deltas:
+            for delta in deltas:
+                id_ = delta.request_id
+                outputs[id_] = embedding_output(requests[id_], delta, str(id_))
+                bar.update()
+        return [outputs[id_] for id_ in requests]
+
     def sleep(self, level: int | None = None, mode: str = "abort") -> SleepReport:
         """Level 0 pauses. Level 1 frees the device and keeps the weights on the host; 2 drops them.
 
@@ -164,12 +185,23 @@ class LLM(BaseLLM):
         self.close()
 
     def _run(self, requests: list[Request]) -> _Stream:
-        inbox: queue.SimpleQueue[list[SampleDelta] | JaxLLMError] = queue.SimpleQueue()
         unfinished = {request.id: OutputCollector(request) for request in requests}
         streaming = {request.id for request in requests if request.streams}
+        with closing(self._deltas(requests)) as deltas:
+            for delta in deltas:
+                collector = unfinished[delta.request_id]
+                collector.add(delta)
+                if collector.is_finished:
+                    del unfinished[delta.request_id]
+                if collector.is_finished or delta.request_id in streaming:
+                    yield collector.take_delta()
+
+    def _deltas(self, requests: list[Request]) -> Generator[SampleDelta, None, None]:
+        inbox: queue.SimpleQueue[list[SampleDelta] | JaxLLMError] = queue.SimpleQueue()
+        num_unfinished = {request.id: request.params.n for request in requests}
         try:
             self._engine.submit(requests, inbox.put).result()
-            while unfinished:
+            while num_unfinished:
                 is_own_sleep = self._paused_by == threading.get_ident()
                 if is_own_sleep and inbox.empty() and self.is_sleeping():
                     logger.warning("this stream waits until another thread calls wake_up()")
@@ -177,12 +209,10 @@ class LLM(BaseLLM):
                 if isinstance(deltas, JaxLLMError):
                     raise deltas
                 for delta in deltas:
-                    collector = unfinished[delta.request_id]
-                    collector.add(delta)
-                    if collector.is_finished:
-                        del unfinished[delta.request_id]
-                    if collector.is_finished or delta.request_id in streaming:
-                        yield collector.take_delta()
+                    num_unfinished[delta.request_id] -= delta.output.finished()
+                    if not num_unfinished[delta.request_id]:
+                        del num_unfinished[delta.request_id]
+                    yield delta
         finally:
-            if unfinished:  # Ctrl-C, or a stream that was left
-                self._engine.abort(list(unfinished))
+            if num_unfinished:  # Ctrl-C, or a stream that was left
+                self._engine.abort(list(num_unfinished))

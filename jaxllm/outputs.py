@@ -87,6 +87,29 @@ class RequestOutput:
                 printer.text(f"{label}: {shorten(text, _BRIEF)!r}")
 
 
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+    def __repr__(self) -> str:
+        return f"EmbeddingOutput(hidden_size={self.hidden_size})"
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    """An input's tokens, and its vector."""
+
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
 @dataclass(frozen=True)
 class SleepReport:
     """What a sleep or a wake did. As in vLLM, it is true once the engine is fully awake.

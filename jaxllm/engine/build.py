@@ -3,11 +3,12 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 
 import jax
 
+import jaxllm._checks as check
 from jaxllm._reporting import format_bytes, logger
 from jaxllm._version import __version__
 from jaxllm.engine.core import Engine
@@ -17,16 +18,18 @@ from jaxllm.engine.planning.cache import StateCosts
 from jaxllm.engine.planning.costs import pairs_per_token
 from jaxllm.engine.planning.kernel_check import without_failing_kernels
 from jaxllm.engine.planning.memory import Usable, plan_memory, usable_bytes
-from jaxllm.engine.requests.completion import CompletionFactory
 from jaxllm.engine.requests.defaults import read_eos_ids, read_generation_defaults
+from jaxllm.engine.requests.factory import CompletionFactory
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.scheduling.scheduler import Scheduler
+from jaxllm.engine.step import pooling
 from jaxllm.engine.step.compiler import Compiler
 from jaxllm.engine.step.packing import StepPacker
-from jaxllm.engine.step.programs import Programs
+from jaxllm.engine.step.programs import Programs, without_generation
 from jaxllm.engine.step.runner import Runner
-from jaxllm.errors import InvalidArgumentError
+from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.files.checkpoint import Checkpoint, find_folder
+from jaxllm.files.pooling_files import Pooling, read_pooling
 from jaxllm.files.saving import small_files
 from jaxllm.files.tokenizer_files import read_chat_templates, read_tokenizer
 from jaxllm.models import find_family
@@ -79,8 +82,11 @@ class ModelFiles:
             load_format=options.load_format,
             quantization=options.quantization,
             device=devices.local[0],
+            only_embeds=options.only_embeds,
         )
-        _require_same_start(team, options, checkpoint)
+        self.pooling = _choose_pooling(checkpoint, options)
+        self.generation_obstacle = _generation_obstacle(checkpoint, options)
+        _require_same_start(team, options, self)
         self.tokenizer, self.templates, folder, own_template = None, {}, checkpoint.folder, None
         if not options.skip_tokenizer_init:
             if options.tokenizer not in (None, model):
@@ -108,7 +114,32 @@ class ModelFiles:
             grammars,
             self.eos_ids,
             find_family(self.checkpoint.config).parsers,
+            self.pooling,
+            self.checkpoint.model.hidden_size,
+            self.generation_obstacle,
         )
+
+
+def _choose_pooling(checkpoint: Checkpoint, options: EngineOptions) -> Pooling:
+    if options.only_generates:
+        return Pooling(obstacle="embeddings are off, since the engine was started only to generate")
+    overrides = options.pooling_overrides()
+    if "dimensions" in overrides:
+        check.integer("dimensions", overrides["dimensions"], 1, checkpoint.model.hidden_size)
+    found = read_pooling(checkpoint.folder, checkpoint.config, overrides)
+    if found.obstacle and options.only_embeds:
+        raise CheckpointError(found.obstacle)
+    return replace(found, max_length=None) if options.max_model_len else found
+
+
+def _generation_obstacle(checkpoint: Checkpoint, options: EngineOptions) -> str | None:
+    if checkpoint.has_head:
+        is_off = options.only_embeds
+        return "generation is off, since the engine was started only to embed" if is_off else None
+    obstacle = f"{checkpoint.folder.name!r} has no lm_head, so it can embed but cannot generate"
+    if options.only_generates:
+        raise CheckpointError(obstacle)
+    return obstacle
 
 
 def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, team: Team) -> Parts:
@@ -131,7 +162,10 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     loader = WeightLoader(layout, checkpoint.naming, devices, splits, memory.is_tight)
     weights = WeightStore(loader, checkpoint.open_tensors(options.seed), team, show_progress)
     programs = Programs(model, layout, capacity, backend, options._taps)
-    compiler = Compiler(programs.table, devices, team, show_progress)
+    table = without_generation(programs.table) if files.generation_obstacle else programs.table
+    compiler = Compiler(table, devices, team, show_progress)
+    if not files.pooling.obstacle:
+        compiler.add(pooling.programs(files.pooling, model, layout, capacity))
     if memory.is_tight:
         compiler.finish_tuning()
     runner = Runner(programs.allocation, compiler, weights.on_device, options.logprobs_mode)
@@ -188,13 +222,15 @@ def _report_start(
         logger.info("XLA will log that arguments exceed its 'base limit'; that is harmless")
 
 
-def _require_same_start(team: Team, options: EngineOptions, checkpoint: Checkpoint) -> None:
+def _require_same_start(team: Team, options: EngineOptions, files: ModelFiles) -> None:
     if team.size == 1:
         return
+    checkpoint = files.checkpoint
     own = {x.name: repr(getattr(options, x.name)) for x in fields(options)}
     config = json.dumps(checkpoint.config.fields, default=str).encode()
     start = {name: value for name, value in own.items() if name not in _MAY_DIFFER} | {
         "the hash of the model's config": hashlib.sha256(config).hexdigest()[:12],
+        "the model's pooling": "none" if files.pooling.obstacle else files.pooling.kind,
         "the device": checkpoint.device.device_kind,
         "JAX's version": jax.__version__,
         "jaxllm's version": __version__,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxllm._reporting import logger
 from jaxllm.engine.requests.completion import Completion
 from jaxllm.engine.requests.delivery import Pacer
+from jaxllm.engine.requests.embedding import Embedding
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.engine.sampling.settings import NO_TOKEN, NOT_FINITE
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan, Scheduler
@@ -140,6 +141,8 @@ class Engine:
             is_finite = NOT_FINITE not in token_ids
             if of_prompts and completion and completion.needs_prompt_logprobs and is_finite:
                 is_finite = completion.add_prompt_logprobs(of_prompts, first_token, chunk)
+            if isinstance(completion, Embedding):  # whose logits may come from no real head
+                is_finite = completion.add_pooled(result.pooled[row], chunk)
             if completion and not is_finite:
                 self._fail_non_finite(completion, chunk)
                 completion = None
@@ -156,6 +159,7 @@ class Engine:
         for token_id in token_ids:
             completion.add_token(token_id, result.logprobs, row, self.weight_version)
             self.stats.note_token(completion.times, now, completion.sequence)
+            self.stats.generated_tokens += not completion.is_pooled
             row += 1
             if completion.is_finished:
                 self._retire(completion)
@@ -167,7 +171,8 @@ class Engine:
 
     def _fail_non_finite(self, completion: Completion, chunk: Chunk) -> None:
         advice = "try bfloat16" if self._dtype == "float16" else "check the weights"
-        problem = f"the model gave non-finite logits (NaN or infinity) by token {chunk.end}"
+        values = "hidden states" if completion.is_pooled else "logits"
+        problem = f"the model gave non-finite {values} (NaN or infinity) by token {chunk.end}"
         completion.fail(EngineError(f"{problem} in {self._dtype}; {advice}"))
         self._retire(completion)
 

@@ -23,6 +23,13 @@ _IGNORED = {
     "async_scheduling": (False, "a step is always scheduled ahead"),
     "mm_encoder_tp_mode": (None, "only text models run"),
 }
+_POOLING_TYPES = ("LAST", "MEAN", "CLS")
+# vLLM's keywords for what an engine does, and whether each of their values means embeddings.
+_PURPOSES: dict[str, dict[str, bool | None]] = {
+    "runner": {"auto": None, "generate": False, "pooling": True},
+    "convert": {"auto": None, "none": None, "embed": True},
+    "task": {"auto": None, "generate": False, "embed": True, "embedding": True},
+}
 _FP8_NAMES = ("fp8", "fp8_e4m3")
 _MIN_STEP_TIMEOUT_S = 0.1
 _MAX_NODES = 64
@@ -54,6 +61,10 @@ class EngineOptions:
     chat_template: str | os.PathLike[str] | None = None
     hf_overrides: Mapping[str, Any] | None = None
     load_format: str = "auto"
+    runner: str = "auto"
+    convert: str = "auto"
+    task: str = "auto"
+    pooler_config: Mapping[str, Any] | None = None
     use_tqdm_on_load: bool = True
     tensor_parallel_size: int | None = None
     mesh: Mesh | None = None
@@ -105,6 +116,47 @@ class EngineOptions:
         if not isinstance(self.tokenizer, str | os.PathLike | None):
             check.refuse("tokenizer", "a hub id or a folder", self.tokenizer)
         self._check_topology()
+        if len(purposes := self._purposes()) > 1 or (
+            self.pooling_overrides() and False in purposes
+        ):
+            given = [f"{name}={getattr(self, name)!r}" for name in (*_PURPOSES, "pooler_config")]
+            raise InvalidArgumentError(
+                f"these ask both to generate and to embed: {', '.join(given)}"
+            )
+
+    @property
+    def only_embeds(self) -> bool:
+        return True in self._purposes()
+
+    @property
+    def only_generates(self) -> bool:
+        return False in self._purposes()
+
+    def _purposes(self) -> set[bool | None]:
+        return {
+            meanings[check.choice(name, getattr(self, name), meanings)]
+            for name, meanings in _PURPOSES.items()
+        } - {None}
+
+    def pooling_overrides(self) -> dict[str, Any]:
+        """`pooler_config`, as fields of `Pooling`."""
+        if not isinstance(self.pooler_config, Mapping | None):
+            check.refuse("pooler_config", "a dict", self.pooler_config)
+        overrides: dict[str, Any] = {}
+        for name, value in (self.pooler_config or {}).items():
+            if value is None:
+                continue
+            if name in ("pooling_type", "seq_pooling_type"):
+                overrides["kind"] = check.choice(name, value, _POOLING_TYPES)
+            elif name in ("use_activation", "normalize"):
+                overrides["normalizes"] = check.flag(name, value)
+            elif name == "dimensions":
+                overrides["dimensions"] = check.integer(name, value, 1)
+            elif name == "task":
+                check.choice("the task in pooler_config", value, ("embed",))
+            else:
+                raise InvalidArgumentError(f"{name!r} in pooler_config is not supported")
+        return overrides
 
     def _check_topology(self) -> None:
         self.node_rank = check.integer("node_rank", self.node_rank, 0, self.nnodes - 1)

@@ -62,7 +62,6 @@ class Stats:
             self.prompt_tokens += len(sequence.prompt.token_ids)
             self.cached_tokens += sequence.num_cached_tokens or 0
         times.last_token = now
-        self.generated_tokens += 1
 
     def note_end(self, times: Timeline, reason: str, num_prompt: int, num_generated: int) -> None:
         self.finished[reason] += 1

@@ -18,8 +18,10 @@ from jaxllm.files.dummy import random_tensors
 from jaxllm.files.folder import CONFIG_FILE, MODELOPT_FILE, SIDECAR_FILES, ModelFolder
 from jaxllm.files.gguf.folder import GGUFFolder, is_gguf
 from jaxllm.files.gguf.on_hub import HubGGUFFolder, is_tagged_id
+from jaxllm.files.headless import BaseModelNaming, as_base_model, as_causal_lm, lacks_head
 from jaxllm.files.local_files import check_name
-from jaxllm.files.naming import Naming
+from jaxllm.files.naming import HEAD, Naming
+from jaxllm.files.pooling_files import has_pooling_files
 from jaxllm.files.quantization.detection import quantize_model
 from jaxllm.files.quantization.scheme import Scheme, check_requested, read_scheme, zero_offset
 from jaxllm.files.source import Stamps, StoredTensor, TensorSource, equal_on_host, stamp_files
@@ -48,6 +50,7 @@ class Checkpoint:
         load_format: str,
         quantization: str | None = None,
         device: jax.Device | None = None,
+        only_embeds: bool = False,
     ) -> None:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
             check.refuse("model", "a hub id, a folder or a GGUF file", name)
@@ -61,6 +64,10 @@ class Checkpoint:
         self.folder = find_folder(name, revision)
         is_ours = self.folder.is_orbax()  # a newer format is refused before its config is misread
         self.config = _read_config(self.folder, required=True).with_overrides(hf_overrides or {})
+        whole = as_causal_lm(self.config)
+        self.config = whole or self.config
+        # Whether anything shows that it is meant for embeddings. Only then may it lack a head.
+        self._embeds = bool(whole) or only_embeds or has_pooling_files(self.folder)
         if is_ours:
             self.config = with_exact_architectures(self.config)
         self.model = build_model(self.config, self.dtype, self.folder.describe(CONFIG_FILE))
@@ -70,7 +77,11 @@ class Checkpoint:
         self._constants: dict[str, np.ndarray] = {}
         self._stored: tuple[list[StoredTensor], Stamps] | None = None
         self._ties_are_checked = False
-        if self.model.tied_weights() and self._has_own_head():
+        self.has_head = not (whole or (self._embeds and self._lacks_head()))
+        if not self.has_head:
+            self.config = self.config.with_overrides({"tie_word_embeddings": True})
+            self.model = build_model(self.config, self.dtype)
+        elif self.model.tied_weights() and self._has_own_head():
             logger.warning("the config ties lm_head to the embedding, but they differ; using both")
             self.config = self.config.with_overrides({"tie_word_embeddings": False})
             self.model = build_model(self.config, self.dtype)
@@ -79,8 +90,11 @@ class Checkpoint:
 
     @cached_property
     def naming(self) -> Naming:
-        skipped = find_family(self.config).skipped
-        return Naming(self.model, skipped, self._constants, zero_offset(self.scheme))
+        return self._naming(self._constants)
+
+    def as_saved(self, config: HFConfig) -> HFConfig:
+        """`config` is its own, or one that follows from that."""
+        return config if self.has_head else as_base_model(config)
 
     def open_tensors(self, seed: int) -> TensorSource:
         if self._is_dummy:
@@ -91,6 +105,24 @@ class Checkpoint:
         if not self._ties_are_checked:
             source.check_ties(equal_on_host)
         return source
+
+    def _naming(self, constants: Mapping[str, np.ndarray]) -> Naming:
+        skipped = find_family(self.config).skipped + (() if self.has_head else (HEAD,))
+        kind = BaseModelNaming if self._embeds else Naming
+        return kind(self.model, skipped, constants, zero_offset(self.scheme))
+
+    def _lacks_head(self) -> bool:
+        """Weights are downloaded for this only if they will be needed, and there is no index."""
+        folder = self.folder
+        if isinstance(folder, GGUFFolder):
+            return False
+        with suppress(CheckpointError):  # `open_tensors` reports it, if the files are needed
+            names = None if folder.is_orbax() else folder.indexed_tensors()
+            if names is None and (folder.has_weights() or not self._is_dummy):
+                self._stored = stored_tensors(folder)
+                names = [tensor.name for tensor in self._stored[0]]
+            return names is not None and lacks_head(names, bool(self.model.tied_weights()))
+        return False
 
     def _has_own_head(self) -> bool:
         """Weights are downloaded for this only if an index does not rule it out."""
@@ -112,7 +144,7 @@ class Checkpoint:
         """Dummy weights take the formats of any files, so that an update from those fits."""
         if not self._is_dummy or self.folder.has_weights():
             self._stored = self._stored or stored_tensors(self.folder)
-        plain = Naming(self.model, find_family(self.config).skipped, {})
+        plain = self._naming({})
         stored = self._stored[0] if self._stored else None
         if not stored and isinstance(self.folder, GGUFFolder):
             stored = self.folder.list_tensors()

@@ -39,7 +39,8 @@ def convert(name: str, path: str, revision: str | None, overwrite: bool) -> Path
             save_orbax(target, tensors, files)
         else:
             plain = [tensor for tensor in tensors if tensor.name not in naming.fields]
-            files = {**files, CONFIG_FILE: to_json(_text_only(checkpoint.config, plain))}
+            config = checkpoint.as_saved(HFConfig(_text_only(checkpoint.config, plain)))
+            files = {**files, CONFIG_FILE: to_json(config.fields)}
             if modelopt := checkpoint.folder.read_json(MODELOPT_FILE):
                 files[MODELOPT_FILE] = to_json(_with_plain_names(modelopt))
             tensors = list(_as_published(tensors, naming))

@@ -30,6 +30,9 @@ TOKENIZER_SIDE_FILES = (
     TOOL_TEMPLATE_FILE,
     "chat_template.json",
 )
+# Those of sentence-transformers.
+MODULES_FILE, ENCODER_FILE = "modules.json", "sentence_bert_config.json"
+PROMPTS_FILE = "config_sentence_transformers.json"
 FORMAT_FILE = "jaxllm.json"  # marks an orbax checkpoint of ours
 FORMAT_VERSION = 1
 
@@ -40,6 +43,7 @@ _SMALL_FILES = (
     GENERATION_FILE,
     INDEX_FILE,
     *TOKENIZER_SIDE_FILES,
+    *(MODULES_FILE, ENCODER_FILE, PROMPTS_FILE, "*Pooling/config.json", "*Normalize/config.json"),
 )
 
 

@@ -27,6 +27,7 @@ from jaxllm.files.folder import (
     ModelFolder,
 )
 from jaxllm.files.local_files import is_utf8, local_path
+from jaxllm.files.pooling_files import pooling_file_names
 from jaxllm.files.source import StoredTensor
 
 SmallFiles = Mapping[str, bytes]
@@ -41,9 +42,12 @@ def small_files(
 ) -> SmallFiles:
     """The files saved beside the weights. Read them early: the folders may change by a save."""
     files = checkpoint.folder.read_files([GENERATION_FILE, MODELOPT_FILE])
-    for name in (None, *TOKENIZER_SIDE_FILES):  # None: whichever file has the vocabulary
+    # None is whichever file has the vocabulary.
+    wanted = [(tokenizer, name) for name in (None, *TOKENIZER_SIDE_FILES)]
+    wanted += [(checkpoint.folder, name) for name in pooling_file_names(checkpoint.folder)]
+    for folder, name in wanted:
         try:
-            files |= tokenizer.read_files(filter(None, [name or tokenizer.vocabulary_file()]))
+            files |= folder.read_files(filter(None, [name or folder.vocabulary_file()]))
         except CheckpointError as error:
             if not skips_unreadable:
                 raise
@@ -51,7 +55,7 @@ def small_files(
     if chat_template is not None:
         files[TEMPLATE_FILE] = chat_template.encode()
         files.pop(TOOL_TEMPLATE_FILE, None)
-    return files | {CONFIG_FILE: to_json(checkpoint.config.fields)}
+    return files | {CONFIG_FILE: to_json(checkpoint.as_saved(checkpoint.config).fields)}
 
 
 def check_target(path: Any, may_replace: bool = True) -> Path:

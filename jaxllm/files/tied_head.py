@@ -17,10 +17,10 @@ def names_head(stored_name: str) -> bool:
 
 def has_own_head(model: CausalLM, stored: Iterable[StoredTensor], by_sample: bool) -> bool:
     """A head in another format differs too. With `by_sample`, only a few rows are compared."""
-    by_name = {without_wrapper(tensor.name): tensor for tensor in stored}
+    by_name = {without_wrapper(x.name).removeprefix("model."): x for x in stored}
     head, embedding = (
         {name.removeprefix(prefix): x for name, x in by_name.items() if name.startswith(prefix)}
-        for prefix in (HEAD, f"model.{model.model.embedding_name}.")
+        for prefix in (HEAD, f"{model.model.embedding_name}.")
     )
     return bool(embedding) and not all(
         suffix in embedding and _are_equal(tensor, embedding[suffix], by_sample)

@@ -159,6 +159,10 @@ class CausalLM(nnx.Module):
         names = nnx.state(getattr(self.model, embedding)) if self.lm_head is None else ()
         return {f"lm_head.{name}": f"model.{embedding}.{name}" for name in names}
 
+    def last_hidden_state(self, hidden: jax.Array) -> jax.Array:
+        """What the head reads, in float32. Embeddings are pooled from it."""
+        return getattr(self.model, self.model.norm_name)(hidden.astype(jnp.float32))
+
     def logits(self, hidden: jax.Array) -> jax.Array:
         """The head."""
         decoder, cap = self.model, self.logit_cap

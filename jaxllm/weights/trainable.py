@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from jaxllm.errors import CheckpointError
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.models.decoder import CausalLM
 from jaxllm.runtime.compile_cache import replace_damaged_entries
@@ -35,6 +36,8 @@ def load_model(
     checkpoint = Checkpoint(
         path, dtype=dtype, revision=revision, hf_overrides=hf_overrides, load_format=load_format
     )
+    if not checkpoint.has_head:
+        raise CheckpointError(f"{checkpoint.folder.name!r} has no lm_head, so it gives no logits")
     layout = WeightLayout(checkpoint.model, backend=None)
     loader = WeightLoader(layout, checkpoint.naming, DefaultDevice(), splits={})
     weights: list[Any] = [None] * len(layout.shapes)

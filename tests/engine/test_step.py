@@ -12,7 +12,7 @@ import torch
 
 from jaxllm import SamplingParams
 from jaxllm.engine.core import Engine
-from jaxllm.engine.requests.completion import CompletionFactory
+from jaxllm.engine.requests.factory import CompletionFactory
 from jaxllm.engine.requests.request import Request
 from jaxllm.engine.sampling.settings import NO_TOKEN, NOT_FINITE, Logprobs, Lookups
 from jaxllm.engine.scheduling.capacity import Capacity

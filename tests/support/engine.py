@@ -349,6 +349,11 @@ def before_lowering(llm, action):
     return mock.patch.object(compiler, "lower", act_and_lower)
 
 
+def program_names(llm):
+    """Of all that warm-up compiles."""
+    return {name for name, _ in _parts_of(llm).compiler._programs}
+
+
 def program_runner(llm):
     """The owner and name of the method through which every program runs, for patching."""
     return _parts_of(llm).compiler, "run"

@@ -1,6 +1,5 @@
 """One sample of a request: turns its tokens into output, and decides when it ends."""
 
-import random
 import time
 
 import numpy as np
@@ -16,12 +15,13 @@ from jaxllm.errors import EngineError, GrammarError, JaxLLMError
 from jaxllm.outputs import CompletionOutput, WeightVersionSpan
 from jaxllm.text.detokenizer import Detokenizer
 from jaxllm.text.stop_strings import StopFinder
-from jaxllm.text.tokenizer import Tokenizer
 
 _MAX_SILENT_TOKENS = 256
 
 
 class Completion:
+    is_pooled = False  # whether it takes hidden rows, and gives no tokens
+
     def __init__(
         self,
         request: Request,
@@ -165,23 +165,3 @@ class Completion:
             return None
         text_of = self._detokenizer.tokenizer.text_of if self._detokenizer else None
         return PackedLogprobs(num_top, text_of)
-
-
-class CompletionFactory:
-    def __init__(
-        self, tokenizer: Tokenizer | None, eos_ids: frozenset[int], max_model_len: int, seed: int
-    ) -> None:
-        self._tokenizer, self._eos_ids, self._max_model_len = tokenizer, eos_ids, max_model_len
-        self._seeds = random.Random(seed)
-
-    def __call__(self, request: Request) -> list[Completion]:
-        """One for each of its `n` samples."""
-        params, detokenizer = request.params, None
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        prompt = SharedPrompt(request.prompt_token_ids, request.salts)
-        if self._tokenizer and params.detokenize:
-            detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, params.skip_special_tokens)
-        return [
-            Completion(request, prompt, i, seed, self._max_model_len, self._eos_ids, detokenizer)
-            for i in range(params.n)
-        ]

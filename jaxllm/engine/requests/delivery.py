@@ -11,8 +11,14 @@ from itertools import islice
 
 from jaxllm.engine.requests.completion import Completion
 from jaxllm.engine.requests.request import Request, SampleDelta, Sink
-from jaxllm.errors import JaxLLMError
-from jaxllm.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxllm.errors import EngineError, JaxLLMError
+from jaxllm.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestOutput,
+)
 
 _MIN_TURNS_IN_STEP = 8
 _ROUND_S = 0.1
@@ -86,6 +92,14 @@ class AsyncSubmitter:
         if self._mailbox is None or self._mailbox.loop is not loop:
             self._mailbox = Mailbox(loop)
         return asyncio.wrap_future(self._submit(requests, partial(self._mailbox.post, receive)))
+
+
+def embedding_output(request: Request, delta: SampleDelta, name: str) -> EmbeddingRequestOutput:
+    """Raises if the request ended without a vector."""
+    if delta.embedding is None:
+        raise delta.error or EngineError("an embedding request was ended by abort() or sleep()")
+    output = EmbeddingOutput(delta.embedding.tolist())
+    return EmbeddingRequestOutput(name, output, request.prompt_token_ids, delta.num_cached_tokens)
 
 
 class OutputCollector:

@@ -9,12 +9,15 @@ from typing import Any
 
 import jaxllm._checks as check
 from jaxllm.engine.requests.defaults import GenerationDefaults
+from jaxllm.engine.requests.embedding_inputs import EmbeddingInputs
 from jaxllm.engine.requests.request import ReasoningParams, Request
 from jaxllm.engine.requests.token_rules import TokenRules
 from jaxllm.engine.sampling.settings import Lookups
 from jaxllm.engine.scheduling.sequence import Salts
 from jaxllm.errors import InvalidArgumentError, PromptTooLongError
+from jaxllm.files.pooling_files import Pooling
 from jaxllm.models.decoder import Parsers
+from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.chat_template import Conversation, read_template, render_chat
 from jaxllm.text.detokenizer import decode_in_parts
@@ -25,6 +28,7 @@ from jaxllm.text.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+PoolingSettings = PoolingParams | Sequence[PoolingParams] | None
 Priorities = int | Sequence[int] | None
 
 # Far above any tokenizer's, so it only spares us tokenizing text that cannot fit.
@@ -44,6 +48,9 @@ class InputProcessor:
     grammars: GrammarCompiler | None
     eos_ids: frozenset[int] = frozenset()
     parsers: Parsers = field(default_factory=Parsers)
+    pooling: Pooling = field(default_factory=Pooling)
+    hidden_size: int = 0
+    generation_obstacle: str | None = None  # why it can only embed
     _ids: itertools.count = field(default_factory=itertools.count)
     _thought_formats: dict[str, ThoughtFormat] = field(default_factory=dict)
 
@@ -59,10 +66,8 @@ class InputProcessor:
 
         Without `compiles`, they must still pass through `compiled`.
         """
-        prompts = _as_list("prompts", prompts, is_single=isinstance(prompts, str | Mapping))
-        given = params if isinstance(params, list | tuple) else [params] * len(prompts)
-        if len(given) != len(prompts):
-            raise InvalidArgumentError(f"{len(given)} sampling_params for {len(prompts)} prompts")
+        self.require_generation()
+        prompts, given = _paired(prompts, "sampling_params", params)
         priorities = _priorities(priority, len(prompts))
         # Whatever several prompts have in common is checked and built once.
         distinct = (
@@ -88,6 +93,36 @@ class InputProcessor:
             )
             requests.append(request)
         return self.compiled(requests) if compiles else requests
+
+    def embedding_requests(
+        self, prompts: Any, params: PoolingSettings = None, priority: Priorities = None
+    ) -> list[Request]:
+        """Each gets one `SampleDelta`, which holds its `embedding`. All are checked first."""
+        inputs = self.embedding_inputs
+        prompts, given = _paired(prompts, "pooling_params", params)
+        priorities = _priorities(priority, len(prompts))
+        one_token = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
+        lookups, requests = Lookups(one_token), []
+        for prompt, own, own_priority in zip(prompts, given, priorities, strict=True):
+            (pooling, cut), (text, given_ids, salts) = (
+                inputs.resolve(own),
+                self.split_prompt(prompt),
+            )
+            token_ids = self._shared_ids(inputs.tokens_of(text, given_ids, cut))
+            fields = self.new_id(), text, token_ids, one_token, lookups, False, salts
+            requests.append(Request(*fields, priority=own_priority, pooling=pooling))
+        return requests
+
+    @cached_property
+    def embedding_inputs(self) -> EmbeddingInputs:
+        if self.pooling.obstacle:
+            raise InvalidArgumentError(self.pooling.obstacle)
+        template, sizes = self.chat_templates.get("default"), (self.max_model_len, self.hidden_size)
+        return EmbeddingInputs(self.pooling, self.require_tokenizer, template, *sizes)
+
+    def require_generation(self) -> None:
+        if self.generation_obstacle:
+            raise InvalidArgumentError(self.generation_obstacle)
 
     def _token_rules(self, params: SamplingParams) -> TokenRules | None:
         if not (params.allowed_token_ids or params.bad_words):
@@ -166,6 +201,7 @@ class InputProcessor:
             return read_template(given)
         name = "tool_use" if has_tools and "tool_use" in self.chat_templates else "default"
         if name not in self.chat_templates:
+            self.require_generation()  # which is the likelier cause
             raise InvalidArgumentError(
                 "the model has no chat template; pass chat_template=, or use generate()"
             )
@@ -176,11 +212,14 @@ class InputProcessor:
         if given_ids is None:
             given_ids = self.encode(text, add_special_tokens=True)
         self.require_room(given_ids)
-        token_ids = check.token_ids("prompt_token_ids", given_ids, self.vocab_size)
-        if not token_ids:
-            raise InvalidArgumentError("the prompt is empty")
+        token_ids = self._shared_ids(given_ids)
         self.require_room(token_ids)
-        return text, list(map(self._all_token_ids.__getitem__, token_ids)), salts
+        return text, token_ids, salts
+
+    def _shared_ids(self, given_ids: Any) -> list[int]:
+        if not (token_ids := check.token_ids("prompt_token_ids", given_ids, self.vocab_size)):
+            raise InvalidArgumentError("the prompt is empty")
+        return list(map(self._all_token_ids.__getitem__, token_ids))
 
     @cached_property
     def _all_token_ids(self) -> list[int]:
@@ -252,6 +291,15 @@ class InputProcessor:
         if self.tokenizer is None:
             raise InvalidArgumentError(f"{purpose} needs a tokenizer, but skip_tokenizer_init=True")
         return self.tokenizer
+
+
+def _paired(prompts: Any, name: str, params: Any) -> tuple[list[Any], Sequence[Any]]:
+    """The prompts as a list, and the settings of each."""
+    prompts = _as_list("prompts", prompts, is_single=isinstance(prompts, str | Mapping))
+    given = params if isinstance(params, list | tuple) else [params] * len(prompts)
+    if len(given) != len(prompts):
+        raise InvalidArgumentError(f"{len(given)} {name} for {len(prompts)} prompts")
+    return prompts, given
 
 
 def check_priority(priority: Any) -> int:

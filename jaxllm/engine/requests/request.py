@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from jaxllm.engine.requests.logprobs import PackedLogprobs
 from jaxllm.engine.requests.token_rules import TokenRules
 from jaxllm.engine.sampling.settings import Lookups
 from jaxllm.engine.scheduling.sequence import Salts
 from jaxllm.errors import JaxLLMError
+from jaxllm.files.pooling_files import Pooling
 from jaxllm.outputs import CompletionOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.grammar import Grammar
@@ -37,6 +40,7 @@ class Request:
     priority: int = 0  # lower is sooner
     token_rules: TokenRules | None = None
     thinking_budget: ThinkingBudget | None = None
+    pooling: Pooling | None = None  # if it asks for an embedding, and not for tokens
 
 
 @dataclass(slots=True)
@@ -49,6 +53,7 @@ class SampleDelta:
     num_cached_tokens: int
     prompt_logprobs: PackedLogprobs | None  # from the second token on; only sample 0 has them
     error: JaxLLMError | None = None  # if the finish reason is "error"
+    embedding: np.ndarray | None = None  # float32, if one was asked for and the reason is "stop"
 
 
 # Called on the engine's thread, once a step at most. An error ends all of the sink's requests.

@@ -12,6 +12,7 @@ from jaxllm.engine.sampling.stages import mask_width
 from jaxllm.engine.scheduling.capacity import Capacity, pick_bucket
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan
 from jaxllm.engine.scheduling.sequence import Sequence
+from jaxllm.engine.step import pooling
 from jaxllm.engine.step.compiler import Compiler
 from jaxllm.engine.step.inputs import HostBatch
 from jaxllm.engine.step.programs import Programs
@@ -56,9 +57,10 @@ class StepPacker:
         rows = [completions[chunk.sequence] for chunk in chunks]
         needs_logprobs = any(row.params.logprobs is not None for row in rows)
         scores_prompt = any(row.needs_prompt_logprobs for row in rows)
+        pooled = next((row.request.pooling for row in rows if row.is_pooled), None)
 
         num_rows = pick_bucket(capacity.sequence_buckets, len(chunks))
-        decode = plan.num_tokens == len(chunks) and not scores_prompt
+        decode = plan.num_tokens == len(chunks) and not (scores_prompt or pooled)
         num_tokens = num_rows if decode else pick_bucket(capacity.token_buckets, plan.num_tokens)
         records = self._settings(chunks, num_rows)
         stages = choose_stages(records)
@@ -76,7 +78,8 @@ class StepPacker:
             # After the penalties, which would make its bans finite.
             stages = sorted(["mask", *stages], key=lambda name: name != "penalties")
         targets = _next_tokens(chunks, num_tokens) if scores_prompt else None
-        sample = Sample(stages, choice, allowed, needs_logprobs, targets)
+        to_pool = pooling.plan(pooled, chunks, num_tokens) if pooled else None
+        sample = Sample(stages, choice, allowed, needs_logprobs, targets, to_pool)
         result = self._on_every_host(self._runner.sample, sample)
         for array in jax.tree.leaves(result):
             array.copy_to_host_async()

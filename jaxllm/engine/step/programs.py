@@ -208,6 +208,12 @@ class Programs:
         return jax.tree.map(copy, self.state_specs, layers)
 
 
+def without_generation(table: dict[Key, Program]) -> dict[Key, Program]:
+    """For an engine that only embeds. Its steps still end in a greedy token, which is dropped."""
+    unused = {"decode", "prompt_logprobs", "mask", "random", "logprobs", *stages.STAGES}
+    return {key: program for key, program in table.items() if key[0] not in unused}
+
+
 def _ints(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.int32)
 

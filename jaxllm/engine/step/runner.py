@@ -38,12 +38,14 @@ class Sample(NamedTuple):
     allowed: np.ndarray | None  # for the stage "mask"
     needs_logprobs: bool
     prompt_targets: np.ndarray | None  # the token after each, if prompts need log-probabilities
+    pooling: tuple[int, np.ndarray | None] | None = None  # for embeddings; see `pooling.plan`
 
 
 class StepResult(NamedTuple):
     token_ids: Any  # [chunk, width]; a chunk with fewer tokens ends in `NO_TOKEN`
     logprobs: Logprobs | None  # a row for each entry of `token_ids`
     prompt_logprobs: Logprobs | None  # a row for each token of the batch
+    pooled: Any = None  # a row for each chunk
 
 
 class Runner:
@@ -107,20 +109,21 @@ class Runner:
         state.layers, state.page_tables = outputs.layers, outputs.page_tables
         if outputs.logits is None:
             logits = run("logits", num_rows, weights=self._weights, last_hidden=outputs.last_hidden)
-            self._unsampled = logits, step.settings, outputs.hidden
+            self._unsampled = logits, step.settings, outputs.hidden, outputs.last_hidden
         else:
             buffers.logits, buffers.settings = outputs.logits, outputs.settings
-            buffers.taps, self._unsampled = outputs.taps, (outputs.logits, outputs.settings, None)
+            buffers.taps = outputs.taps
+            self._unsampled = outputs.logits, outputs.settings, None, None
         for source, target in step.snapshots:
             self._copy_slot(source, target)
 
     def sample(self, step: Sample) -> StepResult:
         """Ends the step that `forward` began. The step after next writes over the tokens."""
-        (raw, settings, hidden), self._unsampled = self._unsampled, None
+        (raw, settings, hidden, last_hidden), self._unsampled = self._unsampled, None
         state, run, num_rows = self.state, self._compiler.run, raw.shape[0]
         spare = self._buffers.token_ids
         inputs = {"settings": settings, "sampler": state.sampler, "allowed": step.allowed}
-        logits, logprobs, of_prompts = raw, None, None
+        logits, logprobs, of_prompts, pooled = raw, None, None, None
         for name in step.stages:
             logits = run(name, num_rows, logits=logits, **inputs)
         state.sampler, token_ids = run(
@@ -133,7 +136,11 @@ class Runner:
         if step.prompt_targets is not None:
             inputs = {"weights": self._weights, "hidden": hidden, "targets": step.prompt_targets}
             of_prompts = run("prompt_logprobs", len(hidden), **inputs)
-        return StepResult(token_ids, logprobs, of_prompts)
+        if step.pooling is not None:
+            bucket, token_rows = step.pooling
+            inputs = {"hidden": hidden, "last_hidden": last_hidden, "token_rows": token_rows}
+            pooled = run("pool", bucket, weights=self._weights, **inputs)
+        return StepResult(token_ids, logprobs, of_prompts, pooled)
 
     def _copy_slot(self, source: int, target: int) -> None:
         state, slots = self.state, np.array([source, target], np.int32)
