@@ -1,10 +1,10 @@
 """One sample of a request: turns its tokens into output, and decides when it ends."""
 
-import random
 import time
 
 import numpy as np
 
+from jaxllm.engine.requests.constraint import Constraint
 from jaxllm.engine.requests.logprobs import PackedLogprobs
 from jaxllm.engine.requests.request import ReasoningParams, Request, SampleDelta
 from jaxllm.engine.sampling.settings import Logprobs, SamplerInputs
@@ -15,12 +15,13 @@ from jaxllm.errors import EngineError, GrammarError, JaxLLMError
 from jaxllm.outputs import CompletionOutput, WeightVersionSpan
 from jaxllm.text.detokenizer import Detokenizer
 from jaxllm.text.stop_strings import StopFinder
-from jaxllm.text.tokenizer import Tokenizer
 
 _MAX_SILENT_TOKENS = 256
 
 
 class Completion:
+    is_pooled = False  # whether it takes hidden rows, and gives no tokens
+
     def __init__(
         self,
         request: Request,
@@ -40,7 +41,9 @@ class Completion:
         self._prompt_logprobs = self._no_logprobs(params.prompt_logprobs if index == 0 else None)
         max_length = min(num_prompt + (params.max_tokens or max_model_len), max_model_len)
         self._max_tokens = max_length - num_prompt
-        self.sequence = Sequence(prompt, max_length, reads_cache=not self.needs_prompt_logprobs)
+        self.sequence = Sequence(
+            prompt, max_length, not self.needs_prompt_logprobs, request.priority
+        )
 
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids
         self._stop_ids = lookups.stop_ids
@@ -49,7 +52,7 @@ class Completion:
         if lookups.stop_strings:
             self._stop_finder = StopFinder(lookups.stop_strings, params.include_stop_str_in_output)
         self._answer_start = params.find_answer() if isinstance(params, ReasoningParams) else None
-        self.grammar = request.grammar and request.grammar.fork()
+        self.constraint = Constraint.of(request, self.sequence)
         self._error: JaxLLMError | None = None
         self.times = Timeline(arrived=time.monotonic())
         self.num_generated = self._num_silent_tokens = 0
@@ -61,7 +64,10 @@ class Completion:
         return self._output.finish_reason is not None
 
     def add_token(self, token_id: int, logprobs: Logprobs | None, row: int, version: str) -> None:
-        output, params = self._output, self.params
+        output, params, constraint = self._output, self.params, self.constraint
+        if constraint and constraint.dead_end:
+            self.fail(GrammarError(constraint.dead_end))
+            return
         output.token_ids.append(token_id)
         self.num_generated += 1
         if not self._version_starts or self._version_starts[-1][0] != version:
@@ -70,8 +76,8 @@ class Completion:
             logprob = self._logprobs.add_row(token_id, logprobs, row)
             output.cumulative_logprob = (output.cumulative_logprob or 0) + logprob
 
-        is_complete = self.grammar is not None and not self.grammar.advance(token_id)
-        if self.grammar and (problem := self.grammar.error):
+        is_complete = constraint is not None and not constraint.advance(token_id)
+        if constraint and (problem := constraint.error):
             self.fail(GrammarError(problem))
             return
         is_eos = token_id in self._eos_ids
@@ -159,23 +165,3 @@ class Completion:
             return None
         text_of = self._detokenizer.tokenizer.text_of if self._detokenizer else None
         return PackedLogprobs(num_top, text_of)
-
-
-class CompletionFactory:
-    def __init__(
-        self, tokenizer: Tokenizer | None, eos_ids: frozenset[int], max_model_len: int, seed: int
-    ) -> None:
-        self._tokenizer, self._eos_ids, self._max_model_len = tokenizer, eos_ids, max_model_len
-        self._seeds = random.Random(seed)
-
-    def __call__(self, request: Request) -> list[Completion]:
-        """One for each of its `n` samples."""
-        params, detokenizer = request.params, None
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        prompt = SharedPrompt(request.prompt_token_ids, request.salts)
-        if self._tokenizer and params.detokenize:
-            detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, params.skip_special_tokens)
-        return [
-            Completion(request, prompt, i, seed, self._max_model_len, self._eos_ids, detokenizer)
-            for i in range(params.n)
-        ]

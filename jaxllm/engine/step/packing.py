@@ -12,6 +12,7 @@ from jaxllm.engine.sampling.stages import mask_width
 from jaxllm.engine.scheduling.capacity import Capacity, pick_bucket
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan
 from jaxllm.engine.scheduling.sequence import Sequence
+from jaxllm.engine.step import pooling
 from jaxllm.engine.step.compiler import Compiler
 from jaxllm.engine.step.inputs import HostBatch
 from jaxllm.engine.step.programs import Programs
@@ -46,7 +47,7 @@ class StepPacker:
     ) -> StepResult:
         """The result's arrays start their way to the host as soon as they are computed.
 
-        They must be read before the launch after next, which writes over them. A grammar needs the
+        They must be read before the launch after next, which writes over them. A mask may need the
         token before, so then `read_previous` is called while the forward pass runs.
         """
         capacity, chunks = self._capacity, plan.chunks
@@ -56,9 +57,10 @@ class StepPacker:
         rows = [completions[chunk.sequence] for chunk in chunks]
         needs_logprobs = any(row.params.logprobs is not None for row in rows)
         scores_prompt = any(row.needs_prompt_logprobs for row in rows)
+        pooled = next((row.request.pooling for row in rows if row.is_pooled), None)
 
         num_rows = pick_bucket(capacity.sequence_buckets, len(chunks))
-        decode = plan.num_tokens == len(chunks) and not scores_prompt
+        decode = plan.num_tokens == len(chunks) and not (scores_prompt or pooled)
         num_tokens = num_rows if decode else pick_bucket(capacity.token_buckets, plan.num_tokens)
         records = self._settings(chunks, num_rows)
         stages = choose_stages(records)
@@ -71,14 +73,13 @@ class StepPacker:
         packed = self._batch_layouts[key].pack(HostBatch(chunks, page_tables, settings))
         snapshots = [(x.sequence.slot, x.snapshot) for x in chunks if x.snapshot is not None]
         self._on_every_host(self._runner.forward, Forward(*key, packed, settings, snapshots))
-        allowed = None
-        if any(chunks[index].samples for index, row in enumerate(rows) if row.grammar):
-            read_previous()
-            allowed = self._allowed_tokens(rows, chunks, num_rows)
+        allowed = self._allowed_tokens(rows, chunks, num_rows, read_previous)
+        if allowed is not None:
             # After the penalties, which would make its bans finite.
             stages = sorted(["mask", *stages], key=lambda name: name != "penalties")
         targets = _next_tokens(chunks, num_tokens) if scores_prompt else None
-        sample = Sample(stages, choice, allowed, needs_logprobs, targets)
+        to_pool = pooling.plan(pooled, chunks, num_tokens) if pooled else None
+        sample = Sample(stages, choice, allowed, needs_logprobs, targets, to_pool)
         result = self._on_every_host(self._runner.sample, sample)
         for array in jax.tree.leaves(result):
             array.copy_to_host_async()
@@ -99,14 +100,27 @@ class StepPacker:
         return method(call)
 
     def _allowed_tokens(
-        self, rows: list[Completion], chunks: list[Chunk], num_rows: int
-    ) -> np.ndarray:
+        self,
+        rows: list[Completion],
+        chunks: list[Chunk],
+        num_rows: int,
+        read_previous: Callable[[], None],
+    ) -> np.ndarray | None:
+        masked = {
+            index: row.constraint
+            for index, row in enumerate(rows)
+            if row.constraint and chunks[index].samples and row.constraint.needs_mask
+        }
+        if not masked:
+            return None
+        if any(constraint.needs_previous_token for constraint in masked.values()):
+            read_previous()
         allowed = np.full((num_rows, mask_width(self._vocab_size)), -1, np.int32)
         self.is_masking = True
         try:
-            for row, chunk, bits in zip(rows, chunks, allowed, strict=False):
-                if row.grammar and chunk.samples and not row.is_finished:
-                    row.grammar.fill_mask(bits)
+            for index, constraint in masked.items():
+                if not rows[index].is_finished:
+                    constraint.fill_mask(allowed[index], chunks[index].end)
         finally:
             self.is_masking = False
         return allowed
