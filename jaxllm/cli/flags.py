@@ -50,12 +50,12 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
     "seed": (int, "seeds sampling and dummy weights"),
     "max_model_len": (
         length,
-        "the most tokens in a sequence, such as 32K (default: auto, all that fit)",
+        "the longest sequence, such as 32K (default: auto, all that fits)",
     ),
-    "max_num_seqs": (int, "the most sequences in a step (default: 256 on a GPU, if they fit)"),
+    "max_num_seqs": (int, "the most sequences in a step (default: up to 256 on a GPU)"),
     "max_num_batched_tokens": (
         size,
-        "the most tokens in a step (default: 8192 on a GPU, if they fit)",
+        "the most tokens in a step (default: up to 8192 on a GPU)",
     ),
     "gpu_memory_utilization": (float, "the share of the GPU's memory to use (default: 0.92)"),
     "kv_cache_memory_bytes": (size, "the size of the cache, in place of that share"),
@@ -70,7 +70,7 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
     "generation_config": (str, "auto for the model's default sampling, vllm for none, or a folder"),
     "override_generation_config": (
         json_value,
-        "a JSON object of fields that replace those defaults",
+        "a JSON object of fields that replace those",
     ),
     "runner": (str, "auto, generate, or pooling to serve only embeddings"),
     "convert": (str, "auto, none, or embed to serve only embeddings"),

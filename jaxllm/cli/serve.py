@@ -80,11 +80,11 @@ _SERVER_FLAGS: dict[str, dict[str, tuple[Kind, str]]] = {
         "max_awake_models": (int, "the most models awake at once (default: all that fit)"),
         "idle_sleep_seconds": (
             float,
-            "put a model to sleep after this long unused (default: never)",
+            "a model sleeps once this long unused (default: never)",
         ),
         "switch_timeout": (
             float,
-            "seconds that requests get to finish before another model's turn",
+            "seconds that requests get before another model's turn",
         ),
         "shutdown_timeout": (float, "seconds that requests get to finish after SIGTERM"),
     },
@@ -107,9 +107,7 @@ _MAY_BE_ZERO = ("max_log_len", "max_stored_response_bytes", "switch_timeout", "s
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "jaxllm serve [MODEL] [flags]"
-    parser.epilog = (
-        "Most other flags of `vllm serve` are accepted too; see docs/moving-from-vllm.md."
-    )
+    parser.epilog = "Most other flags of `vllm serve` work too; see docs/moving-from-vllm.md."
     parser.add_argument(
         "first_model", metavar="MODEL", nargs="?", help="a hub id, folder or GGUF file"
     )
@@ -167,7 +165,7 @@ def _checked_entries(shared: Given, entries: list[Given]) -> list[Given]:
     for number, entry in enumerate(entries, 1):
         if len(entry.get("model", ())) != 1:
             raise InvalidArgumentError(f"entry {number} of `{MODELS}` needs one `model`")
-        with about_model(entry.get("served_model_name", entry["model"])[0]):
+        with about_model((entry.get("served_model_name") or entry["model"])[0]):
             checked.append(own := without_vllm_flags(entry))
             for name in own.keys() - _PER_MODEL:
                 problem = f"is for the whole server, so it cannot stand under `{MODELS}`"

@@ -40,6 +40,7 @@ from jaxllm.runtime.hosts.team import Team
 from jaxllm.runtime.memory.device_memory import GpuMemory
 from jaxllm.text.chat_template import compile_template, read_template
 from jaxllm.text.grammar import GrammarCompiler
+from jaxllm.text.parsers.choice import choose_parsers
 from jaxllm.weights.layout import WeightLayout
 from jaxllm.weights.loader import WeightLoader
 from jaxllm.weights.store import WeightStore
@@ -48,6 +49,7 @@ from pallas_kernels.backend import Backend, choose_backend
 # Followers never use these, or each has its own.
 _MAY_DIFFER = frozenset(
     {"node_rank", "master_addr", "use_tqdm_on_load", "tokenizer", "chat_template", "hf_overrides"}
+    | {"generation_config", "override_generation_config"}
 )
 
 
@@ -97,7 +99,9 @@ class ModelFiles:
             else:
                 self.templates["default"] = own_template = read_template(options.chat_template)
                 compile_template(own_template)
-        self.defaults = read_generation_defaults(checkpoint.folder, checkpoint.model.vocab_size)
+        self.defaults = read_generation_defaults(
+            checkpoint.folder, checkpoint.model.vocab_size, options
+        )
         self.eos_ids = read_eos_ids(checkpoint, self.tokenizer)
         # What the engine needs has been read by now, so the rest must not stop it.
         self.small_files = small_files(checkpoint, folder, own_template, skips_unreadable=True)
@@ -113,7 +117,7 @@ class ModelFiles:
             max_model_len,
             grammars,
             self.eos_ids,
-            find_family(self.checkpoint.config).parsers,
+            choose_parsers(find_family(self.checkpoint.config).parsers, self.templates.values()),
             self.pooling,
             self.checkpoint.model.hidden_size,
             self.generation_obstacle,
@@ -179,11 +183,9 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         checkpoint.dtype,
     )
     sizes = total_bytes(layout.shapes), total_bytes(programs.state_shapes.layers)
-    family = find_family(checkpoint.config)
     info = EngineInfo(
         checkpoint.folder.name,
-        family.model_types[0],
-        family.parsers,
+        find_family(checkpoint.config).model_types[0],
         checkpoint.dtype,
         str(devices),
         devices.count,

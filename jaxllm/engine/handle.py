@@ -14,7 +14,6 @@ from jaxllm.engine.requests.request import Request, Sink
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.stats import Stats
 from jaxllm.errors import JaxLLMError
-from jaxllm.models.decoder import Parsers
 from jaxllm.outputs import SleepReport
 
 SleepMode = Literal["abort", "wait", "keep"]
@@ -26,7 +25,6 @@ class EngineInfo(NamedTuple):
 
     name: str
     family: str
-    parsers: Parsers  # the family's
     dtype: np.dtype
     devices: str
     num_devices: int

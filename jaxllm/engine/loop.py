@@ -10,6 +10,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -77,7 +78,9 @@ class EngineLoop:
         self._listeners: dict[int, _Listener] = {}
         self._stopped = threading.Event()
         self._process_id = os.getpid()
-        self._thread = threading.Thread(target=self._run, name="jaxllm-engine", daemon=True)
+        self._thread = threading.Thread(
+            target=copy_context().run, args=(self._run,), name="jaxllm-engine", daemon=True
+        )
         self._is_stalled, self._step_timeout_s = False, step_timeout_s
         self._watchdog = Watchdog(step_timeout_s, self._is_excused, self._declare_stall)
         self._team.on_failure = self._note_lost_process

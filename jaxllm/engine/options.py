@@ -60,6 +60,8 @@ class EngineOptions:
     step_timeout: float = 60.0
     chat_template: str | os.PathLike[str] | None = None
     hf_overrides: Mapping[str, Any] | None = None
+    generation_config: str | os.PathLike[str] = "auto"
+    override_generation_config: Mapping[str, Any] | None = None
     load_format: str = "auto"
     runner: str = "auto"
     convert: str = "auto"
@@ -90,6 +92,8 @@ class EngineOptions:
         return cls(**{name: keywords[name] for name in known if keywords.get(name) is not None})
 
     def __post_init__(self) -> None:
+        if isinstance(self.max_model_len, int) and self.max_model_len == -1:  # vLLM's "auto"
+            self.max_model_len = None
         limits = {
             "max_model_len": (2, None),
             "max_num_seqs": (1, _MAX_SEQS),
@@ -115,6 +119,7 @@ class EngineOptions:
         check.choice("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
         if not isinstance(self.tokenizer, str | os.PathLike | None):
             check.refuse("tokenizer", "a hub id or a folder", self.tokenizer)
+        self._check_generation()
         self._check_topology()
         if len(purposes := self._purposes()) > 1 or (
             self.pooling_overrides() and False in purposes
@@ -157,6 +162,18 @@ class EngineOptions:
             else:
                 raise InvalidArgumentError(f"{name!r} in pooler_config is not supported")
         return overrides
+
+    def _check_generation(self) -> None:
+        if not isinstance(self.generation_config, str | os.PathLike):
+            check.refuse("generation_config", "auto, vllm or a folder", self.generation_config)
+        if not isinstance(given := self.override_generation_config or {}, Mapping):
+            check.refuse("override_generation_config", "a dict", given)
+        # vLLM takes this setting of Llama 4's attention from here.
+        if (name := "attn_temperature_tuning") in given and isinstance(
+            self.hf_overrides, Mapping | None
+        ):
+            self.hf_overrides = {**(self.hf_overrides or {}), name: given[name]}
+            self.override_generation_config = {key: given[key] for key in given.keys() - {name}}
 
     def _check_topology(self) -> None:
         self.node_rank = check.integer("node_rank", self.node_rank, 0, self.nnodes - 1)

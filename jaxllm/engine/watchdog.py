@@ -5,6 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 
 _MAX_TICK_S = 0.5
 
@@ -17,7 +18,9 @@ class Watchdog:
         self._timeout_s, self._is_excused, self._on_stall = timeout_s, is_excused, on_stall
         self._elapsed_s: float | None = None  # None between steps
         self._lock, self._stopped = threading.RLock(), threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="jaxllm-watchdog", daemon=True)
+        self._thread = threading.Thread(
+            target=copy_context().run, args=(self._watch,), name="jaxllm-watchdog", daemon=True
+        )
         if timeout_s:
             self._thread.start()
 

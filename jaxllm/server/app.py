@@ -26,6 +26,7 @@ from jaxllm.server.metrics import FleetCollector
 from jaxllm.server.openai import protocol
 from jaxllm.server.openai.chat import chat, chat_of
 from jaxllm.server.openai.completions import complete
+from jaxllm.server.openai.embeddings import embed
 from jaxllm.server.openai.responses.protocol import InputTokensRequest, ResponsesRequest
 from jaxllm.server.openai.responses.response import Responses
 from jaxllm.server.openai.responses.store import ResponseStore
@@ -111,6 +112,10 @@ def _text_routes(service: Service) -> APIRouter:
     async def completions(body: protocol.CompletionRequest, request: Request) -> Response:
         replies = complete(service, body, request.scope["upload"])
         return Generated(replies, bool(body.stream), service.writers)
+
+    @router.post("/v1/embeddings")
+    async def embeddings(body: protocol.EmbeddingRequest, request: Request) -> Response:
+        return Generated(embed(service, body, request.scope["upload"]), False, service.writers)
 
     @router.post("/tokenize")
     async def tokenize(body: protocol.TokenizeRequest, request: Request) -> Response:

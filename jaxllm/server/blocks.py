@@ -16,7 +16,7 @@ from jaxllm.server.chat_plan import ChatPlan
 from jaxllm.server.generation import Job, Part
 from jaxllm.server.settings import MAX_JSON_DEPTH
 from jaxllm.server.transport.bodies import measure
-from jaxllm.server.transport.replies import ApiError, Reply, cost_of_text
+from jaxllm.server.transport.replies import Reply, cost_of_text
 from jaxllm.server.turn import Call, Finish, Reasoning, Text, Turn
 
 _DEPTH_AROUND_ARGUMENTS = 8  # in the request that will bring them back
@@ -107,10 +107,8 @@ class BlockWriter(ABC):
                     yield event
 
     def _write(self, part: Part) -> list[Reply]:
-        if part.sample.finish_reason == "abort":  # neither protocol has a word for such an end
-            raise ApiError(
-                503, "the request was aborted, since the model sleeps or the server stops"
-            )
+        if part.sample.finish_reason == "abort":
+            raise self.job.aborted()
         self._num_characters += len(part.sample.text)
         written = list(self.begin()) if part.is_first else []
         for event in self._plan.events(part.sample):

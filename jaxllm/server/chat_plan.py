@@ -19,7 +19,7 @@ from jaxllm.server.transport.replies import ApiError
 from jaxllm.server.turn import Call, Chat, Event, Finish, Reasoning, Text, Turn
 from jaxllm.text.parsers import parser as parsing
 from jaxllm.text.parsers.answer_start import answer_finder
-from jaxllm.text.parsers.choice import AUTO, REASONING_NAMES, TOOL_NAMES, choose_parsers
+from jaxllm.text.parsers.choice import AUTO, REASONING_NAMES, TOOL_NAMES
 
 
 def render(model: Model, chat: Chat) -> dict[str, Any]:
@@ -143,15 +143,14 @@ def require_declared(name: str, declared: Container[str]) -> None:
 
 def _parsers_for(model: Model, is_automatic: bool) -> tuple[Parsers, bool]:
     """And whether the model may choose tools."""
-    settings, family = model.settings, model.engine.info.parsers
-    if family.calls == "openai":  # without its parser, gpt-oss would run its channels together
-        return family, True
+    settings, own = model.settings, model.engine.inputs.parsers
+    if model.engine.info.family == "gpt_oss":  # without them, its channels would run together
+        return Parsers("openai_gptoss", "openai"), True
     is_asked = settings.enable_auto_tool_choice and not settings.tool_call_parser
     is_automatic |= is_asked or settings.tool_call_parser == AUTO
     default = AUTO if is_automatic else "none"
     reasoning = REASONING_NAMES[settings.reasoning_parser or default]
     calls = TOOL_NAMES.get(settings.tool_call_parser or default)
-    own = choose_parsers(family, model.engine.inputs.chat_templates.values())
     parsers = Parsers(
         own.reasoning if reasoning == AUTO else reasoning, own.calls if calls == AUTO else calls
     )

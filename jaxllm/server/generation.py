@@ -7,23 +7,27 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from jaxllm._reporting import logger
 from jaxllm.engine.requests.logprobs import PackedLogprobs
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.outputs import CompletionOutput
+from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.inbox import BYTES_PER_LOGPROB, Inbox
+from jaxllm.server.request_fields import Queued
 from jaxllm.server.served_model import Model
 from jaxllm.server.settings import MAX_UNSENT_BYTES, Settings
 from jaxllm.server.transport.budget import Budget, Share
 from jaxllm.server.transport.encoding import BLOCK_BYTES, Repeated
 from jaxllm.server.transport.guard import Upload
 from jaxllm.server.transport.lanes import Lanes
-from jaxllm.server.transport.replies import MAX_QUICK_COST, cost_of_text
+from jaxllm.server.transport.replies import MAX_QUICK_COST, ApiError, cost_of_text
 
 _T = TypeVar("_T")
-Prepare = Callable[[], tuple[list[Any], SamplingParams]]
+Prepare = Callable[[], tuple[list[Any], SamplingParams | PoolingParams]]
 
 _BODY_BYTES_PER_TOKEN = 16  # above what ordinary text and token ids take
 
@@ -61,6 +65,7 @@ class Part:
     logprobs: PackedLogprobs | None
     is_first: bool  # of its sample
     cost: int  # of writing it, in logprobs
+    embedding: np.ndarray | None = None
 
 
 @dataclass(eq=False)
@@ -72,8 +77,7 @@ class Job:
     model: Model
     id: str
     streams: bool
-    cache_salt: str | None = field(default=None, repr=False)
-    priority: int = 0
+    _queued: Queued = field(repr=False)
     repeats_prompt: bool = False  # in each sample's first part, which adds to its cost
 
     def __post_init__(self) -> None:
@@ -122,15 +126,20 @@ class Job:
             return write(part)
         return await self._service.writers.run(BLOCK_BYTES, write, part)
 
+    def aborted(self) -> ApiError:
+        """For protocols that have no word for such an end."""
+        return ApiError(503, "the request was aborted, since the model sleeps or the server stops")
+
     async def _prepare(self, prepare: Prepare) -> list[Request]:
         service, upload, inputs = self._service, self._upload, self.model.engine.inputs
 
         def check() -> list[Request]:
             prompts, params = prepare()
-            prompts = [prompt | {"cache_salt": self.cache_salt} for prompt in prompts]
-            requests = inputs.requests(prompts, params, self.streams, compiles=False)
+            prompts = [prompt | {"cache_salt": self._queued.cache_salt} for prompt in prompts]
+            requests = self._requests(prompts, params)
             self._log(requests)
-            return [replace(x, is_paced=self.streams, priority=self.priority) for x in requests]
+            priority = self._queued.priority or 0
+            return [replace(x, is_paced=self.streams, priority=priority) for x in requests]
 
         requests = await service.readers.run(upload.num_bytes, check)
         num_tokens, params = sum(len(x.prompt_token_ids) for x in requests), requests[0].params
@@ -142,6 +151,9 @@ class Job:
         upload.hold(max(0, upload.num_bytes - _BODY_BYTES_PER_TOKEN * num_tokens))
         return requests
 
+    def _requests(self, prompts: list[Any], params: Any) -> list[Request]:
+        return self.model.engine.inputs.requests(prompts, params, self.streams, compiles=False)
+
     def _account(self, prompt: PromptView, delta: SampleDelta) -> Part:
         sample = delta.output
         self.num_generated += len(sample.token_ids)
@@ -152,12 +164,13 @@ class Job:
             prompt.num_cached_tokens = delta.num_cached_tokens
         cost = 8 + cost_of_text(len(sample.text)) + len(sample.token_ids) // 32
         cost += delta.logprobs.num_entries if delta.logprobs else 0
+        cost += 0 if delta.embedding is None else delta.embedding.size // 8
         if is_first := sample.index not in prompt.started:
             prompt.started.add(sample.index)
             cost += prompt.logprobs.num_entries if prompt.logprobs else 0
             if self.repeats_prompt:
                 cost += len(prompt.token_ids) // 8 + len(prompt.text or "") // 256
-        return Part(prompt, sample, delta.logprobs, is_first, cost)
+        return Part(prompt, sample, delta.logprobs, is_first, cost, delta.embedding)
 
     def _log(self, requests: list[Request]) -> None:
         settings = self._service.settings

@@ -85,6 +85,4 @@ def skip_tools(kinds: list[Any]) -> None:
 
 @lru_cache(maxsize=64)
 def _note_skipped(kind: str) -> None:
-    logger.warning(
-        "the model is not shown tools of type %s, or others that only a vendor has", kind
-    )
+    logger.warning("the model is not shown tools of type %s, which only their vendor has", kind)

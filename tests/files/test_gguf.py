@@ -11,6 +11,7 @@ import transformers
 from gguf import GGMLQuantizationType as Type
 
 from jaxllm import LLM, load_model
+from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.defaults import read_generation_defaults
 from jaxllm.errors import CheckpointError
 from jaxllm.files.checkpoint import find_folder, stored_tensors
@@ -210,7 +211,7 @@ def test_sampling_defaults_and_named_templates(tiny_folder, path):
     }
     write_gguf(tiny_folder, path, metadata=metadata)
     folder = find_folder(path.rename(path.with_name("a-name-without-suffix")))
-    params = read_generation_defaults(folder, vocab_size=0).params
+    params = read_generation_defaults(folder, 0, EngineOptions()).params
     assert (params.temperature, params.top_k) == (0.6, 20)
     assert read_chat_templates(folder) == {"default": TEMPLATE, "tool_use": "{{ tools }}"}
 

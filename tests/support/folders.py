@@ -6,6 +6,7 @@ from typing import NamedTuple
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import SamplingParams
+from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests import defaults
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.files.source import ALL_ROWS
@@ -42,7 +43,9 @@ def open_files(name, **keywords):
         {name: tokenizer.encode(text, False) for name, text in chats.items()},
         tokenizer.encode("hi</s>", True),
         defaults.read_eos_ids(checkpoint, tokenizer),
-        defaults.read_generation_defaults(checkpoint.folder, checkpoint.model.vocab_size).params,
+        defaults.read_generation_defaults(
+            checkpoint.folder, checkpoint.model.vocab_size, EngineOptions()
+        ).params,
     )
 
 

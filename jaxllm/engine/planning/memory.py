@@ -5,6 +5,7 @@ GPU, and then the context.
 """
 
 import bisect
+import os
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple, Protocol
@@ -125,11 +126,13 @@ class Planner:
     ) -> None:
         self._options, self._is_gpu, self._page_size = options, is_gpu, backend.page_size
         self._max_len = options.max_model_len or model.max_length
-        if self._max_len > model.max_length:
+        is_allowed = os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
+        if self._max_len > model.max_length and not is_allowed:
             raise InvalidArgumentError(
                 f"max_model_len={self._max_len} is beyond the {model.max_length} positions that "
                 "the model supports. To go further, change its rope scaling or "
-                "max_position_embeddings through hf_overrides"
+                "max_position_embeddings through hf_overrides, or set "
+                "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1"
             )
         self._page_dtype = options.page_dtype(model.dtype.name)
         self._steps = list(map(self._with_users_sizes, _GPU_STEPS if is_gpu else _CPU_STEPS))

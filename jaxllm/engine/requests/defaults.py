@@ -1,9 +1,12 @@
 """What a checkpoint says about generating: its stop ids and sampling."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
+import jaxllm._checks as check
 from jaxllm._reporting import logger
+from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.files.folder import GENERATION_FILE, ModelFolder
@@ -55,19 +58,34 @@ def read_eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> frozens
     return frozenset().union(*found)
 
 
-def read_generation_defaults(folder: ModelFolder, vocab_size: int) -> GenerationDefaults:
-    generation = folder.read_json(GENERATION_FILE)
+def read_generation_defaults(
+    folder: ModelFolder, vocab_size: int, options: EngineOptions
+) -> GenerationDefaults:
+    """The tokens that a model suppresses stay so, wherever the sampling comes from."""
+    own, overrides = folder.read_json(GENERATION_FILE), options.override_generation_config or {}
+    generation = {} if options.generation_config == "vllm" else own
+    origin = folder.describe(GENERATION_FILE)
+    if options.generation_config not in ("auto", "vllm"):
+        path = os.path.expanduser(options.generation_config)
+        if not os.path.isfile(origin := os.path.join(path, GENERATION_FILE)):
+            expected = f"auto, vllm, or a folder that holds {GENERATION_FILE}"
+            check.refuse("generation_config", expected, options.generation_config)
+        generation = ModelFolder(path).read_json(GENERATION_FILE)
+    if overrides:
+        generation, origin = generation | dict(overrides), f"{origin} with its overrides"
+    if unknown := sorted(map(str, overrides.keys() - _SAMPLING_FIELDS.keys())):
+        logger.warning("override_generation_config: %s will not be applied", ", ".join(unknown))
     fields = {ours: whole(generation.get(theirs)) for theirs, ours in _SAMPLING_FIELDS.items()}
     try:
         params = SamplingParams(**{name: x for name, x in fields.items() if x is not None})
     except InvalidArgumentError as error:
-        raise CheckpointError(f"{folder.describe(GENERATION_FILE)}: {error}") from None
+        raise CheckpointError(f"{origin}: {error}") from None
     if unused := [
         name for name, off in _NOT_APPLIED.items() if generation.get(name) not in (None, off)
     ]:
         logger.warning("%s: %s will not be applied", GENERATION_FILE, ", ".join(unused))
     name = "suppress_tokens"
-    suppressed = _token_ids(f"{name} in {GENERATION_FILE}", generation.get(name), vocab_size)
+    suppressed = _token_ids(f"{name} in {GENERATION_FILE}", own.get(name), vocab_size)
     return GenerationDefaults(params, fields["max_tokens"], suppressed)
 
 

@@ -265,9 +265,10 @@ class InputProcessor:
             raise self._too_long(f"{len(token_ids)} tokens")
 
     def _too_long(self, size: str) -> PromptTooLongError:
-        # Agents look for OpenAI's words, and then shorten their history.
+        # Agents look for OpenAI's or Anthropic's words, and then shorten their history.
         return PromptTooLongError(
-            f"a prompt of {size} leaves no room for output. This model's maximum context length "
+            f"prompt is too long: {size} > {self.max_model_len - 1} maximum. "
+            f"A prompt of {size} leaves no room for output. This model's maximum context length "
             f"is {self.max_model_len} tokens (max_model_len={self.max_model_len})"
         )
 

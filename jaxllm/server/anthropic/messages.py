@@ -23,7 +23,7 @@ def create_message(
     service: Service, body: MessagesRequest, upload: Upload
 ) -> AsyncGenerator[Reply, None]:
     model, id_ = service.fleet.find(body.model), f"msg_{uuid.uuid4().hex}"
-    job = Job(service, upload, model, id_, bool(body.stream), body.cache_salt, body.priority or 0)
+    job = Job(service, upload, model, id_, bool(body.stream), body)
     return _MessageWriter(job, body).replies(lambda: turn_of(body))
 
 

@@ -26,18 +26,19 @@ def complete(
     service: Service, body: CompletionRequest, upload: Upload
 ) -> AsyncGenerator[Reply, None]:
     job = OpenAIJob(service, body, upload, "cmpl", "text_completion")
-    prompts = _prompts_of(body)
+    prompts = prompts_of("prompt", body.prompt)
     if (num_samples := len(prompts) * (body.n or 1)) > MAX_SAMPLES:
         raise ApiError(400, f"prompts times n must be at most {MAX_SAMPLES:,}", "prompt")
     prepare, writer = partial(_prepare, job, body, prompts), _ChoiceWriter(job, body)
     return job.replies(num_samples, prepare, writer.write, tells_prompt=False)
 
 
-def _prompts_of(body: CompletionRequest) -> list[Any]:
-    if not (isinstance(body.prompt, str) or (isinstance(body.prompt, list) and body.prompt)):
-        raise ApiError(400, "prompt must be text, token ids, or a list of either", "prompt")
-    is_single = isinstance(body.prompt, str) or not isinstance(body.prompt[0], str | list)
-    return [body.prompt] if is_single else list(body.prompt[: MAX_SAMPLES + 1])
+def prompts_of(name: str, given: Any) -> list[Any]:
+    """Unchecked. Of too many, it gives one more than a request may have."""
+    if not (isinstance(given, str) or (isinstance(given, list) and given)):
+        raise ApiError(400, f"{name} must be text, token ids, or a list of either", name)
+    is_single = isinstance(given, str) or not isinstance(given[0], str | list)
+    return [given] if is_single else list(given[: MAX_SAMPLES + 1])
 
 
 def _prepare(

@@ -23,8 +23,7 @@ class OpenAIJob(Job):
     ) -> None:
         id_, created = f"{id_prefix}-{body.request_id or request_id()}", int(time.time())
         model, repeats = service.fleet.find(body.model), bool(body.echo or body.return_token_ids)
-        handling = bool(body.stream), body.cache_salt, body.priority or 0
-        super().__init__(service, upload, model, id_, *handling, repeats)
+        super().__init__(service, upload, model, id_, bool(body.stream), body, repeats)
         self._names_by_id = body.return_tokens_as_token_ids
         if self._names_by_id is None:
             self._names_by_id = model.settings.return_tokens_as_token_ids

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, SkipValidation
 
-from jaxllm.server.request_fields import JsonObject, JsonObjects, Sampling
+from jaxllm.server.request_fields import JsonObject, JsonObjects, Queued, Sampling
 from jaxllm.server.settings import MAX_SAMPLES
 from jaxllm.server.transport.bodies import Body, ForModel
 
@@ -83,6 +83,15 @@ class ChatRequest(Generation, Templated):
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
     add_special_tokens: bool = False
+
+
+class EmbeddingRequest(Queued):
+    input: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    normalize: bool | None = None  # vLLM's older name for it
+    truncate_prompt_tokens: int | None = None
 
 
 class TokenizeRequest(Templated):

@@ -41,5 +41,12 @@ FOR_RESPONSES: Defaults = {
     "top_logprobs": (0,),
     "n": (1,),
 }
+FOR_EMBEDDINGS: Defaults = {
+    **dict.fromkeys(("additional_data", "messages"), OFF),
+    "add_special_tokens": (True,),
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
+    "truncation_side": ("right",),
+}
 # This changes nothing where no parser splits the reasoning off.
 WITH_REASONING: Defaults = {"separate_reasoning": (True,)}

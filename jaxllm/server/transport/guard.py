@@ -39,9 +39,7 @@ class Guard:
         headers, path = Headers(scope=scope), route_path(scope)
         scope["error_shape"] = self._shape_for(path)
         if self._keys and path not in self._open_paths and not self._has_key(headers):
-            message = (
-                "a valid API key is needed, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
-            )
+            message = "a valid API key is needed, as 'Authorization: Bearer KEY' or in x-api-key"
             error = ApiError(401, message, code="invalid_api_key")
             return await error_reply(scope, error)(scope, receive, send)
         upload = scope["upload"] = Upload(headers, receive, self._max_bytes, Share(self._budget))

@@ -41,7 +41,7 @@ _CALL_MARKS = {
 def choose_parsers(family: Parsers, templates: Iterable[str]) -> Parsers:
     """The template comes first, since one family may hold Qwen3 and Qwen3-Coder, or a fine-tune.
 
-    A template that prints no calls is given earlier ones in Hermes's format, which the model copies.
+    Where a template prints no calls, they reach it in Hermes's format, which the model copies.
     """
     text = "\n".join(templates)
 

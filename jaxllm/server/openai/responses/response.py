@@ -52,8 +52,8 @@ class Responses:
 
     async def create(self, body: ResponsesRequest, upload: Upload) -> AsyncGenerator[Reply, None]:
         model, id_ = self._service.fleet.find(body.model), f"resp_{uuid.uuid4().hex}"
-        handling = bool(body.stream), body.cache_salt, body.priority or 0
-        job, conversation = Job(self._service, upload, model, id_, *handling), Conversation(body)
+        job = Job(self._service, upload, model, id_, bool(body.stream), body)
+        conversation = Conversation(body)
         await self._fetch(conversation, upload)
         writer = _ResponseWriter(job, body, conversation, self._store, upload.num_bytes)
         async with aclosing(writer.replies(writer.turn)) as replies:
