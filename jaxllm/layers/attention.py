@@ -32,6 +32,7 @@ class AttentionConfig:
     head_dim: int
     rope: PositionEncoding | None
     bias: bool = False
+    output_bias: bool = True  # whether `bias` goes for the output's projection too
     window: Window = NO_WINDOW
     scale: float | None = None  # of the scores, if not `head_dim ** -0.5`
     qk_norm: NormConfig | None = None  # of each head, before rope
@@ -60,7 +61,8 @@ class Attention(ParallelProjections):
         self.declare_projections(config.hidden_size, dtype, config.bias, **sizes)
         for name, norm in norms.items():
             setattr(self, name, norm and RMSNorm(config.head_dim, norm, dtype))
-        self.o_proj = OutputProjection(q_size, config.hidden_size, dtype, config.bias)
+        output_bias = config.bias and config.output_bias
+        self.o_proj = OutputProjection(q_size, config.hidden_size, dtype, output_bias)
         self.sinks = declare((config.num_heads,), jnp.float32) if config.sinks else None
         self.kv_scale_names: tuple[str, ...] = ()
 

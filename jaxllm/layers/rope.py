@@ -64,3 +64,16 @@ class Rope:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, 2 * num_pairs - 1)
         return self.stretch(factor, (np.arange(num_pairs) - first) / (last - first or 1e-3))
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """Scales queries, to sharpen attention after each `step` positions."""
+
+    scale: float
+    step: int
+    first_position: int = 0
+
+    def __call__(self, q: jax.Array, positions: jax.Array) -> jax.Array:
+        growth = jnp.log1p(((positions + self.first_position) // self.step).astype(jnp.float32))
+        return (q * (1 + self.scale * growth[:, None, None])).astype(q.dtype)

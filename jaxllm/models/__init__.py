@@ -1,5 +1,6 @@
 """Builds a Flax model, with shapes in place of weights, from the family that a config names."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 from jax.typing import DTypeLike
@@ -9,11 +10,14 @@ from jaxllm.models.decoder import CausalLM, Family
 from jaxllm.models.families import (
     gemma3,
     gemma4,
+    gemma4_unified,
     gpt_oss,
     llama,
     llama4,
+    ministral3,
     mistral,
     nemotron_h,
+    qwen2,
     qwen3,
     qwen3_5,
     qwen3_moe,
@@ -24,6 +28,9 @@ from jaxllm.models.hf_config.config import HFConfig
 FAMILIES = [
     llama.FAMILY,
     mistral.FAMILY,
+    mistral.MINISTRAL,
+    ministral3.FAMILY,
+    qwen2.FAMILY,
     qwen3.FAMILY,
     qwen3_moe.FAMILY,
     qwen3_5.DENSE,
@@ -32,6 +39,7 @@ FAMILIES = [
     nemotron_h.FAMILY,
     gemma3.FAMILY,
     gemma4.FAMILY,
+    gemma4_unified.FAMILY,
     gpt_oss.FAMILY,
     llama4.FAMILY,
 ]
@@ -55,7 +63,7 @@ def find_family(config: HFConfig) -> Family:
         typed = model_type in family.model_types
         named = any(name.lower() in names for name in family.architectures)
         if (typed and (named or not architectures)) or (named and not model_type):
-            return family
+            return _held_by(config, family)
     problem = f"unsupported architectures {architectures!r:.200} with model_type {model_type!r:.80}"
     if any(word in name for name in names for word in _DRAFT_WORDS):
         raise CheckpointError(
@@ -66,6 +74,21 @@ def find_family(config: HFConfig) -> Family:
         f"{problem}; supported: {supported}. If it is one of these under another name, give that "
         "one as architectures in hf_overrides"
     )
+
+
+def _held_by(config: HFConfig, first: Family) -> Family:
+    """Where families share a wrapper, its language model's type decides. `first` is the default."""
+    wrappers, inner = set(first.model_types[1:]), config.get("text_config")
+    sharing = {x.model_types[0]: x for x in FAMILIES if wrappers.intersection(x.model_types)}
+    if len(sharing) < 2 or not isinstance(inner, Mapping):
+        return first
+    name = HFConfig(inner).get("model_type", first.model_types[0])
+    if not isinstance(name, str) or name not in sharing:
+        raise CheckpointError(
+            f"unsupported language model: text_config has the model_type {name!r:.80}; this "
+            f"wrapper may hold {', '.join(sharing)}"
+        )
+    return sharing[name]
 
 
 def with_exact_architectures(config: HFConfig) -> HFConfig:

@@ -7,6 +7,7 @@ from functools import partial
 import gguf
 import numpy as np
 import pytest
+import torch
 import transformers
 from gguf import GGMLQuantizationType as Type
 
@@ -18,7 +19,7 @@ from jaxllm.files.convert import convert
 from jaxllm.files.gguf import blocks, tensors
 from jaxllm.files.source import ALL_ROWS
 from jaxllm.files.tokenizer_files import read_chat_templates
-from tests.support.families import LLAMA3_ROPE, make_reference
+from tests.support.families import LLAMA3_ROPE, MINISTRAL3_ROPE, make_reference
 from tests.support.gguf_files import write_gguf
 from tests.support.helpers import (
     assert_matches,
@@ -33,9 +34,12 @@ from tests.support.helpers import (
 from tests.support.scripted import TEMPLATE, byte_ids, ids
 
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+_AS_DEVSTRAL_123B = {"beta_fast": 4.0, "mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0}
 _MODELS = {
     "llama3-biases": {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
     "llama-linear": {"rope_parameters": {"rope_type": "linear", "factor": 2.5}},
+    "ministral3-scaled": {"rope_parameters": MINISTRAL3_ROPE},
+    "ministral3-unscaled": {"rope_parameters": MINISTRAL3_ROPE | _AS_DEVSTRAL_123B},
     "qwen3-yarn-tied": {"rope_parameters": _YARN | {"beta_fast": 8.0}, "tie_word_embeddings": True},
 }
 # From the format's specification: the fields of a block in order, and how many each has.
@@ -83,10 +87,29 @@ def _assert_refused(path, message):
 
 @pytest.mark.parametrize("name", _MODELS)
 def test_logits_match_transformers(name, tmp_path, path):
-    model_type = "qwen3" if "qwen3" in name else "llama"
+    model_type = "llama" if name.startswith("llama") else name.partition("-")[0]
     reference = make_reference(model_type, num_hidden_layers=1, **_MODELS[name])
     reference.save_pretrained(tmp_path)
     write_gguf(tmp_path, path)
+    assert_same_logits(path, reference)
+
+
+def test_qwen2_with_plain_biases_on_quantized_matrices(tmp_path, path):
+    reference = make_reference("qwen2", num_hidden_layers=1, hidden_size=96, intermediate_size=64)
+    reference.save_pretrained(tmp_path)
+    sizes = ["attention.key_length", "attention.value_length", "rope.dimension_count"]
+    absent = {f"qwen2.{name}": None for name in sizes}  # as in Qwen's files
+    exact = write_gguf(tmp_path, path, lambda name: Type.Q5_0, metadata=absent)
+    reference.load_state_dict({name: torch.tensor(x) for name, x in exact.items()})
+    assert_same_logits(path, reference)
+
+
+def test_a_mistral3_file_without_yarn_has_plain_rope(tmp_path, path):
+    """Mistral Small 3 shares that architecture's name with Ministral 3."""
+    plain = MINISTRAL3_ROPE | {"rope_type": "default", "llama_4_scaling_beta": 0.0}
+    reference = make_reference("ministral3", num_hidden_layers=1, rope_parameters=plain)
+    reference.save_pretrained(tmp_path)
+    write_gguf(tmp_path, path, metadata={"mistral3.attention.temperature_scale": None})
     assert_same_logits(path, reference)
 
 

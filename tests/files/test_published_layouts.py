@@ -13,7 +13,7 @@ from jaxllm import CheckpointError
 from jaxllm.engine.requests.defaults import read_eos_ids
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.models.inspect import named_shapes
-from tests.support.families import make_variant
+from tests.support.families import VARIANTS, make_reference, make_variant
 from tests.support.helpers import assert_same_logits, edit_json
 from tests.support.published import JUNK, save_as_published
 
@@ -107,4 +107,45 @@ def test_llama4_with_an_empty_list_of_rope_layers(tmp_path):
     save_as_published(tmp_path, reference)
     published = {"no_rope_layers": [], "attn_temperature_tuning": 4}
     edit_json(tmp_path / "config.json", **published, layer_types=..., moe_layers=...)
+    assert_same_logits(tmp_path, reference)
+
+
+def test_mistral_small_3_beside_mistrals_own_layout(tmp_path):
+    """Its config has transformers 4's spelling, and leaves out that the head is not tied."""
+    reference = make_variant("mistral-wrapped")
+    reference.save_pretrained(tmp_path, max_shard_size="40KB")
+    names = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert {name.partition(".")[0] for name in names} == {
+        *("language_model", "vision_tower", "multi_modal_projector")
+    }
+    save_file({"tok_embeddings.weight": JUNK}, tmp_path / "consolidated.safetensors")
+    (tmp_path / "params.json").write_text("{}")
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    text["rope_theta"] = text.pop("rope_parameters")["rope_theta"]
+    del text["tie_word_embeddings"]
+    edit_json(tmp_path / "config.json", text_config=text, tie_word_embeddings=...)
+    assert_same_logits(tmp_path, reference)
+
+
+def test_ministral_3_whose_language_model_alone_ties_the_head(tmp_path):
+    reference = make_reference("ministral3", **VARIANTS["ministral3"][1], tie_word_embeddings=True)
+    fields = save_as_published(
+        tmp_path,
+        reference,
+        lambda name: name.replace("lm_head", "model.embed_tokens").replace(
+            ".", ".language_model.", 1
+        ),
+        extra=["model.vision_tower.x", "model.multi_modal_projector.x"],
+    )
+    write_config(tmp_path, {"model_type": "mistral3", "text_config": fields})
+    assert_same_logits(tmp_path, reference)
+
+
+def test_gemma4_12b_with_the_fields_of_its_relatives(tmp_path):
+    reference = make_variant("gemma4_unified-wrapped")
+    fields = save_as_published(tmp_path, reference, extra=["model.vision_embedder.pos_embedding"])
+    text = fields["text_config"] | {"global_head_dim": 32, "num_global_key_value_heads": 1}
+    del text["per_layer_config"]
+    text |= {"num_experts": None, "vocab_size_per_layer_input": 262_144}
+    edit_json(tmp_path / "config.json", text_config=text)
     assert_same_logits(tmp_path, reference)

@@ -74,6 +74,9 @@ def test_packed_weights_take_little_more_than_their_files(shape, tmp_path):
             "linear_attn.in_proj_a",
         ),
         ("like-llama-4-fp8", {"feed_forward.experts": "FP8"}, "lm_head"),
+        ("like-devstral-2-fp8", {"mlp.up_proj": "FP8"}, "lm_head"),
+        ("like-qwen2.5-awq", {"self_attn.q_proj": "AWQ"}, "lm_head"),
+        ("mistralai--Devstral-Small-2-24B-Instruct-2512.config", {"mlp.up_proj": "FP8"}, "lm_head"),
         ("Qwen--Qwen3-32B-FP8", {"self_attn.q_proj": "FP8"}, "lm_head"),
         ("openai--gpt-oss-20b", {"mlp.experts": "MXFP4"}, "self_attn.q_proj"),
         ("nvidia--Gemma-4-26B-A4B-NVFP4", {"experts": "NVFP4"}, "mlp.up_proj"),
@@ -96,6 +99,13 @@ def test_published_configs_name_their_modules(name, expected, left_out, tmp_path
     found = titles(open_model(tmp_path))
     assert found.items() >= expected.items()
     assert left_out not in found
+
+
+def test_mistrals_fp8_config_implies_the_names_of_its_scales(tmp_path):
+    save_in_format(tmp_path, *PUBLISHED_FORMATS["fp8-static"])
+    from_files = named_shapes(open_model(tmp_path).model)
+    (tmp_path / "model.safetensors").unlink()
+    assert named_shapes(open_model(tmp_path).model).keys() == from_files.keys()
 
 
 @pytest.mark.slow

@@ -35,6 +35,7 @@ CHANGES = {
     "expert groups": ("nemotron_h", {"n_group": 3, "topk_group": 1}),
     "gelu by another name": ("gemma3", {"hidden_activation": "gelu_new"}),
     "dynamic rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
+    "yarn as Qwen2.5 advises": ("qwen2", {"rope_scaling": _YARN | {"factor": 4.0}}),
     "yarn without a factor": ("llama", {"rope_parameters": _YARN}),
 }
 

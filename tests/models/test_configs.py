@@ -18,8 +18,11 @@ from tests.support.configs import CONFIG_FILES, DRAFT_CONFIGS
 from tests.support.families import VARIANTS, make_variant
 from tests.support.real_widths import full_config
 
+_LENGTH, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
 BILLIONS = {
     "llama-3.1-8b": 8.0,
+    "devstral-small-2": 23.6,
+    "qwen2.5-7b": 7.6,
     "qwen3-30b-a3b": 30.5,
     "qwen3.6-27b": 26.9,
     "qwen3.6-35b-a3b": 34.7,
@@ -27,6 +30,7 @@ BILLIONS = {
     "nemotron-3-nano": 31.6,
     "gemma-3-27b": 27.0,
     "gemma-4-26b-a4b": 25.2,
+    "gemma-4-12b": 11.9,
     "gpt-oss-20b": 20.9,
     "llama-4-scout": 107.8,
 }
@@ -64,6 +68,32 @@ def test_a_published_draft_model_is_refused(name):
 def test_other_spellings_of_an_architecture(names):
     config = HFConfig({"model_type": "llama", "architectures": names})
     assert find_family(config).model_types == ("llama",)
+
+
+@pytest.mark.parametrize("inner", ["mistral", "ministral", "ministral3", None])
+def test_a_shared_wrapper_goes_by_its_language_model(inner):
+    config = HFConfig({"model_type": "mistral3", "text_config": {"model_type": inner}})
+    assert find_family(config).model_types[0] == (inner or "mistral")
+
+
+@pytest.mark.parametrize("inner", ["mistral4", "llama", ["mistral"]])
+def test_another_language_model_in_that_wrapper_is_refused(inner):
+    config = HFConfig({"model_type": "mistral3", "text_config": {"model_type": inner}})
+    with pytest.raises(CheckpointError, match=r"text_config has the model_type.*hold mistral, "):
+        find_family(config)
+
+
+@pytest.mark.parametrize(
+    ("changes", "length"),
+    [
+        ({"rope_scaling": {"type": "yarn", "factor": 4, _ORIGINAL: 32_768}}, 131_072),
+        ({_LENGTH: 1_010_000, "dual_chunk_attention_config": {_ORIGINAL: 262_144}}, 262_144),
+    ],
+    ids=["yarn", "dual chunks"],
+)
+def test_qwen2s_long_contexts(changes, length):
+    config = HFConfig(full_config("qwen2.5-7b")).with_overrides(changes)
+    assert build_model(config, "bfloat16").max_length == length
 
 
 @pytest.mark.slow
@@ -114,6 +144,10 @@ def test_junk_in_any_field_is_refused_by_name_or_gives_a_model_that_runs(variant
         ("gemma-3-27b", {"use_bidirectional_attention": True}, "embedding model"),
         ("gemma-4-26b-a4b", {"num_kv_shared_layers": 27}, "a layer of each type"),
         ("llama-4-scout", {"no_rope_layers": [1, 0]}, "no_rope_layers must be a list of 48"),
+        ("qwen2.5-7b", {"is_causal": False}, "is_causal must be true"),
+        ("devstral-small-2", {"is_causal": False}, "is_causal must be true"),
+        ("devstral-small-2", {"rope_parameters": {"llama_4_scaling_beta": -1}}, "beta must be"),
+        ("gemma-4-12b", {"use_bidirectional_attention": "all"}, "embedding model"),
         ("gpt-oss-20b", {"num_local_experts": 10**6}, "num_local_experts must be"),
         ("gpt-oss-20b", {"rope_scaling": {"type": "yarn", "factor": 1e9}}, "times rope's factor"),
         ("gpt-oss-20b", {"rope_scaling": {"type": "yarn", "factor": 5e-324}}, "factor must be"),

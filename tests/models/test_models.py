@@ -22,7 +22,7 @@ from tests.support.engine import (
     poison_state,
     squeezed,
 )
-from tests.support.families import LLAMA3_ROPE, VARIANTS, make_reference, make_variant
+from tests.support.families import LLAMA3_ROPE, LOOKALIKES, SAMPLED, make_reference, make_variant
 from tests.support.helpers import (
     TOLERANCE,
     assert_matches,
@@ -39,7 +39,7 @@ QUICK = ("llama", "qwen3_5_moe")  # between them, every kind of block but Mamba-
 # A group runs on one worker, which then builds its engine once.
 GROUPED = [
     pytest.param(x, marks=[pytest.mark.xdist_group(x), *([] if x in QUICK else [pytest.mark.slow])])
-    for x in VARIANTS
+    for x in SAMPLED
 ]
 
 
@@ -127,6 +127,25 @@ def test_requests_that_sleep_keeps_are_not_computed_again(llm, oracle):
     assert sum(counts) == sum(undisturbed)
 
 
+def assert_transformers_reads(folder, reference):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    exported, problems = load(folder, output_loading_info=True)
+    assert not any(problems.values())
+    token_ids = random_prompts(40)[0]["prompt_token_ids"]
+    expected = reference_logprobs(reference, token_ids)
+    np.testing.assert_allclose(reference_logprobs(exported, token_ids), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("variant", LOOKALIKES)
+def test_a_lookalikes_logits_and_conversion(variant, tmp_path):
+    reference = make_variant(variant)
+    reference.save_pretrained(tmp_path / "model")
+    for source, target in (("model", "orbax"), ("orbax", "hf")):
+        assert main(["convert", str(tmp_path / source), str(tmp_path / target)]) == 0
+    assert_same_logits(tmp_path / "orbax", reference)
+    assert_transformers_reads(tmp_path / "hf", reference)
+
+
 def test_update_save_and_convert(llm, oracle, saved, request, tmp_path):
     trained = make_variant(request.node.callspec.params["saved"], seed=1)
     prompts = random_prompts(40)
@@ -140,13 +159,7 @@ def test_update_save_and_convert(llm, oracle, saved, request, tmp_path):
     assert_matches(generate(llm, prompts), partial(reference_logprobs, trained))
 
     assert main(["convert", str(tmp_path / "orbax"), str(tmp_path / "hf")]) == 0
-    exported, problems = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path / "hf", output_loading_info=True
-    )
-    assert not any(problems.values())
-    token_ids = prompts[0]["prompt_token_ids"]
-    expected = reference_logprobs(trained, token_ids)
-    np.testing.assert_allclose(reference_logprobs(exported, token_ids), expected, atol=1e-5)
+    assert_transformers_reads(tmp_path / "hf", trained)
 
     llm.update_weights(saved[0])
     assert_matches(generate(llm, prompts), oracle)

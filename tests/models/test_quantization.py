@@ -8,6 +8,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import torch
+import transformers
 from flax import nnx
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
@@ -83,6 +84,7 @@ def test_other_variants_match_transformers(name, tmp_path):
     ("variant", "types"),
     [
         ("mistral", {"attn_v": "Q6_K", "down": "Q5_K", "output.w": "Q6_K", "": "Q4_K"}),
+        ("ministral3", {"attn_q": "Q4_K", "attn_k": "Q6_K", "": "Q8_0"}),
         ("qwen3", {"attn_q": "Q4_0", "attn_k": "F16", "ffn": "Q5_0", "": "Q8_0"}),
     ],
 )
@@ -103,6 +105,18 @@ def test_gguf_matches_transformers_through_sleep_and_orbax(variant, types, tmp_p
     assert_same_logits(tmp_path / "saved", reference)
     with pytest.raises(InvalidArgumentError, match="GGUF's blocks"):
         convert(str(tmp_path / "saved"), tmp_path / "back", revision=None, overwrite=False)
+
+
+def test_mistrals_fp8_converts_to_what_transformers_reads(tmp_path):
+    reference, _ = save_in_format(tmp_path / "model", *PUBLISHED_FORMATS["fp8-static"])
+    convert(tmp_path / "model", tmp_path / "saved", revision=None, overwrite=False)
+    convert(tmp_path / "saved", tmp_path / "back", revision=None, overwrite=False)
+    back = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "back", quantization_config=transformers.FineGrainedFP8Config(dequantize=True)
+    )
+    token_ids = PROMPTS[0]["prompt_token_ids"]
+    expected = reference_logprobs(reference, token_ids)
+    np.testing.assert_allclose(reference_logprobs(back, token_ids), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["gptq-desc-act", "modelopt-mixed", "modelopt-scout", "mxfp4"])

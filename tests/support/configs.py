@@ -10,7 +10,7 @@ import json
 import pytest
 
 from tests.support.families import FULL, LINEAR, SLIDING
-from tests.support.published import PUBLISHED_CONFIGS
+from tests.support.published import PUBLISHED_CONFIGS, STATIC_FP8
 from tests.support.real_widths import full_config
 
 _MODELOPT_FILE = "hf_quant_config.json"
@@ -42,6 +42,7 @@ def _qwen3_5(shape, model_type, architecture):
 
 
 _QWEN3 = _flat("qwen3-8b", rope_scaling=None, sliding_window=None, use_sliding_window=False)
+_MISTRAL = _flat("qwen3-8b", model_type="mistral", architectures=None, sliding_window=None)
 _QWEN3_5 = _qwen3_5("qwen3.6-27b", "qwen3_5", "Qwen3_5")
 _QWEN3_5_MOE = _qwen3_5("qwen3.6-35b-a3b", "qwen3_5_moe", "Qwen3_5Moe")
 _GEMMA4_TEXT = _flat(
@@ -99,9 +100,16 @@ _LIKENESSES = {
     "like-qwen3-fp8": _alone(
         _QWEN3, {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
     ),
-    "like-mistral": _alone(
-        _flat("qwen3-8b", model_type="mistral", architectures=None, sliding_window=None)
+    "like-mistral": _alone(_MISTRAL),
+    "like-mistral-small-3": _alone(_wrapped("mistral3", "Mistral3", _MISTRAL)),
+    "like-devstral-2-fp8": _alone(
+        _wrapped("mistral3", "Mistral3", _flat("devstral-small-2", sliding_window=None)), STATIC_FP8
     ),
+    "like-qwen2.5-awq": _alone(
+        _flat("qwen2.5-7b", sliding_window=131_072, use_sliding_window=False),
+        {"quant_method": "awq", "version": "gemm", "modules_to_not_convert": None},
+    ),
+    "like-gemma-4-12b": _alone(_wrapped("gemma4_unified", "Gemma4Unified", _flat("gemma-4-12b"))),
     # Its vocabulary and its length are the family's defaults.
     "like-gemma-3": _alone(
         _wrapped("gemma3", "Gemma3", _flat("gemma-3-27b", "vocab_size", "max_position_embeddings"))
@@ -153,7 +161,7 @@ _DRAFT_LIKENESSES = {
 def _read_copies():
     more = PUBLISHED_CONFIGS.with_name("more-configs")
     paths = [x for x in PUBLISHED_CONFIGS.rglob("*.json") if not x.name.endswith(_MODELOPT_FILE)]
-    paths += [*more.glob("*.config.json"), *more.glob("*.llm_config.json")]
+    paths += [*more.rglob("*.config.json"), *more.glob("*.llm_config.json")]
     models = {}
     for path in sorted(paths):
         files = {"config.json": path, _MODELOPT_FILE: path.with_suffix(f".{_MODELOPT_FILE}")}

@@ -1,6 +1,7 @@
 """Small random models of every family, built by transformers, which is also the oracle."""
 
 import json
+import os
 
 import torch
 import transformers
@@ -58,10 +59,9 @@ _GEMMA3 = _GEMMA | {
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
 _GEMMA4 = _GEMMA | {"global_head_dim": 32, "final_logit_softcapping": 3.0}
-_GEMMA4_MOE = _GEMMA4 | {
+_GEMMA4_DENSE = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_MOE = _GEMMA4_DENSE | {
     "hidden_size_per_layer_input": 0,
-    "attention_k_eq_v": True,
-    "num_global_key_value_heads": 1,
     "enable_moe_block": True,
     "num_experts": 6,
     "top_k_experts": 2,
@@ -84,6 +84,17 @@ _LLAMA4 = {
     "floor_scale": 16,
     "rope_parameters": LLAMA3_ROPE | {"high_freq_factor": 1.0},
 }
+# Its original context is so short that the queries' scale takes several steps within a prompt.
+MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 128.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
+_QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
 _TOWER = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -92,6 +103,8 @@ _TOWER = {
 }
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 _IMAGES = {"image_size": 28, "patch_size": 14}
+_MISTRAL3 = "mistral3", {"vision_config": _TOWER | _IMAGES, "tie_word_embeddings": False}
+_PATCHES = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}
 # By the language model's type: the wrapper's, and its other fields.
 _WRAPPERS = {
     "qwen3_5_text": ("qwen3_5", {"vision_config": _QWEN_TOWER}),
@@ -107,6 +120,12 @@ _WRAPPERS = {
     ),
     "gemma3_text": ("gemma3", {"vision_config": _TOWER | _IMAGES, "mm_tokens_per_image": 4}),
     "gemma4_text": ("gemma4", {"vision_config": _TOWER, "audio_config": _TOWER}),
+    "gemma4_unified_text": (
+        "gemma4_unified",
+        {"vision_config": _PATCHES, "audio_config": {"audio_embed_dim": 16}},
+    ),
+    "mistral": _MISTRAL3,
+    "ministral3": _MISTRAL3,
     "llama4_text": ("llama4", {"vision_config": _TOWER | _IMAGES}),
 }
 
@@ -114,11 +133,11 @@ VARIANTS = {
     "llama": ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
     "mistral": ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
     "mistral-window": ("mistral", {"sliding_window": 19}),
+    "ministral": ("ministral", {"layer_types": [FULL, SLIDING], "sliding_window": 19}),
+    "ministral3": ("ministral3", {"rope_parameters": MINISTRAL3_ROPE}),
+    "qwen2": ("qwen2", _QWEN_WINDOW | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
-    "qwen3-window": (
-        "qwen3",
-        {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
-    ),
+    "qwen3-window": ("qwen3", _QWEN_WINDOW),
     "qwen3_moe": ("qwen3_moe", _EXPERTS | {"mlp_only_layers": [0]}),
     "qwen3_5": ("qwen3_5_text", _DELTA),
     "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA_MOE),
@@ -127,6 +146,7 @@ VARIANTS = {
     "gemma3": ("gemma3_text", _GEMMA3),
     "gemma4": ("gemma4_text", _GEMMA4_MOE),
     "gemma4-small": ("gemma4_text", _GEMMA4_SMALL),
+    "gemma4_unified": ("gemma4_unified_text", _GEMMA4_DENSE),
     # As wide as the hidden size, like the real one, so that no shape reveals a missed transpose.
     "gpt_oss": (
         "gpt_oss",
@@ -144,6 +164,12 @@ VARIANTS |= {
     for name, (model_type, fields) in VARIANTS.items()
     if model_type in _WRAPPERS
 }
+# The engine runs these as it runs some other variant, so by default only their logits are checked.
+LOOKALIKES = (
+    *("mistral-wrapped", "mistral-window-wrapped"),
+    *("ministral", "ministral3", "gemma4_unified"),
+)
+SAMPLED = [x for x in VARIANTS if x not in LOOKALIKES or os.environ.get("JAXLLM_EXHAUSTIVE")]
 
 
 def make_variant(name, seed=0):

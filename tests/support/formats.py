@@ -6,6 +6,7 @@ import torch
 
 from tests.support import quantizers as q
 from tests.support.families import VARIANTS, make_reference
+from tests.support.published import STATIC_FP8
 
 # Scales come in groups of up to 32.
 WIDER = {
@@ -16,6 +17,7 @@ WIDER = {
 }
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [16, 32]}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+AWQ = {"quant_method": "awq", "group_size": 32}
 MIXED = {
     "quant_method": "modelopt",
     "quant_algo": "MIXED_PRECISION",
@@ -39,6 +41,7 @@ DESC_ACT = partial(q.gptq, desc_act=True), GPTQ, {"only": "layers"}
 PUBLISHED_FORMATS = {
     "fp8-blocks": ("qwen3_5-wrapped", q.fp8_blocks, BLOCKS, {"only": "layers"}),
     "fp8-channels": ("llama4", *compressed(q.compressed_fp8(torch.bfloat16, strategy="channel"))),
+    "fp8-static": ("ministral3-wrapped", q.fp8_static, STATIC_FP8, {"only": "layers"}),
     "fp8-tensors": ("llama", *modelopt("FP8", q.modelopt_fp8)),
     "nvfp4-gemma4": ("gemma4-wrapped", *NVFP4),
     "nvfp4-qwen3.6": ("qwen3_5_moe-wrapped", *NVFP4),
@@ -49,7 +52,9 @@ PUBLISHED_FORMATS = {
     "mxfp4": ("gpt_oss", q.mxfp4, {"quant_method": "mxfp4"}, {"only": "experts", "stacked": True}),
     "w4a16": ("gemma3-wrapped", *W4A16),
     "gptq-desc-act": ("gemma3", *DESC_ACT),
-    "awq": ("gemma3", q.awq, {"quant_method": "awq", "group_size": 32}, {}),
+    "awq": ("gemma3", q.awq, AWQ, {}),
+    "awq-qwen2": ("qwen2", q.awq, AWQ, {}),
+    "gptq-qwen2": ("qwen2", {"[qkv]_proj": q.gptq, "layers": q.auto_gptq}, GPTQ, {}),
 }
 OTHER_FORMATS = {
     "fp8-tensor": compressed(q.compressed_fp8(strategy="tensor")),

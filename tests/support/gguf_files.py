@@ -9,7 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file
 
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen3": "qwen3"}
+_ARCHITECTURES = {"mistral": "llama", "ministral3": "mistral3"}
 _SIZES = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -29,6 +29,7 @@ _ROPE_KEYS = {
     "original_max_position_embeddings": "original_context_length",
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
+    "mscale_all_dim": "yarn_log_multiplier",
 }
 # Where a block keeps `d` and `dmin`, and sizes for them at which random values spread by about 1.
 _RANDOM_SCALES = {
@@ -61,7 +62,7 @@ def write_gguf(
     remove entries. `options` are `GGUFWriter`'s.
     """
     config = json.loads((hf_folder / "config.json").read_text())
-    architecture = _ARCHITECTURES[config["model_type"]]
+    architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"])
     names = gguf.get_tensor_name_map(
         gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"]
     )
@@ -71,12 +72,13 @@ def write_gguf(
         kind = type_of(name) if values.ndim == 2 else Type.F32
         data = _encode(values.astype(np.float32), kind, seed=zlib.crc32(values.tobytes()))
         exact[hf_name] = gguf.dequantize(data, kind).astype(np.float32)
-        if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
+        if architecture in ("llama", "mistral3") and name.split(".")[-2] in ("attn_q", "attn_k"):
             halves = data.reshape(-1, 2, config["head_dim"] // 2, *data.shape[1:])
             data = halves.swapaxes(1, 2).reshape(data.shape)
         stored[name] = data, kind
     rope = config["rope_parameters"]
     fields = {ours: config[theirs] for ours, theirs in _SIZES.items()}
+    fields["attention.temperature_scale"] = rope.get("llama_4_scaling_beta")
     fields["rope.freq_base"] = float(rope["rope_theta"])
     if rope["rope_type"] == "llama3":
         stored["rope_freqs.weight"] = _llama3_divisors(rope, config["head_dim"]), Type.F32

@@ -12,6 +12,13 @@ from safetensors.torch import save_file
 _COPIES = Path(__file__).parents[3] / "shared/reference"
 PUBLISHED_CONFIGS = Path(os.environ.get("PUBLISHED_CONFIGS", _COPIES / "configs"))
 PUBLISHED_TEMPLATES = {x.stem: x.read_text() for x in sorted(_COPIES.glob("templates/*.jinja"))}
+# What transformers' converter declares for Mistral's FP8 weights.
+STATIC_FP8 = {
+    "quant_method": "fp8",
+    "activation_scheme": "static",
+    "weight_block_size": None,
+    "modules_to_not_convert": ["model.vision_tower", "model.multi_modal_projector", "lm_head"],
+}
 JUNK = torch.zeros(3, dtype=torch.int64)
 
 

@@ -30,6 +30,17 @@ def fp8_blocks(weight, block=(16, 32)):
     return {name.removeprefix("x."): x for name, x in found.items()}, exact
 
 
+def fp8_static(weight):
+    """One scale for the matrix and one for its input, under transformers' names."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    scale = (weight.abs().max() / torch.finfo(FP8).max).bfloat16()
+    codes = (weight / scale).clamp(torch.finfo(FP8).min, torch.finfo(FP8).max).to(FP8)
+    scales = {"weight_scale_inv": scale, "activation_scale": torch.rand(()).bfloat16()}
+    exact = Fp8Dequantize(None)._dequantize_one(codes, scale, torch.float32)
+    return {"weight": codes, **scales}, exact
+
+
 class Compressed:
     """compressed-tensors, rounding to the nearest code."""
 
@@ -143,6 +154,12 @@ def gptq(weight, bits=4, desc_act=False, version=1):
         exact.append(layer(torch.eye(columns).half()).float().T)
     stored = {"qweight": words, "qzeros": zeros, "scales": scales, "g_idx": layer.g_idx}
     return stored, torch.cat(exact)
+
+
+def auto_gptq(weight):
+    """AutoGPTQ gives every layer a bias, which stays zero unless the model has one."""
+    stored, exact = gptq(weight)
+    return stored | {"bias": torch.zeros(len(weight)).half()}, exact
 
 
 def awq(weight):

@@ -23,10 +23,16 @@ _E2B = {
     "layer_types": _GEMMA["layer_types"] * 2,
 }
 _MISTRAL = {"model_type": "mistral", "architectures": None, "sliding_window": 150}
+_SHORT_YARN = {
+    **{"rope_type": "yarn", "rope_theta": 1e8, "factor": 48.0, "llama_4_scaling_beta": 0.1},
+    "original_max_position_embeddings": 128,  # so that a test's prompts pass it
+}
 # The shape's folder, and what is changed.
 CUT_DOWN = {
     "llama": ("llama-3.1-8b", {}),
     "mistral": ("llama-3.1-8b", _MISTRAL),
+    "ministral3": ("devstral-small-2", {"rope_parameters": _SHORT_YARN}),
+    "qwen2": ("qwen2.5-7b", {}),
     "qwen3": (
         "qwen3-30b-a3b",
         {"model_type": "qwen3", "architectures": None, "intermediate_size": 6144},
@@ -42,6 +48,7 @@ CUT_DOWN = {
     "gemma3": ("gemma-3-27b", _GEMMA),
     "gemma4": ("gemma-4-26b-a4b", _GEMMA | {"num_experts": 16}),
     "gemma4-small": ("gemma-4-26b-a4b", _GEMMA | _E2B),
+    "gemma4_unified": ("gemma-4-12b", _GEMMA),
     "gpt_oss": ("gpt-oss-20b", {"num_local_experts": 8}),
     "llama4": (
         "llama-4-scout",

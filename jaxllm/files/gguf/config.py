@@ -10,7 +10,13 @@ from jaxllm.files.gguf.tensors import ROPE_DIVISORS, check_tensors, read_vector
 from jaxllm.files.gguf.tokenizer import end_token_ids, named_token_ids
 from jaxllm.layers.rope import Rope
 
-_CLASS_NAMES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+# By architecture: the model_type and the class.
+_FAMILIES = {
+    "llama": ("llama", "LlamaForCausalLM"),
+    "mistral3": ("ministral3", "Ministral3ForCausalLM"),
+    "qwen2": ("qwen2", "Qwen2ForCausalLM"),
+    "qwen3": ("qwen3", "Qwen3ForCausalLM"),
+}
 # Settings that we do not implement, with the value at which each changes nothing.
 _NEUTRAL_SETTINGS = {
     "attention.causal": True,
@@ -62,9 +68,11 @@ def model_config(header: Header) -> dict[str, Any]:
         raise header.error(f"has heads of size {head_dim}, which rope cannot divide into pairs")
     theta = settings.get("rope.freq_base", float, 10_000.0)
     biased = [name for name in tensors if name.endswith(".bias")]
+    model_type, class_name = _FAMILIES[architecture]
+    scaling = _rope_scaling(header, settings, head_dim, theta)
     fields = {
-        "architectures": [_CLASS_NAMES[architecture]],
-        "model_type": architecture,
+        "architectures": [class_name],
+        "model_type": model_type,
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden_size,
         "intermediate_size": settings.get("feed_forward_length", int),
@@ -75,7 +83,7 @@ def model_config(header: Header) -> dict[str, Any]:
         "rms_norm_eps": settings.get("attention.layer_norm_rms_epsilon", float),
         "max_position_embeddings": settings.get("context_length", int),
         "rope_theta": theta,
-        "rope_scaling": _rope_scaling(header, settings, head_dim, theta),
+        "rope_scaling": _for_mistral3(settings, scaling) if architecture == "mistral3" else scaling,
         "attention_bias": any(".attn_" in name for name in biased),
         "mlp_bias": any(".ffn_" in name for name in biased),
         "tie_word_embeddings": "output.weight" not in tensors,
@@ -106,10 +114,10 @@ def _read_architecture(header: Header) -> str:
         raise header.error(f"is not a language model: its general.type is {kind!r}")
     architecture = header.get("general.architecture", str)
     has_experts = header.get(f"{architecture}.expert_count", int, 0) > 0
-    if architecture not in _CLASS_NAMES or has_experts:
+    if architecture not in _FAMILIES or has_experts:
         raise header.error(
             f"has the architecture {architecture!r}{' with experts' * has_experts}. From GGUF, "
-            f"only dense {' and '.join(_CLASS_NAMES)} models load; use the model's safetensors"
+            f"only dense {', '.join(_FAMILIES)} models load; use the model's safetensors"
         )
     return architecture
 
@@ -135,6 +143,18 @@ def _rope_scaling(
         fields["beta_fast"] = settings.get("rope.scaling.yarn_beta_fast", float, 32.0)
         fields["beta_slow"] = settings.get("rope.scaling.yarn_beta_slow", float, 1.0)
     return fields if is_scaled else None
+
+
+def _for_mistral3(settings: _Settings, scaling: dict[str, Any] | None) -> dict[str, Any]:
+    """Never empty, since the family's default is YaRN and Mistral Small has plain rope."""
+    context = settings.get("context_length", int)
+    context = settings.get("rope.scaling.original_context_length", int, context)
+    fields = {"rope_type": "default", "original_max_position_embeddings": context} | (scaling or {})
+    fields["llama_4_scaling_beta"] = settings.get("attention.temperature_scale", float, 0.0)
+    if fields["rope_type"] == "yarn":
+        divisor = settings.get("rope.scaling.yarn_log_multiplier", float, 0.0)
+        fields |= {"mscale": 1.0, "mscale_all_dim": divisor}
+    return fields
 
 
 def _llama3_scaling(header: Header, head_dim: int, theta: float) -> dict[str, Any] | None:

@@ -90,8 +90,8 @@ class GGUFFolder(ModelFolder):
 
     def list_tensors(self) -> list[StoredTensor]:
         config = self._build(CONFIG_FILE)
-        paired_head_dim = config["head_dim"] if config["model_type"] == "llama" else None
-        return list(list_tensors(self._header, paired_head_dim))
+        is_paired = config["model_type"] in ("llama", "ministral3")
+        return list(list_tensors(self._header, config["head_dim"] if is_paired else None))
 
     def _build(self, file_name: str) -> dict[str, Any]:
         if file_name not in self._built:

@@ -107,6 +107,9 @@ def _fp8(fields: HFConfig) -> Scheme:
     rule = Rule("fp8", bits=8, block_rows=0, input_scale_name="input_scale" if is_static else None)
     if fields.get("weight_block_size") is not None:
         rule = _in_blocks(rule, fields, "weight_block_size")._replace(scale_name="weight_scale_inv")
+    elif "weight_block_size" in fields.fields:  # transformers writes a null, and has its own names
+        name = rule.input_scale_name and "activation_scale"
+        rule = rule._replace(scale_name="weight_scale_inv", input_scale_name=name)
     return Scheme("fp8", (rule,), _ignored(fields, "modules_to_not_convert", "ignored_layers"))
 
 

@@ -1,6 +1,6 @@
 """Llama 4: layers that attend within chunks, global layers without rope, and experts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxllm.layers.attention import AttentionConfig
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
-from jaxllm.layers.rope import Rope
+from jaxllm.layers.rope import Rope, Temperature
 from jaxllm.layers.routing import Route, top_route
 from jaxllm.models.decoder import CausalLM, Family, Parsers
 from jaxllm.models.families import llama
@@ -31,18 +31,6 @@ _DEFAULTS = {
     "rope_theta": 500_000,
     "attention_chunk_size": 8192,
 }
-
-
-@dataclass(frozen=True)
-class Temperature:
-    """Sharpens attention as the context grows."""
-
-    scale: float
-    step: int
-
-    def __call__(self, q: jax.Array, positions: jax.Array) -> jax.Array:
-        growth = jnp.log1p(((positions + 1) // self.step).astype(jnp.float32))
-        return (q * (1 + self.scale * growth[:, None, None])).astype(q.dtype)
 
 
 class ExpertBlock(nnx.Module):
@@ -81,9 +69,8 @@ def _read_attention(config: HFConfig) -> list[AttentionConfig]:
         with_rope = replace(with_rope, qk_norm=replace(readers.read_norm(config), has_weight=False))
     if config.get("attn_temperature_tuning", True):  # early configs have 4 for true
         scale = check.number("attn_scale", config.get("attn_scale", 0.1), 0, 1e6)
-        without = replace(
-            without, query_encoding=Temperature(scale, config.size("floor_scale", 8192))
-        )
+        temperature = Temperature(scale, config.size("floor_scale", 8192), first_position=1)
+        without = replace(without, query_encoding=temperature)
 
     num_layers, interval = readers.read_num_layers(config), config.size("no_rope_layer_interval", 4)
     # Despite the name, 1 means that a layer has rope.

@@ -92,6 +92,11 @@ def require_silu(config: HFConfig, name: str = "hidden_act") -> None:
     check.choice(name, config.get(name, "silu"), ("silu", "swish"))
 
 
+def require_causal(config: HFConfig) -> None:
+    if not config.flag("is_causal", True):
+        check.refuse("is_causal", "true, since attention to later tokens is not supported", False)
+
+
 def read_experts(
     config: HFConfig,
     count_name: str = "num_experts",

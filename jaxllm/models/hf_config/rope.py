@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import jaxllm._checks as check
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.layers.rope import Rope
+from jaxllm.layers.rope import Rope, Temperature
 from jaxllm.models.hf_config.config import HFConfig
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional", "dynamic")
@@ -41,6 +41,13 @@ def read_rope(config: HFConfig, head_dim: int, may_be_partial: bool = False) -> 
     slow, fast = fields.positive("beta_slow", 1), fields.positive("beta_fast", 32)
     rope = rope.stretch_yarn(factor, context, slow, fast, fields.flag("truncate", True))
     return replace(rope, magnitude=_yarn_magnitude(fields, factor))
+
+
+def read_temperature(config: HFConfig) -> Temperature | None:
+    """Ministral 3 keeps the scaling of its queries among the rope's parameters."""
+    _, fields = _rope_fields(config)
+    scale = check.number("llama_4_scaling_beta", fields.get("llama_4_scaling_beta", 0), 0, 1e6)
+    return Temperature(scale, _original_context(config, fields)) if scale else None
 
 
 def read_max_length(config: HFConfig) -> int:
