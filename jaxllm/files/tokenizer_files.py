@@ -14,6 +14,7 @@ from jaxllm.files.folder import (
     TOOL_TEMPLATE_FILE,
     ModelFolder,
 )
+from jaxllm.files.tekken_template import tekken_template
 from jaxllm.text.chat_template import compile_template, decode_template
 from jaxllm.text.tokenizer import Tokenizer, all_special_tokens, declared_tokens, named_tokens
 from jaxllm.text.vocabulary.definition import Definition, with_bos_and_eos
@@ -21,23 +22,6 @@ from jaxllm.text.vocabulary.sentencepiece_file import read_sentencepiece
 from jaxllm.text.vocabulary.tiktoken_files import is_tiktoken, read_tekken, read_tiktoken
 
 _ADVICE = "Name a model that has a tokenizer.json with tokenizer="
-# Mistral keeps its chat format in code, and publishes no template beside `tekken.json`.
-_TEKKEN_VERSIONS = ("v7", "v11", "v13")
-_TEKKEN_TEMPLATE = """<s>
-{%- for message in messages %}
-  {%- if tools or message.tool_calls or message.role not in ['system', 'user', 'assistant'] %}
-    {{- raise_exception('the model has no template for tools; pass chat_template=') }}
-  {%- endif %}
-  {%- set goes_on = not loop.first and loop.previtem.role == message.role %}
-  {%- set ends = loop.last or loop.nextitem.role != message.role %}
-  {%- if message.role == 'system' %}
-    {{- '[SYSTEM_PROMPT]' + message.content + '[/SYSTEM_PROMPT]' }}
-  {%- elif message.role == 'user' %}
-    {{- ('\\n\\n' if goes_on else '[INST]') + message.content + '[/INST]' * ends }}
-  {%- else %}
-    {{- '\\n\\n' * goes_on + (message.content.rstrip(' ') + '</s>' if ends else message.content) }}
-  {%- endif %}
-{%- endfor %}"""
 
 
 def read_tokenizer(folder: ModelFolder) -> Tokenizer:
@@ -100,8 +84,8 @@ def _checked(templates: dict[str, str], origin: str) -> dict[str, str]:
 
 def _template_for_tekken(folder: ModelFolder) -> dict[str, str]:
     match folder.vocabulary_file() == TEKKEN_FILE and folder.read_json(TEKKEN_FILE):
-        case {"config": {"version": version}} if version in _TEKKEN_VERSIONS:
-            return {"default": _TEKKEN_TEMPLATE}
+        case {"config": {"version": version}} if template := tekken_template(version):
+            return {"default": template}
     return {}
 
 

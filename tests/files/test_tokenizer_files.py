@@ -14,6 +14,7 @@ from jaxllm.files.tokenizer_files import read_chat_templates, read_tokenizer
 from jaxllm.text.chat_template import render_chat
 from tests.support.folders import HELLO, open_files
 from tests.support.helpers import edit_json, greedy, small_engine
+from tests.support.rendering import call, render
 from tests.support.vocabularies import (
     PATTERNS,
     awkward_texts,
@@ -134,8 +135,51 @@ def test_tekken_implies_mistrals_chat_format(tmp_path):
     assert render_chat(template, messages, variables={}, **options) == (
         "<s>[SYSTEM_PROMPT]0 [/SYSTEM_PROMPT][INST]1 \n\n2 [/INST]3</s>[INST]4 [/INST]"
     )
-    with pytest.raises(InvalidArgumentError, match="no template for tools"):
-        render_chat(template, HELLO, variables={"tools": [{}]}, **options)
+    with pytest.raises(InvalidArgumentError, match="only the roles"):
+        render_chat(template, [*HELLO, {"role": "x", "content": "y"}], variables={}, **options)
+
+
+_DECLARED = (
+    '[AVAILABLE_TOOLS][{"type": "function", "function": {"name": "f", "description": "", '
+    '"parameters": {"type": "object"}}}][/AVAILABLE_TOOLS]'
+)
+_RESULT = "[TOOL_RESULTS]{}[/TOOL_RESULTS]".format
+_FIRST, _SECOND = _RESULT("aaaaaaaaa[TOOL_CONTENT]1"), _RESULT("bbbbbbbbb[TOOL_CONTENT]2")
+# What mistral-common 1.13 makes of the conversation below.
+WITH_TOOLS = {
+    "v7": '<s>[INST]hi[/INST]So[TOOL_CALLS][{"name": "f", "arguments": {"x": "é"}, "id": '
+    '"aaaaaaaaa"}, {"name": "f", "arguments": {}, "id": "bbbbbbbbb"}]</s>'
+    f"{_SECOND}{_FIRST}Done</s>{_DECLARED}[INST]hi[/INST]",
+    "v11": '<s>[INST]hi[/INST]So[TOOL_CALLS]f[CALL_ID]aaaaaaaaa[ARGS]{"x": "é"}'
+    "[TOOL_CALLS]f[CALL_ID]bbbbbbbbb[ARGS]{}</s>"
+    f"{_FIRST}{_SECOND}Done</s>{_DECLARED}[INST]hi[/INST]",
+    "v13": f"<s>{_DECLARED}[INST]hi[/INST]So"
+    '[TOOL_CALLS]f[ARGS]{"x": "é"}[TOOL_CALLS]f[ARGS]{}</s>'
+    f"{_RESULT(1)}{_RESULT(2)}Done</s>[INST]hi[/INST]",
+}
+
+
+@pytest.mark.parametrize("version", WITH_TOOLS)
+def test_each_tekken_version_has_its_format_for_tools(version, tmp_path):
+    (tmp_path / "tekken.json").write_bytes(tekken_file(version=version))
+    template = read_chat_templates(ModelFolder(tmp_path))["default"]
+    tools = [{"type": "function", "function": {"parameters": {"type": "object"}, "name": "f"}}]
+
+    def prompt(first_id, second_id):
+        calls = [call("f", '{"x":"é"}') | {"id": first_id}, call("f", "") | {"id": second_id}]
+        messages = [
+            *HELLO,
+            {"role": "assistant", "content": "So", "tool_calls": calls},
+            {"role": "tool", "content": "2", "tool_call_id": second_id},
+            {"role": "tool", "content": "1", "tool_call_id": first_id},
+            {"role": "assistant", "content": "Done"},
+            *HELLO,
+        ]
+        return render(template, messages, tools=tools)
+
+    assert prompt("a" * 9, "b" * 9) == WITH_TOOLS[version]
+    # Other clients' ids are shortened to the nine characters that the model knows.
+    assert len(prompt("call_" + "a" * 24, "call_" + "b" * 24)) == len(WITH_TOOLS[version])
 
 
 def test_an_engine_chats_with_nothing_but_tekken(own_folder):
