@@ -108,6 +108,8 @@ class _File:
         elif isinstance(node, yaml.MappingNode) or dot or action.type is json_value:
             yield f"{flag}{dot}{inner}={self._json(node)}"
         elif action.nargs == "+" or action.dest == "model":
+            if not node.value and action.dest == "api_key":
+                raise InvalidArgumentError("it needs at least one key")
             yield from (f"{flag}={_text(item)}" for item in node.value)
         else:
             raise InvalidArgumentError("it takes one value, not a list")

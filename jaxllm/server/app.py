@@ -60,7 +60,6 @@ def make_app(fleet: Fleet, settings: Settings) -> FastAPI:
         version=__version__,
         docs_url=None,
         redoc_url=None,
-        root_path=settings.root_path,
         default_response_class=Json,
     )
     service, registry = Service(fleet, settings), prometheus_client.CollectorRegistry()

@@ -5,7 +5,9 @@ import json
 import pytest
 import torch
 
-from jaxllm import CheckpointError, SamplingParams
+from jaxllm import CheckpointError, InvalidArgumentError, SamplingParams
+from jaxllm.engine.options import EngineOptions
+from tests.support.engine import handle_of
 from tests.support.families import make_reference
 from tests.support.helpers import generate, greedy, random_prompts, small_engine, tokens_of
 from tests.support.servers import server_thread
@@ -52,6 +54,33 @@ def test_max_new_tokens_is_the_default_where_a_route_has_none(own_folder):
             16,
             3,
         ]
+
+
+def test_the_defaults_can_come_from_elsewhere_but_suppressed_tokens_stay(own_folder, tmp_path):
+    write_generation(own_folder, temperature=0.5, top_k=3, suppress_tokens=[7])
+    write_generation(tmp_path, top_p=0.5)
+
+    def defaults(**keywords):
+        with small_engine(own_folder, **keywords) as llm:
+            assert handle_of(llm).inputs.defaults.suppressed_ids == {7}
+            return llm.get_default_sampling_params()
+
+    assert defaults(generation_config="vllm") == SamplingParams()
+    assert defaults(generation_config=tmp_path) == SamplingParams(top_p=0.5)
+    overrides = {"top_k": 9, "max_new_tokens": 2}
+    expected = SamplingParams(temperature=0.5, top_k=9, max_tokens=2)
+    assert defaults(override_generation_config=overrides) == expected
+    with pytest.raises(InvalidArgumentError, match="with its overrides: top_p"):
+        defaults(override_generation_config={"top_p": 2})
+    with pytest.raises(InvalidArgumentError, match="a folder that holds generation_config"):
+        defaults(generation_config="none")
+
+
+def test_llama_4s_temperature_tuning_moves_to_the_models_config():
+    given = {"attn_temperature_tuning": True, "top_k": 1}
+    options = EngineOptions(override_generation_config=given, hf_overrides={"a": 1})
+    assert options.hf_overrides == {"a": 1, "attn_temperature_tuning": True}
+    assert options.override_generation_config == {"top_k": 1}
 
 
 def test_fields_that_are_not_applied_are_named(own_folder, caplog):

@@ -66,7 +66,6 @@ def test_a_second_ctrl_c_aborts_requests_without_a_traceback(tiny_folder, tmp_pa
         ("--served-model-name a m", "before --served-model-name"),
         ("--api-key k m", "before --api-key"),
         ("--model m --model m", "a different name for each"),
-        ("m --enable-auto-tool-choice", "needs --tool-call-parser"),
         ("m --idle-sleep-seconds 0", "--idle-sleep-seconds must be"),
         ("m --weights-dir .", "--enable-sleep-mode"),
         ("m --api-key=", "--api-key is empty"),

@@ -18,6 +18,7 @@ from tests.support.families import LLAMA3_ROPE, make_reference
 from tests.support.folders import open_checkpoint, open_files, save_in_shards
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.helpers import edit_json
+from tests.support.servers import SMALL, run_serve_command
 
 MODEL = "someone/tiny"
 
@@ -315,3 +316,18 @@ def test_a_gguf_file_is_sized_or_refused_without_a_download(hub, tmp_path, monke
     cut_off(hub, "gated", monkeypatch)
     with pytest.raises(CheckpointError, match=CAUSES["gated"]):
         open_files(f"{MODEL}:Q4_1")
+
+
+def test_the_servers_flags_choose_the_cache_and_the_token(hub, tmp_path, monkeypatch, capfd):
+    keys, reply = set(), Handler.reply
+
+    def record(self, *arguments, **options):
+        keys.add(self.headers["Authorization"])
+        reply(self, *arguments, **options)
+
+    monkeypatch.setattr(Handler, "reply", record)
+    flags = ["--download-dir", str(tmp_path / "own"), "--hf-token", "hf_mine", *SMALL]
+    run_serve_command([MODEL, *flags], lambda server: None)
+    assert list((tmp_path / "own").rglob("model.safetensors"))
+    assert keys == {"Bearer hf_mine"}
+    assert "%|" not in capfd.readouterr().err  # of a progress bar

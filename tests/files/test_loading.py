@@ -206,3 +206,12 @@ def test_a_length_that_cannot_fit_is_refused_with_one_that_can(tiny_folder, capl
         outputs = generate(llm, random_prompts(120, 5), endless)
         assert [len(output.outputs[0].token_ids) for output in outputs] == [8, 123]
         assert capacity_of(llm).num_pages == {NO_WINDOW: 8}
+
+
+def test_max_model_len_may_be_automatic_or_as_long_as_vllms_variable_allows(
+    tiny_folder, monkeypatch
+):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    for asked, length in ((-1, 2048), (4096, 4096)):
+        with small_engine(tiny_folder, max_model_len=asked) as llm:
+            assert llm.max_model_len == length

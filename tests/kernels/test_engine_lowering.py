@@ -63,6 +63,14 @@ def test_every_kind_of_layer_lowers_to_its_kernel_on_four_devices(family, key, t
     assert "stablehlo.while" not in text  # a twin would bring one
 
 
+@pytest.mark.parametrize("key", [("decode", 1), ("mixed", 512)], ids=str)
+@pytest.mark.parametrize("family", ["qwen2", "ministral3", "gemma4_unified"])
+def test_a_family_that_is_shaped_like_another_lowers_to_the_kernels(family, key, tmp_path):
+    text = lower(family, key, tmp_path)
+    assert "custom_call @mosaic_gpu" in text
+    assert "stablehlo.while" not in text
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "kernels"),
     [

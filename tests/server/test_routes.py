@@ -287,7 +287,7 @@ def test_updates_come_only_from_the_named_folder(server, complete, tiny_folder, 
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"n": 5000}, 400, "4096"),
         ({"n": 65}, 429, "64 samples"),
-        ({"bad_words": ["x"]}, 400, "bad_words"),
+        ({"bad_words": [""]}, 400, "bad_words"),
         ({"chat_template": "/etc/passwd"}, 400, "not supported"),
         ({"tools": TOOLS}, 400, "--enable-auto-tool-choice"),
         ({"tools": [{}], "tool_choice": "required"}, 400, "a function with a name"),
@@ -361,9 +361,11 @@ def test_brackets_in_text_are_not_nesting_and_a_chunked_body_has_the_same_limit(
 def test_the_key_guards_everything_but_health(server):
     routes = server.http.get("/openapi.json").json()["paths"]
     for header in ("", "Bearer wrong", "secret"):
-        send = partial(server.http.request, headers={"Authorization": header})
+        headers = {"Authorization": header, "x-api-key": header.replace("secret", "Bearer secret")}
+        send = partial(server.http.request, headers=headers)
         statuses = {path: send(next(iter(x)), path).status_code for path, x in routes.items()}
         assert statuses == dict.fromkeys(routes, 401) | {"/health": 200}
+    assert {"/v1/responses", "/v1/messages", "/v1/embeddings"} <= routes.keys()
 
 
 def test_a_prompt_stays_one_short_line_in_the_log(complete, caplog):
@@ -390,7 +392,7 @@ def test_schemathesis_finds_no_server_error(server):
             def check(case):
                 # Or nearly every case would end at the first check.
                 if isinstance(case.body, dict) and case.path.startswith("/v1"):
-                    case.body |= {"model": "tiny", "max_tokens": 2}
+                    case.body |= {"model": "tiny", "max_tokens": 2, "max_output_tokens": 2}
                     if case.body.get("messages"):
                         case.body["messages"] = HELLO
                 reply = case.call(base_url=server.url, headers=HEADERS)

@@ -12,6 +12,9 @@ from safetensors.torch import save_file
 _COPIES = Path(__file__).parents[3] / "shared/reference"
 PUBLISHED_CONFIGS = Path(os.environ.get("PUBLISHED_CONFIGS", _COPIES / "configs"))
 PUBLISHED_TEMPLATES = {x.stem: x.read_text() for x in sorted(_COPIES.glob("templates/*.jinja"))}
+PUBLISHED_COMMAND_LINES = [
+    line for x in _COPIES.glob("command-lines.txt") for line in x.read_text().splitlines()
+]
 # What transformers' converter declares for Mistral's FP8 weights.
 STATIC_FP8 = {
     "quant_method": "fp8",

@@ -6,7 +6,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.layers.attention import Attention, AttentionConfig
-from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer, Family
+from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer, Family, Parsers
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 
@@ -33,4 +33,4 @@ def assemble(
     return CausalLM(config, Decoder(config, layers, norm, dtype))
 
 
-FAMILY = Family(build, ("llama",), ("LlamaForCausalLM",))
+FAMILY = Family(build, ("llama",), ("LlamaForCausalLM",), parsers=Parsers(calls="llama4_pythonic"))

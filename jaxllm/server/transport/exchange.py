@@ -28,7 +28,7 @@ def request_id() -> str:
 
 def route_path(scope: Scope) -> str:
     """Without `--root-path`, which a proxy may or may not have taken off."""
-    path, root = scope["path"], scope.get("root_path", "")
+    path, root = scope["path"], scope["root_path"]
     return path.removeprefix(root) if path.startswith(f"{root}/") else path
 
 
@@ -36,6 +36,7 @@ class Exchange:
     def __init__(self, app: ASGIApp, settings: Settings, registry: CollectorRegistry) -> None:
         is_verbose = settings.uvicorn_log_level in ("info", "debug", "trace")
         self._app, self._logs = app, is_verbose and not settings.disable_uvicorn_access_log
+        self._root_path = settings.root_path
         self._quiet_paths = set(settings.disable_access_log_for_endpoints.replace(",", " ").split())
         # The names and the first labels are those that vLLM's dashboards read.
         labels = ["handler", "method", "status", "code"]
@@ -51,6 +52,8 @@ class Exchange:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        # uvicorn's own setting would add it to a path that a proxy has left it on.
+        scope["root_path"] = self._root_path
         given = Headers(scope=scope).get(ID_HEADERS[0], "")
         id_ = given if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
         subject.set(Subject(request_id=id_))
