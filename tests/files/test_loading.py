@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import jaxllm
 from jaxllm import CheckpointError, EngineError, InvalidArgumentError
 from pallas_kernels.window import NO_WINDOW
-from tests.support.engine import capacity_of
+from tests.support.engine import capacity_of, handle_of
 from tests.support.helpers import edit_json, generate, random_prompts, small_engine
 from tests.support.scripted import TOKENIZER
 
@@ -214,4 +214,4 @@ def test_max_model_len_may_be_automatic_or_as_long_as_vllms_variable_allows(
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
     for asked, length in ((-1, 2048), (4096, 4096)):
         with small_engine(tiny_folder, max_model_len=asked) as llm:
-            assert llm.max_model_len == length
+            assert handle_of(llm).inputs.max_model_len == length
