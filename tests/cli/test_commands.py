@@ -94,7 +94,7 @@ def test_a_stray_word_is_refused_by_name(chat, capsys):
 
 def test_every_engine_option_has_a_flag():
     public = {field.name for field in fields(EngineOptions) if field.name[0] != "_"}
-    without_flag = public - flags._ENGINE_FLAGS.keys()
+    without_flag = public - flags.ENGINE_FLAGS.keys()
     assert without_flag == {"mesh", "skip_tokenizer_init", "use_tqdm_on_load"}
 
 
