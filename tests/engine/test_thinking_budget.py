@@ -10,8 +10,8 @@ import tokenizers
 
 from jaxllm import InvalidArgumentError, SamplingParams, StructuredOutputsParams
 from jaxllm.engine.requests.request import ReasoningParams
+from jaxllm.models.decoder import Parsers
 from jaxllm.server import chat_structure
-from jaxllm.server.settings import Settings
 from jaxllm.text.parsers.answer_start import answer_finder
 from jaxllm.text.parsers.parser import parser_factory
 from jaxllm.text.parsers.thinking import THOUGHT_TAGS
@@ -76,8 +76,9 @@ def play(name, has_markers, num_tokens, prompt, *parts):
 def parse(name, prompt, text):
     names = {"reasoning_parser": name, "tool_parser": None}
     parser = parser_factory(**names, prompt=prompt, tools=[], tool_choice="none")()
-    deltas = parser.push(text), parser.finish()
-    return "".join(x.reasoning for x in deltas), "".join(x.content for x in deltas)
+    pieces = parser.push(text) + parser.finish()
+    kinds = "reasoning", "content"
+    return tuple("".join(x.text for x in pieces if x.kind == kind) for kind in kinds)
 
 
 @each_format
@@ -214,10 +215,10 @@ def test_stop_strings_and_min_tokens_apply_to_the_answer(llm):
 @each_opener
 def test_the_servers_grammar_gets_its_answer_after_the_budget(llm, name, prompt_opens):
     opening, closing, _ = FORMATS[name]
-    tokenizer, settings = handle_of(llm).inputs.tokenizer, Settings(reasoning_parser=name)
+    tokenizer, parsers = handle_of(llm).inputs.tokenizer, Parsers(reasoning=name)
     prompt = opening if prompt_opens and name in THOUGHT_TAGS else TURN
     answer = StructuredOutputsParams(regex="[xy]{5}")
-    form = chat_structure.whole_reply(answer, settings, prompt, tokenizer, [])
+    form = chat_structure.whole_reply(answer, parsers, prompt, tokenizer, [])
     # The grammar leaves it to the model whether to think.
     bias = dict.fromkeys(
         [*byte_ids("a"), tokenizer.encode(opening, False)[0]], 3 + 4 * prompt_opens
