@@ -1,6 +1,7 @@
 """The grammar for a chat answer: free reasoning, if the model reasons, and then the forced form."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from jaxllm.models.decoder import Parsers
@@ -133,7 +134,7 @@ class _Rules:
         if self.marker(end).startswith("<"):
             more = f"({self.marker(inner)} {_ANY_TEXT})*" if inner else ""
             return self._rule(f"{_ANY_TEXT} {more} {self.marker(end)}")
-        escaped = end.replace("/", "\\/").replace("|", "\\|")
+        escaped = re.escape(end).replace("/", "\\/")
         return self._rule(f"/(.|\\n)*{escaped}/", "[lazy]")
 
     def _rule(self, expression: str, options: str = "") -> str:
