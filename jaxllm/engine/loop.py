@@ -27,6 +27,7 @@ from jaxllm.errors import (
     WeightsMissingError,
     as_jaxllm_error,
 )
+from jaxllm.runtime.garbage import FewerCollections
 from jaxllm.runtime.jax_settings import default_jax_settings
 from jaxllm.runtime.threads import exit_now
 
@@ -76,7 +77,7 @@ class EngineLoop:
         self._changes: deque[_Command] = deque()  # behind a sleep that waits for its requests
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._listeners: dict[int, _Listener] = {}
-        self._stopped = threading.Event()
+        self._stopped, self._fewer_collections = threading.Event(), FewerCollections()
         self._process_id = os.getpid()
         self._thread = threading.Thread(
             target=copy_context().run, args=(self._run,), name="jaxllm-engine", daemon=True
@@ -172,6 +173,7 @@ class EngineLoop:
             atexit.unregister(self._close_at_exit)
 
     def _end(self) -> None:
+        self._fewer_collections.switch(False)
         self._fail_requests(self._end_error())
         while self._changes:
             self._changes.popleft().refuse(self._end_error())
@@ -210,6 +212,7 @@ class EngineLoop:
 
     def _serve_commands(self) -> bool:
         """Blocks while the engine is idle. False once it is closed."""
+        self._fewer_collections.switch(self._engine.has_work)
         # Only those already waiting, so that a flood of commands cannot hold up the steps.
         for _ in range(self._commands.qsize() or int(not self._engine.has_work)):
             if not self._serve(self._commands.get()):

@@ -10,6 +10,7 @@ import jax
 from jaxllm._reporting import progress_bar
 from jaxllm.runtime.compile_cache import enable_disk_cache
 from jaxllm.runtime.devices import UNTUNED, Devices, Program
+from jaxllm.runtime.garbage import FewerCollections
 from jaxllm.runtime.hosts.team import Team
 from jaxllm.runtime.threads import Workers
 
@@ -68,7 +69,7 @@ class Compiler:
         show = self._show_progress
         bar = progress_bar("Compiling", len(missing), "program", show=show, keep=False)
         followers = self._team.ask("compile", missing)
-        with bar, Workers(_MAX_THREADS) as workers:
+        with bar, FewerCollections(), Workers(_MAX_THREADS) as workers:
             results = [self._start(key, workers) for key in missing]
             followers()  # or a step that waited for their compiling would seem to hang
             for key, result in zip(missing, results, strict=True):
