@@ -1,6 +1,6 @@
 """The host's time for a step of 256 sequences, and its memory, behind queues of different lengths.
 
-python benchmarks/host_time.py
+python benchmarks/host_time.py [--rollouts]
 
 The model is tiny, and times are threads' CPU times, so it needs no GPU and no quiet machine.
 """
@@ -27,6 +27,7 @@ _TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1}
 _NUM_RUNNING, _PROMPT_TOKENS, _SHARED_TOKENS = 256, 128, 112
 _OUTPUT_TOKENS = (32, 96)  # so that requests end, and others start, in every step
 _TIMED = (128, 640)  # by the number of requests that have ended
+_NUM_ROLLOUTS, _ROLLOUT_TOKENS = 128, 256
 
 Requests = list[tuple[dict[str, list[int]], SamplingParams]]
 OnEnd = Callable[[], bool]  # true once it has seen enough
@@ -39,10 +40,10 @@ def start(interface: type) -> Any:
         hf_overrides=_TINY,
         load_format="dummy",
         dtype="float32",
-        max_model_len=256,
+        max_model_len=320,
         max_num_seqs=_NUM_RUNNING,
         max_num_batched_tokens=1024,
-        kv_cache_memory_bytes=2**24,
+        kv_cache_memory_bytes=2**25,
         use_tqdm_on_load=False,
     )
 
@@ -85,11 +86,14 @@ def run_async(llm: AsyncLLM, requests: Requests, on_end: OnEnd) -> None:
     asyncio.run(run())
 
 
+def engine_clock() -> int:
+    [thread] = [x for x in threading.enumerate() if x.name == "jaxllm-engine"]
+    return time.pthread_getcpuclockid(thread.ident or 0)
+
+
 def measure_time(llm: Any, run: Callable[..., None], requests: Requests) -> np.ndarray:
     """The milliseconds that the engine's thread and the caller's spend on a step."""
-    [thread] = [x for x in threading.enumerate() if x.name == "jaxllm-engine"]
-    clock, stats = time.pthread_getcpuclockid(thread.ident or 0), handle_of(llm).snapshot().stats
-    marks = []
+    clock, stats, marks = engine_clock(), handle_of(llm).snapshot().stats, []
 
     def on_end() -> bool:
         marks.append((time.clock_gettime(clock), time.thread_time(), stats.generated_tokens))
@@ -111,10 +115,40 @@ def measure_memory(llm: Any, run: Callable[..., None], requests: Requests) -> tu
     return peak, left
 
 
+def measure_rollouts(llm: LLM, logprobs: int | None) -> np.ndarray:
+    """As `measure_time`, and then the longest pause for garbage collection."""
+    params = SamplingParams(
+        max_tokens=_ROLLOUT_TOKENS, top_p=0.95, logprobs=logprobs, detokenize=False, ignore_eos=True
+    )
+    rows = np.random.default_rng().integers(256, size=(_NUM_ROLLOUTS, 64)).tolist()
+    prompts, clock, marks = [{"prompt_token_ids": row} for row in rows], engine_clock(), []
+    gc.callbacks.append(lambda *_: marks.append(time.thread_time()))
+    start = time.clock_gettime(clock), time.thread_time()
+    llm.generate(prompts, params, use_tqdm=False)
+    seconds = np.subtract((time.clock_gettime(clock), time.thread_time()), start)
+    gc.callbacks.pop()
+    return 1e3 * np.array([*seconds / _ROLLOUT_TOKENS, max(np.diff(marks)[::2], default=0)])
+
+
+def report_rollouts() -> None:
+    print(f"{_NUM_ROLLOUTS} rollouts   engine ms  caller ms  longest collection ms")
+    with closing(start(LLM)) as llm:
+        # In turns, so that a busy machine slows both. The first round compiles.
+        rounds = np.array([[measure_rollouts(llm, x) for x in (None, 0)] for _ in range(8)])[1:]
+    for logprobs, runs in zip((None, 0), rounds.swapaxes(0, 1), strict=True):
+        (engine_ms, caller_ms, _), pause_ms = np.median(runs, axis=0), runs[:, 2].max()
+        print(f"logprobs={logprobs!s:4} {engine_ms:10.2f} {caller_ms:10.2f} {pause_ms:22.0f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--queued", type=int, nargs="+", default=[1000, 10_000])
-    counts = parser.parse_args().queued
+    parser.add_argument("--rollouts", action="store_true", help="with and without logprobs=0")
+    arguments = parser.parse_args()
+    if arguments.rollouts:
+        report_rollouts()
+        return
+    counts = arguments.queued
     if min(counts) <= _TIMED[1] + _NUM_RUNNING:
         parser.error(f"a full batch needs more than {_TIMED[1] + _NUM_RUNNING} requests")
     cases = {

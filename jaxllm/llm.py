@@ -15,6 +15,7 @@ from jaxllm.engine.requests.inputs import Params, PoolingSettings, Priorities, P
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
 from jaxllm.outputs import EmbeddingRequestOutput, RequestOutput, SleepReport
+from jaxllm.runtime.garbage import FewerCollections
 from jaxllm.text.chat_template import Conversation
 
 _Stream = Generator[RequestOutput, None, None]
@@ -27,10 +28,10 @@ class LLM(BaseLLM):
     `skip_tokenizer_init`, `revision`, `dtype`, `quantization`, `seed`, `max_model_len`,
     `max_num_seqs`, `max_num_batched_tokens`, `gpu_memory_utilization`, `kv_cache_memory_bytes`,
     `kv_cache_dtype`, `enable_prefix_caching`, `enable_sleep_mode`, `sleep_level`, `logprobs_mode`,
-    `step_timeout`, `chat_template`, `hf_overrides`, `load_format` and `use_tqdm_on_load`. For
-    embeddings, see `docs/embeddings.md`: `runner`, `convert`, `task` and `pooler_config`. For
-    several GPUs, see `docs/scaling.md`: `tensor_parallel_size`, `mesh`, `nnodes`, `node_rank`,
-    `master_addr` and `master_port`. Any thread may call any method.
+    `max_logprobs`, `step_timeout`, `chat_template`, `hf_overrides`, `load_format` and
+    `use_tqdm_on_load`. For embeddings, see `docs/embeddings.md`: `runner`, `convert`, `task` and
+    `pooler_config`. For several GPUs, see `docs/scaling.md`: `tensor_parallel_size`, `mesh`,
+    `nnodes`, `node_rank`, `master_addr` and `master_port`. Any thread may call any method.
     """
 
     _paused_by: int | None = None
@@ -54,7 +55,7 @@ class LLM(BaseLLM):
         )
         outputs, num_tokens, start = {}, 0, time.perf_counter()
         bar = progress_bar("Generating", len(requests), "prompt", show=bool(use_tqdm))
-        with bar, closing(self._run(requests)) as finished:
+        with bar, FewerCollections(), closing(self._run(requests)) as finished:
             for output in finished:
                 outputs[output.request_id] = output
                 num_tokens += sum(len(sample.token_ids) for sample in output.outputs)

@@ -10,7 +10,7 @@ from typing import Any
 import jaxllm._checks as check
 from jaxllm.errors import InvalidArgumentError
 
-MAX_LOGPROBS = 20
+MAX_LOGPROB_TOKEN_IDS = 256
 _MAX_SAMPLES = 16_384
 _MAX_STOP_STRINGS = 1024
 _MAX_STOP_LENGTH = 4096
@@ -89,6 +89,7 @@ class SamplingParams:
     thinking_token_budget: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -99,9 +100,7 @@ class SamplingParams:
         self._check_sampling()
         self._check_stopping()
         self._check_restrictions()
-        for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(self, name)) is not None:
-                setattr(self, name, check.integer(name, count, 0, MAX_LOGPROBS))
+        self._check_logprobs()
         for name in ("ignore_eos", "detokenize", "skip_special_tokens"):
             setattr(self, name, check.flag(name, getattr(self, name)))
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
@@ -141,6 +140,19 @@ class SamplingParams:
         if self.stop and not self.detokenize:
             raise InvalidArgumentError("stop strings need detokenize=True")
         check.flag("include_stop_str_in_output", self.include_stop_str_in_output)
+
+    def _check_logprobs(self) -> None:
+        """The engine checks the counts against its `max_logprobs`."""
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(self, name)) is not None:
+                setattr(self, name, check.integer(name, count, -1))
+        if self.logprob_token_ids is None:
+            return
+        ids = self.logprob_token_ids = check.token_ids("logprob_token_ids", self.logprob_token_ids)
+        if len(ids) > MAX_LOGPROB_TOKEN_IDS:
+            check.refuse("logprob_token_ids", f"at most {MAX_LOGPROB_TOKEN_IDS} token ids", ids)
+        if ids and self.logprobs not in (None, len(ids)):
+            check.refuse("logprobs", f"None or len(logprob_token_ids) ({len(ids)})", self.logprobs)
 
     def _check_restrictions(self) -> None:
         if self.allowed_token_ids is not None:

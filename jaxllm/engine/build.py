@@ -106,7 +106,7 @@ class ModelFiles:
         # What the engine needs has been read by now, so the rest must not stop it.
         self.small_files = small_files(checkpoint, folder, own_template, skips_unreadable=True)
 
-    def input_processor(self, max_model_len: int) -> InputProcessor:
+    def input_processor(self, max_model_len: int, max_logprobs: int) -> InputProcessor:
         tokenizer, vocab_size = self.tokenizer, self.checkpoint.model.vocab_size
         grammars = GrammarCompiler(tokenizer, vocab_size, self.eos_ids) if tokenizer else None
         return InputProcessor(
@@ -121,6 +121,7 @@ class ModelFiles:
             self.pooling,
             self.checkpoint.model.hidden_size,
             self.generation_obstacle,
+            max_logprobs,
         )
 
 
@@ -165,7 +166,7 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
 
     loader = WeightLoader(layout, checkpoint.naming, devices, splits, memory.is_tight)
     weights = WeightStore(loader, checkpoint.open_tensors(options.seed), team, show_progress)
-    programs = Programs(model, layout, capacity, backend, options._taps)
+    programs = Programs(model, layout, capacity, backend, options._taps, options.max_logprobs)
     table = without_generation(programs.table) if files.generation_obstacle else programs.table
     compiler = Compiler(table, devices, team, show_progress)
     if not files.pooling.obstacle:
@@ -196,7 +197,7 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         sum(sizes) + memory.working_bytes if gpu else sum(sizes) * len(devices.local),
     )
     _report_start(info, options, backend, StateCosts(model, backend, capacity.page_dtype), gpu)
-    inputs = files.input_processor(capacity.max_model_len)
+    inputs = files.input_processor(capacity.max_model_len, options.max_logprobs)
     return Parts(
         info, inputs, engine, weights, programs, compiler, packer, runner, backend, team, gpu
     )

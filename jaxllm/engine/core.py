@@ -134,7 +134,13 @@ class Engine:
         rows, width = result.token_ids.tolist(), result.token_ids.shape[1]
         if width > 1:
             rows = [[x for x in row if x != NO_TOKEN] for row in rows]
-        first_token, now, of_prompts = 0, time.monotonic(), result.prompt_logprobs
+        if result.logprobs:  # lists are quicker to read by the entry
+            result = result._replace(
+                logprobs=result.logprobs._replace(own=result.logprobs.own.tolist())
+            )
+        first_token, now, of_prompts = 0, time.monotonic(), None
+        if result.prompt_logprobs:
+            of_prompts = jax.tree.map(lambda *x: np.concatenate(x), *result.prompt_logprobs)
         for row, (chunk, token_ids) in enumerate(zip(plan.chunks, rows, strict=False)):
             # It is gone if it was aborted, or stopped while this step was in flight.
             completion = self._completions.get(chunk.sequence)

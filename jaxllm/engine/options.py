@@ -57,6 +57,7 @@ class EngineOptions:
     enable_sleep_mode: bool = False
     sleep_level: int = 1
     logprobs_mode: str = "raw_logprobs"
+    max_logprobs: int = 20
     step_timeout: float = 60.0
     chat_template: str | os.PathLike[str] | None = None
     hf_overrides: Mapping[str, Any] | None = None
@@ -99,6 +100,7 @@ class EngineOptions:
             "max_num_seqs": (1, _MAX_SEQS),
             "max_num_batched_tokens": (1, _MAX_BATCHED_TOKENS),
             "kv_cache_memory_bytes": (1, None),
+            "max_logprobs": (-1, None),
             "sleep_level": (1, 2),
             "seed": (0, 2**64 - 1),
             "tensor_parallel_size": (1, None),

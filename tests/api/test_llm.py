@@ -226,7 +226,7 @@ def test_prompt_logprobs_compile_by_bucket_and_only_the_top_reach_the_host(llm, 
         generate(llm, "a", greedy(1, logprobs=None))
     assert steps == [[(1, 1)]]  # only the token
 
-    params, buckets = greedy(1, logprobs=None, prompt_logprobs=0), capacity_of(llm).token_buckets
+    params, buckets = greedy(1, logprobs=None, prompt_logprobs=1), capacity_of(llm).token_buckets
     for prompt in random_prompts(*buckets):
         generate(llm, prompt, params)
     with assert_nothing_compiles(caplog), shapes_sent_to_host(llm) as steps:
@@ -360,8 +360,12 @@ def test_progress_bars_and_notices(tiny_folder, capsys, caplog):
         {"stop_token_ids": 2},
         {"logit_bias": {-1: 1}},
         {"logit_bias": {1: float("nan")}},
-        {"logprobs": 21},
-        {"prompt_logprobs": -1},
+        {"logprobs": -2},
+        {"prompt_logprobs": -2},
+        {"logprob_token_ids": [-1]},
+        {"logprob_token_ids": 3},
+        {"logprob_token_ids": range(257)},
+        {"logprob_token_ids": [1, 2], "logprobs": 1},
         {"ignore_eos": "no"},
     ],
     ids=str,
@@ -392,6 +396,9 @@ def mutated(**fields):
         (7, None, "text or"),
         ("a", SamplingParams(logit_bias={VOCAB_SIZE: 1}), "logit_bias"),
         ("a", SamplingParams(stop_token_ids=[VOCAB_SIZE]), "stop_token_ids"),
+        ("a", SamplingParams(logprob_token_ids=[VOCAB_SIZE]), "logprob_token_ids"),
+        ("a", SamplingParams(logprobs=21), r"logprobs .* max_logprobs \(20\)"),
+        ("a", SamplingParams(prompt_logprobs=-1), r"prompt_logprobs .* max_logprobs \(20\)"),
         ("a", mutated(top_p=-1), "top_p"),
         ("a", {"temperature": 0}, "SamplingParams"),
     ],

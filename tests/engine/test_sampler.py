@@ -10,7 +10,7 @@ import transformers
 from scipy import stats
 
 from jaxllm import SamplingParams
-from jaxllm.engine.sampling import stages
+from jaxllm.engine.sampling import logprobs, stages
 from jaxllm.engine.sampling.settings import Lookups, SamplerInputs, choose_stages
 
 VOCAB_SIZE = 3001
@@ -136,9 +136,21 @@ def test_scores_match_a_sort(vocab_size):
     logits = rng.normal(0, 3, (5, vocab_size)).astype(np.float32)
     logits[0].sort()  # the whole top in one block
     tokens = rng.integers(vocab_size, size=5)
-    scores = jax.jit(stages.logprobs)(logits, tokens)
-    logprobs, order = torch.tensor(logits).log_softmax(-1).numpy(), np.argsort(-logits)
-    np.testing.assert_array_equal(scores.top_ids, order[:, :20])
-    np.testing.assert_array_equal(scores.rank, 1 + np.argmax(order == tokens[:, None], axis=-1))
-    np.testing.assert_allclose(scores.logprob, logprobs[np.arange(5), tokens], atol=1e-5)
-    np.testing.assert_allclose(scores.top_logprobs, -np.sort(-logprobs)[:, :20], atol=1e-5)
+    own = jax.jit(logprobs.own)(logits, tokens[:, None])
+    top_logprobs, top_ids = jax.jit(logprobs.top, static_argnums=0)(20, logits, own)
+    expected, order = torch.tensor(logits).log_softmax(-1).numpy(), np.argsort(-logits)
+    np.testing.assert_array_equal(top_ids, order[:, :20])
+    np.testing.assert_array_equal(own[:, 1], 1 + np.argmax(order == tokens[:, None], axis=-1))
+    np.testing.assert_allclose(own[:, 0], expected[np.arange(5), tokens], atol=1e-5)
+    np.testing.assert_allclose(top_logprobs, -np.sort(-expected)[:, :20], atol=1e-5)
+
+
+def test_a_tokens_own_score_survives_extreme_logits():
+    logits = np.full((5, 2000), -np.inf, np.float32)
+    logits[:, [3, 700, 1999]] = [0, 1, 2], [-500, 400, 400], [1e30, -1e30, 0], [0] * 3, [0] * 3
+    logits[3, 900], logits[4, 900] = np.nan, np.inf
+    own = np.asarray(jax.jit(logprobs.own)(logits, np.full((5, 1), 3)))
+    expected = torch.tensor(logits[:3]).log_softmax(-1)[:, 3]
+    np.testing.assert_allclose(own[:3, 0], expected, rtol=1e-6)
+    assert own[:3, 1].tolist() == [3, 3, 1]
+    assert not np.isfinite(own[3:, 0]).any()

@@ -65,10 +65,8 @@ def run_scripts(scripts, **params):
     def launch(plan, _tables, completions, _read_previous):
         rows = [scripts[completions[chunk.sequence].request.id].pop(0) for chunk in plan.chunks]
         tokens = np.array([row + [NO_TOKEN] * (WIDTH - len(row)) for row in rows])
-        empty = np.zeros((tokens.size, 0))
-        return StepResult(
-            tokens, Logprobs(-1.0 * tokens.ravel(), 1 + 0 * tokens.ravel(), empty, empty), None
-        )
+        own = np.stack([-tokens.ravel(), 1 + 0 * tokens.ravel(), 0 * tokens.ravel()], axis=1)
+        return StepResult(tokens, Logprobs(own.astype(np.float32)), None)
 
     engine = Engine(
         mock.Mock(),

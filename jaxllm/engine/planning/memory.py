@@ -14,7 +14,7 @@ from jaxllm._reporting import format_bytes, logger
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.cache import USEFUL_LENGTH, StateCosts, divide_cache
 from jaxllm.engine.planning.costs import activation_bytes
-from jaxllm.engine.sampling import stages
+from jaxllm.engine.sampling import logprobs, stages
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.errors import EngineError, InvalidArgumentError
 from jaxllm.models.decoder import CausalLM
@@ -107,9 +107,9 @@ def plan_memory(
     return Planner(model, options, backend, is_gpu).plan(usable)
 
 
-def _working_bytes(model: CausalLM, capacity: Capacity, backend: Backend) -> int:
+def _working_bytes(model: CausalLM, capacity: Capacity, backend: Backend, max_logprobs: int) -> int:
     """A generous estimate of what two steps in flight need besides weights and cache."""
-    logit_rows = 6 * capacity.max_num_seqs + 2 * stages.PROMPT_LOGPROB_ROWS
+    logit_rows = 6 * capacity.max_num_seqs + 2 * logprobs.PROMPT_ROWS
     sampler_state = stages.abstract_state(capacity.max_num_seqs, model.vocab_size)
     return (
         _GPU_RUNTIME_BYTES
@@ -117,6 +117,9 @@ def _working_bytes(model: CausalLM, capacity: Capacity, backend: Backend) -> int
         + activation_bytes(model, capacity.max_num_batched_tokens, capacity.max_num_seqs, backend)
         + logit_rows * model.vocab_size * 4
         + total_bytes(sampler_state)
+        + logprobs.wide_bytes(
+            max_logprobs, model.vocab_size, capacity.max_num_seqs, capacity.max_num_batched_tokens
+        )
     )
 
 
@@ -141,7 +144,11 @@ class Planner:
         self._tuning_bytes = _GPU_RUNTIME_BYTES + _TUNING_COPIES * max(map(total_bytes, shapes))
         self.costs = StateCosts(model, backend, self._page_dtype)
         self._working_bytes = cache(
-            lambda step: _working_bytes(model, self._undivided(step), backend) if is_gpu else 0
+            lambda step: (
+                _working_bytes(model, self._undivided(step), backend, options.max_logprobs)
+                if is_gpu
+                else 0
+            )
         )
 
     def plan(self, usable: Usable) -> MemoryPlan:

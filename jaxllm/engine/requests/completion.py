@@ -106,7 +106,7 @@ class Completion:
         start, end = len(scored), min(chunk.end, num_rows)
         if start < end:
             rows = slice(first_row + start - chunk.start, first_row + end - chunk.start)
-            if not np.isfinite(logprobs.logprob[rows]).all():
+            if not np.isfinite(logprobs.own[rows, 0]).all():
                 return False
             scored.add_rows(self.sequence.tokens(start + 1, end + 1), logprobs, rows)
         if len(scored) == num_rows:
@@ -158,10 +158,12 @@ class Completion:
 
     def _start_output(self, cumulative_logprob: float | None) -> None:
         self._output = CompletionOutput(self._index, "", [], cumulative_logprob)
-        self._logprobs = self._no_logprobs(self.params.logprobs)
+        self._logprobs = self._no_logprobs(self.params.logprobs, self.params.logprob_token_ids)
 
-    def _no_logprobs(self, num_top: int | None) -> PackedLogprobs | None:
+    def _no_logprobs(
+        self, num_top: int | None, listed_ids: list[int] | None = None
+    ) -> PackedLogprobs | None:
         if num_top is None:
             return None
         text_of = self._detokenizer.tokenizer.text_of if self._detokenizer else None
-        return PackedLogprobs(num_top, text_of)
+        return PackedLogprobs(num_top, text_of, listed_ids)

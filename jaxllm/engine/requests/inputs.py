@@ -51,6 +51,7 @@ class InputProcessor:
     pooling: Pooling = field(default_factory=Pooling)
     hidden_size: int = 0
     generation_obstacle: str | None = None  # why it can only embed
+    max_logprobs: int = 20
     _ids: itertools.count = field(default_factory=itertools.count)
     _thought_formats: dict[str, ThoughtFormat] = field(default_factory=dict)
 
@@ -280,6 +281,7 @@ class InputProcessor:
         check.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
         check.token_ids("the ids in logit_bias", list(params.logit_bias or ()), self.vocab_size)
         check.token_ids("allowed_token_ids", params.allowed_token_ids or (), self.vocab_size)
+        self._resolve_logprobs(params)
         if params.bad_words:
             self.require_tokenizer("bad_words")
         if params.stop:
@@ -287,6 +289,19 @@ class InputProcessor:
         if params.structured_outputs:
             self.require_tokenizer("structured_outputs")
         return params
+
+    def _resolve_logprobs(self, params: SamplingParams) -> None:
+        """Makes each count the number of entries that a position has beside its own token."""
+        listed = params.logprob_token_ids
+        for name in ("prompt_logprobs",) if listed else ("logprobs", "prompt_logprobs"):
+            if count := getattr(params, name):
+                count = self.vocab_size if count == -1 else count
+                if count > self.max_logprobs >= 0:
+                    limit = f"at most the engine's max_logprobs ({self.max_logprobs})"
+                    check.refuse(name, limit, count)
+                setattr(params, name, min(count, self.vocab_size))
+        if listed:
+            params.logprobs = len(check.token_ids("logprob_token_ids", listed, self.vocab_size))
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

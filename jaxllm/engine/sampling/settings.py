@@ -49,12 +49,12 @@ class SamplerState(NamedTuple):
 
 
 class Logprobs(NamedTuple):
-    """For each row: the chosen token's log-probability and rank, and the likeliest tokens."""
+    """Each has a row for each token. The last three are None unless some row asked for them."""
 
-    logprob: Any
-    rank: Any
-    top_logprobs: Any
-    top_ids: Any
+    own: Any  # the token's log-probability, its rank, and the log of the softmax's divisor
+    top_logprobs: Any = None
+    top_ids: Any = None
+    listed: Any = None  # of `logprob_token_ids`
 
 
 def choose_stages(settings: np.ndarray) -> list[str]:

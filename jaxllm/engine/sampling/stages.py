@@ -16,12 +16,9 @@ from jaxllm.engine.sampling.settings import (
     MAX_SMALL_TOP_K,
     NOT_FINITE,
     SETTINGS,
-    Logprobs,
     SamplerState,
 )
-from jaxllm.sampling_params import MAX_LOGPROBS
 
-PROMPT_LOGPROB_ROWS = 128  # prompt positions whose logits exist at one time
 _LARGE = 1e30  # still finite when divided by the lowest temperature
 
 
@@ -136,11 +133,3 @@ def choose_tokens(
         last_token=state.last_token.at[slots].set(tokens),
         output_counts=state.output_counts.at[slots, tokens].add(1),
     )
-
-
-def logprobs(logits: jax.Array, tokens: jax.Array) -> Logprobs:
-    log_total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
-    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=-1)
-    rank = 1 + jnp.sum(logits > chosen, axis=-1)
-    top_logits, top_ids = largest(logits, MAX_LOGPROBS)
-    return Logprobs((chosen - log_total)[:, 0], rank, top_logits - log_total, top_ids)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxllm.engine.requests.completion import Completion
+from jaxllm.engine.sampling.logprobs import PROMPT_ROWS
 from jaxllm.engine.sampling.settings import SETTINGS, choose_stages
 from jaxllm.engine.sampling.stages import mask_width
 from jaxllm.engine.scheduling.capacity import Capacity, pick_bucket
@@ -18,6 +19,7 @@ from jaxllm.engine.step.inputs import HostBatch
 from jaxllm.engine.step.programs import Programs
 from jaxllm.engine.step.runner import Forward, Runner, Sample, SlotFill, StepResult
 from jaxllm.runtime.hosts.team import Team
+from jaxllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
 _T = TypeVar("_T")
 _Call = TypeVar("_Call", SlotFill, Forward, Sample)
@@ -36,6 +38,7 @@ class StepPacker:
         self._runner, self._batch_layouts, self._compiler = runner, programs.batch_layouts, compiler
         self._team, self._capacity, self._vocab_size = team, capacity, vocab_size
         self._settings_by_slot = np.zeros(1 + capacity.max_num_seqs, SETTINGS)
+        self._top_widths = [0, *programs.top_widths]
         self.is_masking = False
 
     def launch(
@@ -55,7 +58,6 @@ class StepPacker:
             fill = self.slot_fill(completions[sequence], snapshot, page_tables)
             self._on_every_host(self._runner.fill_slot, fill)
         rows = [completions[chunk.sequence] for chunk in chunks]
-        needs_logprobs = any(row.params.logprobs is not None for row in rows)
         scores_prompt = any(row.needs_prompt_logprobs for row in rows)
         pooled = next((row.request.pooling for row in rows if row.is_pooled), None)
 
@@ -77,12 +79,15 @@ class StepPacker:
         if allowed is not None:
             # After the penalties, which would make its bans finite.
             stages = sorted(["mask", *stages], key=lambda name: name != "penalties")
-        targets = _next_tokens(chunks, num_tokens) if scores_prompt else None
+        of_prompts = self._prompt_logprobs(rows, chunks, num_tokens) if scores_prompt else None
         to_pool = pooling.plan(pooled, chunks, num_tokens) if pooled else None
-        sample = Sample(stages, choice, allowed, needs_logprobs, targets, to_pool)
+        sample = Sample(
+            stages, choice, allowed, self._logprobs(rows, num_rows), of_prompts, to_pool
+        )
         result = self._on_every_host(self._runner.sample, sample)
         for array in jax.tree.leaves(result):
-            array.copy_to_host_async()
+            if not isinstance(array, np.ndarray):
+                array.copy_to_host_async()
         return result
 
     def slot_fill(
@@ -98,6 +103,30 @@ class StepPacker:
     def _on_every_host(self, method: Callable[[_Call], _T], call: _Call) -> _T:
         self._team.tell(type(call).__name__, *call)
         return method(call)
+
+    def _logprobs(
+        self, rows: list[Completion], num_rows: int
+    ) -> tuple[int, np.ndarray | None] | None:
+        counts = {row.params.logprobs for row in rows}
+        if not any(counts):
+            return (0, None) if 0 in counts else None
+        num_top, listed_ids = 0, None
+        for index, row in enumerate(rows):
+            if ids := row.params.logprob_token_ids:
+                if listed_ids is None:
+                    listed_ids = np.zeros((num_rows, MAX_LOGPROB_TOKEN_IDS), np.int32)
+                listed_ids[index, : len(ids)] = ids
+            else:
+                num_top = max(num_top, row.params.logprobs or 0)
+        return pick_bucket(self._top_widths, num_top), listed_ids
+
+    def _prompt_logprobs(
+        self, rows: list[Completion], chunks: list[Chunk], num_tokens: int
+    ) -> tuple[int, np.ndarray]:
+        scored = [index for index, row in enumerate(rows) if row.needs_prompt_logprobs]
+        num_top = max(rows[index].params.prompt_logprobs or 0 for index in scored)
+        targets = _next_tokens(chunks[: scored[-1] + 1], min(num_tokens, PROMPT_ROWS))
+        return pick_bucket(self._top_widths, num_top), targets
 
     def _allowed_tokens(
         self,
@@ -134,10 +163,11 @@ class StepPacker:
         return settings
 
 
-def _next_tokens(chunks: list[Chunk], num_tokens: int) -> np.ndarray:
-    targets, offset = np.zeros(num_tokens, np.int32), 0
+def _next_tokens(chunks: list[Chunk], block_size: int) -> np.ndarray:
+    num_tokens = sum(chunk.end - chunk.start for chunk in chunks)
+    targets, offset = np.zeros(num_tokens + -num_tokens % block_size, np.int32), 0
     for chunk in chunks:
         known = chunk.sequence.tokens(chunk.start + 1, chunk.end + 1)
         targets[offset : offset + len(known)] = known
         offset += chunk.end - chunk.start
-    return targets
+    return targets.reshape(-1, block_size, 1)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxllm.engine.planning.cache import abstract_state
-from jaxllm.engine.sampling import stages
-from jaxllm.engine.sampling.settings import NUM_SETTINGS, Logprobs, SamplerState
+from jaxllm.engine.sampling import logprobs, stages
+from jaxllm.engine.sampling.settings import NUM_SETTINGS, SamplerState
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.step.compiler import Key
 from jaxllm.engine.step.inputs import BatchLayout
@@ -23,6 +23,7 @@ from jaxllm.layers.state import SlotSpec, StateTree
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import tap_shape
 from jaxllm.runtime.devices import Input, Program
+from jaxllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
 
@@ -65,6 +66,7 @@ class StepBuffers:
     settings: Any
     taps: dict[str, Any]
     token_ids: list[Any]  # two: the host reads one while the next step writes the other
+    own_logprobs: list[Any]  # two as well
 
 
 class Programs:
@@ -75,8 +77,10 @@ class Programs:
         capacity: Capacity,
         backend: Backend,
         taps: Collection[str] = (),
+        max_logprobs: int = 20,
     ) -> None:
         self._model, self._layout, self._capacity, self._taps = model, layout, capacity, taps
+        self.top_widths = logprobs.top_widths(max_logprobs, model.vocab_size)
         self.state_specs = model.state_specs()
         self.state_shapes = shapes = DeviceState(
             abstract_state(self.state_specs, capacity, backend),
@@ -123,15 +127,25 @@ class Programs:
 
     def _token_programs(self, size: int) -> _Table:
         yield self._forward_program(("mixed", size))
-        inputs = {"weights": self._weights} | _read(hidden=self._hidden(size), targets=_ints(size))
-        yield ("prompt_logprobs", size), Program(self._prompt_logprobs, inputs)
+        inputs = {"weights": self._weights} | _read(hidden=self._hidden(size), first_row=_ints())
+        yield ("prompt_logits", size), Program(self._prompt_logits, inputs)
+        yield from self._logprob_programs(min(size, logprobs.PROMPT_ROWS))
+
+    def _logprob_programs(self, size: int) -> _Table:
+        """For sampled tokens and prompts alike."""
+        logits, own = _floats(size, self._model.vocab_size), _floats(size, 3)
+        inputs = _read(logits=logits, token_ids=_ints(size, 1)) | _donated(own=own)
+        yield ("logprobs", size), Program(logprobs.own, inputs)
+        for width in self.top_widths:
+            inputs = _read(logits=logits, own=own)
+            yield (f"top_{width}_logprobs", size), Program(partial(logprobs.top, width), inputs)
 
     def _sequence_programs(self, size: int) -> _Table:
         model, sampler = self._model, self.state_shapes.sampler
-        logits = jax.ShapeDtypeStruct((size, model.vocab_size), jnp.float32)
+        logits, own = _floats(size, model.vocab_size), _floats(size, 3)
         settings, token_ids = _ints(size, NUM_SETTINGS), _ints(size, 1)
         taps = {x: shape for x in self._taps if (shape := tap_shape(model, x, size)) is not None}
-        buffers = StepBuffers(logits, settings, taps, [token_ids, token_ids])
+        buffers = StepBuffers(logits, settings, taps, [token_ids, token_ids], [own, own])
         yield ("buffers", size), Program(partial(_zeros, buffers), {})
         yield self._forward_program(("decode", size), logits=logits, settings=settings, taps=taps)
         rows = self._hidden(self._capacity.max_num_seqs)
@@ -148,7 +162,9 @@ class Programs:
         )
         for name in ("greedy", "random"):
             yield (name, size), Program(partial(_choose_tokens, name == "random"), inputs)
-        yield ("logprobs", size), Program(_logprobs, _read(logits=logits, token_ids=token_ids))
+        yield from self._logprob_programs(size)
+        inputs = _read(logits=logits, own=own, listed_ids=_ints(size, MAX_LOGPROB_TOKEN_IDS))
+        yield ("listed_logprobs", size), Program(logprobs.listed, inputs)
 
     def _forward_program(self, key: Key, **buffers: Any) -> tuple[Key, Program]:
         layout, shapes = self.batch_layouts[key], self.state_shapes
@@ -187,17 +203,9 @@ class Programs:
     def _logits(self, size: int, weights: Weights, last_hidden: Array) -> Array:
         return self._layout.bind(weights).logits(last_hidden[:size])
 
-    def _prompt_logprobs(self, weights: Weights, hidden: Array, targets: Array) -> Logprobs:
-        def of_rows(rows: list[Array]) -> Logprobs:
-            return stages.logprobs(self._layout.bind(weights).logits(rows[0]), rows[1])
-
-        def in_batches(x: Array) -> Array:
-            size = min(len(x), stages.PROMPT_LOGPROB_ROWS)
-            padded = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
-            return padded.reshape(-1, size, *x.shape[1:])
-
-        logprobs = lax.map(of_rows, [in_batches(hidden), in_batches(targets)])
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(targets)], logprobs)
+    def _prompt_logits(self, weights: Weights, hidden: Array, first_row: Array) -> Array:
+        rows = first_row + jnp.arange(min(len(hidden), logprobs.PROMPT_ROWS))
+        return self._layout.bind(weights).logits(jnp.take(hidden, rows, axis=0, mode="clip"))
 
     def _copy_slot(self, layers: StateTree, source_and_target: Array) -> StateTree:
         source, target = source_and_target
@@ -210,12 +218,16 @@ class Programs:
 
 def without_generation(table: dict[Key, Program]) -> dict[Key, Program]:
     """For an engine that only embeds. Its steps still end in a greedy token, which is dropped."""
-    unused = {"decode", "prompt_logprobs", "mask", "random", "logprobs", *stages.STAGES}
-    return {key: program for key, program in table.items() if key[0] not in unused}
+    unused = {"decode", "prompt_logits", "mask", "random", *stages.STAGES}
+    return {key: x for key, x in table.items() if key[0] not in unused and "logprobs" not in key[0]}
 
 
 def _ints(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def _read(**shapes: Any) -> dict[str, Input]:
@@ -243,10 +255,6 @@ def _choose_tokens(
     unpacked = stages.unpack_settings(settings)
     tokens, sampler = stages.choose_tokens(logits, unpacked, sampler, raw_logits, is_random)
     return sampler, tokens[:, None]
-
-
-def _logprobs(logits: Array, token_ids: Array) -> Logprobs:
-    return stages.logprobs(logits, token_ids.ravel())
 
 
 def _zeros(shapes: Any) -> Any:

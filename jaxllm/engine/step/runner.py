@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxllm.engine.sampling.logprobs import MAX_NARROW_WIDTH
 from jaxllm.engine.sampling.settings import Logprobs, SamplerState
 from jaxllm.engine.step.compiler import Compiler
 from jaxllm.engine.step.programs import DeviceState, StepBuffers, StepOutputs, Weights
@@ -36,15 +37,17 @@ class Sample(NamedTuple):
     stages: list[str]
     choice: str  # "greedy" or "random"
     allowed: np.ndarray | None  # for the stage "mask"
-    needs_logprobs: bool
-    prompt_targets: np.ndarray | None  # the token after each, if prompts need log-probabilities
+    # If some row needs them: the bucket for the likeliest tokens or 0, and any `logprob_token_ids`.
+    logprobs: tuple[int, np.ndarray | None] | None
+    # Such a bucket, and the token after each of the step's first tokens: `[block, row, 1]`.
+    prompt_logprobs: tuple[int, np.ndarray] | None
     pooling: tuple[int, np.ndarray | None] | None = None  # for embeddings; see `pooling.plan`
 
 
 class StepResult(NamedTuple):
     token_ids: Any  # [chunk, width]; a chunk with fewer tokens ends in `NO_TOKEN`
     logprobs: Logprobs | None  # a row for each entry of `token_ids`
-    prompt_logprobs: Logprobs | None  # a row for each token of the batch
+    prompt_logprobs: list[Logprobs] | None  # in blocks, from the batch's first token on
     pooled: Any = None  # a row for each chunk
 
 
@@ -130,17 +133,42 @@ class Runner:
             step.choice, num_rows, logits=logits, raw_logits=raw, token_ids=spare.pop(0), **inputs
         )
         spare.append(token_ids)
-        if step.needs_logprobs:
-            logits = logits if self._reports_processed else raw
-            logprobs = run("logprobs", num_rows, logits=logits, token_ids=token_ids)
-        if step.prompt_targets is not None:
-            inputs = {"weights": self._weights, "hidden": hidden, "targets": step.prompt_targets}
-            of_prompts = run("prompt_logprobs", len(hidden), **inputs)
+        if step.logprobs is not None:
+            logits, spare = logits if self._reports_processed else raw, self._buffers.own_logprobs
+            logprobs = self._logprobs(logits, token_ids, spare.pop(0), *step.logprobs)
+            spare.append(logprobs.own)
+        if step.prompt_logprobs is not None:
+            of_prompts = self._prompt_logprobs(hidden, *step.prompt_logprobs)
         if step.pooling is not None:
             bucket, token_rows = step.pooling
             inputs = {"hidden": hidden, "last_hidden": last_hidden, "token_rows": token_rows}
             pooled = run("pool", bucket, weights=self._weights, **inputs)
         return StepResult(token_ids, logprobs, of_prompts, pooled)
+
+    def _logprobs(
+        self, logits: Any, token_ids: Any, own: Any, width: int, listed_ids: Any = None
+    ) -> Logprobs:
+        """It writes over `own`."""
+        run, num_rows, top, listed = self._compiler.run, len(logits), (None, None), None
+        own = run("logprobs", num_rows, logits=logits, token_ids=token_ids, own=own)
+        if listed_ids is not None:
+            listed = run("listed_logprobs", num_rows, logits=logits, own=own, listed_ids=listed_ids)
+        if width:
+            top = run(f"top_{width}_logprobs", num_rows, logits=logits, own=own)
+        if width > MAX_NARROW_WIDTH:
+            top = jax.device_get(top)
+        return Logprobs(own, *top, listed)
+
+    def _prompt_logprobs(self, hidden: Any, width: int, targets: np.ndarray) -> list[Logprobs]:
+        blocks, size, inputs = [], targets.shape[1], {"weights": self._weights, "hidden": hidden}
+        for index, token_ids in enumerate(targets):
+            first_row = np.int32(index * size)
+            logits = self._compiler.run("prompt_logits", len(hidden), first_row=first_row, **inputs)
+            blocks.append(self._logprobs(logits, token_ids, np.zeros((size, 3), "f4"), width))
+            if index:  # a launch takes its memory at once, so only two may be under way
+                blocks[index - 1].own.block_until_ready()
+            del logits
+        return blocks
 
     def _copy_slot(self, source: int, target: int) -> None:
         state, slots = self.state, np.array([source, target], np.int32)
