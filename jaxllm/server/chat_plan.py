@@ -55,11 +55,11 @@ class ChatPlan:
         self._samples_with_calls: set[int] = set()
 
     def prepare(self, turn: Turn) -> tuple[list[Any], SamplingParams]:
-        self._parallel_calls, tools = turn.parallel_calls, turn.chat.tools
+        self._parallel_calls, chat = turn.parallel_calls, turn.chat
+        tools = chat.tools if chat.offered_tools is None else chat.offered_tools
         declared = (tool["function"] for tool in tools)
         functions = [Function(x["name"], x.get("parameters")) for x in declared]
         self._check_choice(turn, functions)
-        chat = turn.chat
         if turn.tool_choice == "none" and self._model.settings.exclude_tools_when_tool_choice_none:
             chat = replace(chat, tools=[])
         prompt = (_render_to_fit if turn.drops_old_turns else render)(self._model, chat)

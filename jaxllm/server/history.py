@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import json
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -75,6 +76,13 @@ def unreadable(kind: Any, is_in_result: bool, where: str) -> str:
 
 def refuse_part(where: str, problem: str) -> NoReturn:
     raise ApiError(400, f"{where}: {problem}", where.partition(".")[0])
+
+
+def describe_tool(tool: dict[str, Any]) -> str:
+    """For a tool that comes in mid-conversation, where no template would print it."""
+    function = tool["function"]
+    definition = json.dumps(function, ensure_ascii=False)
+    return f"The tool {function['name']} can now be called like the others: {definition}"
 
 
 def skip_tools(kinds: list[Any]) -> None:

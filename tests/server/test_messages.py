@@ -13,6 +13,8 @@ from tests.support.agents import SCHEMA, anthropic_client, events_of, whole_repl
 
 PATH = "/v1/messages"
 WEATHER = {"name": "weather", "input_schema": SCHEMA}
+NOW = {"name": "now", "input_schema": {"type": "object", "additionalProperties": False}}
+DEFERRED = NOW | {"defer_loading": True}
 IMAGE = {"type": "image", "source": {"type": "url", "url": "http://example.invalid/a.png"}}
 USE = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
 
@@ -121,21 +123,62 @@ def test_claude_codes_request_keeps_its_prefix_from_turn_to_turn(ask, last_promp
         "is_error": True,
         "content": [text("No"), IMAGE],
     }
-    added = {"type": "tool_addition", "tool": {"definition": WEATHER | {"name": "late"}}}
     history = [
         user([text("Hi"), text("there")]),
         assistant([{"type": "redacted_thinking", "data": "x"}, USE]),
         user([text("Hurry."), result]),
-        {"role": "system", "content": [text("Be brief."), added]},
+        {"role": "system", "content": [text("Be brief.")]},
     ]
     system = [text("x-anthropic-billing-header: cch=1f;"), text("Rule.") | {"cache_control": {}}]
     hosted = {"type": "web_search_20250305", "name": "web_search"}
     ask(history, system=system, tools=[WEATHER, hosted], context_management={"edits": []})
     assert last_prompt() == (
-        "weather;late;[system]Rule.[user]Hi\nthere[assistant]weather{}"
+        "weather;[system]Rule.[user]Hi\nthere[assistant]weather{}"
         "[tool]Error: No\n[image left out: this model reads only text]"
         "[user]Hurry.[system]Be brief.<cue 1>"
     )
+
+
+def change(kind, **tool):
+    return {"role": "system", "content": [{"type": f"tool_{kind}", "tool": tool}]}
+
+
+def test_tools_that_come_or_go_later_leave_the_prompts_start_alone(ask, last_prompt):
+    reference = {"type": "tool_reference", "tool_name": "now"}
+    found = {"type": "tool_result", "tool_use_id": "a", "content": [reference] * 2}
+    history = [user("Hi"), assistant([USE]), user([found])]
+    history += [change("addition", definition=NOW | {"name": "new"}), change("removal", **WEATHER)]
+    ask(history, tools=[WEATHER, DEFERRED, DEFERRED | {"name": "unused"}])
+    now, new = (
+        f"The tool {name} can now be called like the others: "
+        + json.dumps({"name": name, "description": "", "parameters": NOW["input_schema"]})
+        for name in ("now", "new")
+    )
+    assert last_prompt() == (
+        f"weather;[user]Hi[assistant]weather{{}}[tool]{now}\nThe tool now can be called."
+        f"[system]{new}[system]The tool weather can no longer be called.<cue 1>"
+    )
+
+
+def test_a_forced_call_is_to_a_tool_that_is_on_offer_by_then(ask):
+    changes = [change("addition", name="now"), change("removal", name="weather")]
+    options = {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
+    options |= {"tools": [WEATHER, DEFERRED], "thinking_token_budget": 0}
+    assert ask([*changes, user("<cue two>")], **options)["content"][-1]["name"] == "now"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [WEATHER, DEFERRED, {"type": "tool_search_tool_bm25_20251119"}]},
+        {"tools": [WEATHER | {"defer_loading": True}, DEFERRED]},
+        {"tools": [WEATHER, DEFERRED], "tool_choice": {"type": "tool", "name": "now"}},
+    ],
+    ids=["hosted-search", "all-deferred", "forced"],
+)
+def test_a_deferred_tool_that_nothing_would_load_is_shown(ask, last_prompt, fields):
+    ask("Hi", max_tokens=1, **fields)
+    assert last_prompt().startswith("weather;now;[user]")
 
 
 def test_a_document_of_text_is_read(ask, last_prompt):
@@ -156,9 +199,8 @@ def test_the_choice_of_tools(ask):
     assert len(ask("<cue two>")["content"]) == 2
     assert len(ask("<cue two>", tool_choice=single)["content"]) == 1
     assert ask("Hi", tool_choice={"type": "none"})["stop_reason"] == "end_turn"
-    now = {"name": "now", "input_schema": {"type": "object", "additionalProperties": False}}
     for choice in ({"type": "tool", "name": "now"}, single | {"type": "any"}):
-        message = ask("<cue two>", tools=[now], tool_choice=choice, thinking_token_budget=0)
+        message = ask("<cue two>", tools=[NOW], tool_choice=choice, thinking_token_budget=0)
         assert (message["content"][-1]["name"], summary(message)[0][-1]) == ("now", {})
 
 
@@ -202,6 +244,7 @@ def test_a_failure_in_a_stream_is_an_event_that_the_client_raises(agent_server, 
         ({"messages": [{"role": "tool", "content": ""}]}, 400, "the role must be"),
         ({"messages": [user("x" * 600)]}, 400, r"^prompt is too long: 6\d\d tokens > 511 maximum"),
         ({"tools": [{"name": "f"}]}, 400, "input_schema"),
+        ({"messages": [change("removal", server_name="s")]}, 400, "must name or define one tool"),
         ({"tool_choice": {"type": "tool"}}, 400, "needs a name"),
         ({"tool_choice": "auto"}, 400, "^tool_choice: "),
         ({"mcp_servers": [{"url": "http://example.invalid"}]}, 400, "mcp_servers is not supported"),

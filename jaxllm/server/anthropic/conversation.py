@@ -12,10 +12,10 @@ from jaxllm.server.anthropic.protocol import (
     OutputConfig,
     ToolChoice,
 )
-from jaxllm.server.history import History, refuse_part, skip_tools, unreadable, unseal
+from jaxllm.server.anthropic.tools import Tools
+from jaxllm.server.history import History, refuse_part, unreadable, unseal
 from jaxllm.server.request_fields import refuse_fields
-from jaxllm.server.turn import Chat, Turn, function_tool
-from jaxllm.text.tool_fitting import check_count
+from jaxllm.server.turn import Chat, Turn
 
 # Claude Code's first line differs between requests, so the prefix cache would never hit.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -47,7 +47,7 @@ def chat_of(body: CountTokensRequest) -> Chat:
     if is_open := is_open and "tool_calls" not in messages[-1]:
         is_open = bool(messages[-1]["content"])
         messages = messages if is_open else messages[:-1]
-    check_count(tools := list(conversation.tools.values()))
+    tools, offered_tools = conversation.tools.finish()
     return Chat(
         messages,
         tools,
@@ -56,30 +56,19 @@ def chat_of(body: CountTokensRequest) -> Chat:
         template_variables=body.chat_template_kwargs,
         add_generation_prompt=not is_open,
         continue_final_message=is_open,
+        offered_tools=offered_tools,
     )
 
 
 class _Conversation:
     def __init__(self, body: CountTokensRequest) -> None:
-        self.history, self.tools = History(), dict[str, dict[str, Any]]()
-        self._skipped: list[Any] = []
-        for index, tool in enumerate(body.tools or ()):
-            self._add_tool(tool, f"tools.{index}")
-        texts = (_text(block, where) for block, where in _blocks(body.system or [], "system"))
+        forced = body.tool_choice.name if body.tool_choice else None
+        self.history, self.tools = History(), Tools(body.tools or [], forced)
+        texts = (self._text(x, where) for x, where in _blocks(body.system or [], "system"))
         if system := "\n".join(filter(None, (_BILLING_LINE.sub("", text) for text in texts))):
             self.history.add_message("system", system)
         for index, message in enumerate(body.messages):
             self._add_message(message, f"messages.{index}")
-        skip_tools(self._skipped)
-
-    def _add_tool(self, tool: Any, where: str) -> None:
-        match tool:
-            case {"type": kind} if kind not in (None, "custom"):
-                self._skipped.append(kind)
-            case {"name": str(name), "input_schema": dict(schema)} if name:
-                self.tools[name] = function_tool(name, tool.get("description"), schema)
-            case _:
-                refuse_part(where, "a tool needs a name and an input_schema")
 
     def _add_message(self, message: dict[str, Any], where: str) -> None:
         if (role := message.get("role")) not in ("user", "assistant", "system"):
@@ -89,9 +78,9 @@ class _Conversation:
             if self._add_special(block, place):
                 has_more = True
             elif role == "assistant":
-                self.history.add_message(role, _text(block, place))
+                self.history.add_message(role, self._text(block, place))
             else:
-                texts.append(_text(block, place))
+                texts.append(self._text(block, place))
         if texts or not has_more:  # after the results, which must follow their calls
             self.history.add_message(str(role), "\n".join(texts))
 
@@ -103,19 +92,47 @@ class _Conversation:
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(given)}:
                 self.history.add_call(call_id, name, given)
             case {"type": "tool_result", "tool_use_id": str(call_id)}:
-                text = _texts(block.get("content") or [], f"{where}.content", is_in_result=True)
+                text = self._texts(block.get("content") or [], f"{where}.content", True)
                 self.history.add_result(call_id, "Error: " * bool(block.get("is_error")) + text)
             case {"type": "thinking" | "tool_use" | "tool_result" as kind}:
                 refuse_part(where, f"this {kind} block lacks a field, or has one of a wrong type")
-            case {"type": "tool_addition", "tool": {"definition": tool}}:
-                self._add_tool(tool, where)
-            case {"type": "tool_removal", "tool": {"name": str(name)}}:
-                self.tools.pop(name, None)
-            case {"type": "redacted_thinking" | "server_tool_use" | "tool_addition"}:
-                pass  # only Anthropic can read the first two, and deferred tools are all shown
+            case {"type": "redacted_thinking" | "server_tool_use"}:
+                pass  # only Anthropic can read them
             case _:
                 return str(block.get("type")).endswith("_tool_result")  # of a vendor's own tool
         return True
+
+    def _texts(self, content: Any, where: str, is_in_result: bool) -> str:
+        return "\n".join(self._text(x, place, is_in_result) for x, place in _blocks(content, where))
+
+    def _text(self, block: dict[str, Any], where: str, is_in_result: bool = False) -> str:
+        match block:
+            case {"type": "text", "text": str(text)}:
+                return text
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                return self.tools.load(name)
+            case {"type": "tool_addition", "tool": {"definition": tool}}:
+                return self.tools.add(tool, where)
+            case {"type": "tool_addition", "tool": {"name": str(name)}}:
+                return self.tools.load(name)
+            case {"type": "tool_removal", "tool": {"name": str(name)}}:
+                return self.tools.remove(name)
+            case {"type": "text"}:
+                refuse_part(where, "a text block needs its text")
+            case {"type": "tool_reference" | "tool_addition" | "tool_removal" as kind}:
+                refuse_part(where, f"this {kind} block must name or define one tool")
+            case {"type": "document", "source": {"type": "text", "data": content}}:
+                pass
+            case {"type": "document", "source": {"type": "content", "content": content}}:
+                pass
+            case {"type": "search_result", "content": content}:
+                pass
+            case _:
+                return unreadable(block.get("type"), is_in_result, where)
+        labels = [
+            x for key in ("title", "source", "context") if isinstance(x := block.get(key), str)
+        ]
+        return "\n".join([*labels, self._texts(content, where, is_in_result)])
 
 
 def _blocks(content: Any, where: str) -> Iterator[tuple[dict[str, Any], str]]:
@@ -124,29 +141,3 @@ def _blocks(content: Any, where: str) -> Iterator[tuple[dict[str, Any], str]]:
     if not (isinstance(content, list) and all(isinstance(block, dict) for block in content)):
         refuse_part(where, "it must be a string or a list of blocks")
     return ((block, f"{where}.{index}") for index, block in enumerate(content))
-
-
-def _texts(content: Any, where: str, is_in_result: bool) -> str:
-    return "\n".join(_text(block, place, is_in_result) for block, place in _blocks(content, where))
-
-
-def _text(block: dict[str, Any], where: str, is_in_result: bool = False) -> str:
-    match block:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": "text"}:
-            refuse_part(where, "a text block needs its text")
-        case {"type": "tool_reference", "tool_name": str(name)}:
-            return f"The tool {name} can be called."
-        case {"type": "document", "source": {"type": "text", "data": content}}:
-            pass
-        case {"type": "document", "source": {"type": "content", "content": content}}:
-            pass
-        case {"type": "search_result", "content": content}:
-            pass
-        case _:
-            return unreadable(block.get("type"), is_in_result, where)
-    labels = (block.get(key) for key in ("title", "source", "context"))
-    return "\n".join(
-        [*(x for x in labels if isinstance(x, str)), _texts(content, where, is_in_result)]
-    )
