@@ -21,8 +21,10 @@ class History:
         self._thoughts: list[str] = []
         self._texts: list[str] = []
         self._calls: list[dict[str, Any]] = []
+        self.has_begun = False  # once the user has spoken
 
     def add_message(self, role: str, text: str) -> None:
+        self.has_begun |= role == "user"
         if role == "assistant":
             self._texts.append(text)
         else:

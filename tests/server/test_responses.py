@@ -106,6 +106,14 @@ def test_codexs_tools_become_functions_and_their_calls_change_back(ask, last_pro
     assert last_prompt() == f"weather;geo__find;patch;{calls}[tool]{note}[tool]done<cue 2>"
 
 
+def test_tools_that_come_later_are_described_in_their_place(ask, last_prompt):
+    first, later = ({"type": "additional_tools", "tools": [x]} for x in (WEATHER, GEO))
+    given = [first, {"role": "user", "content": "Hi"}, later]
+    _, found = ask([*given, {"role": "user", "content": "<cue two>"}], tools=[])["output"]
+    assert (found["namespace"], found["name"]) == ("geo", "find")
+    assert last_prompt().startswith("weather;[user]Hi[system]The tool geo__find can now be called")
+
+
 def test_the_choice_of_tools(ask, last_prompt):
     assert items(ask("<cue two>", parallel_tool_calls=False)) == [("weather", "{}")]
     assert [x["type"] for x in ask("Hi", tool_choice="none")["output"]] == ["reasoning", "message"]

@@ -63,10 +63,12 @@ class Conversation:
             self._add_item(history, item, f"input.{index}")
         if not (messages := history.messages()):
             refuse_part("input", "it is empty")
-        tools, choice, named = self.tools.choose(body.tool_choice)
+        offered, choice, named = self.tools.choose(body.tool_choice)
         effort = body.reasoning.effort if body.reasoning else None
         thinks = effort != "none" if effort else None
-        return Chat(messages, tools, effort, thinks, body.chat_template_kwargs), choice, named
+        tools, variables = self.tools.at_top(offered), body.chat_template_kwargs
+        chat = Chat(messages, tools, effort, thinks, variables, offered_tools=offered)
+        return chat, choice, named
 
     def turn(self, body: ResponsesRequest) -> Turn:
         if "message.output_text.logprobs" in (body.include or ()):
@@ -103,7 +105,10 @@ class Conversation:
                 text = _text(output or "", f"{where}.output", is_in_result=True)
                 history.add_result(str(item.get("call_id") or ""), text)
             case "additional_tools" | "tool_search_output", {"tools": list(tools)}:
-                self.tools.add(tools, f"{where}.tools")
+                if not history.has_begun:
+                    self.tools.add(tools, f"{where}.tools")
+                elif note := self.tools.add_late(tools, f"{where}.tools"):
+                    history.add_message("developer", note)
             case kind, _ if kind in _KNOWN_ITEMS:
                 refuse_part(where, f"this {kind} item lacks a field, or has a wrong one")
             case kind, _ if kind not in _HOSTED_CALLS:

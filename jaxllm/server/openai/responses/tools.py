@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from jaxllm.server.chat_plan import require_declared
-from jaxllm.server.history import refuse_part, skip_tools
+from jaxllm.server.history import describe_tool, refuse_part, skip_tools
 from jaxllm.server.turn import function_tool
 from jaxllm.text.tool_fitting import check_count
 
@@ -31,6 +31,7 @@ class Tools:
     def __init__(self) -> None:
         self.origins: dict[str, Origin] = {}
         self._functions: dict[str, dict[str, Any]] = {}
+        self._late: set[str] = set()
 
     def add(self, tools: list[Any], where: str, namespace: str | None = None) -> None:
         skipped = []
@@ -49,8 +50,20 @@ class Tools:
                     refuse_part(place, "a tool needs a type, and its name beside the type")
         skip_tools(skipped)
 
+    def add_late(self, tools: list[Any], where: str) -> str:
+        """Gives a note that describes them. At the prompt's top, they would spoil its prefix."""
+        (added := Tools()).add(tools, where)
+        self._late |= {name for name in added._functions if name not in self._functions}
+        self._functions |= added._functions
+        self.origins |= added.origins
+        return "\n".join(map(describe_tool, added._functions.values()))
+
+    def at_top(self, offered: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Never none of them, or the template would not say how to write a call."""
+        return [x for x in offered if x["function"]["name"] not in self._late] or offered
+
     def choose(self, choice: Any) -> tuple[list[dict[str, Any]], Any, str | None]:
-        """The functions that the model is shown, the choice among them, and the one it names."""
+        """The functions that the model may call, the choice among them, and the one it names."""
         check_count(shown := list(self._functions.values()))
         match choice:
             case None | "none" | "auto" | "required":
