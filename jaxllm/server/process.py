@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import signal
 import socket
 import time
@@ -34,6 +35,8 @@ _ABORT_GRACE_S = 5
 
 
 def serve(specs: Sequence[ModelSpec], settings: Settings) -> None:
+    if os.getpid() == 1:  # a container's first process gets no signal for which it has no handler
+        signal.signal(signal.SIGTERM, lambda number, _: exit_now(128 + number))
     if len(specs) > 1 or settings.idle_sleep_seconds:
         sleeps = {"enable_sleep_mode": True}
         specs = [replace(x, engine_keywords=x.engine_keywords | sleeps) for x in specs]

@@ -2,7 +2,10 @@
 
 import signal
 import socket
+import subprocess
+import sys
 
+import psutil
 import pytest
 
 from jaxllm import EngineError
@@ -56,6 +59,22 @@ def test_a_second_ctrl_c_aborts_requests_without_a_traceback(tiny_folder, tmp_pa
         assert (len(reasons), reasons[-1]) == (100, "abort")
         assert server.process.wait(100) == 130
     assert "Traceback" not in server.log.read_text()
+
+
+def test_sigterm_stops_a_containers_first_process_while_it_loads():
+    contained = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child"]
+    if subprocess.run(" ".join([*contained, "true"]), shell=True).returncode:
+        pytest.skip("needs a namespace of processes")
+    script = """if True:
+        import time, jaxllm.cli, jaxllm.server.process as process
+        process.start_engine = lambda *_: (print("loading", flush=True), time.sleep(60))
+        jaxllm.cli.main(["serve", "m", "--port", "0"])
+    """
+    command = [*contained, sys.executable, "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as outer:
+        assert outer.stdout.readline() == b"loading\n"
+        psutil.Process(outer.pid).children()[0].terminate()
+        assert outer.wait() == 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize(
