@@ -1,7 +1,6 @@
 """The manual's examples run, on a tiny model in place of the one that they name."""
 
 import re
-import shlex
 import shutil
 import subprocess
 from dataclasses import fields
@@ -9,39 +8,23 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from markdown_it import MarkdownIt
 
 import jaxllm
 from jaxllm import cli
 from jaxllm.engine.options import EngineOptions
 from tests.support.families import make_reference
 from tests.support.helpers import assert_same_logits
+from tests.support.manual import PAGES, ROOT, blocks, command_lines, save_example_config
 from tests.support.servers import server_thread
 
-ROOT = Path(__file__).parents[2]
-PAGES = {
-    page: MarkdownIt("commonmark").enable("table").parse(page.read_text())
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-}
 FAMILY_PAGE = ROOT / "docs/adding-a-family.md"
 SMOLLM2, ADDRESS = "HuggingFaceTB/SmolLM2-135M-Instruct", "localhost:8000"
 # As in other tests, so that their compiled programs serve here too.
 SMALL = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 32}
 
 
-def blocks(page, *languages):
-    return [x.content for x in PAGES[page] if x.type == "fence" and x.info in languages]
-
-
 def inline(page, kind):
     return [x for token in PAGES[page] for x in token.children or () if x.type == kind]
-
-
-def command_lines(page, program):
-    """Each as its arguments."""
-    lines = "".join(blocks(page, "sh", "bash")).replace("\\\n", " ")
-    found = re.findall(rf"^(?:\w+=\S* )*{program} ((?:'[^']*'|.)*)", lines, re.MULTILINE)
-    return [shlex.split(line, comments=True) for line in found]
 
 
 def examples(find):
@@ -104,6 +87,8 @@ def test_the_example_of_a_new_family_matches_transformers(tmp_path, monkeypatch)
 @pytest.mark.parametrize("words", examples(lambda page: command_lines(page, "jaxllm")))
 def test_a_command_line_is_accepted(words, tiny_folder, monkeypatch):
     arguments = cli.parse(words)
+    if "--config" in words:
+        save_example_config(Path(arguments.config))
     if words[0] == "serve":  # up to the point where it would load its models
         monkeypatch.setattr("jaxllm.server.process.serve", lambda *_, **__: None)
         arguments.run(arguments)
