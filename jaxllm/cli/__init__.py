@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from typing import Any
 
 from jaxllm._version import __version__
 from jaxllm.cli import bench, bench_sleep, chat, convert, doctor, serve
@@ -19,6 +20,13 @@ _COMMANDS = {
 _INTERRUPTED = 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """Older Pythons complete a short flag despite `allow_abbrev`, so -c would mean -cc."""
+        found = super()._get_option_tuples(option_string)
+        return [match for match in found if option_string.startswith(match[1])]
+
+
 def main(argv: list[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
@@ -32,7 +40,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="jaxllm", description="LLM inference in JAX.")
+    parser = _Parser(prog="jaxllm", description="LLM inference in JAX.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():

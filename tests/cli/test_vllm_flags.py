@@ -122,6 +122,13 @@ def test_published_lines_are_understood_unless_they_ask_for_replicas(read):
         assert "replica" in result if has_replicas else isinstance(result, tuple), line
 
 
+@pytest.mark.parametrize("flag", ["-c file.yaml", "-t 2", "-s 1", "-e", "--tensor 2"])
+def test_no_flag_is_completed_to_another(capsys, flag):
+    with pytest.raises(SystemExit):
+        parse(["serve", "m", *flag.split()])
+    assert f"unrecognized arguments: {flag}" in capsys.readouterr().err
+
+
 def test_the_help_gives_the_defaults(capsys):
     with pytest.raises(SystemExit):
         parse(["serve", "--help"])
