@@ -76,6 +76,11 @@ class _File:
     def _entries(self, node: yaml.Node) -> dict[str, yaml.Node]:
         if not isinstance(node, yaml.MappingNode):
             _refuse(node, "expected flags with their values, such as `port: 8000`")
+        seen = set()
+        for key, _ in node.value:  # as where an entry lacks its dash, and would replace the last
+            if (name := _text(key).lstrip("-").replace("_", "-")) in seen:
+                _refuse(key, f"{name:.100} is given twice")
+            seen.add(name)
         self._loader.flatten_mapping(node)  # which applies `<<`
         entries = {_text(key).lstrip("-"): value for key, value in node.value}
         # A template's unset variable leaves a null, which must not leave the server open.

@@ -220,6 +220,8 @@ _BOMB = "hf-overrides:\n  a0: &a0 [1]\n" + "".join(
         ("hf-overrides: {a: !!python/name:os.system }", "constructor"),
         ("a: " + "[" * 5000, "nested too deeply"),
         (_BOMB, "too large"),
+        ("models:\n  - model: a\n    model: b", "line 3: model is given twice"),
+        ("max_num_seqs: 1\nmax-num-seqs: 2", "line 2: max-num-seqs is given twice"),
         ("models: {a: b}", "a list of 1 to 256"),
         ("models: [a, a]", "a different name for each"),
         ("models: [{seed: 1}]", "entry 1 of `models` needs one `model`"),
