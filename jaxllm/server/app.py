@@ -3,7 +3,9 @@
 import re
 import time
 from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import prometheus_client
@@ -70,7 +72,7 @@ def make_app(fleet: Fleet, settings: Settings) -> FastAPI:
     if settings.enable_sleep_mode:
         app.include_router(admin_routes(service))
     for kind in (ApiError, JaxLLMError, HTTPException, RequestValidationError, Exception):
-        app.add_exception_handler(kind, _handle)
+        app.add_exception_handler(kind, partial(_handle, fleet))
     # The last is the outermost. A browser's preflight request carries no key.
     app.add_middleware(Guard, settings=settings, shape_for=_error_shape)
     if settings.allowed_origins:
@@ -251,7 +253,11 @@ def _error_shape(path: str) -> ErrorShape:
     return anthropic.error_body if _ANTHROPIC_PATH.match(path) else ApiError.body
 
 
-async def _handle(request: Request, error: Exception) -> Response:
+async def _handle(fleet: Fleet, request: Request, error: Exception) -> Response:
+    match error:
+        case RequestValidationError(body={"model": str(name)}):  # its route never looked it up
+            with suppress(ApiError):
+                fleet.find(name)
     headers = error.headers if isinstance(error, HTTPException) else None
     return error_reply(request.scope, _reworded(request, error), headers)
 

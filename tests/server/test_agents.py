@@ -103,6 +103,8 @@ def test_errors_and_the_log_name_the_model_and_the_request(server):
     body = {"model": "qwen2", "input": "a", "temperature": 9, "tools": [{"type": "file_search"}]}
     reply = server.http.post("/v1/responses", json=body, headers={"X-Request-Id": "mine"})
     assert re.fullmatch(r"temperature .* \(model 'qwen2'\)", reply.json()["error"]["message"])
+    mistyped = server.http.post("/v1/messages", json={"model": "llama", "messages": 1})
+    assert re.fullmatch(r"messages: .* \(model 'llama'\)", mistyped.json()["error"]["message"])
     line = r'INFO jaxllm.access: \[model=qwen2 request=mine\] 127.0.0.1 "POST /v1/responses" 400 '
     wait_until(lambda: re.search(line, server.log.read_text()), 20)
     log = server.log.read_text()

@@ -70,9 +70,6 @@ async def _read(request: Request, kind: type[BaseModel], lanes: Lanes) -> BaseMo
         if upload.num_bytes <= SMALL_BYTES:
             return _parse(blocks, kind)[0]
         body, num_values = await lanes.run(upload.num_bytes, _parse, blocks, kind)
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        raise RequestValidationError([{**first, "loc": ("body", *first["loc"])}]) from None
     except ValueError:
         raise not_an_object(request) from None
     # Parsed, a short number takes ten times its bytes, and text at most four times.
@@ -94,7 +91,14 @@ def _parse(blocks: list[bytearray], kind: type[BaseModel]) -> tuple[BaseModel, i
         if num_objects > MAX_JSON_OBJECTS:
             problem = f"the body has more than {MAX_JSON_OBJECTS:,} strings, arrays and objects"
             raise ApiError(413, problem)
-    return kind.model_validate(decode(text)), num_values
+    value = decode(text)
+    try:
+        return kind.model_validate(value), num_values
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        problem = {**first, "loc": ("body", *first["loc"])}
+    named = {"model": value.get("model")} if isinstance(value, dict) else None
+    raise RequestValidationError([problem], body=named)
 
 
 def decode(text: str) -> Any:
