@@ -61,7 +61,10 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
     "kv_cache_memory_bytes": (size, "the size of the cache, in place of that share"),
     "kv_cache_dtype": (str, "auto, or fp8 to hold keys and values in one byte each"),
     "enable_prefix_caching": (bool, "reuse the cache of a shared prefix"),
-    "enable_sleep_mode": (bool, "prepare for a fast first sleep"),
+    "enable_sleep_mode": (
+        bool,
+        "prepare for a fast first sleep; a server adds /sleep and /wake_up",
+    ),
     "sleep_level": (int, "1 or 2: the level of a sleep that names none"),
     "logprobs_mode": (str, "raw_logprobs, or processed_logprobs for those after sampling settings"),
     "step_timeout": (float, "seconds after which a step counts as hung; 0 is never"),

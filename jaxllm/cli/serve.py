@@ -28,12 +28,13 @@ from jaxllm.text.parsers.choice import REASONING_NAMES, TOOL_NAMES
 INSTALL_SERVER = 'pip install fastapi prometheus-client "uvicorn[standard]"'
 
 _LEVELS = ("critical", "error", "warning", "info", "debug")
+_AUTO = "default: auto, but for chat completions only with a bare --enable-auto-tool-choice"
 _LISTED: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _MODEL_FLAGS: dict[str, tuple[Kind, str]] = {
     "served_model_name": (str, "names for one model, or one for each (default: MODEL)"),
     "enable_auto_tool_choice": (bool, "let the model choose tools in chat completions too"),
-    "reasoning_parser": (str, "splits reasoning off (default: auto, but see docs/tools.md)"),
-    "tool_call_parser": (str, "finds calls of tools (default: auto, but see docs/tools.md)"),
+    "reasoning_parser": (str, f"splits reasoning off ({_AUTO})"),
+    "tool_call_parser": (str, f"finds calls of tools ({_AUTO})"),
     "exclude_tools_when_tool_choice_none": (bool, "show no tools to a model that may call none"),
     "default_chat_template_kwargs": (json_value, "a JSON object of the chat template's variables"),
     "enable_force_include_usage": (bool, "put the usage into each event of a completion"),
@@ -47,14 +48,17 @@ _SERVER_FLAGS: dict[str, dict[str, tuple[Kind, str]]] = {
         "host": (str, "the address to listen on"),
         "port": (int, "0 picks a free one"),
         "root_path": (str, "the prefix under which a proxy offers this server"),
-        "api_key": (str, "keys that clients may use; or set JAXLLM_API_KEY"),
+        "api_key": (str, "keys that clients must use (default: JAXLLM_API_KEY, or else no key)"),
         "metrics_without_key": (bool, "let anyone read /metrics and /ping"),
         "ssl_certfile": (str, "serve HTTPS with this certificate, in PEM"),
         "ssl_keyfile": (str, "the certificate's private key, if it is in another file"),
         "ssl_ca_certs": (str, "the authorities that sign clients' certificates"),
         "ssl_cert_reqs": (int, "2 requires a client's certificate, and 1 checks one if it comes"),
         "ssl_ciphers": (str, "a list of ciphers, as OpenSSL spells it"),
-        "allowed_origins": (json_value, "a JSON list of the origins whose web pages may call"),
+        "allowed_origins": (
+            json_value,
+            "a JSON list of origins whose pages may call (default: none)",
+        ),
         "allowed_methods": (json_value, "a JSON list of the methods that they may use"),
         "allowed_headers": (json_value, "a JSON list of the headers that they may send"),
         "allow_credentials": (bool, "let them send cookies"),
@@ -94,6 +98,7 @@ _PARSING: dict[str, dict[str, Any]] = {
     "port": {"default": Settings.port},
     "api_key": _LISTED,
     "served_model_name": _LISTED,
+    "hf_token": {"nargs": "?"},  # alone, vLLM's flag asks for what is the default here
     "reasoning_parser": {"choices": list(REASONING_NAMES)},
     "tool_call_parser": {"choices": list(TOOL_NAMES)},
     "log_level": {"choices": _LEVELS},

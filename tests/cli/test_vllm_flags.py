@@ -49,6 +49,7 @@ def read_file(read, tmp_path):
         ("--max-model-len 1.01m", {"max_model_len": 1_010_000}),
         ("--max-model-len auto", {"max_model_len": -1}),
         ("--max-model-len -1", {"max_model_len": -1}),
+        ("--hf-token --seed 1", {"seed": 1}),
         ("--kv-cache-memory 4G", {"kv_cache_memory_bytes": 2**32}),
         ("--load-format fastsafetensors", {"load_format": "auto"}),
         (
