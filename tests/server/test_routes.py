@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -377,9 +378,10 @@ def test_a_prompt_stays_one_short_line_in_the_log(complete, caplog):
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server):
     schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
-    statuses = set()
+    statuses = defaultdict(set)
     for operation in (result.ok() for result in schema.get_all_operations()):
-        for mode in schemathesis.GenerationMode if operation.body else ():
+        for_paths = [schemathesis.GenerationMode.POSITIVE] * bool(operation.path_parameters)
+        for mode in schemathesis.GenerationMode if operation.body else for_paths:
 
             @settings(
                 max_examples=25,
@@ -395,10 +397,22 @@ def test_schemathesis_finds_no_server_error(server):
                     case.body |= {"model": "tiny", "max_tokens": 2, "max_output_tokens": 2}
                     if case.body.get("messages"):
                         case.body["messages"] = HELLO
+                    if case.path == "/v1/responses" and not case.body.get("input"):
+                        case.body["input"] = HELLO
                 reply = case.call(base_url=server.url, headers=HEADERS)
-                statuses.add(reply.status_code)
+                statuses[case.path].add(reply.status_code)
                 assert reply.status_code < 500, reply.text
                 assert "InternalServerError" not in reply.text
 
             check()
-    assert {200, 400} <= statuses
+    assert 404 in statuses["/v1/responses/{response_id}"]
+    counting = ("messages/count_tokens", "responses/input_tokens")
+    for route in (
+        "chat/completions",
+        "completions",
+        "embeddings",
+        "messages",
+        "responses",
+        *counting,
+    ):
+        assert {200, 400} <= statuses[f"/v1/{route}"], route
