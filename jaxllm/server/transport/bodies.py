@@ -96,9 +96,9 @@ def _parse(blocks: list[bytearray], kind: type[BaseModel]) -> tuple[BaseModel, i
         return kind.model_validate(value), num_values
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        problem = {**first, "loc": ("body", *first["loc"])}
+        placed = {**first, "loc": ("body", *first["loc"])}
     named = {"model": value.get("model")} if isinstance(value, dict) else None
-    raise RequestValidationError([problem], body=named)
+    raise RequestValidationError([placed], body=named)
 
 
 def decode(text: str) -> Any:
