@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Hashable, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,22 +35,39 @@ from jaxllm.weights.updates import prepare_update
 _MAX_VERSION_LENGTH = 256
 
 
-def start_engine(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> EngineHandle:
-    """On every host but the first, it does not return."""
+def start_engine(
+    model: str | os.PathLike[str],
+    keywords: Mapping[str, Any],
+    warms_up: bool | None = False,
+    in_background: bool = False,
+) -> EngineHandle:
+    """On every host but the first, it does not return.
+
+    With `warms_up`, where None means on a GPU, no request will wait for a program. With
+    `in_background` too, an engine on one host starts with a few buckets, and adds the others.
+    """
     options, team = EngineOptions.from_keywords(keywords), Team()
     if options.nnodes > 1:
         address = options.master_addr, options.master_port
         team = join(*address, options.node_rank, options.nnodes, options.step_timeout)
     try:
-        return LocalEngine(model, options, team)
+        return LocalEngine(model, options, team, warms_up, in_background and team.size == 1)
     except (Exception, KeyboardInterrupt) as error:
         abandon_start(team, error)
         raise
 
 
 class LocalEngine(EngineHandle):
-    def __init__(self, model: str | os.PathLike[str], options: EngineOptions, team: Team) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        options: EngineOptions,
+        team: Team,
+        warms_up: bool | None,
+        in_background: bool,
+    ) -> None:
         devices = options.choose_devices()
+        warms_up = devices.local[0].platform == "gpu" if warms_up is None else warms_up
         files = ModelFiles(model, options, devices, team)
         notebook.make_way()
         if devices.local[0].platform == "gpu":
@@ -62,9 +80,12 @@ class LocalEngine(EngineHandle):
                 follower = FollowerLoop(parts, sleeper, updater) if team.rank else None
                 if options.enable_sleep_mode:
                     sleeper.memory.warn_of_allocator()
-                sleeper.start(
-                    makes_host_copy=options.enable_sleep_mode and options.sleep_level == 1
-                )
+                with parts.background.covering() if warms_up and in_background else nullcontext():
+                    sleeper.start(
+                        makes_host_copy=options.enable_sleep_mode and options.sleep_level == 1
+                    )
+                    if warms_up and parts.inputs.grammars and not follower:
+                        parts.inputs.grammars.warm_up()
         except jax.errors.JaxRuntimeError as error:
             raise as_jaxllm_error("start-up", error) from error
         if follower:
@@ -73,6 +94,15 @@ class LocalEngine(EngineHandle):
         self._parts, self._sleeper, self._updater = parts, sleeper, updater
         self._loop = EngineLoop(parts, sleeper, options.step_timeout)
         notebook.note_cell(self)
+        self.background_warm_up = parts.background.done
+        try:
+            if self.background_warm_up:
+                self._loop.call("warm-up", sleeper.resume_compiling).result()
+            elif warms_up:
+                self.warm_up()
+        except BaseException:
+            self.close()
+            raise
 
     def submit(self, requests: list[Request], sink: Sink) -> Future[None]:
         return self._loop.add(requests, sink)

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
+from unittest import mock
 
 if sys.__stdin__ is None:  # it is closed, and IPython, which Flax imports, asks for its encoding
     sys.__stdin__ = open(os.devnull)  # noqa: SIM115
@@ -64,6 +65,9 @@ def compile_cache(tmp_path_factory):
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)  # for subprocesses
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # Stored programs are keyed by the source on disk, which says nothing of a test's patches.
+    with mock.patch("jaxllm.runtime.program_store._private_folder", return_value=None):
+        yield
 
 
 @pytest.fixture(scope="session")

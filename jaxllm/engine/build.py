@@ -1,6 +1,7 @@
 """Start-up: reads a model's small files, plans the memory, and makes an engine's parts."""
 
 import hashlib
+import importlib
 import json
 import os
 from dataclasses import dataclass, fields, replace
@@ -27,6 +28,7 @@ from jaxllm.engine.step.compiler import Compiler
 from jaxllm.engine.step.packing import StepPacker
 from jaxllm.engine.step.programs import Programs, without_generation
 from jaxllm.engine.step.runner import Runner
+from jaxllm.engine.step.warm_up import BackgroundWarmUp
 from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.files.checkpoint import Checkpoint, find_folder
 from jaxllm.files.pooling_files import Pooling, read_pooling
@@ -38,6 +40,7 @@ from jaxllm.models.splitting import split_model
 from jaxllm.runtime.devices import Devices, total_bytes
 from jaxllm.runtime.hosts.team import Team
 from jaxllm.runtime.memory.device_memory import GpuMemory
+from jaxllm.runtime.program_store import ProgramStore
 from jaxllm.text.chat_template import compile_template, read_template
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.parsers.choice import choose_parsers
@@ -68,6 +71,7 @@ class Parts:
     backend: Backend
     team: Team
     gpu: GpuMemory | None
+    background: BackgroundWarmUp
 
 
 class ModelFiles:
@@ -164,17 +168,27 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     memory.log_notices()
     capacity, layout = memory.capacity, WeightLayout(model, backend)
 
-    loader = WeightLoader(layout, checkpoint.naming, devices, splits, memory.is_tight)
+    if backend.mosaic:  # the import tells XLA where the libraries are that a stored kernel needs
+        importlib.import_module("jax.experimental.pallas.mosaic_gpu")
+    store = ProgramStore(devices)
+    loader = WeightLoader(layout, checkpoint.naming, devices, splits, memory.is_tight, store)
     weights = WeightStore(loader, checkpoint.open_tensors(options.seed), team, show_progress)
     programs = Programs(model, layout, capacity, backend, options._taps, options.max_logprobs)
     table = without_generation(programs.table) if files.generation_obstacle else programs.table
-    compiler = Compiler(table, devices, team, show_progress)
+    compiler = Compiler(table, devices, store, team, show_progress)
     if not files.pooling.obstacle:
         compiler.add(pooling.programs(files.pooling, model, layout, capacity))
     if memory.is_tight:
         compiler.finish_tuning()
     runner = Runner(programs.allocation, compiler, weights.on_device, options.logprobs_mode)
     packer = StepPacker(runner, programs, compiler, team, capacity, model.vocab_size)
+    background = BackgroundWarmUp(
+        compiler,
+        packer.by_sequences,
+        packer.by_tokens,
+        loader.warm_up,
+        memory.can_tune_beside_steps,
+    )
     engine = Engine(
         weights,
         packer,
@@ -199,7 +213,18 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     _report_start(info, options, backend, StateCosts(model, backend, capacity.page_dtype), gpu)
     inputs = files.input_processor(capacity.max_model_len, options.max_logprobs)
     return Parts(
-        info, inputs, engine, weights, programs, compiler, packer, runner, backend, team, gpu
+        info,
+        inputs,
+        engine,
+        weights,
+        programs,
+        compiler,
+        packer,
+        runner,
+        backend,
+        team,
+        gpu,
+        background,
     )
 
 

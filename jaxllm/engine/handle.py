@@ -57,6 +57,7 @@ class EngineHandle(Protocol):
 
     info: EngineInfo
     inputs: InputProcessor
+    background_warm_up: Future[None] | None  # if it was started with one
 
     def submit(self, requests: list[Request], sink: Sink) -> Future[None]:
         """Queues all of them, or none."""

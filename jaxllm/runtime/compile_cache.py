@@ -1,17 +1,22 @@
 """Sets up JAX's cache of compiled programs on disk."""
 
+import math
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import compilation_cache  # nothing public tells which entry failed
+from jax._src import compilation_cache, config  # nothing public reaches a single entry
 
 from jaxllm._reporting import logger
 
 _MIN_CACHED_S = 0.05
+_is_bypassed = ContextVar("jaxllm_bypasses_jax_cache", default=False)
 
 
 @cache
@@ -23,6 +28,8 @@ def replace_damaged_entries() -> None:
     read = compilation_cache.get_executable_and_time
 
     def read_or_remove(cache_key: str, *arguments: Any, **keywords: Any) -> Any:
+        if _is_bypassed.get():
+            return None, None
         try:
             return read(cache_key, *arguments, **keywords)
         except Exception as error:
@@ -32,6 +39,17 @@ def replace_damaged_entries() -> None:
             return None, None
 
     compilation_cache.get_executable_and_time = read_or_remove  # type: ignore[assignment]
+
+
+@contextmanager
+def without_jax_cache() -> Iterator[None]:
+    """For what this thread compiles and keeps elsewhere. It follows `enable_disk_cache`."""
+    token = _is_bypassed.set(True)
+    try:
+        with config.persistent_cache_min_compile_time_secs(math.inf):
+            yield
+    finally:
+        _is_bypassed.reset(token)
 
 
 def _remove(cache_key: str) -> bool:

@@ -3,20 +3,23 @@
 import asyncio
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from typing import NoReturn, Self, TypeVar
 
 _T = TypeVar("_T")
+
+_BRISK_SWITCH_S = 2e-4
 
 
 class Workers:
     """Leaving the `with` block drops the jobs that have not begun, and waits for the rest."""
 
     def __init__(self, max_threads: int) -> None:
-        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, max_threads))
+        self._threads = ThreadPoolExecutor(min(num_cores(), max_threads))
 
     def start(self, job: Callable[[], _T]) -> Callable[[], _T]:
         """Returns a function, to be called once, that waits for the job and gives its result."""
@@ -30,6 +33,35 @@ class Workers:
 
     def __exit__(self, *exception: object) -> None:
         self._threads.shutdown(cancel_futures=True)
+
+
+def num_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Gil:
+    """A step takes the GIL many times, and a busy thread keeps it for 5 ms at each by default."""
+
+    def __init__(self) -> None:
+        self._lock, self._num_busy, self._usual_s = threading.Lock(), 0, 0.0
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        with self._lock:
+            self._num_busy += 1
+            if self._num_busy == 1:
+                self._usual_s = sys.getswitchinterval()
+                sys.setswitchinterval(_BRISK_SWITCH_S)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._num_busy -= 1
+                if not self._num_busy:
+                    sys.setswitchinterval(self._usual_s)
+
+
+shared_gil = _Gil().shared
 
 
 async def off_loop(job: Callable[[], _T]) -> _T:

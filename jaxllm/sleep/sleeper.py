@@ -49,7 +49,22 @@ class Sleeper:
 
         With `keeps_updates`, level 2 is refused unless files hold every weight.
         """
-        report, moved = self._start_report(), 0
+        report = self._start_report()
+        try:
+            if level:
+                self._parts.background.pause()
+            return report(self._sleep(level, mode, keeps_updates))
+        finally:
+            self.resume_compiling()
+
+    def resume_compiling(self) -> None:
+        """XLA tunes on the GPU, so programs compile in the background only while it is held."""
+        if not self.asleep:
+            self._parts.background.resume()
+
+    def _sleep(self, level: int, mode: SleepMode, keeps_updates: bool) -> int:
+        """Returns the bytes moved."""
+        moved = 0
         dispensable: Collection[int] = self._all_arrays() if level == 2 else ()
         parked: ParkedState | None = None
         batches = self._live_batches() if level == 1 and mode != "abort" else None
@@ -74,7 +89,7 @@ class Sleeper:
             self._free_weights(dispensable, drops_host_copy=level == 2)
             self.level = max(self.level, level)
             self.memory.explain(level)
-        return report(moved)
+        return moved
 
     def sleep_without_loss(self, level: int) -> SleepReport:
         """Frees the device and keeps every request and weight, at the other level if it must."""
@@ -134,6 +149,7 @@ class Sleeper:
         if WEIGHTS in tags and not self.keeps_host_copy:
             self._weights.drop_host_copy()
             release_host_memory()
+        self.resume_compiling()
         return report(moved)
 
     def step_aside(self) -> bool:
@@ -158,6 +174,7 @@ class Sleeper:
         self.free_everything()
 
     def free_everything(self) -> None:
+        self._parts.background.close()
         self._engine.forget_requests()
         self._engine.is_sleeping, self._parked = True, []
         self._free_cache()

@@ -1,8 +1,9 @@
 """The one path between logical tensors and a layout's arrays, which are written in place."""
 
 import math
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
@@ -26,6 +27,7 @@ from jaxllm.files.source import (
 from jaxllm.layers.quantized.formats import QuantTensor
 from jaxllm.layers.splitting import Split
 from jaxllm.runtime.devices import UNTUNED, Devices, Input, Program
+from jaxllm.runtime.program_store import ProgramStore
 from jaxllm.runtime.threads import Workers
 from jaxllm.weights import device_writes
 from jaxllm.weights.layout import Place, WeightLayout
@@ -68,7 +70,9 @@ class WeightLoader:
         devices: Devices,
         splits: Mapping[str, Split],
         is_tight: bool = False,
+        store: ProgramStore | None = None,
     ) -> None:
+        self._store, self._has_written = store, False
         self._bytes_in_transit = _BYTES_IN_TRANSIT // (4 if is_tight else 1)
         self.layout, self.naming, self.devices, self._splits = layout, naming, devices, splits
 
@@ -82,6 +86,9 @@ class WeightLoader:
         stacked = self._with_experts_stacked(tensors)
         blocks = [block for named in stacked.items() for block in self._blocks(*named)]
         total, written, unwaited_bytes = sum(block.num_bytes for block in blocks), set(), 0
+        if not self._has_written:
+            self._has_written = True
+            self._compile_all(self._likely_keys(blocks))
         # Few are different, and each transfer costs as much as a write.
         put_positions = cache(self._put_positions)
         make_blank = cache(lambda *key: self.devices.program(_blank_maker, *key)())
@@ -142,7 +149,7 @@ class WeightLoader:
         key = _equality_key(*(_spec(parts[0]) for parts in pair))
         return all(self.devices.unstack(self._program(key)(*map(self.devices.stack, pair))))
 
-    def warm_up(self) -> None:
+    def warm_up(self, stop: threading.Event | None = None) -> None:
         """Compiles what an update needs, for tensors in float32, bfloat16 or the model's dtype."""
         naming, keys = self.naming, set[_ProgramKey]()
         pieces = [name for name, piece in naming.pieces.items() if not piece.expert]
@@ -156,12 +163,35 @@ class WeightLoader:
                 if name in naming.tied.values():
                     keys.add(_equality_key(_Spec(shape, dtype), _Spec(shape, dtype)))
             keys.add(self._zeros_key(self.array_index(name)))
+        self._compile_all(keys, stop)
+
+    def _likely_keys(self, blocks: list[_Block]) -> set[_ProgramKey]:
+        """Or the first load would compile them one at a time."""
+        keys, pieces = set(), self.naming.pieces
+        for name, tensor, rows, _ in blocks:
+            if name in pieces and pieces[name].expert:
+                continue
+            shape = self._part_shape(name)
+            shape = (len(range(shape[0])[rows]), *shape[1:]) if shape else ()
+            keys.add(self._writer_key(name, _Spec(shape, tensor.dtype)))
+            keys.add(self._zeros_key(self.array_index(name)))
+        return keys
+
+    def _compile_all(
+        self, keys: Iterable[_ProgramKey], stop: threading.Event | None = None
+    ) -> None:
+        def compile_one(key: _ProgramKey) -> None:
+            if not (stop and stop.is_set()):
+                self._program(key)
+
         with Workers(_MAX_THREADS) as workers:
-            for finish in [workers.start(partial(self._program, key)) for key in keys]:
+            for finish in [workers.start(partial(compile_one, key)) for key in keys]:
                 finish()
+        if self._store:
+            self._store.trim()
 
     def _program(self, key: _ProgramKey) -> Callable[..., Any]:
-        return self.devices.program(_compile, key, self.devices)
+        return self.devices.program(_compile, key, self.devices, self._store)
 
     def _blocks(self, name: str, tensor: StoredTensor) -> list[_Block]:
         shape, spans = self._part_shape(name), [ALL_ROWS]
@@ -295,10 +325,14 @@ def _blank_maker(spec: _Spec, target: Sharding | None) -> Callable[[], jax.Array
     return jax.jit(partial(device_writes.zeros, spec), out_shardings=target)
 
 
-def _compile(key: _ProgramKey, devices: Devices) -> Callable[..., Any]:
+def _compile(key: _ProgramKey, devices: Devices, store: ProgramStore | None) -> Callable[..., Any]:
     """Compiles ahead of time, since warm-up has no memory to spare for running programs."""
     function: Callable[..., Any] = partial(key.function, *key.options)
     function = partial(device_writes.write_if_own, function) if key.is_for_one_device else function
     program = Program(function, dict(key.inputs), sharded_outputs=key.has_result_part)
     options = devices.compiler_options | UNTUNED if devices.local[0].platform == "gpu" else None
-    return devices.lower(program, key.function.__name__).compile(options)
+    name = key.function.__name__
+    if store is None:
+        return devices.lower(program, name).compile(options)
+    stored = store.key(program, name, options)
+    return store.load(stored) or store.compile(stored, devices.lower(program, name), options)

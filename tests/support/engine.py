@@ -354,6 +354,10 @@ def program_names(llm):
     return {name for name, _ in _parts_of(llm).compiler._programs}
 
 
+def missing_programs(llm):
+    return _parts_of(llm).compiler.missing()
+
+
 def program_runner(llm):
     """The owner and name of the method through which every program runs, for patching."""
     return _parts_of(llm).compiler, "run"

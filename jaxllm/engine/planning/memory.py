@@ -75,6 +75,7 @@ class MemoryPlan:
     working_bytes: int
     cache_bytes: int
     is_tight: bool  # a GPU with no room for copies of whole matrices
+    can_tune_beside_steps: bool  # it has room for them even while steps run
     changes: list[str] = field(default_factory=list)  # defaults that gave way
     shortening: str | None = None
 
@@ -172,10 +173,10 @@ class Planner:
             )
         cache_bytes = self.costs.of_pages(capacity.num_pages) + self.costs.of_slots(capacity)
         sizes = self.weight_bytes, self._working_bytes(step), cache_bytes
-        is_tight = (
-            self._is_gpu and usable.free - self.weight_bytes - cache_bytes < self._tuning_bytes
-        )
-        return MemoryPlan(capacity, *sizes, is_tight, changes, shortening)
+        spare = usable.free - self.weight_bytes - cache_bytes - self._tuning_bytes
+        is_tight = self._is_gpu and spare < 0
+        can_tune = not self._is_gpu or spare >= self._working_bytes(step) - _GPU_RUNTIME_BYTES
+        return MemoryPlan(capacity, *sizes, is_tight, can_tune, changes, shortening)
 
     def _with_users_sizes(self, default: _Step) -> _Step:
         given_seqs, given_tokens = self._options.max_num_seqs, self._options.max_num_batched_tokens

@@ -6,18 +6,19 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax.stages import Compiled
 
 from jaxllm._reporting import progress_bar
-from jaxllm.runtime.compile_cache import enable_disk_cache
 from jaxllm.runtime.devices import UNTUNED, Devices, Program
 from jaxllm.runtime.garbage import FewerCollections
 from jaxllm.runtime.hosts.team import Team
-from jaxllm.runtime.threads import Workers
+from jaxllm.runtime.program_store import Options, ProgramStore
+from jaxllm.runtime.threads import Workers, num_cores
 
 Key = tuple[str, int]  # a name, and a bucket or 0
 
 _TUNED = (("decode", 1), ("logits", 1))  # the others' matmuls go to cuBLAS
-_MAX_THREADS = 8
+_MAX_THREADS, _CORES_FOR_SERVING = 16, 2
 _MAX_CONCURRENT_TOKENS, _MIN_GRAPHLESS_TOKENS = 32, 4096
 
 
@@ -25,24 +26,25 @@ class Compiler:
     """Any thread may compile."""
 
     def __init__(
-        self, programs: Mapping[Key, Program], devices: Devices, team: Team, show_progress: bool
+        self,
+        programs: Mapping[Key, Program],
+        devices: Devices,
+        store: ProgramStore,
+        team: Team,
+        show_progress: bool,
     ) -> None:
-        self._programs, self.devices, self._team = dict(programs), devices, team
+        self._programs, self.devices, self._store, self._team = dict(programs), devices, store, team
         self._show_progress = show_progress and not team.rank
-        self._compiled: dict[Key, jax.stages.Compiled] = {}
+        self._compiled: dict[Key, Compiled] = {}
         self.busy_threads: set[int] = set()
         self._tunes = True
-        enable_disk_cache()
 
     def finish_tuning(self) -> None:
         """XLA tunes a matmul on a copy of its matrix, for which a full card has no room.
 
         So every host compiles the programs that gain by it now, before the weights are loaded.
         """
-        keys = [key for key in self._programs if key in _TUNED]
-        with Workers(_MAX_THREADS) as workers:
-            results = [self._start(key, workers) for key in keys]
-            self._compiled |= {key: result() for key, result in zip(keys, results, strict=True)}
+        self._build(self.missing(_TUNED), self._compiled.setdefault)
         self._tunes = False
 
     def add(self, programs: Iterable[tuple[Key, Program]]) -> None:
@@ -55,41 +57,85 @@ class Compiler:
             self.compile([key])
         return self._compiled[key](*map(inputs.__getitem__, self._programs[key].inputs))
 
+    def missing(self, keys: Iterable[Key] | None = None) -> list[Key]:
+        """Those of `keys` that this engine has, and has not compiled yet. None means all."""
+        keys = self._programs if keys is None else keys
+        return [key for key in keys if key not in self._compiled and key in self._programs]
+
     def compile(self, keys: Iterable[Key] | None = None) -> None:
-        """Compiles, in parallel, those of `keys` that are not compiled yet. None means all."""
-        missing = [key for key in keys or self._programs if key not in self._compiled]
-        if missing:
+        """Compiles in parallel, and on every host."""
+        if missing := self.missing(keys):
             self.busy_threads.add(threading.get_ident())
             try:
-                self._compile(missing)
+                self._compile(slowest_first(missing))
             finally:
                 self.busy_threads.discard(threading.get_ident())
 
+    def compile_aside(self, keys: Iterable[Key], stop: threading.Event) -> None:
+        """In the order given, for an engine on one host. Each can run as soon as it is done."""
+        num_threads = max(1, min(_MAX_THREADS, num_cores() - _CORES_FOR_SERVING))
+        self._build(self.missing(keys), self._compiled.setdefault, stop.is_set, num_threads)
+
     def _compile(self, missing: list[Key]) -> None:
-        show = self._show_progress
-        bar = progress_bar("Compiling", len(missing), "program", show=show, keep=False)
+        show, results = self._show_progress, dict[Key, Compiled]()
         followers = self._team.ask("compile", missing)
-        with bar, FewerCollections(), Workers(_MAX_THREADS) as workers:
-            results = [self._start(key, workers) for key in missing]
+        with progress_bar("Compiling", len(missing), "program", show=show, keep=False) as bar:
+            self._build(missing, lambda key, x: (results.setdefault(key, x), bar.update()))
             followers()  # or a step that waited for their compiling would seem to hang
-            for key, result in zip(missing, results, strict=True):
-                self._compiled.setdefault(key, result())  # another thread's may be running
-                bar.update()
+        for key, compiled in results.items():
+            self._compiled.setdefault(key, compiled)  # another thread's may be running
+
+    def _build(
+        self,
+        keys: list[Key],
+        keep: Callable[[Key, Compiled], object],
+        is_stopped: Callable[[], bool] = bool,
+        num_threads: int = _MAX_THREADS,
+    ) -> None:
+        """Tracing holds the GIL, so only loading and XLA's part go to the threads."""
+        store, options = self._store, {key: self._options(key) for key in keys}
+        stored = {x: store.key(self._programs[x], _name_of(x), options[x]) for x in options}
+
+        def load(key: Key) -> bool:
+            if not is_stopped() and (compiled := store.load(stored[key])):
+                keep(key, compiled)
+                return True
+            return False
+
+        def finish(key: Key, lowered: jax.stages.Lowered) -> None:
+            if not is_stopped():
+                keep(key, store.compile(stored[key], lowered, options[key]))
+
+        with FewerCollections(), Workers(num_threads) as workers:
+            loads, waits = {key: workers.start(partial(load, key)) for key in stored}, []
+            for key, is_loaded in loads.items():
+                if not (is_loaded() or is_stopped() or key in self._compiled):
+                    waits.append(workers.start(partial(finish, key, self.lower(key))))
+            for wait in waits:
+                wait()
+        store.trim()
 
     def lower(self, key: Key, platform: str | None = None) -> jax.stages.Lowered:
-        return self.devices.lower(self._programs[key], f"{key[0]}_{key[1]}", platform)
+        return self.devices.lower(self._programs[key], _name_of(key), platform)
 
     def forget(self) -> None:
         self._compiled.clear()
         self.devices.forget_programs()
 
-    def _start(self, key: Key, workers: Workers) -> Callable[[], jax.stages.Compiled]:
-        """Tracing holds the GIL, so only XLA's part goes to the threads."""
-        devices, options = self.devices, None
-        if devices.local[0].platform == "gpu":
-            options = gpu_options(key, devices.count) | devices.compiler_options
-            options |= {} if self._tunes else UNTUNED
-        return workers.start(partial(self.lower(key).compile, options))
+    def _options(self, key: Key) -> Options:
+        if self.devices.local[0].platform != "gpu":
+            return None
+        options = gpu_options(key, self.devices.count) | self.devices.compiler_options
+        return options if self._tunes else options | UNTUNED
+
+
+def slowest_first(keys: Iterable[Key]) -> list[Key]:
+    """So that XLA works on the whole model's programs while the small ones are traced."""
+    return sorted(keys, key=lambda key: (key[0] != "mixed", key[0] != "decode", -key[1]))
+
+
+def _name_of(key: Key) -> str:
+    return f"{key[0]}_{key[1]}"
 
 
 def gpu_options(key: Key, num_devices: int = 1) -> dict[str, Any]:

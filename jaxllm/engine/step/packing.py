@@ -18,6 +18,7 @@ from jaxllm.engine.step.compiler import Compiler
 from jaxllm.engine.step.inputs import HostBatch
 from jaxllm.engine.step.programs import Programs
 from jaxllm.engine.step.runner import Forward, Runner, Sample, SlotFill, StepResult
+from jaxllm.engine.step.warm_up import Buckets
 from jaxllm.runtime.hosts.team import Team
 from jaxllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
@@ -36,8 +37,10 @@ class StepPacker:
         vocab_size: int,
     ) -> None:
         self._runner, self._batch_layouts, self._compiler = runner, programs.batch_layouts, compiler
-        self._team, self._capacity, self._vocab_size = team, capacity, vocab_size
+        self._team, self._vocab_size = team, vocab_size
         self._settings_by_slot = np.zeros(1 + capacity.max_num_seqs, SETTINGS)
+        self.by_sequences = Buckets(programs.by_sequences, compiler)
+        self.by_tokens = Buckets(programs.by_tokens, compiler)
         self._top_widths = [0, *programs.top_widths]
         self.is_masking = False
 
@@ -53,7 +56,7 @@ class StepPacker:
         They must be read before the launch after next, which writes over them. A mask may need the
         token before, so then `read_previous` is called while the forward pass runs.
         """
-        capacity, chunks = self._capacity, plan.chunks
+        chunks = plan.chunks
         for sequence, snapshot in plan.admitted:
             fill = self.slot_fill(completions[sequence], snapshot, page_tables)
             self._on_every_host(self._runner.fill_slot, fill)
@@ -61,9 +64,9 @@ class StepPacker:
         scores_prompt = any(row.needs_prompt_logprobs for row in rows)
         pooled = next((row.request.pooling for row in rows if row.is_pooled), None)
 
-        num_rows = pick_bucket(capacity.sequence_buckets, len(chunks))
+        num_rows = self.by_sequences.pick(len(chunks))
         decode = plan.num_tokens == len(chunks) and not (scores_prompt or pooled)
-        num_tokens = num_rows if decode else pick_bucket(capacity.token_buckets, plan.num_tokens)
+        num_tokens = num_rows if decode else self.by_tokens.pick(plan.num_tokens)
         records = self._settings(chunks, num_rows)
         stages = choose_stages(records)
         key = ("decode" if decode else "mixed", num_tokens)

@@ -1,7 +1,8 @@
 """The programs that an engine runs, by name and bucket. Warm-up compiles this table.
 
 A program is bucketed by tokens or by sequences, never both: a mixed step hands on a fixed number
-of rows, of which the programs after it take their share.
+of rows, of which the programs after it take their share. A program's key on disk is a digest of all
+that its function holds, so each function is given only what it uses.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -101,11 +102,14 @@ class Programs:
             jax.tree.map(partial(self._allocator, True), shapes.layers),
             *jax.tree.map(partial(self._allocator, False), (shapes.page_tables, shapes.sampler)),
         )
+        tokens = {size: dict(self._token_programs(size)) for size in capacity.token_buckets}
+        sequences = {x: dict(self._sequence_programs(x)) for x in capacity.sequence_buckets}
         self.table = dict(self._state_programs())
-        for size in capacity.token_buckets:
-            self.table.update(self._token_programs(size))
-        for size in capacity.sequence_buckets:
-            self.table.update(self._sequence_programs(size))
+        for programs in (*tokens.values(), *sequences.values()):
+            self.table |= programs
+        # For each bucket, all that its steps may run. An engine may have no "pool" of that size.
+        self.by_tokens = {size: [*keys, ("pool", size)] for size, keys in tokens.items()}
+        self.by_sequences = {size: list(keys) for size, keys in sequences.items()}
 
     def _allocator(self, is_sharded: bool, shape: jax.ShapeDtypeStruct) -> int:
         return self._allocators.setdefault((shape, is_sharded), len(self._allocators))
@@ -123,12 +127,15 @@ class Programs:
         yield ("fill_tables", 0), Program(_fill_tables, inputs)
         if self._capacity.num_snapshots:
             inputs = {"layers": self._layers} | _read(source_and_target=_ints(2))
-            yield ("copy_slot", 0), Program(self._copy_slot, inputs, sharded_outputs=True)
+            yield (
+                ("copy_slot", 0),
+                Program(partial(_copy_slot, self.state_specs), inputs, sharded_outputs=True),
+            )
 
     def _token_programs(self, size: int) -> _Table:
         yield self._forward_program(("mixed", size))
         inputs = {"weights": self._weights} | _read(hidden=self._hidden(size), first_row=_ints())
-        yield ("prompt_logits", size), Program(self._prompt_logits, inputs)
+        yield ("prompt_logits", size), Program(partial(_prompt_logits, self._layout), inputs)
         yield from self._logprob_programs(min(size, logprobs.PROMPT_ROWS))
 
     def _logprob_programs(self, size: int) -> _Table:
@@ -150,7 +157,7 @@ class Programs:
         yield self._forward_program(("decode", size), logits=logits, settings=settings, taps=taps)
         rows = self._hidden(self._capacity.max_num_seqs)
         inputs = {"weights": self._weights} | _read(last_hidden=rows)
-        yield ("logits", size), Program(partial(self._logits, size), inputs)
+        yield ("logits", size), Program(partial(_logits, self._layout, size), inputs)
 
         sampling = _read(logits=logits, settings=settings, sampler=sampler)
         for name, stage in stages.STAGES.items():
@@ -172,48 +179,56 @@ class Programs:
         inputs |= _donated(page_tables=shapes.page_tables)
         inputs |= _read(last_tokens=shapes.sampler.last_token, packed=_ints(layout.size))
         sharded = StepOutputs(*(name == "layers" for name in StepOutputs._fields))
-        return key, Program(partial(self._forward, layout), inputs | _donated(**buffers), sharded)
+        forward = partial(_forward, self._layout, layout, self._capacity.max_num_seqs)
+        return key, Program(forward, inputs | _donated(**buffers), sharded)
 
     def _hidden(self, num_rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((num_rows, self._model.hidden_size), self._model.dtype)
 
-    def _forward(
-        self,
-        layout: BatchLayout,
-        weights: Weights,
-        layers: StateTree,
-        page_tables: Array,
-        last_tokens: Array,
-        packed: Array,
-        taps: Collection[str] = (),
-        **_donated: Any,
-    ) -> StepOutputs:
-        model, asked = self._layout.bind(weights), {name: list[Array]() for name in taps}
-        batch, page_tables, settings = layout.unpack(
-            packed, page_tables, last_tokens, num_shards=model.num_shards, taps=asked
-        )
-        hidden, layers = model.model.run_layers(model.model.embed(batch.token_ids), layers, batch)
-        if layout.is_decode:  # it goes on to the logits, to spare the host a call
-            reported = {name: jnp.stack(values) for name, values in batch.taps.items()}
-            return StepOutputs(layers, page_tables, model.logits(hidden), settings, reported)
-        last = hidden[batch.query_starts[1:] - 1]
-        last = jnp.pad(last, ((0, self._capacity.max_num_seqs - len(last)), (0, 0)))
-        return StepOutputs(layers, page_tables, last_hidden=last, hidden=hidden)
 
-    def _logits(self, size: int, weights: Weights, last_hidden: Array) -> Array:
-        return self._layout.bind(weights).logits(last_hidden[:size])
+def _forward(
+    weight_layout: WeightLayout,
+    layout: BatchLayout,
+    max_num_seqs: int,
+    weights: Weights,
+    layers: StateTree,
+    page_tables: Array,
+    last_tokens: Array,
+    packed: Array,
+    taps: Collection[str] = (),
+    **_donated: Any,
+) -> StepOutputs:
+    model, asked = weight_layout.bind(weights), {name: list[Array]() for name in taps}
+    batch, page_tables, settings = layout.unpack(
+        packed, page_tables, last_tokens, num_shards=model.num_shards, taps=asked
+    )
+    hidden, layers = model.model.run_layers(model.model.embed(batch.token_ids), layers, batch)
+    if layout.is_decode:  # it goes on to the logits, to spare the host a call
+        reported = {name: jnp.stack(values) for name, values in batch.taps.items()}
+        return StepOutputs(layers, page_tables, model.logits(hidden), settings, reported)
+    last = hidden[batch.query_starts[1:] - 1]
+    last = jnp.pad(last, ((0, max_num_seqs - len(last)), (0, 0)))
+    return StepOutputs(layers, page_tables, last_hidden=last, hidden=hidden)
 
-    def _prompt_logits(self, weights: Weights, hidden: Array, first_row: Array) -> Array:
-        rows = first_row + jnp.arange(min(len(hidden), logprobs.PROMPT_ROWS))
-        return self._layout.bind(weights).logits(jnp.take(hidden, rows, axis=0, mode="clip"))
 
-    def _copy_slot(self, layers: StateTree, source_and_target: Array) -> StateTree:
-        source, target = source_and_target
+def _logits(layout: WeightLayout, size: int, weights: Weights, last_hidden: Array) -> Array:
+    return layout.bind(weights).logits(last_hidden[:size])
 
-        def copy(spec: object, array: Array) -> Array:
-            return array.at[target].set(array[source]) if isinstance(spec, SlotSpec) else array
 
-        return jax.tree.map(copy, self.state_specs, layers)
+def _prompt_logits(
+    layout: WeightLayout, weights: Weights, hidden: Array, first_row: Array
+) -> Array:
+    rows = first_row + jnp.arange(min(len(hidden), logprobs.PROMPT_ROWS))
+    return layout.bind(weights).logits(jnp.take(hidden, rows, axis=0, mode="clip"))
+
+
+def _copy_slot(specs: StateTree, layers: StateTree, source_and_target: Array) -> StateTree:
+    source, target = source_and_target
+
+    def copy(spec: object, array: Array) -> Array:
+        return array.at[target].set(array[source]) if isinstance(spec, SlotSpec) else array
+
+    return jax.tree.map(copy, specs, layers)
 
 
 def without_generation(table: dict[Key, Program]) -> dict[Key, Program]:
