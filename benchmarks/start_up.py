@@ -40,26 +40,31 @@ def covered_seconds(spans: list[tuple[float, float, str]], start: float, end: fl
     return total
 
 
-def answer(engine: Any, num_tokens: int) -> list[float]:
-    """The time at which each token came."""
+def answer(engine: Any, num_tokens: int) -> list[tuple[float, int]]:
+    """Each token, after the time at which it came."""
     from jaxllm import SamplingParams
 
-    params, inbox = SamplingParams(max_tokens=num_tokens, ignore_eos=True), queue.SimpleQueue()
+    params, inbox = (
+        SamplingParams(max_tokens=num_tokens, ignore_eos=True, seed=0),
+        queue.SimpleQueue(),
+    )
+    engine.reset_prefix_cache()
     engine.submit(engine.inputs.requests(_PROMPT, params, streams=True), inbox.put).result()
-    times: list[float] = []
-    while len(times) < num_tokens:
+    tokens: list[tuple[float, int]] = []
+    while len(tokens) < num_tokens:
         deltas = inbox.get()
         assert isinstance(deltas, list), deltas
         for delta in deltas:
             assert not delta.error, delta.error
-            times += [time.time()] * len(delta.output.token_ids)
-    return times
+            tokens += [(time.time(), id_) for id_ in delta.output.token_ids]
+    return tokens
 
 
-def step_ms(engine: Any) -> str:
-    times = answer(engine, _TIMED_TOKENS)
+def describe_steps(engine: Any) -> str:
+    times, token_ids = zip(*answer(engine, _TIMED_TOKENS), strict=True)
     gaps = [1e3 * (later - earlier) for earlier, later in pairwise(times)]
-    return f"{statistics.median(gaps):.2f} ms (longest {max(gaps):.0f})"
+    usual, longest = statistics.median(gaps), max(gaps)
+    return f"{usual:.2f} ms, at most {longest:.0f}; the last tokens were {token_ids[-3:]}"
 
 
 def measure(model: str, keywords: str, is_lazy: bool, started: float) -> None:
@@ -80,18 +85,19 @@ def measure(model: str, keywords: str, is_lazy: bool, started: float) -> None:
     engine = start_engine(model, defaults | json.loads(keywords), not is_lazy, in_background=True)
     try:
         ends["engine"] = time.time()
-        ends["first answer"], steps = answer(engine, _ANSWER_TOKENS)[-1], ""
+        ends["first answer"], steps = answer(engine, _ANSWER_TOKENS)[-1][0], {}
         if engine.background_warm_up:
-            steps = f"{step_ms(engine)} at first, then "
+            steps["at first"] = describe_steps(engine)
             engine.background_warm_up.result()
             ends["all buckets"] = time.time()
-        steps += step_ms(engine)
+        steps["in the end"] = describe_steps(engine)  # alike, whether compiled or loaded
     finally:
         engine.close()
 
     totals = [f"{x} after {ends[x] - started:.1f} s" for x in list(ends)[-2:] if x != "engine"]
     print(f"  {', '.join(totals)}, on {kind} with JAX {jax.__version__}")
-    print(f"  a step of one sequence: {steps}")
+    for moment, text in steps.items():
+        print(f"  a step of one sequence {moment}: {text}")
     for (phase, end), start in zip(ends.items(), [started, *ends.values()], strict=False):
         parts = {name: covered_seconds(spans[x], start, end) for x, name in _EVENTS.items()}
         detail = ", ".join(f"{name} {seconds:.2f}" for name, seconds in parts.items() if seconds)

@@ -22,6 +22,7 @@ from jaxllm.errors import JaxLLMError, as_jaxllm_error
 from jaxllm.files.safetensors_files import write_tensors
 from jaxllm.files.saving import check_target
 from jaxllm.outputs import SleepReport
+from jaxllm.runtime.garbage import FewerCollections
 from jaxllm.runtime.hosts.joining import abandon_start, join
 from jaxllm.runtime.hosts.team import Team
 from jaxllm.runtime.jax_settings import default_jax_settings
@@ -51,7 +52,8 @@ def start_engine(
         address = options.master_addr, options.master_port
         team = join(*address, options.node_rank, options.nnodes, options.step_timeout)
     try:
-        return LocalEngine(model, options, team, warms_up, in_background and team.size == 1)
+        with FewerCollections():
+            return LocalEngine(model, options, team, warms_up, in_background and team.size == 1)
     except (Exception, KeyboardInterrupt) as error:
         abandon_start(team, error)
         raise

@@ -164,9 +164,10 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         gpu.keep_until_released()
     by_host = team.gather("memory", list(usable_bytes(options, gpu, len(devices.local))))
     usable = Usable(*map(min, zip(*by_host, strict=True)))
-    memory = plan_memory(model, options, backend, usable, bool(gpu))
+    layout = WeightLayout(model, backend)
+    memory = plan_memory(model, options, backend, usable, bool(gpu), layout)
     memory.log_notices()
-    capacity, layout = memory.capacity, WeightLayout(model, backend)
+    capacity = memory.capacity
 
     if backend.mosaic:  # the import tells XLA where the libraries are that a stored kernel needs
         importlib.import_module("jax.experimental.pallas.mosaic_gpu")

@@ -1,6 +1,7 @@
 """One engine in two real processes, which meet on loopback."""
 
 import json
+import pickle
 import re
 import shutil
 import signal
@@ -19,7 +20,14 @@ from jaxllm.runtime.hosts import joining
 from jaxllm.runtime.hosts.channel import Channel
 from jaxllm.runtime.hosts.team import Team
 from tests.support.families import make_reference
-from tests.support.helpers import generate, greedy, small_engine, tokens_of
+from tests.support.helpers import (
+    assert_matches,
+    generate,
+    greedy,
+    reference_logprobs,
+    small_engine,
+    tokens_of,
+)
 from tests.support.servers import server_process
 
 pytestmark = pytest.mark.slow
@@ -194,6 +202,32 @@ def test_one_script_on_two_hosts_sleeps_updates_and_saves(tmp_path):
     assert said["nothing there"].startswith("CheckpointError")
     assert said["trained"] == said["reloaded"] == trained
     assert expected_tokens(tmp_path / "saved", params) == trained
+
+
+def test_every_kind_of_logprobs_works_across_hosts_and_from_stored_programs(tmp_path):
+    script = """
+import json, pickle, sys, jaxllm
+llm = jaxllm.LLM("../model", max_logprobs=-1, **json.loads(sys.argv[1]))
+kinds = [{"logprobs": 0}, {"logprobs": -1, "prompt_logprobs": -1}, {"logprob_token_ids": [7, 9]}]
+params = [jaxllm.SamplingParams(temperature=0, max_tokens=3, **kind) for kind in kinds]
+with open("../outputs", "wb") as file:
+    pickle.dump(llm.generate([{"prompt_token_ids": list(range(5, 45))}] * 3, params), file)
+"""
+    reference, runs = make_reference("llama", num_attention_heads=8), []
+    reference.save_pretrained(tmp_path / "model")
+    for rank in "01":
+        (tmp_path / rank).mkdir()
+    for _ in range(2):
+        for process in run_script(tmp_path, {}, {}, script=script):
+            assert process.returncode == 0, process.stderr
+            assert "compile cache" not in process.stderr
+        runs.append(pickle.loads((tmp_path / "outputs").read_bytes()))
+    assert runs[0] == runs[1]
+    assert_matches(runs[0][:2], lambda token_ids: reference_logprobs(reference, token_ids))
+    own, whole, listed = (output.outputs[0].logprobs[-1] for output in runs[0])
+    assert (len(own), len(whole)) == (1, reference.config.vocab_size)
+    expected = {id_: whole[id_].logprob for id_ in (*own, 7, 9)}
+    assert {id_: x.logprob for id_, x in listed.items()} == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_trainers_mesh_may_span_processes_that_each_have_an_engine(tmp_path):

@@ -99,13 +99,18 @@ def usable_bytes(options: EngineOptions, gpu: Card | None, num_local_devices: in
 
 
 def plan_memory(
-    model: CausalLM, options: EngineOptions, backend: Backend, usable: Usable, is_gpu: bool
+    model: CausalLM,
+    options: EngineOptions,
+    backend: Backend,
+    usable: Usable,
+    is_gpu: bool,
+    layout: WeightLayout | None = None,
 ) -> MemoryPlan:
     """For one device and its part of the model.
 
     Runs before the weights are loaded, so that what cannot fit is refused at once.
     """
-    return Planner(model, options, backend, is_gpu).plan(usable)
+    return Planner(model, options, backend, is_gpu, layout).plan(usable)
 
 
 def _working_bytes(model: CausalLM, capacity: Capacity, backend: Backend, max_logprobs: int) -> int:
@@ -126,7 +131,12 @@ def _working_bytes(model: CausalLM, capacity: Capacity, backend: Backend, max_lo
 
 class Planner:
     def __init__(
-        self, model: CausalLM, options: EngineOptions, backend: Backend, is_gpu: bool
+        self,
+        model: CausalLM,
+        options: EngineOptions,
+        backend: Backend,
+        is_gpu: bool,
+        layout: WeightLayout | None = None,
     ) -> None:
         self._options, self._is_gpu, self._page_size = options, is_gpu, backend.page_size
         self._max_len = options.max_model_len or model.max_length
@@ -140,7 +150,7 @@ class Planner:
             )
         self._page_dtype = options.page_dtype(model.dtype.name)
         self._steps = list(map(self._with_users_sizes, _GPU_STEPS if is_gpu else _CPU_STEPS))
-        shapes = WeightLayout(model, backend).shapes
+        shapes = (layout or WeightLayout(model, backend)).shapes
         self.weight_bytes = total_bytes(shapes)
         self._tuning_bytes = _GPU_RUNTIME_BYTES + _TUNING_COPIES * max(map(total_bytes, shapes))
         self.costs = StateCosts(model, backend, self._page_dtype)
