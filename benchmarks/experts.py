@@ -10,7 +10,7 @@ from timing import median_seconds, normal, start
 
 from jaxllm.layers.activations import squared_relu, swiglu
 from pallas_kernels.backend import Backend
-from pallas_kernels.grouped_matmul import GroupedInputs, group_by_expert, grouped_matmul
+from pallas_kernels.experts import Stage, run_experts
 
 # Experts, choices, hidden size, width, parts.
 SHAPES = {
@@ -23,13 +23,10 @@ TOKENS, LAYERS = (1, 64, 8192), 8
 
 
 def layer(x: jax.Array, ids: jax.Array, weights: tuple, backend: Backend) -> jax.Array:
-    groups, (up, down) = group_by_expert(ids, len(weights[0]), backend), weights
-    activation = swiglu if up.shape[1] == 2 else squared_relu
-    rows = groups.spread(x)
-    rows = grouped_matmul(GroupedInputs(rows, up, None, groups.tile_experts, activation), backend)
-    rows = grouped_matmul(GroupedInputs(rows, down, None, groups.tile_experts), backend)
+    up, down = weights
+    stages = Stage(up, None, swiglu if up.shape[1] == 2 else squared_relu), Stage(down, None, None)
     # The residual keeps the values ordinary, and zeros would draw less power.
-    return x + 1e-3 * jnp.take(rows, groups.rows, axis=0, mode="clip").mean(axis=1)
+    return (x + run_experts(x, ids, jnp.full(ids.shape, 1e-4), stages, backend)).astype(x.dtype)
 
 
 if __name__ == "__main__":

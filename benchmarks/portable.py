@@ -18,7 +18,7 @@ from timing import median_seconds, normal, start
 
 from jaxllm.layers.activations import swiglu
 from pallas_kernels.backend import Backend
-from pallas_kernels.grouped_matmul import GroupedInputs, group_by_expert, grouped_matmul
+from pallas_kernels.experts import Stage, run_experts
 from pallas_kernels.paged_attention import FP8, AttentionInputs, paged_attention
 from pallas_kernels.ragged import Ragged
 from pallas_kernels.recurrence import RecurrenceInputs, TokenInputs, recur
@@ -60,14 +60,10 @@ def experts(name: str, tokens: int, form: str | None = None) -> Work:
         return jax.tree.map(lambda x: jnp.tile(x, (num_experts, shape[0], 1, 1)), one)
 
     def step(backend: Backend, x: jax.Array, routes: jax.Array, weights: tuple) -> jax.Array:
+        stages = Stage(weights[0], None, swiglu), Stage(weights[1], None, None)
         for ids in routes:
-            groups = group_by_expert(ids, num_experts, backend)
-            rows = groups.spread(x)
-            for matrices, activation in zip(weights, (swiglu, None), strict=True):
-                inputs = GroupedInputs(rows, matrices, None, groups.tile_experts, activation)
-                rows = grouped_matmul(inputs, backend)
-            rows = jnp.take(rows, groups.rows, axis=0, mode="clip")
-            x += 1e-3 * rows.mean(axis=1)  # zeros would draw less power
+            shares = jnp.full(ids.shape, 1e-4)  # zeros would draw less power
+            x = (x + run_experts(x, ids, shares, stages, backend)).astype(x.dtype)
         return x
 
     weights = make(parts, width, hidden), make(1, hidden, width)

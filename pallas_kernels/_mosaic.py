@@ -1,6 +1,7 @@
 """Small pieces that the Mosaic GPU kernels share."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+T = TypeVar("T")
 Ref = Any
 Refs = Any  # an operation's inputs, with a `Ref` for each array
 
@@ -69,9 +71,20 @@ def add_product(acc: jax.Array, left: jax.Array, right: Ref) -> jax.Array:
     return pl.run_state(lambda acc_ref: plgpu.wgmma(acc_ref, left, right))(plgpu.ACC.init(acc))
 
 
+def with_accumulators(work: Callable[..., T], count: int, num_rows: int, num_columns: int) -> T:
+    """Calls `work` with so many float32 accumulators, which start at zero."""
+    return pl.run_scoped(work, *[plgpu.ACC((num_rows, num_columns), jnp.float32)] * count)
+
+
 def start_product(acc: Ref, left: jax.Array, right: Ref) -> None:
     """Adds `left @ right` to `acc` without waiting."""
     plgpu.wgmma(acc, left, right)
+
+
+def add_splits(sums: jax.Array) -> jax.Array:
+    """Over the first axis, after a kernel. Unlike a reduction, it fuses with whatever reads it."""
+    first, *others = sums
+    return sum(others, first)
 
 
 def keep_rows(ref: Ref, start: jax.Array | int, stop: jax.Array) -> None:

@@ -30,6 +30,7 @@ class Backend:
     reason: str = field(default="", compare=False)
     portable: bool = False  # the kernels that need neither wgmma nor TMA, in place of Hopper's
     twins: tuple[Operation, ...] = ()  # whose kernels failed their check on this GPU
+    fp8_activations: bool = False  # for weights that declare them; only Hopper has the kernels
 
     def has_kernel(self, operation: Operation) -> bool:
         return self.mosaic and operation not in self.twins
@@ -61,4 +62,4 @@ def choose_backend(device: jax.Device, dtype: DTypeLike) -> Backend:
     if jnp.dtype(dtype).itemsize != 2:
         return Backend(reason="the kernels need bfloat16 or float16")
     portable = float(capability) != _HOPPER or os.environ.get(_FORCE_PORTABLE) == "1"
-    return Backend(mosaic=True, portable=portable, num_sms=device.core_count)
+    return Backend(True, device.core_count, portable=portable, fp8_activations=not portable)

@@ -122,7 +122,7 @@ def packed_probe(dtype: DTypeLike, encoding: Encoding, dtypes: Iterable[tuple[st
         dense = packed_matmul(PackedInputs(x[:3], weights[0, 0]), backend)
         return dense, _multiply_grouped(backend, x, weights)
 
-    arrays = {name: make(name, jnp.dtype(own)) for name, own in dtypes}
+    arrays: dict[str, Any] = {name: make(name, jnp.dtype(own)) for name, own in dtypes}
     x = _normal(dtype)(128, _NUM_COLUMNS) / 256
     return Probe("packed_matmul", function, (x, Packed(encoding, **arrays)))
 

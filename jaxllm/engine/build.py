@@ -156,6 +156,7 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     checkpoint, device, show_progress = files.checkpoint, devices.local[0], options.use_tqdm_on_load
     model, splits = split_model(checkpoint.model, devices.count)  # one device's part
     backend = choose_backend(device, checkpoint.dtype)
+    backend = replace(backend, fp8_activations=backend.fp8_activations and options.fp8_activations)
     if backend.mosaic and (fallbacks := describe_fallbacks(model)):
         logger.warning("slower plain JAX runs in place of the kernels for %s", fallbacks)
     backend = without_failing_kernels(backend, model, options, device, team)

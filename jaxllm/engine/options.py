@@ -46,6 +46,7 @@ class EngineOptions:
     revision: str | None = None
     dtype: Any = "auto"
     quantization: str | None = None
+    fp8_activations: bool = True
     seed: int = 0
     max_model_len: int | None = None
     max_num_seqs: int | None = None

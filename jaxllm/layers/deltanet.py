@@ -43,6 +43,10 @@ class GatedDeltaNet(ParallelProjections):
             "in_proj_a": config.num_heads,
         }
 
+    def project_inputs(self, x: Input) -> list[jax.Array]:
+        """The convolution reads its own channels of the first, which spares a copy of them."""
+        return self.project(x, cuts_first=False)
+
     def state_spec(self) -> RecurrentState:
         return self.config.state_spec()
 
@@ -53,10 +57,9 @@ class GatedDeltaNet(ParallelProjections):
         self, x: Input, state: RecurrentState | None, batch: Batch | None
     ) -> tuple[Output, RecurrentState]:
         config, (tails, matrices) = self.config, state or RecurrentState()
-        qkv, gate, beta, rate = self.project(x)
-        qkv, tails = self.conv1d(qkv, tails, batch)
-        qk, v = jnp.split(qkv, [2 * config.key_size], axis=-1)
-        q, k = jnp.split(_unit_length(split_heads(qk, config.key_dim)), 2, axis=-2)
+        qkv, gate, beta, rate = self.project_inputs(x)
+        (*qk, v), tails = self.conv1d(qkv, tails, batch, config.key_size, 2 * config.key_size)
+        q, k = (_unit_length(split_heads(own, config.key_dim)) for own in qk)
         inputs = TokenInputs(
             q=(q * config.key_dim**-0.5).astype(x.dtype),
             k=k.astype(x.dtype),
@@ -65,9 +68,10 @@ class GatedDeltaNet(ParallelProjections):
             strength=jax.nn.sigmoid(beta.astype(jnp.float32)),
         )
         out, matrices = recur(inputs, matrices, batch, delta_rule=True)
-        out = self.norm(out.astype(jnp.float32)).reshape(gate.shape)
-        out *= jax.nn.silu(gate.astype(jnp.float32))
-        return self.out_proj.end(out.astype(x.dtype), x), RecurrentState(tails, matrices)
+        # Gated by head, so that XLA makes one kernel of this and the norm.
+        gates = jax.nn.silu(gate.reshape(out.shape).astype(jnp.float32))
+        out = (self.norm(out.astype(jnp.float32)) * gates).astype(x.dtype).reshape(gate.shape)
+        return self.out_proj.end(out, x), RecurrentState(tails, matrices)
 
 
 def _unit_length(x: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -28,6 +29,7 @@ from jaxllm.layers.routing import Route
 from jaxllm.layers.splitting import CannotSplitError, Split, Splitter
 from pallas_kernels import grouped_matmul as kernel
 from pallas_kernels.dense_matmul import Activation
+from pallas_kernels.experts import Stage, run_experts
 from pallas_kernels.packed_matmul import Packed
 from pallas_kernels.packed_matmul.packed import padded_width
 
@@ -95,10 +97,9 @@ class Experts(Rearranged):
         """Gives float32, since it is always added to something."""
         experts, weights = (field.reshape(-1, self.config.num_choices) for field in route)
         tokens = x.reshape(-1, x.shape[-1])
-        if batch is None:
-            out = self._run_sorted(tokens, experts, weights)
-        else:
-            out = self._run_grouped(tokens, experts, weights, batch)
+        if batch is not None:
+            return self._run_grouped(tokens, experts, weights, batch).reshape(x.shape)
+        out = self._run_sorted(tokens, experts, weights)
         out = out.astype(jnp.float32) if self.config.weighs_input else out * weights[..., None]
         return out.sum(axis=1).reshape(x.shape)
 
@@ -190,13 +191,13 @@ class Experts(Rearranged):
             formats.append((name, split_format(splitter, self, format_, cut)))
         self.formats = tuple(formats)
 
-    def _stages(self) -> Iterator[tuple[_Matrices, jax.Array | None, Activation | None]]:
+    def _stages(self) -> Iterator[Stage]:
         activations = (self.config.activation, None)
         for (name, *_), activation in zip(self.projections(), activations, strict=True):
             bias = self.arranged(f"{name}_bias") if self.config.bias else None
             if bias is not None and name == "down_proj" and self.config.width < self.whole.width:
                 bias = splitting.counted_once(bias)
-            yield self._matrices(name), bias, activation
+            yield Stage(self._matrices(name), bias, activation)
 
     def tap_specs(self) -> dict[str, jax.ShapeDtypeStruct]:
         """For one token."""
@@ -218,15 +219,12 @@ class Experts(Rearranged):
         if num_experts < total:
             experts, is_own = splitting.own_ids(experts, num_experts)
             experts = jnp.where(is_own, experts, num_experts)
-        groups = kernel.group_by_expert(experts, num_experts, backend, out_of=total)
-        rows = groups.spread(x)
-        if self.config.weighs_input:
-            rows = (rows * weights.ravel()[groups.pairs, None]).astype(x.dtype)
-        for matrices, bias, activation in self._stages():
-            inputs = kernel.GroupedInputs(rows, matrices, bias, groups.tile_experts, activation)
-            rows = kernel.grouped_matmul(inputs, backend)
-        out = jnp.take(rows, groups.rows, axis=0, mode="clip")
-        return jnp.where(is_own[..., None], out, 0) if num_experts < total else out
+        run = partial(run_experts, stages=list(self._stages()), backend=backend, out_of=total)
+        if not self.config.weighs_input:
+            return run(x, experts, weights)
+        pairs = (x[:, None] * weights[..., None]).astype(x.dtype).reshape(weights.size, -1)
+        out = run(pairs, experts.reshape(-1, 1), jnp.ones((weights.size, 1)))
+        return out.reshape(*weights.shape, -1).sum(axis=1)
 
     def _run_sorted(self, x: jax.Array, experts: jax.Array, weights: jax.Array) -> jax.Array:
         """Differentiable."""

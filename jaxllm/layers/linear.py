@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ from jaxllm.layers.quantized.splitting import (
     split_format,
 )
 from jaxllm.layers.splitting import Indices, Split, Splitter
+from pallas_kernels import fp8_matmul as fp8
 from pallas_kernels.backend import Backend
 from pallas_kernels.dense_matmul import (
     MIN_KERNEL_ROWS,
@@ -95,14 +97,32 @@ class Matrix(nnx.Module):
             return self.packed.matrix()
         return pack_fields(self, self.format) if self.format else self.weight[...]
 
+    def takes_fp8(self, num_tokens: int) -> bool:
+        return hasattr(self, "packed") and fp8.is_faster(self._weights(), num_tokens, self.backend)
+
+    def _multiply_fp8(
+        self,
+        x: Input | fp8.Fp8Rows,
+        out_dtype: DTypeLike | None,
+        bias: jax.Array | None,
+        gating: Activation | None,
+    ) -> Any:
+        """Without a dtype, the result is quantized too."""
+        rows = x if isinstance(x, fp8.Fp8Rows) else fp8.quantize(value_of(x), self.backend)
+        inputs = fp8.Fp8Inputs(rows, self.packed.matrix(), bias, None, gating, out_dtype)
+        return fp8.fp8_matmul(inputs, self.backend)
+
     def _multiply(
         self,
-        x: Input,
+        x: Input | fp8.Fp8Rows,
         out_dtype: DTypeLike | None = None,
         bias: jax.Array | None = None,
         gating: Activation | None = None,
         residual: jax.Array | None = None,
     ) -> jax.Array:
+        if isinstance(x, fp8.Fp8Rows) or (len(x.shape) == 2 and self.takes_fp8(x.shape[0])):
+            y = self._multiply_fp8(x, out_dtype or self.dtype, bias, gating)
+            return finish(y, None, None, residual)
         weights = self._weights()
         if isinstance(x, Normed) and self._scales_last(x, weights):
             # The barrier keeps the sum of squares in a kernel of its own, beside the matmul.
@@ -137,8 +157,10 @@ class Linear(Matrix):
     def __call__(self, x: Input, out_dtype: DTypeLike | None = None) -> jax.Array:
         return self._multiply(x, out_dtype, self._bias())
 
-    def gated(self, x: Input, gating: Activation) -> jax.Array:
-        """`gating` takes the two halves of the output, in float32."""
+    def gated(self, x: Input, gating: Activation, reader: Matrix) -> jax.Array | fp8.Fp8Rows:
+        """`gating` takes the two halves of the output, in float32. `reader` takes the result."""
+        if len(x.shape) == 2 and self.takes_fp8(x.shape[0]) and reader.takes_fp8(x.shape[0]):
+            return self._multiply_fp8(x, None, self._bias(), gating)
         return self._multiply(x, bias=self._bias(), gating=gating)
 
     def _bias(self) -> jax.Array | None:
@@ -160,11 +182,15 @@ class OutputProjection(Linear):
             self.in_size //= count
             self._keep(splitter, Split(1, columns), by_columns(count))
 
-    def end(self, x: jax.Array, block_input: Input) -> Output:
+    def takes_fp8(self, num_tokens: int) -> bool:
+        """One that gathers its input does so unquantized."""
+        return not self.is_split_by_rows and super().takes_fp8(num_tokens)
+
+    def end(self, x: jax.Array | fp8.Fp8Rows, block_input: Input) -> Output:
         product = Product(partial(self._share, x))
         return product if isinstance(block_input, Normed) else value_of(product)
 
-    def _share(self, x: jax.Array, residual: jax.Array | None) -> jax.Array:
+    def _share(self, x: Any, residual: jax.Array | None) -> jax.Array:
         bias = self._bias()
         if self.is_split_by_rows:  # at the cost of gathering the input
             y = jnp.tile(self(splitting.gather_columns(x)), self.num_shards)

@@ -55,8 +55,8 @@ class Mamba2(nnx.Module):
         config, (tails, matrices) = self.config, state or RecurrentState()
         size = config.value_size
         gate, vkq, step = jnp.split(self.in_proj(x), [size, size + config.conv_size], axis=-1)
-        vkq, tails = self.conv1d(vkq, tails, batch)
-        v, k, q = jnp.split(vkq, [size, size + config.key_size], axis=-1)  # Mamba's x, B and C
+        # Mamba's x, B and C.
+        (v, k, q), tails = self.conv1d(vkq, tails, batch, size, size + config.key_size)
         step = jnp.clip(jax.nn.softplus(step + self.dt_bias[...]), *self.step_limits)
         inputs = TokenInputs(
             q=split_heads(q, config.key_dim),

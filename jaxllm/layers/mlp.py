@@ -35,7 +35,7 @@ class GatedMLP(ParallelProjections):
 
     def __call__(self, x: Input, batch: Batch | None = None) -> Any:
         """An array, unless the input is deferred."""
-        return self.down_proj.end(self.project_gated(x, self.activation), x)
+        return self.down_proj.end(self.project_gated(x, self.activation, self.down_proj), x)
 
 
 class UngatedMLP(nnx.Module):

@@ -12,6 +12,7 @@ from jaxllm.layers.deferred import Input
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.splitting import Indices, Splitter
 from pallas_kernels.dense_matmul import Activation
+from pallas_kernels.fp8_matmul import Fp8Rows
 
 
 class ParallelProjections(nnx.Module):
@@ -36,18 +37,21 @@ class ParallelProjections(nnx.Module):
             getattr(self, name).keep_rows(splitter, own)
         self.projections = tuple((x, getattr(self, x).out_size) for x, _ in self.projections)
 
-    def project(self, x: Input) -> list[jax.Array]:
+    def project(self, x: Input, cuts_first: bool = True) -> list[jax.Array]:
+        """Unless it is cut, the first result may go on into the channels of others."""
         sizes, results = dict(self.projections), dict[str, jax.Array]()
         for index, names in enumerate(self.fused_names):
             splits = list(itertools.accumulate(sizes[name] for name in names[:-1]))
-            fused = getattr(self, f"fused_{index}")
-            results.update(zip(names, jnp.split(fused(x), splits, axis=-1), strict=True))
+            whole = getattr(self, f"fused_{index}")(x)
+            results.update(zip(names, jnp.split(whole, splits, axis=-1), strict=True))
+            if not (index or cuts_first):
+                results[names[0]] = whole
         return [results[name] if results else getattr(self, name)(x) for name in sizes]
 
-    def project_gated(self, x: Input, gating: Activation) -> jax.Array:
-        """For two projections of one size, which `gating` takes in float32."""
+    def project_gated(self, x: Input, gating: Activation, reader: Linear) -> jax.Array | Fp8Rows:
+        """For two projections of one size, which `gating` takes in float32, and then `reader`."""
         if len(self.fused_names) == 1:
-            return self.fused_0.gated(x, gating)  # type: ignore[attr-defined]
+            return self.fused_0.gated(x, gating, reader)  # type: ignore[attr-defined]
         return gating(*(y.astype(jnp.float32) for y in self.project(x))).astype(x.dtype)
 
     def fuse(self) -> None:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_MAX_COMPARISONS = 2**25
+_MAX_COMPARISONS = 2**22
 
 
 class Route(NamedTuple):

@@ -22,8 +22,8 @@ def kernel_obstacle(num_taps: int, num_channels: int) -> str | None:
     return None
 
 
-def causal_conv(inputs: ConvInputs, backend: Backend) -> tuple[jax.Array, jax.Array]:
-    """An array like `x`, undefined for tokens that no sequence owns, and the new tails."""
+def causal_conv(inputs: ConvInputs, backend: Backend) -> tuple[list[jax.Array], jax.Array]:
+    """The result's parts, undefined for tokens that no sequence owns, and the new tails."""
     if not backend.has_kernel("causal_conv") or kernel_obstacle(*inputs.taps.shape):
         return twin.convolve(inputs)
     # Imported late: the module needs a newer JAX than the twin does.

@@ -4,7 +4,10 @@ Only a sequence's first tile reads its tail, so that tile also writes the new on
 """
 
 import math
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
+from operator import mul
 
 import jax
 import jax.numpy as jnp
@@ -23,16 +26,22 @@ _THREADS = 128
 
 
 @jax.jit
-def convolve(inputs: ConvInputs) -> tuple[jax.Array, jax.Array]:
-    x, slots, ragged = inputs.x, inputs.slots, inputs.ragged
-    num_tokens, num_channels = x.shape
-    width = math.gcd(num_channels, _MAX_CHANNELS)
+def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
+    x, slots, ragged, splits = inputs.x, inputs.slots, inputs.ragged, inputs.splits
+    num_tokens, num_channels = len(x), inputs.taps.shape[1]
+    if any(split % _THREADS for split in splits):  # a block's channels lie in one part
+        [whole], tails = convolve(replace(inputs, splits=()))
+        return jnp.split(whole, splits, axis=1), tails
+    if x.shape[1] % _THREADS:  # rows must be aligned for loads of several channels
+        x = x[:, :num_channels]
+    width = math.gcd(num_channels, _MAX_CHANNELS, *splits)
+    sizes = [end - start for start, end in pairwise((0, *splits, num_channels))]
     tile_tokens = 1 if ragged.is_decode else _TILE_TOKENS
     tiles = None if ragged.is_decode else plan_tiles(ragged, num_tokens, tile_tokens)
     tails_ref = jax.new_ref(inputs.tails)
     out = plgpu.kernel(
         partial(_kernel, width, tile_tokens, tails_ref),
-        out_type=jax.ShapeDtypeStruct(x.shape, x.dtype),
+        out_type=[jax.ShapeDtypeStruct((num_tokens, size), x.dtype) for size in sizes],
         grid=(len(tiles.sequence if tiles else slots), num_channels // width),
         grid_names=("tile", "channels"),
         compiler_params=mosaic.FAST_MATH,
@@ -51,9 +60,9 @@ def _kernel(
     slots: Ref,
     ragged: Ragged,
     tiles: Tiles | None,
-    out: Ref,
+    *parts: Ref,
 ) -> None:
-    tile, channels = lax.axis_index("tile"), pl.ds(lax.axis_index("channels") * width, width)
+    tile, channels = lax.axis_index("tile"), pl.Slice(lax.axis_index("channels") * width, width)
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // _THREADS)
     tail_len, query_starts, kv_lens = tails.shape[1], ragged.query_starts, ragged.kv_lens
     if tiles is None:  # decoding
@@ -84,12 +93,18 @@ def _kernel(
             ends = (input_at(stop + lag, True) for lag in range(-tail_len, 0))
             for index, row in enumerate(rows[1:] if tiles is None else list(ends)):
                 tail[index, channels] = row
-        for offset in range(tile_tokens):
-            total = sum((w * row for w, row in zip(weights, rows[offset:], strict=False)), base)
+        totals = (sum(map(mul, weights, rows[offset:]), base) for offset in range(tile_tokens))
+        results = [(total * lax.logistic(total)).astype(x.dtype) for total in totals]
+        for out, end in zip(parts, accumulate(out.shape[1] for out in parts), strict=True):
+            own = channels.start - (end - out.shape[1])
+            pl.when((own >= 0) & (own < out.shape[1]))(partial(store, out, own, results))
+
+    def store(out: Ref, first_channel: jax.Array, results: list[jax.Array]) -> None:
+        for offset, result in enumerate(results):
 
             @pl.when(offset < count)
-            def _(offset: int = offset, total: jax.Array | int = total) -> None:
-                out[first + offset, channels] = (total * lax.logistic(total)).astype(out.dtype)
+            def _(offset: int = offset, result: jax.Array = result) -> None:
+                out[first + offset, pl.ds(first_channel, width)] = result
 
     pl.when((count > 0) & (first == start))(partial(convolve_tile, True))
     if tiles is not None:

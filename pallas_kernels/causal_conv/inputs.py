@@ -1,6 +1,6 @@
 """What the convolution takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 
@@ -12,9 +12,11 @@ from pallas_kernels.ragged import Ragged
 class ConvInputs:
     """A sequence that begins with these tokens starts from zeros, whatever its slot holds."""
 
-    x: jax.Array  # [token, channel]
+    x: jax.Array  # [token, channel]; any channels beyond those of `taps` are ignored
     taps: jax.Array  # [tap, channel]; the last multiplies the token itself
     bias: jax.Array | None  # [channel]
     tails: jax.Array  # [slot, taps - 1, channel], float32; donate it to update it in place
     slots: jax.Array  # [sequence]; padding names a spare one
     ragged: Ragged
+    # Where to cut the result's channels. XLA would copy each part for the kernel that reads it.
+    splits: tuple[int, ...] = field(default=(), metadata={"static": True})

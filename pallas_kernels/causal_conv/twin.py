@@ -7,8 +7,9 @@ from pallas_kernels.causal_conv.inputs import ConvInputs
 
 
 @jax.jit
-def convolve(inputs: ConvInputs) -> tuple[jax.Array, jax.Array]:
-    x, tails, slots, query_starts = inputs.x, inputs.tails, inputs.slots, inputs.ragged.query_starts
+def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
+    x, tails, slots = inputs.x[:, : inputs.taps.shape[1]], inputs.tails, inputs.slots
+    query_starts = inputs.ragged.query_starts
     tail_len, lengths = len(inputs.taps) - 1, jnp.diff(query_starts)
     old = jnp.where((inputs.ragged.kv_lens > lengths)[:, None, None], tails[slots], 0)
 
@@ -22,7 +23,7 @@ def convolve(inputs: ConvInputs) -> tuple[jax.Array, jax.Array]:
     window = [inputs_at(owner, token - query_starts[owner] + lag) for lag in range(-tail_len, 1)]
     new_tails = inputs_at(sequence[:, None], lengths[:, None] + jnp.arange(-tail_len, 0))
     out = _activate(window, inputs.taps, inputs.bias).astype(x.dtype)
-    return out, tails.at[slots].set(new_tails)
+    return jnp.split(out, inputs.splits, axis=1), tails.at[slots].set(new_tails)
 
 
 def convolve_from_zero(x: jax.Array, taps: jax.Array, bias: jax.Array | None) -> jax.Array:

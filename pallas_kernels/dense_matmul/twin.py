@@ -12,7 +12,10 @@ def multiply(inputs: DenseInputs) -> jax.Array:
     # A GPU would otherwise round float32 operands to TF32.
     exact = lax.Precision.HIGHEST if weights.dtype == jnp.float32 else None
     x = inputs.norm(x) if inputs.norm else x
-    y = jnp.einsum("...k,nk->...n", x, weights, precision=exact, preferred_element_type=dtype)
+    if len(weights) == 1:  # XLA would copy `x` into float32 for cuBLAS
+        y = jnp.sum(x.astype(jnp.float32) * weights[0], -1, keepdims=True).astype(dtype)
+    else:
+        y = jnp.einsum("...k,nk->...n", x, weights, precision=exact, preferred_element_type=dtype)
     return finish(y, inputs.bias, inputs.gating, inputs.residual)
 
 

@@ -14,8 +14,11 @@ def multiply(inputs: GroupedInputs) -> jax.Array:
     bias, activation = inputs.bias, inputs.activation
     num_experts, _, out_size, in_size = weights.shape
     tiles = x.reshape(len(tile_experts), -1, in_size)
+    is_used = tile_experts < num_experts
+    (used,) = jnp.nonzero(is_used, size=len(tiles))
 
-    def visit(tile: jax.Array, out: jax.Array) -> jax.Array:
+    def visit(index: jax.Array, out: jax.Array) -> jax.Array:
+        tile = used[index]
         expert = tile_experts[tile]
         own = weights[expert]
         parts = jnp.einsum(
@@ -30,5 +33,4 @@ def multiply(inputs: GroupedInputs) -> jax.Array:
         return out.at[tile].set((activation(*parts) if activation else parts[0]).astype(x.dtype))
 
     out = jnp.zeros((*tiles.shape[:2], out_size), x.dtype)
-    end = jnp.where(tile_experts < num_experts, jnp.arange(len(tiles)), -1).max() + 1
-    return lax.fori_loop(0, end, visit, out).reshape(-1, out_size)
+    return lax.fori_loop(0, is_used.sum(), visit, out).reshape(-1, out_size)

@@ -18,6 +18,7 @@ __all__ = ["ROW_MULTIPLE", "Encoding", "Packed", "PackedInputs", "packed_matmul"
 # With more, it is faster to dequantize the whole matrix for cuBLAS.
 MAX_KERNEL_TOKENS = 1024
 MAX_PORTABLE_TILE = 8  # tokens; up to here that kernel is the faster on Hopper too
+_MAX_TILE = 128
 
 
 def packed_matmul(inputs: PackedInputs, backend: Backend) -> jax.Array:
@@ -28,7 +29,8 @@ def packed_matmul(inputs: PackedInputs, backend: Backend) -> jax.Array:
     if not backend.has_kernel("packed_matmul") or len(x) > MAX_KERNEL_TOKENS:
         return twin.multiply(inputs)
     # Imported late: the modules need a newer JAX than the twin does.
-    from pallas_kernels.packed_matmul import hopper, portable
+    from pallas_kernels.packed_matmul import hopper, hopper_prefill, portable
 
-    kernel = portable if backend.portable or len(x) <= MAX_PORTABLE_TILE else hopper
-    return kernel.multiply(inputs, backend.num_sms)
+    if backend.portable or len(x) <= MAX_PORTABLE_TILE:
+        return portable.multiply(inputs, backend.num_sms)
+    return (hopper if len(x) <= _MAX_TILE else hopper_prefill).multiply(inputs, backend.num_sms)

@@ -59,10 +59,17 @@ class Packed:
     row_scales: Any = None
     row_divisors: Any = None
     order: Any = None  # [column]: the input that each takes, if they are shuffled
+    # Whether it is for FP8 activations, and has sizes and scales that `fp8_matmul` takes.
+    takes_fp8: bool = field(default=False, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.words.shape[:-1], self.encoding.in_size)
+
+    @property
+    def bytes_per_value(self) -> float:
+        """In `words`."""
+        return 2 * self.words.shape[-1] / self.encoding.width
 
     def __getitem__(self, index: Any) -> "Packed":
         """Along the leading axes."""
@@ -73,7 +80,7 @@ class Packed:
         taken: dict[str, Any] = {
             name: jnp.take(array, rows, axis=0 if name.endswith("words") else 1, mode="clip")
             for name, array in vars(self).items()
-            if array is not None and name not in ("encoding", "order")
+            if array is not None and name not in ("encoding", "order", "takes_fp8")
         }
         return replace(self, **taken)
 

@@ -40,20 +40,29 @@ def multiply(inputs: PackedInputs, num_sms: int) -> jax.Array:
     num_splits = max(1, min(most, _BLOCKS_PER_SM * num_sms // num_blocks))
     sum_dtype = out_dtype if num_splits == 1 else jnp.float32
     sums = _launch(GroupedInputs(x, weights, None, None), sum_dtype, tile_rows, num_splits)
-    first, *others = sums[:, : len(x)]
-    # Unlike a reduction, this fuses with whatever reads it.
-    return sum(others, first).astype(out_dtype)
+    return mosaic.add_splits(sums[:, 0, : len(x)]).astype(out_dtype)
 
 
-@jax.jit
-def multiply_grouped(inputs: GroupedInputs[Packed]) -> jax.Array:
-    return _launch(inputs, inputs.x.dtype, inputs.tile_rows, 1)[0]
+@partial(jax.jit, static_argnames="num_sms")
+def multiply_grouped(inputs: GroupedInputs[Packed], num_sms: int) -> jax.Array:
+    x, (_, _, out_size, in_size) = inputs.x, inputs.weights.shape
+    # One token's small experts would leave most SMs idle.
+    num_blocks = len(inputs.tile_experts) * pl.cdiv(out_size, BAND)
+    num_splits = min(in_size // _MIN_SPLIT_COLUMNS, 2 * num_sms // num_blocks)
+    if num_splits < 2:
+        return _launch(inputs, x.dtype, inputs.tile_rows, 1)[0, 0]
+    plain = replace(inputs, bias=None, activation=None)
+    parts = mosaic.add_splits(_launch(plain, jnp.float32, inputs.tile_rows, num_splits))
+    if inputs.bias is not None:
+        bias = jnp.take(inputs.bias, inputs.tile_experts, axis=0, mode="clip")
+        parts += bias.swapaxes(0, 1).repeat(inputs.tile_rows, axis=1)
+    return (inputs.activation(*parts) if inputs.activation else parts[0]).astype(x.dtype)
 
 
 def _launch(
     inputs: GroupedInputs[Packed], out_dtype: DTypeLike, tile_rows: int, num_splits: int
 ) -> jax.Array:
-    """Gives `[split, row, out]`, with the rows padded to whole tiles."""
+    """Gives `[split, part, row, out]`, in whole tiles. An activation leaves one part."""
     x, weights = inputs.x, inputs.weights
     (_, num_parts, out_size, in_size), encoding = weights.shape, weights.encoding
     x = jnp.pad(x.astype(jnp.bfloat16), ((0, 0), (0, encoding.width - in_size)))
@@ -69,9 +78,10 @@ def _launch(
     x_stage, buffers = scratch(1)
     stage_bytes = sum(math.prod(b.shape) * b.dtype.itemsize for b in (x_stage, *buffers.values()))
     num_tiles = pl.cdiv(len(x), tile_rows)
+    shape = num_splits, 1 if inputs.activation else num_parts, num_tiles * tile_rows, out_size
     return plgpu.kernel(
         _kernel,
-        out_type=jax.ShapeDtypeStruct((num_splits, num_tiles * tile_rows, out_size), out_dtype),
+        out_type=jax.ShapeDtypeStruct(shape, out_dtype),
         scratch_types=scratch(matmul.count_stages(stage_bytes, num_blocks=2)),
         grid=(num_splits, pl.cdiv(out_size, num_bands * BAND), num_tiles),
         grid_names=("split", "band", "tile"),
@@ -81,7 +91,7 @@ def _launch(
 
 
 def _kernel(refs: Refs, out: Ref, x: Ref, buffers: dict[str, Ref]) -> None:
-    x_ref, weights, bias, tile_experts = refs.x, refs.weights, refs.bias, refs.tile_experts
+    x_ref, weights, tile_experts = refs.x, refs.weights, refs.tile_experts
     (num_experts, num_parts, out_size, _), encoding = weights.shape, weights.encoding
     (_, tile_rows, depth), tile, split = x.shape, lax.axis_index("tile"), lax.axis_index("split")
     expert, first_token = 0 if tile_experts is None else tile_experts[tile], tile * tile_rows
@@ -102,22 +112,10 @@ def _kernel(refs: Refs, out: Ref, x: Ref, buffers: dict[str, Ref]) -> None:
         own = {name: buffer.at[stage, lane] for name, buffer in buffers.items()}
         return registers.operands(Packed(encoding, **own), depth)
 
-    def finish(acc: jax.Array, expert: jax.Array | int, part: int, rows: pl.Slice) -> jax.Array:
-        def load(ref: Ref, *index: int) -> jax.Array:
-            by_row = mosaic.load_untiled(ref.at[(expert, part, *index, rows)], mosaic.BY_ROW)
-            return by_row.astype(jnp.float32)
-
-        acc *= registers.result_factor(encoding.kind)
-        if weights.row_scales is not None:
-            acc *= mosaic.per_row(load(weights.row_scales, 0), acc)
-        if weights.row_divisors is not None:
-            acc *= mosaic.per_row(1 / load(weights.row_divisors, 0), acc)
-        return acc if bias is None else acc + mosaic.per_row(load(bias), acc)
-
     @pl.when(expert < num_experts)
     def compute() -> None:
         sums = matmul.stream_products(x, first_step, end, len(lanes), fetch, operands)
-        sums = [finish(acc, *lane) for acc, lane in zip(sums, lanes, strict=True)]
-        matmul.store_bands(
-            out.at[split, pl.ds(first_token, tile_rows)], bands, sums, refs.activation
-        )
+        sums = [shared.finisher(refs, *lane)(acc) for acc, lane in zip(sums, lanes, strict=True)]
+        for part in range(out.shape[1]):
+            target = out.at[split, part, pl.ds(first_token, tile_rows)]
+            matmul.store_bands(target, bands, sums[part :: out.shape[1]], refs.activation)

@@ -21,6 +21,7 @@ from pallas_kernels.packed_matmul.words import FIELDS, RUN, Bits, moves
 
 _OPERAND = (ROW_MULTIPLE, RUN)
 _MISSING_BIAS = {"e4m3": 127 - 7, "e2m1": 127 - 1}
+_IN_BFLOAT16 = {"e4m3": (4, 5, 6, 7, 8, 9, 10, 15), "e2m1": (6, 7, 8, 15)}  # where its bits go
 _HEADROOM = 32  # of that bias is made up only after the matmul, or a large scale would overflow
 _128, _2048 = 0x4300, 0x4500  # as bfloat16, whose last place is then 1 and 16
 
@@ -45,7 +46,7 @@ def operands(tile: Packed, num_columns: int) -> Iterator[jax.Array]:
         zero, scale, minimum = group_terms(index * RUN // encoding.columns_in_group("scales"))
         run, bits = _field(words, kind, index)
         if kind in _MISSING_BIAS:
-            values = inline.as_bfloat16([(run, moves(bits, FIELDS[kind][0]))], 0)
+            values = inline.as_bfloat16([(run, moves(bits, _IN_BFLOAT16[kind]))], 0)
         elif kind == "uint8":  # too many bits for one mantissa
             upper, lower = ([(run, moves(half, range(4)))] for half in (bits[4:], bits[:4]))
             values = (

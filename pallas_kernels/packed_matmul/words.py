@@ -21,9 +21,9 @@ def _side_by_side(width: int) -> tuple[Bits, ...]:
     return tuple(range(start, start + width) for start in range(0, 16, width))
 
 
-# A float's bits lie where few shifts take them to a bfloat16's sign, exponent and mantissa.
+# E2M1's bits lie where few shifts take them to a bfloat16's sign, exponent and mantissa.
 FIELDS: dict[str, tuple[Bits, ...]] = {
-    "e4m3": ((4, 5, 6, 7, 8, 9, 10, 15), (0, 1, 2, 3, 12, 13, 14, 11)),
+    "e4m3": _side_by_side(8),  # whole bytes, which FP8 tensor cores read as they are
     "e2m1": ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14)),
     "uint8": _side_by_side(8),
     "uint4": _side_by_side(4),

@@ -10,6 +10,7 @@ import pytest
 from jaxllm import load_model
 from tests.support.engine import backend_of, handle_of, held_bytes, interrupted
 from tests.support.families import make_reference
+from tests.support.fp8_oracle import prompt_logprobs, save_fp8
 from tests.support.helpers import generate, greedy, random_prompts, small_engine
 from tests.support.real_widths import QUANTIZED, cut_down_config
 
@@ -60,7 +61,7 @@ def assert_as_close_to_float32_as_the_twins(output, folder):
 @pytest.mark.parametrize("family", QUANTIZED)
 def test_dummy_weights(family, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(cut_down_config(f"{family}-quantized")))
-    with small_engine(tmp_path, load_format="dummy", **ONE_SEQUENCE) as llm:
+    with small_engine(tmp_path, load_format="dummy", fp8_activations=False, **ONE_SEQUENCE) as llm:
         output = run_through_sleep(llm, tmp_path / "saved")
     assert_as_close_to_float32_as_the_twins(output, tmp_path / "saved")
 
@@ -81,6 +82,17 @@ def test_gguf(kind, tmp_path):
     with small_engine(tmp_path / "model.gguf", **ONE_SEQUENCE) as llm:
         output = run_through_sleep(llm, tmp_path / "saved")
     assert_as_close_to_float32_as_the_twins(output, tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_fp8_activations_are_as_close_to_float32_as_their_oracle(family, tmp_path):
+    model = save_fp8(tmp_path, family)
+    with small_engine(tmp_path, **ONE_SEQUENCE | {"dtype": "bfloat16"}) as llm:
+        assert backend_of(llm).fp8_activations
+        ours, rounded, plain = prompt_logprobs(run_through_sleep(llm, tmp_path / "saved"), model)
+    ours, theirs = (np.median(np.abs(x - plain)) for x in (ours, rounded))
+    print(f"median error {ours:.4f}, the oracle's {theirs:.4f}")
+    assert ours <= 1.5 * theirs
 
 
 def test_mamba_with_time_step_limits(tmp_path):

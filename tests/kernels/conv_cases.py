@@ -24,8 +24,10 @@ class Problem:
         self.bias = normal(rng, dtype, channels) if bias else None
         self.tails = normal(rng, "float32", batch.num_slots, num_taps - 1, channels)
         batch.poison([self.x], self.tails)
+        # As in a layer, where other projections follow, and the result has parts.
+        wider = np.pad(self.x, ((0, 0), (0, 128)), constant_values=np.nan)
         self.inputs = ConvInputs(
-            self.x, self.taps, self.bias, self.tails, batch.slots, batch.ragged
+            wider, self.taps, self.bias, self.tails, batch.slots, batch.ragged, (channels // 2,)
         )
 
     def expected(self):
@@ -38,7 +40,8 @@ class Problem:
             yield tokens, total / (1 + np.exp(-total)), slot, inputs[-len(tail) :]
 
     def check(self, backend):
-        out, tails = map(np.asarray, causal_conv(self.inputs, backend))
+        parts, tails = causal_conv(self.inputs, backend)
+        out, tails = np.concatenate(parts, axis=1), np.asarray(tails)
         self.batch.assert_others_untouched(self.tails, tails)
         for tokens, expected, slot, tail in self.expected():
             assert_rows_close(out[tokens], expected, self.dtype)

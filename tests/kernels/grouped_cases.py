@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from pallas_kernels.grouped_matmul import GroupedInputs, group_by_expert, grouped_matmul
+from pallas_kernels.grouped_matmul import GroupedInputs, group_by_expert, grouped_matmul, spread
 from tests.kernels.common import (
     normal,
 )
@@ -34,7 +34,9 @@ class Problem:
     def apply(self, backend, x, weights, bias, ids):
         groups = group_by_expert(ids, len(weights), backend)
         activation = gated if weights.shape[1] == 2 else None
-        inputs = GroupedInputs(groups.spread(x), weights, bias, groups.tile_experts, activation)
+        inputs = GroupedInputs(
+            spread(x, groups, backend), weights, bias, groups.tile_experts, activation
+        )
         return grouped_matmul(inputs, backend)[groups.rows[: self.num_tokens]]
 
     def run(self, backend):

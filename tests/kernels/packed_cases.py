@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.grouped_matmul import GroupedInputs, group_by_expert, grouped_matmul
+from pallas_kernels.grouped_matmul import GroupedInputs, group_by_expert, grouped_matmul, spread
 from pallas_kernels.packed_matmul import Encoding, Packed, PackedInputs, packed_matmul, words
 from tests.kernels.common import normal
 
@@ -106,7 +106,7 @@ class Grouped(Dense):
 
     def apply(self, backend, x, weights, bias, ids):
         groups, mix = group_by_expert(ids, 3, backend), (None, mix_parts)[weights.shape[1] - 1]
-        inputs = GroupedInputs(groups.spread(x), weights, bias, groups.tile_experts, mix)
+        inputs = GroupedInputs(spread(x, groups, backend), weights, bias, groups.tile_experts, mix)
         return grouped_matmul(inputs, backend)[groups.rows]
 
 

@@ -33,15 +33,31 @@ def test_twin_matches_numpy(seed, num_tokens):
 
 
 @pytest.mark.parametrize("backend", [TWIN, HOPPER], ids=["twin", "kernel"])
+@pytest.mark.parametrize("num_tokens", [5, 70])
 @pytest.mark.parametrize("seed", range(4))
-def test_groups_name_only_experts_in_use_even_when_all_tokens_agree(seed, backend):
-    ids = np.random.default_rng(seed).permuted(np.tile(np.arange(2 + seed**3), (70, 1)), axis=1)
-    ids = ids[:, :2] * 3
+def test_groups_name_only_experts_in_use_even_when_all_tokens_agree(seed, num_tokens, backend):
+    ids = np.tile(np.arange(2 + seed**3), (num_tokens, 1))
+    ids = np.random.default_rng(seed).permuted(ids, axis=1)[:, :2] * 3
     groups = group_by_expert(jnp.asarray(ids), 100, backend)
-    tile_experts, rows, pairs = map(np.asarray, groups)
+    tile_experts, rows, tokens = map(np.asarray, groups)
     assert set(tile_experts) - {100} == set(ids.ravel())
-    np.testing.assert_array_equal(tile_experts[rows // (len(pairs) // len(tile_experts))], ids)
-    np.testing.assert_array_equal(pairs[rows].ravel(), np.arange(ids.size))
+    np.testing.assert_array_equal(tile_experts[rows // groups.tile_rows], ids)
+    np.testing.assert_array_equal(tokens[rows].ravel(), np.arange(num_tokens).repeat(2))
+    assert len(set(rows.ravel())) == ids.size
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_pair_without_an_expert_adds_nothing_and_leaves_the_last_row_spare(seed):
+    rng = np.random.default_rng(seed)
+    num_tokens, num_experts = rng.choice([1, 3, 8, 9, 16, 40]), rng.integers(1, 5)
+    ids = rng.random((num_tokens, num_experts + 1)).argsort()[:, :2]
+    ids[0] = 0, num_experts
+    groups = group_by_expert(jnp.asarray(ids), num_experts, HOPPER)
+    owned, y = np.asarray(groups.rows)[ids < num_experts], np.full((len(groups.tokens), 1), np.nan)
+    assert groups.tiles_are_alike or len(y) - 1 not in owned
+    y[owned, 0], shares = 1 + ids[ids < num_experts], rng.random(ids.shape)
+    expected = ((1 + ids) * shares * (ids < num_experts)).sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(groups.combine(y, shares), expected, rtol=1e-6)
 
 
 @needs_mosaic

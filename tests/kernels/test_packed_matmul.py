@@ -85,9 +85,29 @@ def test_interpreted_kernel_matches_numpy(form, packed_interpreter):
 
 
 @needs_mosaic
-def test_interpreted_kernel_takes_experts_and_refills_its_stages(packed_interpreter):
+def test_interpreted_kernel_takes_experts_and_refills_its_stages(packed_interpreter, monkeypatch):
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from pallas_kernels import _mosaic
+
+    # The interpreter has accumulators only for a single warpgroup.
+    def with_accumulators(work, count, *shape):
+        def in_shared_memory(sums):
+            own = sums.at[jax.lax.axis_index("warpgroup")]
+            own[...] = jnp.zeros(own.shape)
+            return work(*(own.at[index] for index in range(count)))
+
+        sums = plgpu.SMEM((2, count, *shape), jnp.float32)
+        return pl.run_scoped(in_shared_memory, sums, collective_axes="warpgroup")
+
+    def start_product(acc, left, right):
+        acc[...] += _mosaic.product(left, right)
+
+    monkeypatch.setattr(_mosaic, "with_accumulators", with_accumulators)
+    monkeypatch.setattr(_mosaic, "start_product", start_product)
     problem = Grouped("mxfp4", 1, 64, 640, 2)
-    assert_rows_close(problem.run(HOPPER), problem.expected, "bfloat16")
+    assert_rows_close(problem.run(replace(HOPPER, num_sms=1)), problem.expected, "bfloat16")
 
 
 @needs_mosaic
@@ -128,7 +148,7 @@ def test_kernel_matches_twin_for_one_tall_tile(form, num_tokens, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_tokens", [1, 400])
+@pytest.mark.parametrize("num_tokens", [1, 12, 400])
 @pytest.mark.parametrize(
     ("form", "shape"),
     [

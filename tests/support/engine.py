@@ -439,3 +439,8 @@ def as_first_shard_of(num_devices):
 
 def without_kernels():
     return mock.patch.object(build, "choose_backend", return_value=Backend())
+
+
+def with_fp8_activations():
+    """On the twins, which otherwise never quantize them."""
+    return mock.patch.object(build, "choose_backend", return_value=Backend(fp8_activations=True))

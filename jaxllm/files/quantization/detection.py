@@ -175,6 +175,9 @@ class _Detector:
                 f"{module} is stored as {layout}, which the config's {scheme.method} quantization "
                 "does not declare"
             )
+        if len({rule.has_fp8_inputs for rule in rules}) > 1:  # which the tensors may not tell
+            named = scheme.rule_for(module, class_name)
+            rules.sort(key=lambda rule: rule is not named)
         return rules
 
 

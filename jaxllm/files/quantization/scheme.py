@@ -37,6 +37,10 @@ class Rule(NamedTuple):
     zero_offset: int = 0
     scale_name: str = "weight_scale"
     input_scale_name: str | None = None
+    has_fp8_inputs: bool = False
+
+
+_FP8_RULE = Rule("fp8", bits=8, block_rows=0, input_scale_name="input_scale", has_fp8_inputs=True)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Scheme:
     ignored: tuple[str, ...] = ()
 
     def rule_for(self, module: str, class_name: str) -> Rule | None:
-        """Only dummy weights go by this. Real files say for themselves what is quantized."""
+        """Dummy weights go by this. Real files say for themselves what is quantized."""
         names = {
             outer + (inner + module.removeprefix("model.") if module != "lm_head" else module)
             for outer in ("", "language_model.")
@@ -104,7 +108,7 @@ def zero_offset(scheme: Scheme | None) -> int:
 def _fp8(fields: HFConfig) -> Scheme:
     check.choice("fmt", fields.get("fmt", "e4m3"), ("e4m3",))
     is_static = fields.get("activation_scheme") == "static"
-    rule = Rule("fp8", bits=8, block_rows=0, input_scale_name="input_scale" if is_static else None)
+    rule = _FP8_RULE if is_static else _FP8_RULE._replace(input_scale_name=None)
     if fields.get("weight_block_size") is not None:
         rule = _in_blocks(rule, fields, "weight_block_size")._replace(scale_name="weight_scale_inv")
     elif "weight_block_size" in fields.fields:  # transformers writes a null, and has its own names
@@ -140,6 +144,8 @@ def _compressed_group(group: HFConfig, fields: HFConfig) -> Rule | None:
     )
     if inputs.fields and inputs.get("dynamic") is not True:
         rule = rule._replace(input_scale_name="input_scale")
+    if kind == "float8" and (inputs.get("type"), inputs.get("num_bits")) == ("float", 8):
+        rule = rule._replace(has_fp8_inputs=True)
     if kind == "float4":
         check.integer("the group_size of NVFP4", weights.get("group_size"), 16, 16)
         name = rule.input_scale_name and "input_global_scale"
@@ -155,11 +161,10 @@ def _compressed_group(group: HFConfig, fields: HFConfig) -> Rule | None:
 
 
 def _modelopt(fields: HFConfig) -> Scheme:
-    fp8 = Rule("fp8", bits=8, block_rows=0, input_scale_name="input_scale")
     fp4 = Rule("modelopt-nvfp4", group_size=16, input_scale_name="input_scale")
     rules = {
-        "FP8": fp8,
-        "FP8_PER_CHANNEL_PER_TOKEN": fp8._replace(block_rows=1, input_scale_name=None),
+        "FP8": _FP8_RULE,
+        "FP8_PER_CHANNEL_PER_TOKEN": _FP8_RULE._replace(block_rows=1, input_scale_name=None),
         "NVFP4": fp4,
         "W4A16_NVFP4": fp4._replace(input_scale_name=None),
     }

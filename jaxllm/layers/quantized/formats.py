@@ -14,10 +14,11 @@ import numpy as np
 
 from jaxllm.layers.quantized.offsets import PackedWithOffsets
 from jaxllm.layers.splitting import Indices
+from pallas_kernels.fp8_matmul.rows import GROUP
 from pallas_kernels.packed_matmul import Encoding, Packed, words
 
 OFFSETS_ROLE = "offsets"
-UNUSED_ROLE = "input_scales"  # activations are not quantized; these are kept only to be saved
+UNUSED_ROLE = "input_scales"  # each token finds its own; these are kept only to be saved
 
 
 class Codec(Protocol):
@@ -152,6 +153,24 @@ class Format:
 
     title: str
     fields: tuple[QuantTensor, ...]
+    has_fp8_inputs: bool = False  # as its checkpoint declares
+
+    @property
+    def takes_fp8(self) -> bool:
+        """Whether the FP8 matmul may run it: each square of 128 has one scale, or each row does."""
+        first, encoding = self.fields[0], self.encoding
+        stacking = first.stacking
+        num_rows = first.num_rows // (stacking.num_parts if stacking and stacking.joined else 1)
+        in_squares = all(
+            getattr(field.codec, "block_rows", 1) % GROUP == 0
+            and encoding.group_size == GROUP
+            and not (stacking and stacking.interleaved)
+            for field in self.fields
+            if field.role == "scales"
+        )
+        return (
+            self.has_fp8_inputs and in_squares and num_rows % GROUP == encoding.in_size % GROUP == 0
+        )
 
     @property
     def encoding(self) -> Encoding:

@@ -1,6 +1,7 @@
 """A quantized matrix as parameters: a checkpoint's tensors for users, packed in the engine."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 from flax import nnx
@@ -24,7 +25,8 @@ class PackedArrays(nnx.Module):
 
     def matrix(self) -> Packed:
         first = self.parts[0][1]
-        return first.assemble({x.role: getattr(self, x.role)[...] for x in first.fields})
+        packed = first.assemble({x.role: getattr(self, x.role)[...] for x in first.fields})
+        return replace(packed, takes_fp8=all(format_.takes_fp8 for _, format_ in self.parts))
 
 
 def declare_fields(layer: nnx.Module, format_: Format) -> None:

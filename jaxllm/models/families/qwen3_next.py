@@ -19,8 +19,8 @@ class GroupedDeltaNet(GatedDeltaNet):
         qkv, z, b, a = super().input_sizes().values()
         return {"in_proj_qkvz": qkv + z, "in_proj_ba": b + a}
 
-    def project(self, x: Input) -> list[jax.Array]:
-        config, (qkvz, ba) = self.config, super().project(x)
+    def project_inputs(self, x: Input) -> list[jax.Array]:
+        config, (qkvz, ba) = self.config, self.project(x)
         q, k, v, z = self._ungroup(qkvz, config.key_size, config.key_size, config.value_size)
         return [jnp.concatenate([q, k, v], axis=-1), z, *self._ungroup(ba, config.num_heads)]
 
