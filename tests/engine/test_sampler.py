@@ -11,20 +11,20 @@ from scipy import stats
 
 from jaxllm import SamplingParams
 from jaxllm.engine.sampling import logprobs, stages
-from jaxllm.engine.sampling.settings import Lookups, SamplerInputs, choose_stages
+from jaxllm.engine.sampling.settings import Lookups, SamplerInputs, choose_draw, choose_stages
 
 VOCAB_SIZE = 3001
 PROMPT, OUTPUT = [3, 4, 5, 5], [5, 6, 6, 6, 7]
 
 
-def sample(logits, all_params, positions=None):
+def sample(logits, all_params, positions=None, cuts=True):
     """The shaped logits and the tokens.
 
     Row i is in slot i, with `PROMPT` and `OUTPUT` behind it and token 2 as a stop.
     """
     vocab_size = logits.shape[1]
     inputs = [SamplerInputs(p, Lookups(p), PROMPT, {2}, p.seed or 0, 0) for p in all_params]
-    settings = np.stack([entry.settings(slot, vocab_size) for slot, entry in enumerate(inputs)])
+    settings = np.stack([x.settings(slot, vocab_size, cuts) for slot, x in enumerate(inputs)])
     settings["position"] = len(PROMPT + OUTPUT) if positions is None else positions
     rows = [entry.slot_state(OUTPUT, vocab_size) for entry in inputs]
     state = jax.tree.map(lambda *row: np.stack(row), *rows)
@@ -34,7 +34,8 @@ def sample(logits, all_params, positions=None):
         shaped, unpacked = logits, stages.unpack_settings(packed)
         for name in choose_stages(settings):
             shaped = stages.STAGES[name](shaped, unpacked, state)
-        return shaped, stages.choose_tokens(shaped, unpacked, state, logits, is_random=True)[0]
+        kind = choose_draw(settings)
+        return shaped, stages.choose_tokens(shaped, unpacked, state, logits, kind)[0]
 
     return jax.device_get(run(logits, settings.view(np.int32).reshape(len(inputs), -1), state))
 
@@ -107,6 +108,35 @@ def test_draws_follow_the_softmax(varied):
     _, tokens = sample(np.tile(row, (count, 1)), all_params, positions)
     expected = expected_probabilities(row, all_params[0]) * count
     assert stats.chisquare(np.bincount(tokens)[likely], expected[likely]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("top_p", [0.7, 0.9])
+def test_draws_without_a_cut_follow_the_nucleus(top_p):
+    count, row = (
+        3000,
+        np.full(VOCAB_SIZE, -4.5, np.float32) - np.linspace(0, 1, VOCAB_SIZE, dtype="f4"),
+    )
+    row[[0, 1, 2, 127, 128, 129, 256, 2999, 3000]] = np.linspace(2.5, 4, 9)
+    all_params = [SamplingParams(top_p=top_p, seed=seed) for seed in range(count)]
+    shaped, tokens = sample(np.tile(row, (count, 1)), all_params, cuts=False)
+    assert np.isfinite(shaped).all()
+    expected, counts = (
+        expected_probabilities(row, all_params[0]),
+        np.bincount(tokens, None, len(row)),
+    )
+    assert not counts[expected == 0].any()
+    assert stats.chisquare(counts[expected > 0], count * expected[expected > 0]).pvalue > 1e-3
+
+
+def test_a_seed_gives_one_token_whatever_its_neighbours_ask_for():
+    rng = np.random.default_rng(0)
+    kinds = [{}, {"temperature": 0}, {"top_p": 0.8}, {"top_p": 0.3}, {"top_p": 0.8, "top_k": 9}]
+    all_params = [SamplingParams(seed=n, **kinds[n % 5]) for n in range(100)]
+    logits = rng.normal(0, 2, (100, VOCAB_SIZE)).astype(np.float32)
+    _, together = sample(logits, all_params, cuts=False)
+    for first in range(5):
+        _, apart = sample(logits[first::5], all_params[first::5], cuts=False)
+        np.testing.assert_array_equal(apart, together[first::5])
 
 
 @pytest.mark.parametrize("top_k", [3, 100])

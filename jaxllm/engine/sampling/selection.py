@@ -1,13 +1,17 @@
 """Finds the largest entries of long rows. A GPU would take milliseconds to sort them."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 _GROUP = 16
 _BLOCK = 128
+_SPAN = 4096  # entries that one block of the GPU adds up
+NUM_DRAWS = 15
 
 
 def largest(rows: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
@@ -48,20 +52,56 @@ def keep_largest(
 
 
 def draw(logits: jax.Array, keys: jax.Array, is_random: jax.Array) -> jax.Array:
-    """From each row's softmax, or else its largest. A random row's largest logit must be 0.
+    """From each row's softmax, or else its largest. A random row's largest logit must be 0."""
+    return _draw_several(logits, keys, is_random)[0][:, 0]
+
+
+def draw_from_nucleus(
+    logits: jax.Array, keys: jax.Array, is_random: jax.Array, top_p: jax.Array
+) -> jax.Array:
+    """As `draw` after a cut at `top_p`, which takes one pass here and sixteen in `keep_largest`.
+
+    It is the first of several draws that the cut would keep. The last is the largest logit, and is
+    reached only if all others miss. A row whose `top_p` is 0 gets what `draw` gives.
+    """
+    tokens, total = _draw_several(logits, keys, is_random & (jnp.arange(NUM_DRAWS + 1) < NUM_DRAWS))
+    spans, drawn = _padded(logits, _SPAN).reshape(len(logits), -1, _SPAN), _entries(logits, tokens)
+    likelier = [
+        jnp.where(spans > drawn[:, n, None, None], jnp.exp(spans), 0) for n in range(NUM_DRAWS)
+    ]
+    # One reduction with many results, or XLA would read the logits more than once.
+    sums = lax.reduce(likelier, [np.float32(0)] * NUM_DRAWS, partial(jax.tree.map, lax.add), [2])
+    above = jnp.pad(jnp.stack(sums, axis=1).sum(-1), ((0, 0), (0, 1)))
+    first = jnp.argmax((above < top_p * total) | (top_p == 0), axis=1, keepdims=True)
+    return jnp.take_along_axis(tokens, first, axis=1)[:, 0]
+
+
+def _draw_several(
+    logits: jax.Array, keys: jax.Array, is_random: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A token for each entry of `is_random [row, draw]`, and each row's total weight.
 
     With Gumbel noise added, the largest logit is a draw. Drawing a block and then one of its
     entries gives the same distribution for a hundredth of the noise.
     """
-    blocks = _padded(logits, _BLOCK).reshape(len(logits), -1, _BLOCK)
-    num_blocks = blocks.shape[1]
-    noise = jax.vmap(lambda key: jax.random.gumbel(key, (num_blocks + _BLOCK,), jnp.float32))(keys)
-    for_blocks, within = jnp.split(jnp.where(is_random, noise, 0), [num_blocks], axis=1)
-    weights = jnp.where(is_random, jnp.log(jnp.exp(blocks).sum(-1)), blocks.max(-1))
-    first = jnp.argmax(weights + for_blocks, axis=1) * _BLOCK
-    return first + jnp.argmax(
-        _entries(logits, first[:, None] + jnp.arange(_BLOCK)) + within, axis=1
+    blocks, is_random = (
+        _padded(logits, _BLOCK).reshape(len(logits), -1, _BLOCK),
+        is_random[..., None],
     )
+    shape = is_random.shape[1], blocks.shape[1] + _BLOCK
+    noise = jax.vmap(lambda key: jax.random.gumbel(key, shape, jnp.float32))(keys)
+    for_blocks, within = jnp.split(jnp.where(is_random, noise, 0), [blocks.shape[1]], axis=2)
+    sums, peaks = lax.reduce(
+        (jnp.exp(blocks), blocks),
+        (np.float32(0), np.float32(-np.inf)),
+        lambda a, b: (a[0] + b[0], jnp.maximum(a[1], b[1])),
+        [2],
+    )
+    weights = jnp.where(is_random, jnp.log(sums)[:, None], peaks[:, None])
+    first = jnp.argmax(weights + for_blocks, axis=2) * _BLOCK
+    members = (first[..., None] + jnp.arange(_BLOCK)).reshape(len(logits), -1)
+    entries = _entries(logits, members).reshape(within.shape)
+    return first + jnp.argmax(entries + within, axis=2), sums.sum(-1, keepdims=True)
 
 
 def _padded(rows: jax.Array, multiple: int) -> jax.Array:

@@ -16,6 +16,7 @@ _FLOAT32_RANGE = (1e-30, 1e30)
 # In place of a token: its logits held NaN or infinity, or the row has fewer tokens than others.
 NOT_FINITE, NO_TOKEN = -1, -2
 MAX_SMALL_TOP_K = 64  # up to this top_k, the candidates are sorted
+MIN_DRAWN_TOP_P = 0.7  # from here, all 15 draws miss the nucleus less than once in 2 ** 26
 
 
 SETTINGS = np.dtype(
@@ -31,6 +32,7 @@ SETTINGS = np.dtype(
         ("min_p", np.float32),
         ("top_k", np.int32),  # 0 is off
         ("top_p", np.float32),  # 0 is off
+        ("drawn_top_p", np.float32),  # in its place, where the draw applies it and no stage does
         ("key_high", np.uint32),
         ("key_low", np.uint32),
     ]
@@ -68,6 +70,12 @@ def choose_stages(settings: np.ndarray) -> list[str]:
     return [name for name, values in needs.items() if np.count_nonzero(values)]
 
 
+def choose_draw(settings: np.ndarray) -> str:
+    if np.count_nonzero(settings["drawn_top_p"]):
+        return "nucleus"
+    return "random" if np.count_nonzero(settings["temperature"]) else "greedy"
+
+
 class Lookups:
     """The fields of a `SamplingParams` that may be large, in the forms that the engine reads.
 
@@ -100,7 +108,8 @@ class SamplerInputs:
         penalised = penalised or params.repetition_penalty != 1
         return bool(penalised or self.lookups.bias_ids or params.min_tokens)
 
-    def settings(self, slot: int, vocab_size: int) -> np.ndarray:
+    def settings(self, slot: int, vocab_size: int, needs_cut_logits: bool) -> np.ndarray:
+        """Only a request's own fields say how it is drawn, so that its seed has one meaning."""
         params, record = self.params, np.zeros((), SETTINGS)
         record["slot"] = slot
         record["has_penalties"] = self.has_penalties
@@ -111,7 +120,9 @@ class SamplerInputs:
         if params.temperature:
             record["temperature"], record["min_p"] = params.temperature, params.min_p
             record["top_k"] = params.top_k if 0 < params.top_k < vocab_size else 0
-            record["top_p"] = np.clip(params.top_p, *_FLOAT32_RANGE) if params.top_p < 1 else 0
+            if params.top_p < 1:
+                is_cut = needs_cut_logits or record["top_k"] or params.top_p < MIN_DRAWN_TOP_P
+                record["top_p" if is_cut else "drawn_top_p"] = max(params.top_p, _FLOAT32_RANGE[0])
             # `jax.random.key` would drop the seed's high bits.
             digest = hashlib.sha256(f"{self.seed} {self.index}".encode()).digest()
             record["key_high"], record["key_low"] = np.frombuffer(digest, "<u4", 2)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.engine.sampling.selection import draw, keep_largest, largest
+from jaxllm.engine.sampling.selection import draw, draw_from_nucleus, keep_largest, largest
 from jaxllm.engine.sampling.settings import (
     MAX_SMALL_TOP_K,
     NOT_FINITE,
@@ -112,20 +112,21 @@ def choose_tokens(
     settings: Settings,
     state: SamplerState,
     raw_logits: jax.Array,
-    is_random: bool,
+    kind: str,
 ) -> tuple[jax.Array, SamplerState]:
     """A row whose `raw_logits` are not all finite gets `NOT_FINITE` in place of a token.
 
-    `is_random` may be false if no row has a temperature.
+    `kind` is what `choose_draw` gives.
     """
 
     def key_of(data: jax.Array, position: jax.Array) -> jax.Array:
         return jax.random.fold_in(jax.random.wrap_key_data(data, impl="threefry2x32"), position)
 
-    if is_random:
+    if kind != "greedy":
         data = jnp.concatenate([settings["key_high"], settings["key_low"]], axis=1)
         keys = jax.vmap(key_of)(data, settings["position"][:, 0])
-        tokens = draw(logits, keys, settings["temperature"] > 0)
+        inputs, top_p = (logits, keys, settings["temperature"] > 0), settings["drawn_top_p"]
+        tokens = draw_from_nucleus(*inputs, top_p) if kind == "nucleus" else draw(*inputs)
     else:
         tokens = jnp.argmax(logits, axis=-1)
     slots = settings["slot"][:, 0]

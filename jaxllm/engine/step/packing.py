@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxllm.engine.requests.completion import Completion
 from jaxllm.engine.sampling.logprobs import PROMPT_ROWS
-from jaxllm.engine.sampling.settings import SETTINGS, choose_stages
+from jaxllm.engine.sampling.settings import SETTINGS, choose_draw, choose_stages
 from jaxllm.engine.sampling.stages import mask_width
 from jaxllm.engine.scheduling.capacity import Capacity, pick_bucket
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan
@@ -70,7 +70,7 @@ class StepPacker:
         records = self._settings(chunks, num_rows)
         stages = choose_stages(records)
         key = ("decode" if decode else "mixed", num_tokens)
-        choice = "random" if "temperature" in stages else "greedy"
+        choice = choose_draw(records)
         others = ["buffers", *stages, choice] + ([] if decode else ["logits"])
         self._compiler.compile([key, *((name, num_rows) for name in others)])
 
@@ -97,7 +97,8 @@ class StepPacker:
         self, completion: Completion, snapshot: int | None, page_tables: np.ndarray
     ) -> SlotFill:
         inputs, sequence, size = completion.sampler_inputs, completion.sequence, self._vocab_size
-        self._settings_by_slot[sequence.slot] = inputs.settings(sequence.slot, size)
+        settings = inputs.settings(sequence.slot, size, self._runner.reports_processed)
+        self._settings_by_slot[sequence.slot] = settings
         values = inputs.slot_state(sequence.output_ids, size) if inputs.has_penalties else None
         # After a prefix hit, or a sleep.
         rows = page_tables[:, sequence.slot].copy() if sequence.num_computed else None

@@ -167,8 +167,8 @@ class Programs:
         inputs = (
             sampling | _read(raw_logits=logits) | _donated(sampler=sampler, token_ids=token_ids)
         )
-        for name in ("greedy", "random"):
-            yield (name, size), Program(partial(_choose_tokens, name == "random"), inputs)
+        for name in ("greedy", "random", "nucleus"):
+            yield (name, size), Program(partial(_choose_tokens, name), inputs)
         yield from self._logprob_programs(size)
         inputs = _read(logits=logits, own=own, listed_ids=_ints(size, MAX_LOGPROB_TOKEN_IDS))
         yield ("listed_logprobs", size), Program(logprobs.listed, inputs)
@@ -233,7 +233,7 @@ def _copy_slot(specs: StateTree, layers: StateTree, source_and_target: Array) ->
 
 def without_generation(table: dict[Key, Program]) -> dict[Key, Program]:
     """For an engine that only embeds. Its steps still end in a greedy token, which is dropped."""
-    unused = {"decode", "prompt_logits", "mask", "random", *stages.STAGES}
+    unused = {"decode", "prompt_logits", "mask", "random", "nucleus", *stages.STAGES}
     return {key: x for key, x in table.items() if key[0] not in unused and "logprobs" not in key[0]}
 
 
@@ -260,7 +260,7 @@ def _run_stage(
 
 
 def _choose_tokens(
-    is_random: bool,
+    kind: str,
     logits: Array,
     settings: Array,
     sampler: SamplerState,
@@ -268,7 +268,7 @@ def _choose_tokens(
     **_: Any,
 ) -> tuple[SamplerState, Array]:
     unpacked = stages.unpack_settings(settings)
-    tokens, sampler = stages.choose_tokens(logits, unpacked, sampler, raw_logits, is_random)
+    tokens, sampler = stages.choose_tokens(logits, unpacked, sampler, raw_logits, kind)
     return sampler, tokens[:, None]
 
 

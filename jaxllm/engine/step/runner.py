@@ -35,7 +35,7 @@ class Forward(NamedTuple):
 
 class Sample(NamedTuple):
     stages: list[str]
-    choice: str  # "greedy" or "random"
+    choice: str  # as `choose_draw` gives it
     allowed: np.ndarray | None  # for the stage "mask"
     # If some row needs them: the bucket for the likeliest tokens or 0, and any `logprob_token_ids`.
     logprobs: tuple[int, np.ndarray | None] | None
@@ -57,7 +57,7 @@ class Runner:
     ) -> None:
         """The entries of `weights` are replaced between steps."""
         self._allocation, self._compiler, self._weights = allocation, compiler, weights
-        self._reports_processed = logprobs_mode == "processed_logprobs"
+        self.reports_processed = logprobs_mode == "processed_logprobs"
         self.state: Any = None  # a `DeviceState` unless it is freed
         self._buffers: Any = None
         self._unsampled: Any = None
@@ -134,7 +134,7 @@ class Runner:
         )
         spare.append(token_ids)
         if step.logprobs is not None:
-            logits, spare = logits if self._reports_processed else raw, self._buffers.own_logprobs
+            logits, spare = logits if self.reports_processed else raw, self._buffers.own_logprobs
             logprobs = self._logprobs(logits, token_ids, spare.pop(0), *step.logprobs)
             spare.append(logprobs.own)
         if step.prompt_logprobs is not None:
