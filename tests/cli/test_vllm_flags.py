@@ -49,6 +49,7 @@ def read_file(read, tmp_path):
         ("--max-model-len 1.01m", {"max_model_len": 1_010_000}),
         ("--max-model-len auto", {"max_model_len": -1}),
         ("--max-model-len -1", {"max_model_len": -1}),
+        ("--hf-token --seed 1", {"seed": 1}),
         ("--kv-cache-memory 4G", {"kv_cache_memory_bytes": 2**32}),
         ("--load-format fastsafetensors", {"load_format": "auto"}),
         (
@@ -120,6 +121,13 @@ def test_published_lines_are_understood_unless_they_ask_for_replicas(read):
         result = read(line.removeprefix("vllm serve "))
         has_replicas = re.search(r"(-dp|--data-parallel-size) [2-9]", line)
         assert "replica" in result if has_replicas else isinstance(result, tuple), line
+
+
+@pytest.mark.parametrize("flag", ["-c file.yaml", "-t 2", "-s 1", "-e", "--tensor 2"])
+def test_no_flag_is_completed_to_another(capsys, flag):
+    with pytest.raises(SystemExit):
+        parse(["serve", "m", *flag.split()])
+    assert f"unrecognized arguments: {flag}" in capsys.readouterr().err
 
 
 def test_the_help_gives_the_defaults(capsys):
@@ -213,6 +221,8 @@ _BOMB = "hf-overrides:\n  a0: &a0 [1]\n" + "".join(
         ("hf-overrides: {a: !!python/name:os.system }", "constructor"),
         ("a: " + "[" * 5000, "nested too deeply"),
         (_BOMB, "too large"),
+        ("models:\n  - model: a\n    model: b", "line 3: model is given twice"),
+        ("max_num_seqs: 1\nmax-num-seqs: 2", "line 2: max-num-seqs is given twice"),
         ("models: {a: b}", "a list of 1 to 256"),
         ("models: [a, a]", "a different name for each"),
         ("models: [{seed: 1}]", "entry 1 of `models` needs one `model`"),
