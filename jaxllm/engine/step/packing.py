@@ -78,11 +78,12 @@ class StepPacker:
         packed = self._batch_layouts[key].pack(HostBatch(chunks, page_tables, settings))
         snapshots = [(x.sequence.slot, x.snapshot) for x in chunks if x.snapshot is not None]
         self._on_every_host(self._runner.forward, Forward(*key, packed, settings, snapshots))
+        # First, since reading the step before may complete a prompt's scores.
+        of_prompts = self._prompt_logprobs(rows, chunks, num_tokens) if scores_prompt else None
         allowed = self._allowed_tokens(rows, chunks, num_rows, read_previous)
         if allowed is not None:
             # After the penalties, which would make its bans finite.
             stages = sorted(["mask", *stages], key=lambda name: name != "penalties")
-        of_prompts = self._prompt_logprobs(rows, chunks, num_tokens) if scores_prompt else None
         to_pool = pooling.plan(pooled, chunks, num_tokens) if pooled else None
         sample = Sample(
             stages, choice, allowed, self._logprobs(rows, num_rows), of_prompts, to_pool
