@@ -67,6 +67,7 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
     ),
     "sleep_level": (int, "1 or 2: the level of a sleep that names none"),
     "logprobs_mode": (str, "raw_logprobs, or processed_logprobs for those after sampling settings"),
+    "max_logprobs": (int, "the most logprobs that a request may ask for (default: 20), or -1"),
     "step_timeout": (float, "seconds after which a step counts as hung; 0 is never"),
     "chat_template": (str, "a Jinja template, or a file that holds one"),
     "hf_overrides": (json_value, "a JSON object of fields that replace those of config.json"),

@@ -39,7 +39,7 @@ _MODEL_FLAGS: dict[str, tuple[Kind, str]] = {
     "default_chat_template_kwargs": (json_value, "a JSON object of the chat template's variables"),
     "enable_force_include_usage": (bool, "put the usage into each event of a completion"),
     "return_tokens_as_token_ids": (bool, "name tokens by their ids in logprobs"),
-    "warm_up": (bool, "compile everything before serving (default: on a GPU)"),
+    "warm_up": (bool, "compile ahead, so that no request waits for it (default: on a GPU)"),
     "skip_tokenizer_init": (bool, "work with token ids only (default: off)"),
     "use_tqdm_on_load": (bool, "progress bars for loading and compiling (default: on a terminal)"),
 }

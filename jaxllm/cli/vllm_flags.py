@@ -68,7 +68,6 @@ _NO_EFFECT = {
     """,
     "long prompts are always computed in chunks": "enable-chunked-prefill",
     "a request's priority always applies": "scheduling-policy=",
-    "a request may ask for 20 logprobs at most": "max-logprobs=",
     "a template is always given text": "chat-template-content-format=",
     "a request with its own template is refused": "trust-request-chat-template",
     "prompts are logged only with --enable-log-requests": "disable-log-requests",

@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-import jax
 import uvicorn
 from fastapi import FastAPI
 
@@ -37,7 +36,7 @@ _ABORT_GRACE_S = 5
 def serve(specs: Sequence[ModelSpec], settings: Settings) -> None:
     if os.getpid() == 1:  # a container's first process gets no signal for which it has no handler
         signal.signal(signal.SIGTERM, lambda number, _: exit_now(128 + number))
-    if len(specs) > 1 or settings.idle_sleep_seconds:
+    if sleeps_by_itself := bool(len(specs) > 1 or settings.idle_sleep_seconds):
         sleeps = {"enable_sleep_mode": True}
         specs = [replace(x, engine_keywords=x.engine_keywords | sleeps) for x in specs]
     options = []
@@ -58,14 +57,15 @@ def serve(specs: Sequence[ModelSpec], settings: Settings) -> None:
             if fleet.models:
                 asyncio.run(fleet.evict(fleet.models[0]))
             with about_model(spec.names[0] if len(specs) > 1 else ""):
-                engine = start_engine(spec.source, spec.engine_keywords)  # a follower never returns
+                # A follower never returns. A sleep waits for XLA, and so would the next request.
+                warm_up = spec.settings.warm_up, not sleeps_by_itself
+                engine = start_engine(spec.source, spec.engine_keywords, *warm_up)
                 stack.callback(engine.close)
-                is_gpu, asked = jax.default_backend() == "gpu", spec.settings.warm_up
-                if is_gpu if asked is None else asked:
-                    engine.warm_up()
             fleet.models.insert(0, Model(spec.names, engine, spec.settings))
         _listen(listener, *address)
         gc.freeze()  # or a full collection would walk the traced programs between two steps
+        if engine.background_warm_up:
+            engine.background_warm_up.add_done_callback(lambda _: gc.freeze())
         # uvicorn raises the signal again once it has drained, which would skip the clean-up.
         signal.signal(signal.SIGTERM, lambda *_: None)
         _Server(fleet, settings).run([listener])

@@ -84,6 +84,8 @@ class Model:
         defaults, given = self.engine.inputs.defaults, {"max_tokens": None} | given
         if given["max_tokens"] is None and defaults.max_new_tokens:
             given["max_tokens"] = max(defaults.max_new_tokens, given.get("min_tokens", 0))
+        if given.get("prompt_logprobs") == -1:  # the reply's size is estimated from it
+            given["prompt_logprobs"] = self.engine.inputs.vocab_size
         return replace(defaults.params, **given)
 
     def is_wanted(self) -> bool:

@@ -15,6 +15,7 @@ from jaxllm.engine.step.compiler import Compiler
 from jaxllm.errors import CheckpointError, EngineClosedError, EngineError
 from jaxllm.sleep.sleeper import Sleeper
 from tests.support.engine import handle_of, missing_programs, program_runner
+from tests.support.families import VOCAB_SIZE
 from tests.support.helpers import (
     assert_matches,
     assert_nothing_compiles,
@@ -24,6 +25,7 @@ from tests.support.helpers import (
     reference_logprobs,
     small_engine,
 )
+from tests.support.servers import run_serve_command
 
 pytestmark = pytest.mark.slow
 THREAD = "jaxllm-warm-up"
@@ -145,3 +147,16 @@ def test_a_failure_before_the_first_buckets_ends_the_start(tiny_folder, owner, n
     ):
         small_engine(tiny_folder)
     assert threading.active_count() <= before
+
+
+@pytest.mark.parametrize("more", [[], ["--idle-sleep-seconds", "1000"]], ids=["awake", "may-sleep"])
+def test_a_server_compiles_in_the_background_unless_it_sleeps_by_itself(tiny_folder, caplog, more):
+    def use(server):
+        options = {"logprobs": True, "top_logprobs": -1, "max_tokens": 1}
+        messages = [{"role": "user", "content": "hi"}]
+        reply = server.client.chat.completions.create(model="", messages=messages, **options)
+        assert len(reply.choices[0].logprobs.content[0].top_logprobs) == VOCAB_SIZE
+
+    sizes = ["--max-num-seqs", "2", "--max-num-batched-tokens", "16", "--max-logprobs", "-1"]
+    run_serve_command([str(tiny_folder), "--warm-up", *sizes, *more], use)
+    assert ("in the background" in caplog.text) == (not more)

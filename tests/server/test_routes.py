@@ -103,6 +103,25 @@ def test_completions_of_several_prompts_in_every_form(complete, llm):
     assert complete(prompt="abc", temperature=0).usage.completion_tokens == 16
 
 
+def test_listed_tokens_take_the_place_of_the_likeliest(chat, complete, llm):
+    ids, options = [9, 200], {"max_tokens": 1, "temperature": 0}
+    extra = {"logprob_token_ids": ids, "return_tokens_as_token_ids": True}
+    params = SamplingParams(**options, logprob_token_ids=ids)
+    in_chat, in_text = (
+        {f"token_id:{id_}": x.logprob for id_, x in output.outputs[0].logprobs[0].items()}
+        for [output] in (llm.chat(HELLO, params), generate(llm, "abc", params))
+    )
+    [entry] = chat(**options, logprobs=True, extra_body=extra).choices[0].logprobs.content
+    assert {x.token: x.logprob for x in entry.top_logprobs} == pytest.approx(in_chat, abs=1e-4)
+    [choice] = complete(prompt="abc", **options, logprobs=5, extra_body=extra).choices
+    assert choice.logprobs.top_logprobs == [pytest.approx(in_text, abs=1e-4)]
+    for refused in (chat, partial(complete, prompt="a", echo=True, max_tokens=0, logprobs=1)):
+        with pytest.raises(openai.BadRequestError, match="logprob_token_ids needs"):
+            refused(extra_body=extra)
+    with pytest.raises(openai.BadRequestError, match="max_logprobs"):
+        chat(logprobs=True, top_logprobs=21)
+
+
 @pytest.mark.parametrize("max_tokens", [0, 3])
 def test_echo_scores_the_prompt(complete, tiny_folder, max_tokens):
     options = {"echo": True, "logprobs": 5, "max_tokens": max_tokens}

@@ -49,7 +49,7 @@ def _turn(job: OpenAIJob, body: ChatRequest, plan: ChatPlan) -> Turn:
     form = requested_structure(body) if choice in ("none", "auto") else None
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    sampling = sampling_fields(body) | {"max_tokens": limit, "logprobs": logprobs}
+    sampling = sampling_fields(body, logprobs) | {"max_tokens": limit}
     named = choice.function.name if isinstance(choice, Tool) else None
     is_parallel = body.parallel_tool_calls is not False
     return Turn(chat, sampling, "named" if named else choice, named, is_parallel, form, kept)
@@ -97,7 +97,10 @@ def _choice(job: OpenAIJob, body: ChatRequest, plan: ChatPlan, part: Part) -> di
             message["content"] = None
     logprobs = None
     if part.logprobs is not None:
-        logprobs = {"content": _logprobs(job, part.logprobs, body.top_logprobs), "refusal": None}
+        num_top = (
+            None if body.logprob_token_ids or body.top_logprobs == -1 else body.top_logprobs or 0
+        )
+        logprobs = {"content": _logprobs(job, part.logprobs, num_top), "refusal": None}
     if not (message or logprobs or any(extras.values())):
         return {}
     key = "delta" if body.stream else "message"
@@ -114,6 +117,7 @@ def _add_call(calls: dict[int, dict[str, Any]], piece: Call, streams: bool) -> N
 
 
 def _logprobs(job: OpenAIJob, rows: PackedLogprobs, num_top: int | None) -> Iterator[Any]:
+    """With a `num_top` of None, it gives all of a row."""
     tokenizer = job.model.engine.inputs.require_tokenizer("chat")
 
     def entry(token_id: int, logprob: Logprob) -> dict[str, Any]:
@@ -123,5 +127,5 @@ def _logprobs(job: OpenAIJob, rows: PackedLogprobs, num_top: int | None) -> Iter
 
     for row in rows:
         ranked = sorted(row.items(), key=lambda item: item[1].rank)
-        top = [entry(*item) for item in ranked[: num_top or 0]]
+        top = [entry(*item) for item in ranked[:num_top]]
         yield entry(*next(iter(row.items()))) | {"top_logprobs": top}

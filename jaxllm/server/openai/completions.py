@@ -44,13 +44,15 @@ def prompts_of(name: str, given: Any) -> list[Any]:
 def _prepare(
     job: OpenAIJob, body: CompletionRequest, given: list[Any]
 ) -> tuple[list[Any], SamplingParams]:
-    overrides: dict[str, Any] = {"logprobs": body.logprobs, "max_tokens": body.max_tokens}
+    overrides: dict[str, Any] = {"max_tokens": body.max_tokens}
+    if job.only_echoes and body.logprob_token_ids:
+        raise ApiError(400, "logprob_token_ids needs max_tokens above 0", "logprob_token_ids")
     if job.only_echoes:
         overrides["max_tokens"] = 1
     if body.echo and body.prompt_logprobs is None:
         overrides["prompt_logprobs"] = body.logprobs
     overrides["structured_outputs"] = requested_structure(body)
-    params = job.model.sampling_params(sampling_fields(body) | overrides)
+    params = job.model.sampling_params(sampling_fields(body, body.logprobs) | overrides)
     prompts: list[Any] = []
     inputs = job.model.engine.inputs
     if body.echo or body.logprobs is not None:

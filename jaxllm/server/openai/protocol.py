@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, SkipValidation
 
+from jaxllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from jaxllm.server.request_fields import JsonObject, JsonObjects, Queued, Sampling
 from jaxllm.server.settings import MAX_SAMPLES
 from jaxllm.server.transport.bodies import Body, ForModel
@@ -26,6 +27,7 @@ class ResponseFormat(Body):
 class Generation(Sampling):
     n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: Annotated[list[int], Field(max_length=MAX_LOGPROB_TOKEN_IDS)] | None = None
     max_tokens: int | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None

@@ -15,12 +15,15 @@ _STRUCTURE_FIELDS = [form.name for form in fields(StructuredOutputsParams)]
 _LAYOUT_HINTS = ("disable_any_whitespace", "disable_fallback", "whitespace_pattern")
 
 
-def sampling_fields(body: protocol.Generation) -> dict[str, Any]:
+def sampling_fields(body: protocol.Generation, logprobs: int | None) -> dict[str, Any]:
     refuse_fields(body, unsupported.FOR_GENERATION)
     extra = body.model_extra or {}
     if extra.get("best_of") not in (None, body.n or 1):
         raise ApiError(400, "best_of is supported only when it equals n", "best_of")
-    return body.sampling() | {"n": body.n or 1, "prompt_logprobs": body.prompt_logprobs}
+    if (listed := body.logprob_token_ids) and logprobs is None:
+        raise ApiError(400, "logprob_token_ids needs logprobs to be set", "logprob_token_ids")
+    scores = {"logprob_token_ids": listed} if listed else {"logprobs": logprobs}
+    return body.sampling() | scores | {"n": body.n or 1, "prompt_logprobs": body.prompt_logprobs}
 
 
 def requested_structure(body: protocol.Generation) -> StructuredOutputsParams | None:

@@ -12,7 +12,7 @@ _OPENAI: Defaults = {
     "verbosity": ("medium",),
 }
 _VLLM: Defaults = {
-    **dict.fromkeys(("logprob_token_ids", "prompt_embeds", "prompt_logprob_token_ids"), OFF),
+    **dict.fromkeys(("prompt_embeds", "prompt_logprob_token_ids"), OFF),
     **dict.fromkeys(("repetition_detection", "return_prompt_text", "structural_tag"), OFF),
     **dict.fromkeys(("trace_decode_token_ids", "use_beam_search", "watermarking"), OFF),
     **dict.fromkeys(("ec_transfer_params", "kv_transfer_params", "lora_request"), EMPTY),
@@ -38,6 +38,7 @@ FOR_RESPONSES: Defaults = {
     **dict.fromkeys(("background", "context_management", "conversation", "moderation"), OFF),
     **dict.fromkeys(("enable_response_messages", "previous_input_messages", "prompt"), OFF),
     "structured_outputs": EMPTY,
+    "logprob_token_ids": OFF,
     "top_logprobs": (0,),
     "n": (1,),
 }
