@@ -97,9 +97,8 @@ def _choice(job: OpenAIJob, body: ChatRequest, plan: ChatPlan, part: Part) -> di
             message["content"] = None
     logprobs = None
     if part.logprobs is not None:
-        num_top = (
-            None if body.logprob_token_ids or body.top_logprobs == -1 else body.top_logprobs or 0
-        )
+        gives_all = body.logprob_token_ids or body.top_logprobs == -1
+        num_top = None if gives_all else body.top_logprobs or 0
         logprobs = {"content": _logprobs(job, part.logprobs, num_top), "refusal": None}
     if not (message or logprobs or any(extras.values())):
         return {}
