@@ -20,7 +20,7 @@ from pallas_kernels._mosaic import Ref, Refs, div, rem
 T = TypeVar("T")
 
 WORKERS = 2
-REGS = 224, 56
+_WORKER_REGISTERS, _COPIER_REGISTERS = 224, 56  # a copier with the usual 40 may spill
 SHARED_BYTES = 226 * 1024  # of a block, less its barriers
 _MAX_RUN, _MAX_SPLITS = 16, 8
 _PARAMS = plgpu.CompilerParams(
@@ -128,13 +128,13 @@ def run(
             fetch(unit, step, stage)
 
     def copier() -> None:
-        plgpu.set_max_registers(REGS[1], action="decrease")
+        plgpu.set_max_registers(_COPIER_REGISTERS, action="decrease")
         _each_unit(work, refs, copy_unit)
         for stage in range(num_stages):  # Mosaic wants every arrival awaited
             plgpu.barrier_wait(ring.free.at[stage])
 
     def worker() -> None:
-        plgpu.set_max_registers(REGS[0], action="increase")
+        plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
         for stage in range(num_stages):
             plgpu.barrier_arrive(ring.free.at[stage])
         _each_unit(work, refs, multiply)

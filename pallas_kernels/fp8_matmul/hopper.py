@@ -27,7 +27,6 @@ from pallas_kernels.fp8_matmul.inputs import Fp8Inputs
 from pallas_kernels.fp8_matmul.rows import GROUP, TILE, Fp8Rows
 
 LANE = 128
-BY_ROW = False
 _WORDS = GROUP // 2
 # By a unit's lanes: its stages, and how many 128 bytes of each result's row wait in shared memory.
 _BUFFERS = {1: (5, 2), 2: (4, 1)}
@@ -145,18 +144,7 @@ def _kernel(plan: _Plan, refs: Refs, out: Any, smem: _Scratch, ring: Ring) -> No
         sums = list(sums)
         factors = [mosaic.load_untiled(smem.x_scales.at[stage, own], mosaic.BY_ROW)] * len(sums)
         if weights.scales is not None:  # a lane's rows share one
-            if BY_ROW:
-                factors = [
-                    x
-                    * mosaic.load_untiled(smem.scales.at[stage, n, :ROWS], mosaic.BY_ROW).astype(
-                        x.dtype
-                    )
-                    for n, x in enumerate(factors)
-                ]
-            else:
-                factors = [
-                    x * smem.scales[stage, n, 0].astype(x.dtype) for n, x in enumerate(factors)
-                ]
+            factors = [x * smem.scales[stage, n, 0].astype(x.dtype) for n, x in enumerate(factors)]
         for lane, factor in enumerate(factors):
             product = inline.fp8_product(smem.x.at[stage, own], smem.words.at[stage, lane])
             if lane == len(sums) - 1:

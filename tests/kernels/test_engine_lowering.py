@@ -1,6 +1,7 @@
 """The engine's whole step, kernels included, lowers for CUDA at real widths."""
 
 import re
+from collections import Counter
 
 import jax
 import pytest
@@ -94,5 +95,5 @@ def test_other_layers_keep_their_kernels_beside_one_that_has_none(
 ):
     text = lower_step(abstract_model(cut_down_config(family) | changes, tmp_path), ("decode", 64))
     calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
-    assert {name: sum(name in call for call in calls) for name in kernels} == kernels
-    assert len(calls) == sum(kernels.values())
+    names = [re.search(r'kernel_name = "(\w+)"', call)[1] for call in calls]
+    assert Counter(names) == kernels | {"spread_tokens": 1}

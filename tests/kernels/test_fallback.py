@@ -16,6 +16,7 @@ from jaxllm.engine import build
 from jaxllm.engine.planning.cache import StateCosts, abstract_state
 from jaxllm.engine.planning.costs import activation_bytes
 from jaxllm.engine.scheduling.capacity import Capacity
+from jaxllm.engine.step.compiler import gpu_options
 from jaxllm.layers.batch import Batch, PageTable
 from jaxllm.models.inspect import describe_fallbacks, kernel_obstacles
 from jaxllm.weights.layout import WeightLayout
@@ -133,7 +134,8 @@ def run_step(model, backend, tokens_per_sequence, num_tokens):
         return decoder.run_layers(decoder.embed(batch.token_ids), state, batch)[0]
 
     traced = jax.jit(step).trace(weights, state, batch)
-    return traced.lower().compile()(weights, state, batch), str(traced.jaxpr)
+    options = gpu_options(("mixed", num_tokens)) if jax.default_backend() == "gpu" else None
+    return traced.lower().compile(options)(weights, state, batch), str(traced.jaxpr)
 
 
 def check_kernels_beside_twins(tokens_per_sequence, num_tokens, tmp_path):
