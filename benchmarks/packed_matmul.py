@@ -14,6 +14,7 @@ from timing import median_seconds, normal, start
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.packed_matmul import Encoding, Packed, PackedInputs, packed_matmul
+from pallas_kernels.packed_matmul.words import EVEN_E4M3
 
 IN_SIZE, OUT_SIZE, TOKENS = 4096, 28672, (8, 4096)
 # Kind, group size, and each array's typical value.
@@ -36,7 +37,7 @@ def make_packed(form: str, out_size: int = OUT_SIZE, in_size: int = IN_SIZE) -> 
     kind, group_size, typical = FORMS[form]
     encoding = Encoding(kind, in_size, group_size, zero=0 if "super_mins" in typical else 8)
     run = np.random.default_rng(0).integers(2**16, size=2**20 + 7, dtype=np.uint16)
-    run &= 0xFFEE if kind == "e4m3" else 0xFFFF  # an even mantissa is never NaN
+    run &= EVEN_E4M3 if kind == "e4m3" else 0xFFFF
     shape = out_size, encoding.width // (2 if kind == "e4m3" else 4)
     arrays = {
         name: np.full((-(-encoding.width // encoding.columns_in_group(name)), out_size), value)

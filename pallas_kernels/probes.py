@@ -16,6 +16,7 @@ from pallas_kernels.backend import Backend, Operation
 from pallas_kernels.causal_conv import ConvInputs, causal_conv
 from pallas_kernels.grouped_matmul import GroupedInputs, grouped_matmul
 from pallas_kernels.packed_matmul import Encoding, Packed, PackedInputs, packed_matmul
+from pallas_kernels.packed_matmul.words import EVEN_E4M3
 from pallas_kernels.paged_attention import AttentionInputs, paged_attention, pages_shape
 from pallas_kernels.ragged import Ragged
 from pallas_kernels.recurrence import RecurrenceInputs, TokenInputs, recur
@@ -109,7 +110,7 @@ def packed_probe(dtype: DTypeLike, encoding: Encoding, dtypes: Iterable[tuple[st
         if name.endswith("words"):
             codes = 8 if name == "high_words" else 2 if encoding.kind in ("e4m3", "uint8") else 4
             words = rng.integers(2**16, size=(2, 2, _NUM_ROWS, _NUM_COLUMNS // codes), dtype=dtype)
-            return words & 0xFFEE if encoding.kind == "e4m3" else words  # which is never NaN
+            return words & EVEN_E4M3 if encoding.kind == "e4m3" else words
         shape = 2, 2, _NUM_COLUMNS // encoding.columns_in_group(name), _NUM_ROWS
         if jnp.issubdtype(dtype, jnp.floating):
             return rng.uniform(0.5, 2, shape).astype(dtype)

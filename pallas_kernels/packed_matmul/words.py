@@ -29,6 +29,8 @@ FIELDS: dict[str, tuple[Bits, ...]] = {
     "uint4": _side_by_side(4),
     "uint2": _side_by_side(2),
 }
+# Masks random words into finite E4M3, since an even mantissa is never NaN.
+EVEN_E4M3 = 0xFFFF - sum(1 << bits[0] for bits in FIELDS["e4m3"])
 
 
 def moves(source: Bits, target: Bits) -> tuple[tuple[int, int], ...]:

@@ -51,6 +51,11 @@ def test_twin_words_hold_every_code_and_use_every_bit(kind):
     np.testing.assert_array_equal(jax.jit(words.pack, static_argnums=1)(codes, kind), every_word)
 
 
+def test_twin_finds_no_nan_in_even_codes():
+    every_word = np.arange(2**16, dtype=np.uint16).reshape(-1, 64) & words.EVEN_E4M3
+    assert np.isfinite(np.asarray(words.unpack(every_word, "e4m3")).view(jnp.float8_e4m3fn)).all()
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_twin_matches_numpy(form):
     problem = Dense(form, 3, 21, 512 if "_k" in form else 320, "float32")
