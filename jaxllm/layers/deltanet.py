@@ -58,8 +58,8 @@ class GatedDeltaNet(ParallelProjections):
     ) -> tuple[Output, RecurrentState]:
         config, (tails, matrices) = self.config, state or RecurrentState()
         qkv, gate, beta, rate = self.project_inputs(x)
-        (*qk, v), tails = self.conv1d(qkv, tails, batch, config.key_size, 2 * config.key_size)
-        q, k = (_unit_length(split_heads(own, config.key_dim)) for own in qk)
+        (qk, v), tails = self.conv1d(qkv, tails, batch, 2 * config.key_size)
+        q, k = jnp.split(_unit_length(split_heads(qk, config.key_dim)), 2, axis=-2)
         inputs = TokenInputs(
             q=(q * config.key_dim**-0.5).astype(x.dtype),
             k=k.astype(x.dtype),
