@@ -67,7 +67,7 @@ def test_one_token_scaled_after_the_twin_matches_numpy():
     problem, layer = Problem(1, 96, 128, "norm bias gating"), Linear(128, 96, "bfloat16", True)
     x, weights, norm, bias = jax.device_put(list(problem.arrays.values()))
     layer.weight, layer.bias, layer.backend = nnx.Param(weights), nnx.Param(bias), HOPPER
-    step = jax.jit(lambda x: layer.gated(Normed(x, norm), problem.gating))
+    step = jax.jit(lambda x: layer.gated(Normed(x, norm), problem.gating, layer))
     assert "optimization_barrier" in step.lower(x).as_text()
     assert_rows_close(step(x), problem.expected, "bfloat16")
 
