@@ -18,7 +18,7 @@ from jaxllm.runtime.hosts.team import Team
 
 JOIN_TIMEOUT_S = 600
 _GREETING, _GREETING_S = "jaxllm", 5
-_RETRY_S = 0.2
+_RETRY_S, _LEAVING_S = 0.2, 2.0
 _MIN_SILENCE_S = 5.0
 
 
@@ -68,6 +68,8 @@ def abandon_start(team: Team, error: BaseException) -> None:
     team.fail(f"process {team.rank} could not start: {str(error) or repr(error)}")
     if team.rank:
         jax.distributed.shutdown()  # while process 0 still runs JAX's coordinator
+    elif team.leads_others:
+        time.sleep(_LEAVING_S)  # or JAX would abort a follower that is about to say the same
 
 
 def _interface(host: str, family: int, resolved: str) -> str:
