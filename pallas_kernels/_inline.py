@@ -7,6 +7,7 @@ kernels' copies are `cp.async` everywhere, so that the code tested on one card i
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import reduce
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels._mosaic import MATRIX, Ref
 from pallas_kernels._portable import PANEL, swizzled
@@ -31,12 +32,18 @@ _MASK_AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"  # ptxas would make two of it
 
 
 def start_copy(
-    source: Ref, target: Ref, first: Any = 0, count: Any = None, panel: int = PANEL
+    source: Ref,
+    target: Ref,
+    first: Any = 0,
+    count: Any = None,
+    panel: int = PANEL,
+    column: Any = None,
 ) -> None:
     """Fills `target [row, column]` with `source[first : first + count]`, and then with zeros.
 
     `source` is in global memory. If it has three axes, the first two become the rows. `panel` is
-    what `swizzled` was given for `target`, or 0 if that is plain.
+    what `swizzled` was given for `target`, or 0 if that is plain. With a `column`, the copy starts
+    there in each row of `source`, and has zeros beyond the row's end.
     """
 
     def copy(far: ir.Value, near: ir.Value, is_wanted: ir.Value) -> None:
@@ -44,7 +51,7 @@ def start_copy(
         _ptx("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", "rlr", near, far, size)
 
     count = target.shape[0] if count is None else count
-    _for_each_piece(copy, source, _READ_ONLY, target, first, count, panel)
+    _for_each_piece(copy, source, _READ_ONLY, target, first, count, panel, column)
 
 
 def copy_out(source: Ref, target: Ref, first: Any, count: Any) -> None:
@@ -55,7 +62,7 @@ def copy_out(source: Ref, target: Ref, first: Any, count: Any) -> None:
         moves = f"ld.shared.v4.b32 {piece}, [$0]; @$2 st.global.v4.b32 [$1], {piece};"
         _ptx(f"{{ .reg .b32 a, b, c, d; {moves} }}", "rlb", near, far, is_wanted)
 
-    _for_each_piece(copy, target, plgpu.RefType(), source, first, count, PANEL)
+    _for_each_piece(copy, target, plgpu.RefType(), source, first, count, PANEL, None)
 
 
 def commit() -> None:
@@ -70,6 +77,57 @@ def wait(num_pending: int) -> None:
 
 def barrier() -> None:
     plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def block_barrier() -> None:
+    """For all of a block's warpgroups."""
+    plgpu.inline_mgpu()(lambda _: _ptx("bar.sync 0;"))()
+
+
+def thread_index() -> jax.Array:
+    """In the block. Pallas takes it for a scalar, so what is made from it varies by thread."""
+    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR)
+    return plgpu.inline_mgpu(return_type=result)(lambda _: _signed(mgpu.utils.thread_idx()))()
+
+
+def warp_max(x: jax.Array) -> jax.Array:
+    """Of an int32 scalar."""
+    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=[_SCALAR], return_type=result)
+    def emit(_: Any, own: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        return _signed(_ptx_int32("redux.sync.max.s32 $0, $1, -1;", _value(own)))
+
+    return emit(x)
+
+
+def warp_sum(x: jax.Array, layout: Any = _SCALAR) -> jax.Array:
+    """Gives each float32 value the sum of all that its warp holds in the same register."""
+
+    def add_up(register: ir.Value) -> ir.Value:
+        count = math.prod(getattr(register.type, "shape", ()))
+        values = [llvm.extractelement(register, _int32(n)) for n in range(count * bool(x.ndim))]
+        total = reduce(arith.addf, values or [register])
+        for distance in (1, 2, 4, 8, 16):
+            total = arith.addf(total, mgpu.utils.shfl_bfly(total, distance))
+        return vector.broadcast(register.type, total) if x.ndim else total
+
+    result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
+    return plgpu.inline_mgpu(arg_types=[layout], return_type=result)(
+        lambda _, array: array._pointwise(add_up)
+    )(x)
+
+
+def fetch_add(counter: Ref, amount: jax.Array | int) -> jax.Array:
+    """Each thread adds to an int32 in shared memory, and gets the value before."""
+    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=[plgpu.RefType(), _SCALAR], return_type=result)
+    def emit(_: Any, ref: ir.Value, own: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        address = _value(_address(ref, 32))
+        return _signed(_ptx_int32("atom.shared.add.s32 $0, [$1], $2;", address, _value(own)))
+
+    return emit(counter, jnp.int32(amount))
 
 
 def add_product(acc: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -201,6 +259,7 @@ def _for_each_piece(
     first: Any,
     count: Any,
     panel: int,
+    column: Any,
 ) -> None:
     """Shares 16-byte pieces among the threads: a few whole rows of one panel at a time.
 
@@ -210,10 +269,11 @@ def _for_each_piece(
     swizzle = panel * itemsize
     panel_bytes, row_bytes = swizzle or num_columns * itemsize, num_columns * itemsize
     pass_rows, inner = _THREADS * _PIECE_BYTES // panel_bytes, math.prod(far.shape[1:-1])
+    far_bytes, is_ragged = far.shape[-1] * itemsize, column is not None
     layout = swizzled(near.dtype, 8, panel, panel=panel).transforms if panel else ()
 
-    @plgpu.inline_mgpu(arg_types=[far_type, plgpu.RefType(tuple(layout)), _SCALAR, _SCALAR])
-    def emit(_: Any, far: ir.Value, near: ir.Value, first: Any, count: Any) -> None:
+    @plgpu.inline_mgpu(arg_types=[far_type, plgpu.RefType(tuple(layout)), *[_SCALAR] * 3])
+    def emit(_: Any, far: ir.Value, near: ir.Value, first: Any, count: Any, skip: Any) -> None:
         strides, near_strides = (
             [n * itemsize for n in ir.MemRefType(ref.type).get_strides_and_offset()[0]]
             for ref in (far, near)
@@ -225,19 +285,21 @@ def _for_each_piece(
         if swizzle:
             own ^= own // 128 % (swizzle // _PIECE_BYTES) * _PIECE_BYTES
         near_start = _address(near, 32) + own
-        far_start = _address(far, 64) + _wide(first) * strides[0] + _wide(own_byte)
+        far_byte = own_byte + _unsigned(_value(skip)) * itemsize
+        far_start = _address(far, 64) + _wide(first) * strides[0] + _wide(far_byte)
 
         for start in range(0, num_rows, pass_rows):
             row = own_row + start
             source = far_start + _wide(row // inner) * strides[0] + _wide(row % inner) * strides[-2]
-            is_wanted = _value(row.astype(count.mlir_dtype, is_signed=True) < count * inner)
+            in_rows = row.astype(count.mlir_dtype, is_signed=True) < count * inner
             exists = row < num_rows if start + pass_rows > num_rows else None
             with nullcontext() if exists is None else mgpu.when(_value(exists)):
                 for byte in range(0, row_bytes, panel_bytes):
                     target = near_start + (start // 8 * eight_rows + 8 * byte)
-                    copy(_value(source + byte), _value(target), is_wanted)
+                    is_wanted = in_rows & (far_byte + byte < far_bytes) if is_ragged else in_rows
+                    copy(_value(source + byte), _value(target), _value(is_wanted))
 
-    emit(far, near, jnp.int32(first), jnp.int32(count))
+    emit(far, near, jnp.int32(first), jnp.int32(count), jnp.int32(0 if column is None else column))
 
 
 def _address(ref: ir.Value, bits: int) -> mgpu.FragmentedArray:
@@ -247,6 +309,10 @@ def _address(ref: ir.Value, bits: int) -> mgpu.FragmentedArray:
 def _unsigned(value: ir.Value) -> mgpu.FragmentedArray:
     """For its operators."""
     return mgpu.FragmentedArray.splat(value, (), is_signed=False)
+
+
+def _signed(value: ir.Value) -> mgpu.FragmentedArray:
+    return mgpu.FragmentedArray.splat(value, (), is_signed=True)
 
 
 def _wide(scalar: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
@@ -264,3 +330,8 @@ def _int32(value: int) -> ir.Value:
 def _ptx(code: str, kinds: str = "", *operands: ir.Value) -> None:
     void, clobbers = ir.Type.parse("!llvm.void"), ",".join([*kinds, "~{memory}"])
     llvm.inline_asm(void, list(operands), code, clobbers, has_side_effects=True)
+
+
+def _ptx_int32(code: str, *operands: ir.Value) -> Any:
+    int32, kinds = ir.IntegerType.get_signless(32), "=r," + "r," * len(operands) + "~{memory}"
+    return llvm.inline_asm(int32, list(operands), code, kinds, has_side_effects=True)

@@ -26,13 +26,15 @@ def run_experts(
     shares: jax.Array,
     stages: Sequence[Stage],
     backend: Backend,
+    is_token: jax.Array | None = None,
     out_of: int = 0,
 ) -> jax.Array:
     """The sum of each token's experts times their `shares [token, choice]`, in float32.
 
-    `expert_ids` and `out_of` are as for `group_by_expert`.
+    `expert_ids`, `is_token` and `out_of` are as for `group_by_expert`.
     """
-    groups = group_by_expert(expert_ids, stages[0].weights.shape[0], backend, out_of=out_of)
+    num_experts = stages[0].weights.shape[0]
+    groups = group_by_expert(expert_ids, num_experts, backend, is_token=is_token, out_of=out_of)
     rows: Any
     if all(fp8.is_faster(stage.weights, groups.tile_rows, backend) for stage in stages):
         own = fp8.quantize(x, backend)

@@ -13,13 +13,14 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend, Operation
-from pallas_kernels.causal_conv import ConvInputs, causal_conv
-from pallas_kernels.grouped_matmul import GroupedInputs, grouped_matmul
+from pallas_kernels.causal_conv import ConvInputs, HeadLengths, causal_conv
+from pallas_kernels.grouped_matmul import GroupedInputs, group_by_expert, grouped_matmul
 from pallas_kernels.packed_matmul import Encoding, Packed, PackedInputs, packed_matmul
 from pallas_kernels.packed_matmul.words import EVEN_E4M3
 from pallas_kernels.paged_attention import AttentionInputs, paged_attention, pages_shape
 from pallas_kernels.ragged import Ragged
 from pallas_kernels.recurrence import RecurrenceInputs, TokenInputs, recur
+from pallas_kernels.top_k import TopKInputs, top_k
 from pallas_kernels.window import Window
 
 TOLERANCE = 0.02  # of a row's length; rounding to bfloat16 explains up to half of it
@@ -102,6 +103,22 @@ def experts_probe(dtype: DTypeLike) -> Probe:
     return Probe("grouped_matmul", function, arrays)
 
 
+def routing_probe(num_experts: int, num_choices: int) -> Probe:
+    def function(backend: Backend, logits: jax.Array) -> Any:
+        experts, weights = top_k(TopKInputs(logits, num_choices, softmax=True), backend)
+        results = [experts[..., None], weights]  # so that each expert is a row
+        for ids in (experts[:5], experts):
+            groups = group_by_expert(ids, num_experts, backend)
+            places = (
+                groups.tile_experts[groups.rows // groups.tile_rows],
+                groups.tokens[groups.rows],
+            )
+            results += [x[..., None] for x in places]
+        return results
+
+    return Probe("routing", function, (_normal(jnp.float32)(40, num_experts),))
+
+
 def packed_probe(dtype: DTypeLike, encoding: Encoding, dtypes: Iterable[tuple[str, Any]]) -> Probe:
     """For weights whose `Packed` has arrays of these names and dtypes."""
     rng, encoding = np.random.default_rng(0), replace(encoding, in_size=_NUM_COLUMNS)
@@ -141,12 +158,13 @@ def recurrence_probe(dtype: DTypeLike, key_dim: int, delta_rule: bool) -> Probe:
 
 
 def convolution_probe(dtype: DTypeLike, num_taps: int) -> Probe:
-    normal, tails = _normal(dtype), _normal(jnp.float32)(3, num_taps - 1, 512)
+    normal, tails = _normal(dtype), _normal(jnp.float32)(3, num_taps - 1, 1024)
 
     def function(backend: Backend, *arrays: Any) -> Any:
-        return [causal_conv(inputs, backend) for inputs in _decode_and_mixed(ConvInputs, *arrays)]
+        describe = partial(ConvInputs, splits=(512,), heads=HeadLengths(128, (0.5,)))
+        return [causal_conv(inputs, backend) for inputs in _decode_and_mixed(describe, *arrays)]
 
-    arrays = normal(32, 512), normal(num_taps, 512), normal(512), tails
+    arrays = normal(32, 1024), normal(num_taps, 1024), normal(1024), tails
     return Probe("causal_conv", function, arrays)
 
 

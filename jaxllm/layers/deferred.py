@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
 from pallas_kernels.dense_matmul import Norm
 
@@ -39,5 +40,6 @@ Output = jax.Array | Product
 
 def value_of(x: Input | Output) -> jax.Array:
     if isinstance(x, Normed):
-        return x.norm(x.x)
+        # XLA would add one token's residual in the norm's single block, which all must wait for.
+        return x.norm(lax.optimization_barrier(x.x) if x.shape[:-1] == (1,) else x.x)
     return x.onto(None) if isinstance(x, Product) else x

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.layers.batch import Batch
@@ -12,6 +11,7 @@ from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.recurrent import CausalConv, RecurrentConfig, RecurrentState, recur
 from jaxllm.layers.splitting import Split, Splitter, in_turn
+from pallas_kernels.causal_conv import HeadLengths
 from pallas_kernels.recurrence import TokenInputs, kernel_obstacle
 
 
@@ -58,11 +58,11 @@ class GatedDeltaNet(ParallelProjections):
     ) -> tuple[Output, RecurrentState]:
         config, (tails, matrices) = self.config, state or RecurrentState()
         qkv, gate, beta, rate = self.project_inputs(x)
-        (qk, v), tails = self.conv1d(qkv, tails, batch, 2 * config.key_size)
-        q, k = jnp.split(_unit_length(split_heads(qk, config.key_dim)), 2, axis=-2)
+        heads, size = HeadLengths(config.key_dim, (config.key_dim**-0.5, 1.0)), config.key_size
+        (q, k, v), tails = self.conv1d(qkv, tails, batch, size, 2 * size, heads=heads)
         inputs = TokenInputs(
-            q=(q * config.key_dim**-0.5).astype(x.dtype),
-            k=k.astype(x.dtype),
+            q=split_heads(q, config.key_dim),
+            k=split_heads(k, config.key_dim),
             v=split_heads(v, config.value_dim),
             log_decay=-jnp.exp(self.A_log[...]) * jax.nn.softplus(rate + self.dt_bias[...]),
             strength=jax.nn.sigmoid(beta.astype(jnp.float32)),
@@ -72,8 +72,3 @@ class GatedDeltaNet(ParallelProjections):
         gates = jax.nn.silu(gate.reshape(out.shape).astype(jnp.float32))
         out = (self.norm(out.astype(jnp.float32)) * gates).astype(x.dtype).reshape(gate.shape)
         return self.out_proj.end(out, x), RecurrentState(tails, matrices)
-
-
-def _unit_length(x: jax.Array) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return wide * lax.rsqrt((wide * wide).sum(axis=-1, keepdims=True) + 1e-6)

@@ -213,17 +213,17 @@ class Experts(Rearranged):
         self, x: jax.Array, experts: jax.Array, weights: jax.Array, batch: Batch
     ) -> jax.Array:
         num_experts, total, backend = self.config.num_experts, self.whole.num_experts, batch.backend
-        if len(x) > 1:  # padding reads no expert
-            experts = jnp.where(batch.token_slots[:, None] > 0, experts, total)
-        batch.report(EXPERTS_TAP, experts)
+        is_token = batch.token_slots if len(x) > 1 else None  # padding reads no expert
+        batch.report(EXPERTS_TAP, jnp.where(batch.token_slots[:, None], experts, total))
         if num_experts < total:
             experts, is_own = splitting.own_ids(experts, num_experts)
             experts = jnp.where(is_own, experts, num_experts)
         run = partial(run_experts, stages=list(self._stages()), backend=backend, out_of=total)
         if not self.config.weighs_input:
-            return run(x, experts, weights)
+            return run(x, experts, weights, is_token=is_token)
         pairs = (x[:, None] * weights[..., None]).astype(x.dtype).reshape(weights.size, -1)
-        out = run(pairs, experts.reshape(-1, 1), jnp.ones((weights.size, 1)))
+        is_pair = None if is_token is None else is_token.repeat(weights.shape[1])
+        out = run(pairs, experts.reshape(-1, 1), jnp.ones((weights.size, 1)), is_token=is_pair)
         return out.reshape(*weights.shape, -1).sum(axis=1)
 
     def _run_sorted(self, x: jax.Array, experts: jax.Array, weights: jax.Array) -> jax.Array:

@@ -106,10 +106,12 @@ class Matrix(nnx.Module):
         out_dtype: DTypeLike | None,
         bias: jax.Array | None,
         gating: Activation | None,
+        residual: jax.Array | None = None,
     ) -> Any:
         """Without a dtype, the result is quantized too."""
-        rows = x if isinstance(x, fp8.Fp8Rows) else fp8.quantize(value_of(x), self.backend)
-        inputs = fp8.Fp8Inputs(rows, self.packed.matrix(), bias, None, gating, out_dtype)
+        raw, norm = x if isinstance(x, Normed) else (x, None)
+        rows = raw if isinstance(raw, fp8.Fp8Rows) else fp8.quantize(raw, self.backend, norm)
+        inputs = fp8.Fp8Inputs(rows, self.packed.matrix(), bias, None, gating, out_dtype, residual)
         return fp8.fp8_matmul(inputs, self.backend)
 
     def _multiply(
@@ -121,8 +123,7 @@ class Matrix(nnx.Module):
         residual: jax.Array | None = None,
     ) -> jax.Array:
         if isinstance(x, fp8.Fp8Rows) or (len(x.shape) == 2 and self.takes_fp8(x.shape[0])):
-            y = self._multiply_fp8(x, out_dtype or self.dtype, bias, gating)
-            return finish(y, None, None, residual)
+            return self._multiply_fp8(x, out_dtype or self.dtype, bias, gating, residual)
         weights = self._weights()
         if isinstance(x, Normed) and self._scales_last(x, weights):
             # The barrier keeps the sum of squares in a kernel of its own, beside the matmul.

@@ -15,6 +15,8 @@ from pallas_kernels.recurrence import TokenInputs, kernel_obstacle
 
 
 class Mamba2(nnx.Module):
+    takes_deferred = True
+
     def __init__(
         self,
         config: RecurrentConfig,

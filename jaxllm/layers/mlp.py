@@ -39,6 +39,8 @@ class GatedMLP(ParallelProjections):
 
 
 class UngatedMLP(nnx.Module):
+    takes_deferred = True
+
     def __init__(
         self, hidden_size: int, width: int, dtype: DTypeLike, activation: Activation, bias: bool
     ) -> None:

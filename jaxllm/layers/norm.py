@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.layers.deferred import Input, Normed
-from jaxllm.layers.linear import OutputProjection, declare
+from jaxllm.layers.linear import declare
 from pallas_kernels.dense_matmul import Norm
 
 
@@ -39,9 +39,8 @@ class RMSNorm(nnx.Module):
         return Normed(x, Norm(self.weight[...], self.config.eps, self.config.offset))
 
     def before(self, block: Any, x: jax.Array) -> Input:
-        """Deferred for a block that ends in an `OutputProjection`, and so not for experts."""
-        takes_deferred = any(isinstance(part, OutputProjection) for part in vars(block).values())
-        return self.deferred(x) if takes_deferred else self(x)
+        """Deferred for a block that says that it `takes_deferred` inputs."""
+        return self.deferred(x) if getattr(block, "takes_deferred", False) else self(x)
 
     def __call__(self, x: jax.Array, num_groups: int = 1) -> jax.Array:
         """Each of `num_groups` equal runs of channels is normalised by itself."""

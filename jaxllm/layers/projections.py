@@ -21,6 +21,7 @@ class ParallelProjections(nnx.Module):
     Users always see them apart. Only the engine's private copy of a model calls `fuse`.
     """
 
+    takes_deferred = True
     fused_names: tuple[tuple[str, ...], ...] = ()
 
     def declare_projections(

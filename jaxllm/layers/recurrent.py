@@ -77,14 +77,21 @@ class CausalConv(Rearranged):
         return causal_conv.kernel_obstacle(num_taps, num_channels)
 
     def __call__(
-        self, x: jax.Array, tails: Any, batch: Batch | None, *splits: int
+        self,
+        x: jax.Array,
+        tails: Any,
+        batch: Batch | None,
+        *splits: int,
+        heads: causal_conv.HeadLengths | None = None,
     ) -> tuple[list[jax.Array], Any]:
         """Takes the first channels of `x`, and cuts the result at `splits`."""
         taps, bias = self.arranged("weight"), None if self.bias is None else self.bias[...]
         if batch is None:
             out = causal_conv.convolve_from_zero(x[..., : taps.shape[1]], taps, bias)
-            return jnp.split(out, splits, axis=-1), None
-        inputs = causal_conv.ConvInputs(x, taps, bias, tails, batch.slots, batch.ragged, splits)
+            return causal_conv.into_parts(out, splits, heads), None
+        inputs = causal_conv.ConvInputs(
+            x, taps, bias, tails, batch.slots, batch.ragged, splits, heads
+        )
         return causal_conv.causal_conv(inputs, batch.backend)
 
 

@@ -7,10 +7,17 @@ import jax
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.causal_conv import twin
-from pallas_kernels.causal_conv.inputs import ConvInputs
-from pallas_kernels.causal_conv.twin import convolve_from_zero
+from pallas_kernels.causal_conv.inputs import ConvInputs, HeadLengths
+from pallas_kernels.causal_conv.twin import convolve_from_zero, into_parts
 
-__all__ = ["ConvInputs", "causal_conv", "convolve_from_zero", "kernel_obstacle"]
+__all__ = [
+    "ConvInputs",
+    "HeadLengths",
+    "causal_conv",
+    "convolve_from_zero",
+    "into_parts",
+    "kernel_obstacle",
+]
 
 _MAX_TAPS = 8
 

@@ -6,7 +6,7 @@ Only a sequence's first tile reads its tail, so that tile also writes the new on
 import math
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
 from operator import mul
 
 import jax
@@ -15,36 +15,40 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import _inline as inline
 from pallas_kernels import _mosaic as mosaic
+from pallas_kernels import _portable as portable
 from pallas_kernels._mosaic import Ref
-from pallas_kernels.causal_conv.inputs import ConvInputs
+from pallas_kernels.causal_conv.inputs import LENGTH_EPS, ConvInputs, HeadLengths
+from pallas_kernels.causal_conv.twin import into_parts
 from pallas_kernels.ragged import Ragged, Tiles, plan_tiles
 
 _TILE_TOKENS = 16  # no shorter than a tail
 _MAX_CHANNELS = 512
-_THREADS = 128
+_THREADS, _WARPS = 128, 4
 
 
 @jax.jit
 def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
     x, slots, ragged, splits = inputs.x, inputs.slots, inputs.ragged, inputs.splits
-    num_tokens, num_channels = len(x), inputs.taps.shape[1]
-    if any(split % _THREADS for split in splits):  # a block's channels lie in one part
-        [whole], tails = convolve(replace(inputs, splits=()))
-        return jnp.split(whole, splits, axis=1), tails
+    num_tokens, num_channels, heads = len(x), inputs.taps.shape[1], inputs.heads
+    width = math.gcd(num_channels, _MAX_CHANNELS, *splits)
+    # A block's channels lie in one part, and a warp's are one head.
+    if width % _THREADS or (heads and heads.head_dim * _WARPS != width):
+        [whole], tails = convolve(replace(inputs, splits=(), heads=None))
+        return into_parts(whole, splits, heads), tails
     if x.shape[1] % _THREADS:  # rows must be aligned for loads of several channels
         x = x[:, :num_channels]
-    width = math.gcd(num_channels, _MAX_CHANNELS, *splits)
     sizes = [end - start for start, end in pairwise((0, *splits, num_channels))]
     tile_tokens = 1 if ragged.is_decode else _TILE_TOKENS
     tiles = None if ragged.is_decode else plan_tiles(ragged, num_tokens, tile_tokens)
     tails_ref = jax.new_ref(inputs.tails)
     out = plgpu.kernel(
-        partial(_kernel, width, tile_tokens, tails_ref),
+        partial(_kernel, width, tile_tokens, heads, tails_ref),
         out_type=[jax.ShapeDtypeStruct((num_tokens, size), x.dtype) for size in sizes],
         grid=(len(tiles.sequence if tiles else slots), num_channels // width),
         grid_names=("tile", "channels"),
-        compiler_params=mosaic.FAST_MATH,
+        compiler_params=portable.PARAMS,
         kernel_name="causal_conv",
     )(x, inputs.taps, inputs.bias, slots, ragged, tiles)
     return out, jax.freeze(tails_ref)
@@ -53,6 +57,7 @@ def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
 def _kernel(
     width: int,
     tile_tokens: int,
+    heads: HeadLengths | None,
     tails: Ref,
     x: Ref,
     taps: Ref,
@@ -94,17 +99,18 @@ def _kernel(
             for index, row in enumerate(rows[1:] if tiles is None else list(ends)):
                 tail[index, channels] = row
         totals = (sum(map(mul, weights, rows[offset:]), base) for offset in range(tile_tokens))
-        results = [(total * lax.logistic(total)).astype(x.dtype) for total in totals]
-        for out, end in zip(parts, accumulate(out.shape[1] for out in parts), strict=True):
+        results = [total * lax.logistic(total) for total in totals]
+        lengths, ends = heads.lengths if heads else (), accumulate(out.shape[1] for out in parts)
+        for out, end, length in zip_longest(parts, ends, lengths):
             own = channels.start - (end - out.shape[1])
-            pl.when((own >= 0) & (own < out.shape[1]))(partial(store, out, own, results))
+            pl.when((own >= 0) & (own < out.shape[1]))(partial(store, out, own, length, results))
 
-    def store(out: Ref, first_channel: jax.Array, results: list[jax.Array]) -> None:
-        for offset, result in enumerate(results):
-
-            @pl.when(offset < count)
-            def _(offset: int = offset, result: jax.Array = result) -> None:
-                out[first + offset, pl.ds(first_channel, width)] = result
+    def store(out: Ref, column: jax.Array, length: float | None, results: list[jax.Array]) -> None:
+        # Those past the end come first, and land on the last row, which is then written over.
+        for offset, result in reversed(list(enumerate(results))):
+            if length:
+                result *= length * lax.rsqrt(inline.warp_sum(result * result, layout) + LENGTH_EPS)
+            out[first + lax.min(offset, count - 1), pl.ds(column, width)] = result.astype(out.dtype)
 
     pl.when((count > 0) & (first == start))(partial(convolve_tile, True))
     if tiles is not None:

@@ -1,10 +1,20 @@
 """What the convolution takes."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 
 from pallas_kernels.ragged import Ragged
+
+LENGTH_EPS = 1e-6  # added to a head's sum of squares
+
+
+class HeadLengths(NamedTuple):
+    """The first parts of a result are cut into heads, which are each scaled to their part's."""
+
+    head_dim: int
+    lengths: tuple[float, ...]
 
 
 @jax.tree_util.register_dataclass
@@ -20,3 +30,4 @@ class ConvInputs:
     ragged: Ragged
     # Where to cut the result's channels. XLA would copy each part for the kernel that reads it.
     splits: tuple[int, ...] = field(default=(), metadata={"static": True})
+    heads: HeadLengths | None = field(default=None, metadata={"static": True})

@@ -2,8 +2,9 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from pallas_kernels.causal_conv.inputs import ConvInputs
+from pallas_kernels.causal_conv.inputs import LENGTH_EPS, ConvInputs, HeadLengths
 
 
 @jax.jit
@@ -23,7 +24,7 @@ def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
     window = [inputs_at(owner, token - query_starts[owner] + lag) for lag in range(-tail_len, 1)]
     new_tails = inputs_at(sequence[:, None], lengths[:, None] + jnp.arange(-tail_len, 0))
     out = _activate(window, inputs.taps, inputs.bias).astype(x.dtype)
-    return jnp.split(out, inputs.splits, axis=1), tails.at[slots].set(new_tails)
+    return into_parts(out, inputs.splits, inputs.heads), tails.at[slots].set(new_tails)
 
 
 def convolve_from_zero(x: jax.Array, taps: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -31,6 +32,18 @@ def convolve_from_zero(x: jax.Array, taps: jax.Array, bias: jax.Array | None) ->
     padded = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(len(taps) - 1, 0), (0, 0)])
     window = [padded[..., start : start + x.shape[-2], :] for start in range(len(taps))]
     return _activate(window, taps, bias).astype(x.dtype)
+
+
+def into_parts(
+    out: jax.Array, splits: tuple[int, ...], heads: HeadLengths | None
+) -> list[jax.Array]:
+    parts = jnp.split(out, splits, axis=-1)
+    if heads:
+        for index, length in enumerate(heads.lengths):
+            wide = parts[index].astype(jnp.float32).reshape(*out.shape[:-1], -1, heads.head_dim)
+            unit = wide * lax.rsqrt((wide * wide).sum(axis=-1, keepdims=True) + LENGTH_EPS)
+            parts[index] = (unit * length).astype(out.dtype).reshape(parts[index].shape)
+    return parts
 
 
 def _activate(window: list[jax.Array], taps: jax.Array, bias: jax.Array | None) -> jax.Array:

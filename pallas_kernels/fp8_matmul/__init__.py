@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from pallas_kernels.backend import Backend
+from pallas_kernels.dense_matmul import Norm
 from pallas_kernels.fp8_matmul import twin
 from pallas_kernels.fp8_matmul.inputs import Fp8Inputs
 from pallas_kernels.fp8_matmul.rows import TILE, Fp8Rows
@@ -22,14 +23,14 @@ def is_faster(weights: jax.Array | Packed, num_rows: int, backend: Backend) -> b
     return takes_fp8 and num_rows > TILE // 2
 
 
-def quantize(x: jax.Array, backend: Backend) -> Fp8Rows:
-    """A group that holds NaN or infinity makes its row's products non-finite."""
+def quantize(x: jax.Array, backend: Backend, norm: Norm | None = None) -> Fp8Rows:
+    """After any `norm`. A group that holds NaN or infinity makes its row's products non-finite."""
     if not backend.mosaic:
-        return twin.quantize(x)
+        return twin.quantize(norm(x) if norm else x)
     # Imported late: the module needs a newer JAX than the twin does.
     from pallas_kernels.fp8_matmul import hopper_quantize
 
-    return hopper_quantize.quantize(x)
+    return hopper_quantize.quantize(x, norm)
 
 
 def fp8_matmul(inputs: Fp8Inputs, backend: Backend) -> Any:

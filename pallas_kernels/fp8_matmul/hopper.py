@@ -62,8 +62,8 @@ def multiply(inputs: Fp8Inputs, num_sms: int) -> Any:
 def _multiply_dense(inputs: Fp8Inputs, num_sms: int) -> Any:
     """If the units would leave many SMs idle, smaller ones multiply, and XLA does the rest."""
     bias, out_dtype, num_parts = inputs.bias, inputs.out_dtype, 2 if inputs.activation else 1
-    whole = replace(inputs, weights=inputs.weights[None, None], bias=None)
-    num_rows = inputs.weights.shape[0]
+    whole = replace(inputs, weights=inputs.weights[None, None], bias=None, residual=None)
+    num_rows, residual = inputs.weights.shape[0], inputs.residual
     size, options = len(inputs.x) * num_rows, []
     for num_bands in (1, 2):
         plan, costs = _plan(inputs, 1, num_bands, num_rows), (size, *_TIMES_US[num_bands], num_sms)
@@ -76,14 +76,21 @@ def _multiply_dense(inputs: Fp8Inputs, num_sms: int) -> Any:
             2 * size
         ):
             stacked = replace(whole, bias=None if bias is None else bias[None, None])
-            return _launch(gated, stacked, num_sms)
-    is_last = plan.work.num_splits == 1 and bias is None and not inputs.activation
-    if is_last:
-        return _launch(plan, whole, num_sms)
+            y = _launch(gated, stacked, num_sms)
+            return y if out_dtype is None else finish(y, None, None, residual)
+    if plan.work.num_splits == 1 and bias is None and not inputs.activation:
+        # A band that is repeated would be added twice.
+        is_even = num_rows % (plan.num_bands * LANE) == 0 and len(inputs.x) % 8 == 0
+        if residual is not None and residual.dtype == out_dtype and is_even:
+            return _launch(plan, whole, num_sms, onto=residual)
+        y = _launch(plan, whole, num_sms)
+        return y if out_dtype is None else finish(y, None, None, residual)
     sum_dtype = jnp.float32 if plan.work.num_splits > 1 else out_dtype or jnp.bfloat16
     sums = _launch(plan, replace(whole, activation=None, out_dtype=sum_dtype), num_sms)
     y = finish(sums, bias, inputs.activation, None)
-    return quantize(y.astype(jnp.bfloat16)) if out_dtype is None else y.astype(out_dtype)
+    if out_dtype is None:
+        return quantize(y.astype(jnp.bfloat16))
+    return finish(y.astype(out_dtype), None, None, residual)
 
 
 def _plan(inputs: Fp8Inputs, num_parts: int, num_bands: int, out_size: int) -> _Plan:
@@ -92,7 +99,8 @@ def _plan(inputs: Fp8Inputs, num_parts: int, num_bands: int, out_size: int) -> _
     return _Plan(num_parts, num_bands, out_size, work)
 
 
-def _launch(plan: _Plan, inputs: Fp8Inputs, num_sms: int) -> Any:
+def _launch(plan: _Plan, inputs: Fp8Inputs, num_sms: int, onto: jax.Array | None = None) -> Any:
+    """The copies out of shared memory add the result `onto` an array, in its place."""
     num_rows, scales, out_dtype = len(inputs.x), inputs.weights.scales, inputs.out_dtype
     num_lanes, staged = plan.num_parts * plan.num_bands, jnp.dtype(out_dtype or jnp.uint16)
     stages, num_slots = _BUFFERS[num_lanes]
@@ -108,13 +116,20 @@ def _launch(plan: _Plan, inputs: Fp8Inputs, num_sms: int) -> Any:
         shape = plan.work.num_splits, num_rows + -num_rows % 8, plan.out_size
         out_type = jax.ShapeDtypeStruct(shape, out_dtype)
     num_copies = 2 + num_lanes * (1 if scales is None else 2)
-    out = persistent.kernel(
-        partial(_kernel, plan), "fp8_matmul", out_type, scratch, stages, num_copies, num_sms
-    )(inputs)
+    sizes = scratch, stages, num_copies, num_sms
+    if onto is not None:
+        sums = jax.new_ref(onto[None])
+
+        def add(refs: Refs, *others: Any) -> None:
+            _kernel(plan, "add", refs, sums, *others)
+
+        persistent.kernel(add, "fp8_matmul", (), *sizes)(inputs)
+        return jax.freeze(sums)[0]
+    out = persistent.kernel(partial(_kernel, plan, None), "fp8_matmul", out_type, *sizes)(inputs)
     return out if out_dtype is None else mosaic.add_splits(out[:, :num_rows])
 
 
-def _kernel(plan: _Plan, refs: Refs, out: Any, smem: _Scratch, ring: Ring) -> None:
+def _kernel(plan: _Plan, reduction: Any, refs: Refs, out: Any, smem: _Scratch, ring: Ring) -> None:
     weights, num_parts, num_bands = refs.weights, plan.num_parts, plan.out_size // LANE
     worker = lax.axis_index("warpgroup")
     own = pl.ds(worker * ROWS, ROWS)
@@ -170,14 +185,15 @@ def _kernel(plan: _Plan, refs: Refs, out: Any, smem: _Scratch, ring: Ring) -> No
             ]
         tokens = pl.Slice(unit.tile * TILE + worker * ROWS, ROWS)
         target = out if isinstance(out, Fp8Rows) else out.at[unit.split]
-        _store(zip(bands_of(unit), sums, strict=True), smem.results.at[worker], target, tokens)
+        results = zip(bands_of(unit), sums, strict=True)
+        _store(results, smem.results.at[worker], target, tokens, reduction)
 
     pl.when(worker == 1)(inline.pass_turn)
     persistent.run(plan.work, refs, ring, fetch, multiply_unit)
     pl.when(worker == 0)(inline.await_turn)
 
 
-def _store(results: Any, staging: Ref, out: Any, tokens: pl.Slice) -> None:
+def _store(results: Any, staging: Ref, out: Any, tokens: pl.Slice, reduction: Any) -> None:
     """`results` has each band's number and values."""
     num_slots, _, width = staging.shape
     if isinstance(out, Fp8Rows):
@@ -197,4 +213,5 @@ def _store(results: Any, staging: Ref, out: Any, tokens: pl.Slice) -> None:
             staging[slot] = values.astype(out.dtype)
         plgpu.commit_smem()
         for slot, (column, _) in batch:
-            plgpu.copy_smem_to_gmem(staging.at[slot], out.at[tokens, pl.ds(column, width)])
+            target = out.at[tokens, pl.ds(column, width)]
+            plgpu.copy_smem_to_gmem(staging.at[slot], target, reduction_op=reduction)

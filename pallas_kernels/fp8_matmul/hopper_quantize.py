@@ -1,5 +1,7 @@
 """Quantizes activations in Mosaic GPU. XLA would read them twice, and reorder bytes slowly."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,7 +10,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import _inline as inline
 from pallas_kernels import _mosaic as mosaic
-from pallas_kernels._mosaic import Ref
+from pallas_kernels._mosaic import Ref, Refs
+from pallas_kernels.dense_matmul import Norm
 from pallas_kernels.fp8_matmul import rows
 from pallas_kernels.fp8_matmul.rows import GROUP, LARGEST, MIN_PEAK, Fp8Rows
 from pallas_kernels.packed_matmul.words import RUN
@@ -17,11 +20,12 @@ ROWS = 64
 
 
 @jax.jit
-def quantize(x: jax.Array) -> Fp8Rows:
-    """A block takes one group of 64 rows."""
-    return plgpu.kernel(
+def quantize(x: jax.Array, norm: Norm | None = None) -> Fp8Rows:
+    """A block takes one group of 64 rows. A norm's factor changes only the scales, afterwards."""
+    shapes = rows.shapes(*x.shape)
+    out, squares = plgpu.kernel(
         _kernel,
-        out_type=rows.shapes(*x.shape),
+        out_type=(shapes, norm and shapes.scales),
         scratch_types=(
             mosaic.swizzled(x.dtype, ROWS, GROUP),
             mosaic.swizzled(jnp.uint16, ROWS, GROUP // 2),
@@ -31,14 +35,25 @@ def quantize(x: jax.Array) -> Fp8Rows:
         grid_names=("rows", "group"),
         compiler_params=mosaic.OWN_BARRIERS,
         kernel_name="fp8_quantize",
-    )(jnp.pad(x, ((0, -len(x) % 8), (0, 0))))
+    )(jnp.pad(x, ((0, -len(x) % 8), (0, 0))), norm)
+    if not norm:
+        return out
+    return replace(out, scales=out.scales * lax.rsqrt(squares.sum(axis=0) / x.shape[1] + norm.eps))
 
 
-def _kernel(x_ref: Ref, out: Fp8Rows, x: Ref, staging: Ref, ready: Ref) -> None:
+def _kernel(
+    x_ref: Ref, norm: Refs, out: Fp8Rows, squares: Ref, x: Ref, staging: Ref, ready: Ref
+) -> None:
     tokens, group = pl.Slice(lax.axis_index("rows") * ROWS, ROWS), lax.axis_index("group")
-    plgpu.copy_gmem_to_smem(x_ref.at[tokens, pl.ds(group * GROUP, GROUP)], x, ready)
+    channels = pl.ds(group * GROUP, GROUP)
+    plgpu.copy_gmem_to_smem(x_ref.at[tokens, channels], x, ready)
+    gains = norm and mosaic.load_untiled(norm.weight.at[channels], mosaic.BY_COLUMN)
     plgpu.barrier_wait(ready)
-    store_group(mosaic.load_tiled(x).astype(jnp.float32), staging, out, tokens, group)
+    values = mosaic.load_tiled(x).astype(jnp.float32)
+    if norm:
+        mosaic.store_untiled(squares.at[group, tokens], (values * values).sum(axis=1))
+        values *= mosaic.per_column(gains.astype(jnp.float32) + norm.offset, values)
+    store_group(values, staging, out, tokens, group)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 

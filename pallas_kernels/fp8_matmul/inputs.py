@@ -22,3 +22,4 @@ class Fp8Inputs:
     tile_experts: Any  # None for a dense matrix
     activation: Activation | None = field(metadata={"static": True})
     out_dtype: DTypeLike | None = field(metadata={"static": True})  # None gives `Fp8Rows`
+    residual: jax.Array | None = None  # added to a dense result; it may be written over

@@ -41,4 +41,6 @@ def multiply(inputs: Fp8Inputs) -> Any:
         y = grouped.multiply(
             GroupedInputs(x, weights, bias, inputs.tile_experts, inputs.activation)
         )
-    return quantize(y) if inputs.out_dtype is None else y.astype(inputs.out_dtype)
+    if inputs.out_dtype is None:
+        return quantize(y)
+    return finish(y.astype(inputs.out_dtype), None, None, inputs.residual)

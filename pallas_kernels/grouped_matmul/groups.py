@@ -9,6 +9,7 @@ from pallas_kernels.backend import Backend
 
 _MIN_KERNEL_ROWS = 8  # wgmma's narrowest
 _MAX_ROWS = 128
+_MAX_KERNEL_PAIRS = 4096  # for its one block
 
 
 class Groups(NamedTuple):
@@ -36,18 +37,38 @@ class Groups(NamedTuple):
 
 
 def group_by_expert(
-    expert_ids: jax.Array, num_experts: int, backend: Backend, *, out_of: int = 0
+    expert_ids: jax.Array,
+    num_experts: int,
+    backend: Backend,
+    *,
+    is_token: jax.Array | None = None,
+    out_of: int = 0,
 ) -> Groups:
     """`expert_ids` is `[token, choice]`. A pair that names `num_experts` gets no row.
 
-    `out_of` is how many experts the tokens chose from, if other devices have the rest.
+    Nor does padding, for which `is_token [token]` is false or 0. `out_of` is how many experts the
+    tokens chose from, if other devices have the rest.
     """
+    num_tokens, num_pairs = len(expert_ids), expert_ids.size
     # Tiles of at least twice the mean load, so that few experts need a second.
-    twice = 2 * expert_ids.size // (out_of or num_experts)
-    wanted = min(len(expert_ids), _MAX_ROWS, max(twice, 16 if twice > 4 else _MIN_KERNEL_ROWS))
+    twice = 2 * num_pairs // (out_of or num_experts)
+    wanted = min(num_tokens, _MAX_ROWS, max(twice, 16 if twice > 4 else _MIN_KERNEL_ROWS))
     tile_rows = max(_MIN_KERNEL_ROWS if backend.mosaic else 1, 1 << (wanted - 1).bit_length())
-    are_few = len(expert_ids) <= _MIN_KERNEL_ROWS
-    return (_by_first_pair if are_few else _by_counts)(expert_ids, num_experts, tile_rows)
+    # Each expert wastes less than one tile. So the last row is spare if any pair has none.
+    num_tiles = min(num_pairs, (num_pairs + num_experts * (tile_rows - 1)) // tile_rows)
+    are_few = num_tokens <= _MIN_KERNEL_ROWS
+    if backend.has_kernel("routing") and num_tokens > 1 and num_pairs <= _MAX_KERNEL_PAIRS:
+        # Imported late: the module needs a newer JAX than the twin does.
+        from pallas_kernels.grouped_matmul.portable_groups import group
+
+        is_token = jnp.ones(num_tokens, bool) if is_token is None else is_token
+        num_tiles = min(num_pairs, num_experts) if are_few else num_tiles
+        return Groups(*group(expert_ids, is_token, num_experts, num_tiles, tile_rows, are_few))
+    if is_token is not None:
+        expert_ids = jnp.where(is_token[:, None], expert_ids, num_experts)
+    if are_few:
+        return _by_first_pair(expert_ids, num_experts, tile_rows)
+    return _by_counts(expert_ids, num_experts, num_tiles, tile_rows)
 
 
 def _by_first_pair(expert_ids: jax.Array, num_experts: int, tile_rows: int) -> Groups:
@@ -64,17 +85,15 @@ def _by_first_pair(expert_ids: jax.Array, num_experts: int, tile_rows: int) -> G
     )
 
 
-def _by_counts(expert_ids: jax.Array, num_experts: int, tile_rows: int) -> Groups:
+def _by_counts(expert_ids: jax.Array, num_experts: int, num_tiles: int, tile_rows: int) -> Groups:
     chosen = (expert_ids[:, :, None] == jnp.arange(num_experts)).any(axis=1)
     num_so_far = jnp.cumsum(chosen, axis=0, dtype=jnp.int32)
     tile_counts = (num_so_far[-1] + tile_rows - 1) // tile_rows
     tile_ends = jnp.cumsum(tile_counts)
-    # Each expert wastes less than one tile. So the last row is spare if any pair has none.
-    max_tiles = min(expert_ids.size, (expert_ids.size + num_experts * (tile_rows - 1)) // tile_rows)
     tile_experts = jnp.searchsorted(
-        tile_ends, jnp.arange(max_tiles), side="right", method="compare_all"
+        tile_ends, jnp.arange(num_tiles), side="right", method="compare_all"
     )
-    num_rows, row_by_expert = max_tiles * tile_rows, (tile_ends - tile_counts) * tile_rows
+    num_rows, row_by_expert = num_tiles * tile_rows, (tile_ends - tile_counts) * tile_rows
     rows = jnp.take_along_axis(
         row_by_expert + num_so_far - 1, expert_ids, axis=1, mode="fill", fill_value=num_rows
     )

@@ -21,6 +21,7 @@ from pallas_kernels import _mosaic as mosaic
 from pallas_kernels import _portable as portable
 from pallas_kernels import _portable_matmul as matmul
 from pallas_kernels._mosaic import Ref, Refs
+from pallas_kernels._portable import PANEL
 from pallas_kernels.grouped_matmul.inputs import GroupedInputs
 from pallas_kernels.packed_matmul import _shared as shared
 from pallas_kernels.packed_matmul import registers
@@ -65,7 +66,7 @@ def _launch(
     """Gives `[split, part, row, out]`, in whole tiles. An activation leaves one part."""
     x, weights = inputs.x, inputs.weights
     (_, num_parts, out_size, in_size), encoding = weights.shape, weights.encoding
-    x = jnp.pad(x.astype(jnp.bfloat16), ((0, 0), (0, encoding.width - in_size)))
+    x = jnp.pad(x.astype(jnp.bfloat16), ((0, 0), (0, -in_size % PANEL)))
     is_four_bits = 4 * weights.words.shape[-1] == encoding.width
     # A row of a stage is then a whole cache line, where the tokens leave room for it.
     depth = 256 if is_four_bits and tile_rows <= 16 and encoding.width % 256 == 0 else 128
@@ -105,8 +106,8 @@ def _kernel(refs: Refs, out: Ref, x: Ref, buffers: dict[str, Ref]) -> None:
         for lane, at in enumerate(lanes):
             for source, buffer, panel in shared.weight_sources(weights, buffers, at, step, depth):
                 inline.start_copy(source, buffer.at[stage, lane], panel=panel)
-        source = x_ref.at[:, pl.ds(step * depth, depth)]
-        inline.start_copy(source, x.at[stage], first_token, x_ref.shape[0] - first_token)
+        count = x_ref.shape[0] - first_token
+        inline.start_copy(x_ref, x.at[stage], first_token, count, column=step * depth)
 
     def operands(stage: jax.Array, lane: int) -> Iterator[jax.Array]:
         own = {name: buffer.at[stage, lane] for name, buffer in buffers.items()}

@@ -4,7 +4,14 @@ import pytest
 
 
 @pytest.fixture
-def interpreter(monkeypatch):
+def routing_twins(monkeypatch):
+    """The routing kernels give each thread its own scalars, which only a GPU can."""
+    monkeypatch.setattr("pallas_kernels.top_k._MAX_CHOICES", 0)
+    monkeypatch.setattr("pallas_kernels.grouped_matmul.groups._MAX_KERNEL_PAIRS", 0)
+
+
+@pytest.fixture
+def interpreter(routing_twins, monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     from pallas_kernels import _mosaic, _overlap

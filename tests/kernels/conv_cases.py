@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pallas_kernels.causal_conv import ConvInputs, causal_conv
+from pallas_kernels.causal_conv import ConvInputs, HeadLengths, causal_conv
 from tests.kernels.common import (
     SlottedBatch,
     assert_rows_close,
@@ -16,7 +16,10 @@ both_kinds = pytest.mark.parametrize("lengths", [DECODE, MIXED], ids=["decode", 
 
 
 class Problem:
-    def __init__(self, lengths, channels, bias=True, num_taps=4, dtype="bfloat16", seed=0):
+    def __init__(
+        self, lengths, channels, bias=True, num_taps=4, dtype="bfloat16", seed=0, head_dim=0
+    ):
+        """With `head_dim`, the first half of the channels has heads of length 3."""
         rng, self.dtype = np.random.default_rng(seed), dtype
         self.batch = batch = SlottedBatch(lengths, rng)
         self.x = normal(rng, dtype, batch.num_tokens, channels)
@@ -27,7 +30,14 @@ class Problem:
         # As in a layer, where other projections follow, and the result has parts.
         wider = np.pad(self.x, ((0, 0), (0, 128)), constant_values=np.nan)
         self.inputs = ConvInputs(
-            wider, self.taps, self.bias, self.tails, batch.slots, batch.ragged, (channels // 2,)
+            wider,
+            self.taps,
+            self.bias,
+            self.tails,
+            batch.slots,
+            batch.ragged,
+            (channels // 2,),
+            HeadLengths(head_dim, (3.0,)) if head_dim else None,
         )
 
     def expected(self):
@@ -37,7 +47,12 @@ class Problem:
             windows = np.lib.stride_tricks.sliding_window_view(inputs, len(self.taps), axis=0)
             total = (windows * self.taps.astype(np.float64).T).sum(-1)
             total += 0 if self.bias is None else self.bias.astype(np.float64)
-            yield tokens, total / (1 + np.exp(-total)), slot, inputs[-len(tail) :]
+            out = total / (1 + np.exp(-total))
+            if heads := self.inputs.heads:
+                for first in range(0, out.shape[1] // 2, heads.head_dim):
+                    head = out[:, first : first + heads.head_dim]
+                    head *= 3 / np.sqrt((head**2).sum(axis=1, keepdims=True) + 1e-6)
+            yield tokens, out, slot, inputs[-len(tail) :]
 
     def check(self, backend):
         parts, tails = causal_conv(self.inputs, backend)

@@ -94,7 +94,7 @@ def test_other_layers_keep_their_kernels_beside_one_that_has_none(
 ):
     text = lower_step(abstract_model(cut_down_config(family) | changes, tmp_path), ("decode", 64))
     calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
-    kernels = kernels | {"spread_tokens": 1}
+    kernels = kernels | {"spread_tokens": 1, "top_k": 1, "group_pairs": 1}
     # A call also holds the paths of its source.
     assert {name: sum(f"{name}_mosaic" in call for call in calls) for name in kernels} == kernels
     assert len(calls) == sum(kernels.values())

@@ -70,7 +70,7 @@ def test_twins_take_odd_recurrent_sizes(lengths):
 
 
 @pytest.mark.parametrize("num_tokens", [1, 20])
-def test_twin_takes_odd_experts_in_the_kernels_tiles(num_tokens):
+def test_twin_takes_odd_experts_in_the_kernels_tiles(num_tokens, routing_twins):
     plain = grouped_cases.Problem(num_tokens, (2, 96, 64, True))
     assert_rows_close(plain.run(HOPPER), plain.expected(), "bfloat16")
     packed = packed_cases.Grouped("mxfp4", num_tokens, 64, 96, 2)
@@ -78,7 +78,9 @@ def test_twin_takes_odd_experts_in_the_kernels_tiles(num_tokens):
 
 
 @pytest.mark.slow
-def test_an_engine_names_its_twins_once_and_gives_their_values(tmp_path, monkeypatch, caplog):
+def test_an_engine_names_its_twins_once_and_gives_their_values(
+    tmp_path, monkeypatch, caplog, routing_twins
+):
     (tmp_path / "config.json").write_text(json.dumps(cut_down_config("nemotron_h") | ODD_SIZES))
     sizes = {"max_model_len": 128, "max_num_seqs": 1, "max_num_batched_tokens": 16}
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.dense_matmul import Norm
 from pallas_kernels.experts import Stage, run_experts
 from pallas_kernels.fp8_matmul import Fp8Inputs, fp8_matmul, quantize, twin
 from tests.kernels.common import (
@@ -74,6 +75,16 @@ def test_quantizing_rounds_to_the_nearest_code_and_keeps_bad_values_in_their_row
     assert (excess <= 1e-5 * np.abs(exact)).all()
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_quantizing_applies_a_norm_first(backend):
+    x, weight = uneven_rows(203, 384), normal(np.random.default_rng(0), "bfloat16", 384, scale=0.3)
+    x[-1, 5], wide = np.nan, x.astype(np.float64)
+    actual = np.asarray(dequantize(quantize(x, backend, Norm(weight, 0.5, 1.0))))
+    exact = wide / np.sqrt((wide**2).mean(axis=1, keepdims=True) + 0.5) * (np.float64(weight) + 1)
+    assert_rounded_once(actual[:-1], exact[:-1])
+    assert np.isnan(actual[-1]).all()
+
+
 class Dense:
     def __init__(self, form, num_tokens, out_size, in_size, gated, has_bias):
         weights, values = random_weights(form, ((1 + gated) * out_size, in_size))
@@ -92,6 +103,9 @@ class Dense:
         actual = np.asarray(run(self.inputs))
         assert_rows_close(actual, self.expected, "bfloat16")
         assert (actual == np.asarray(run(self.inputs))).all(), "a result that moves is a race"
+        residual = actual[::-1].copy()
+        added = run(replace(self.inputs, residual=residual))
+        assert_rows_close(added, np.float32(residual) + np.float32(actual), "bfloat16")
         if self.inputs.activation:
             rows = run(replace(self.inputs, out_dtype=None))
             assert_rounded_once(np.asarray(dequantize(rows)), self.expected)
@@ -108,6 +122,7 @@ SIZES = [
     (100, 1152, 4224, False, True),
     (72, 384, 2048, True, True),
     (2048, 2176, 1024, False, False),
+    (2008, 2048, 2048, False, False),
     (1030, 3200, 2048, True, True),
 ]
 
@@ -117,6 +132,8 @@ SIZES = [
 def test_kernel_lowers_for_cuda(sizes):
     inputs = Dense("fp8-blocks", *sizes).inputs
     inputs = replace(inputs, out_dtype=None if inputs.activation else "float16")
+    if not inputs.activation:
+        inputs = replace(inputs, residual=np.zeros(sizes[:2], np.float16))
     assert_lowers(partial(fp8_matmul, backend=ON_HOPPER), inputs)
 
 

@@ -14,6 +14,7 @@ from tests.kernels import attention_cases as attention
 from tests.kernels import conv_cases as conv
 from tests.kernels import grouped_cases as grouped
 from tests.kernels import recurrence_cases as recurrence
+from tests.kernels import routing_cases as routing
 from tests.kernels.attention_cases import Case, Problem
 from tests.kernels.common import PORTABLE, TWIN, assert_lowers, assert_rows_close, needs_mosaic
 from tests.kernels.packed_cases import FORMS, Dense, Grouped
@@ -46,8 +47,10 @@ def portable_interpreter(interpreter, monkeypatch):
 
     from pallas_kernels import _inline
 
-    def start_copy(source, target, first=0, count=None, panel=None):
-        rows = source[...].reshape(source.shape[0], -1, source.shape[-1])
+    def start_copy(source, target, first=0, count=None, panel=None, column=None):
+        rows, width = source[...].reshape(source.shape[0], -1, source.shape[-1]), target.shape[1]
+        if column is not None:
+            rows = rows.at[..., column + jnp.arange(width)].get(mode="fill", fill_value=0)
         index = jnp.arange(target.shape[0] // rows.shape[1] + 1)
         wanted = index < (target.shape[0] if count is None else count)
         taken = rows.at[first + index].get(mode="fill")  # NaN, past the end
@@ -86,6 +89,7 @@ LARGEST = {
     "grouped": lambda: grouped.Problem(200, (2, 64, 64, True)),
     "packed": lambda: Dense("q8_0", 100, 128, 128),
     "recurrence": lambda: recurrence.Problem(((2, 1),), (1, 1, 128, 64, True)),
+    "routing": lambda: routing.Problem(70, 128, 8),
     "convolution": lambda: conv.Problem(conv.DECODE, 128),
 }
 

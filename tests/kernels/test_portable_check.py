@@ -73,15 +73,19 @@ def test_hosts_agree_and_hopper_is_not_checked(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "changes", "probed"),
     [
-        ("nemotron_h", {}, "causal_conv grouped_matmul paged_attention recurrence"),
-        ("nemotron_h", {"ssm_state_size": 256, "head_dim": 576}, "causal_conv grouped_matmul"),
+        ("nemotron_h", {}, "causal_conv grouped_matmul paged_attention recurrence routing"),
+        (
+            "nemotron_h",
+            {"ssm_state_size": 256, "head_dim": 576},
+            "causal_conv grouped_matmul routing",
+        ),
         (
             "nemotron_h",
             {"conv_kernel": 9, "moe_intermediate_size": 96},
-            "paged_attention recurrence",
+            "paged_attention recurrence routing",
         ),
-        ("gpt_oss-quantized", {}, "grouped_matmul packed_matmul paged_attention"),
-        ("gpt_oss-quantized", {"intermediate_size": 96}, "paged_attention"),
+        ("gpt_oss-quantized", {}, "grouped_matmul packed_matmul paged_attention routing"),
+        ("gpt_oss-quantized", {"intermediate_size": 96}, "paged_attention routing"),
     ],
     ids=str,
 )

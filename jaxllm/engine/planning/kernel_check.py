@@ -48,6 +48,8 @@ def _needed_probes(
     """Each as a function and its arguments, which are equal for layers that are alike."""
     dtype, on_twins = model.dtype, kernel_obstacles(model)
     for path, layer in nnx.iter_modules(model):
+        if isinstance(layer, Experts):  # whatever the size of an expert
+            yield probes.routing_probe, layer.whole.num_experts, layer.config.num_choices
         if name_of(path) in on_twins:
             continue
         if isinstance(layer, Attention):

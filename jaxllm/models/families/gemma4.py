@@ -49,7 +49,7 @@ class Router(nnx.Module):
     def __call__(self, x: jax.Array) -> Route:
         scaled = rms_normalize(x, self.eps) * self.scale[...] * x.shape[-1] ** -0.5
         logits = self.proj(scaled.astype(x.dtype), jnp.float32)
-        experts, weights = softmax_route(logits, self.num_choices)
+        experts, weights = softmax_route(logits, self.num_choices, self.proj.backend)
         return Route(experts, weights * jnp.take(self.per_expert_scale[...], experts, mode="clip"))
 
 

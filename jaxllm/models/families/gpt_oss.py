@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.layers.batch import Batch
+from jaxllm.layers.deferred import Input, value_of
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.routing import softmax_route
@@ -46,6 +47,8 @@ class ClippedSwiGLU:
 
 
 class ExpertBlock(nnx.Module):
+    takes_deferred = True
+
     def __init__(self, config: HFConfig, dtype: DTypeLike) -> None:
         alpha, limit = config.positive("swiglu_alpha", 1.702), config.positive("swiglu_limit", 7)
         experts = readers.read_experts(
@@ -59,9 +62,10 @@ class ExpertBlock(nnx.Module):
         self.router = Linear(experts.hidden_size, experts.num_experts, dtype, bias=True)
         self.experts = Experts(experts, dtype)
 
-    def __call__(self, x: jax.Array, batch: Batch | None) -> jax.Array:
-        route = softmax_route(self.router(x, jnp.float32), self.experts.config.num_choices)
-        return self.experts(x, route, batch)
+    def __call__(self, x: Input, batch: Batch | None) -> jax.Array:
+        logits, num_choices = self.router(x, jnp.float32), self.experts.config.num_choices
+        route = softmax_route(logits, num_choices, self.router.backend)
+        return self.experts(value_of(x), route, batch)
 
 
 def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 import jaxllm._checks as check
 from jaxllm.layers.attention import AttentionConfig
 from jaxllm.layers.batch import Batch
+from jaxllm.layers.deferred import Input, value_of
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.rope import Rope, Temperature
@@ -34,6 +35,8 @@ _DEFAULTS = {
 
 
 class ExpertBlock(nnx.Module):
+    takes_deferred = True
+
     def __init__(self, config: HFConfig, dtype: DTypeLike) -> None:
         experts = readers.read_experts(
             config, width_name="intermediate_size", weighs_input=True, input_first=True
@@ -42,9 +45,10 @@ class ExpertBlock(nnx.Module):
         self.experts = Experts(experts, dtype)
         self.shared_expert = readers.read_mlp(config, dtype)
 
-    def __call__(self, x: jax.Array, batch: Batch | None) -> jax.Array:
-        experts, logits = top_route(self.router(x, jnp.float32), self.experts.config.num_choices)
-        route = Route(experts, jax.nn.sigmoid(logits))
+    def __call__(self, x: Input, batch: Batch | None) -> jax.Array:
+        logits, num_choices = self.router(x, jnp.float32), self.experts.config.num_choices
+        experts, logits = top_route(logits, num_choices, self.router.backend)
+        route, x = Route(experts, jax.nn.sigmoid(logits)), value_of(x)
         return self.experts(x, route, batch) + self.shared_expert(x)
 
 

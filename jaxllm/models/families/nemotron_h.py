@@ -13,6 +13,7 @@ from jaxllm.errors import InvalidArgumentError
 from jaxllm.layers.activations import squared_relu
 from jaxllm.layers.attention import Attention
 from jaxllm.layers.batch import Batch
+from jaxllm.layers.deferred import Input, value_of
 from jaxllm.layers.experts import Experts, ExpertsConfig
 from jaxllm.layers.linear import Linear, declare
 from jaxllm.layers.mamba2 import Mamba2
@@ -55,12 +56,12 @@ class Router(Linear):
             expected = "a count of equal groups, of which topk_group have enough experts"
             check.refuse("n_group", expected, self.num_groups)
 
-    def route(self, x: jax.Array) -> Route:
+    def route(self, x: Input) -> Route:
         scores = jax.nn.sigmoid(self(x, jnp.float32))
         corrected = scores + self.e_score_correction_bias[...]
         if self.num_best < self.num_groups:
             corrected = self._in_best_groups(corrected)
-        experts, weights = top_route(scores, self.num_choices, corrected)
+        experts, weights = top_route(scores, self.num_choices, self.backend, corrected)
         if self.renormalize:
             weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
         return Route(experts, weights * self.scale)
@@ -68,12 +69,15 @@ class Router(Linear):
     def _in_best_groups(self, scores: jax.Array) -> jax.Array:
         """A group is as good as its two best experts together."""
         grouped = scores.reshape(*scores.shape[:-1], self.num_groups, -1)
-        best = top_route(top_route(grouped, 2).weights.sum(axis=-1), self.num_best).experts
+        merits = top_route(grouped, 2, self.backend).weights.sum(axis=-1)
+        best = top_route(merits, self.num_best, self.backend).experts
         is_best = (best[..., None] == jnp.arange(self.num_groups)).any(axis=-2)
         return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(scores.shape)
 
 
 class ExpertBlock(nnx.Module):
+    takes_deferred = True
+
     def __init__(self, config: HFConfig, dtype: DTypeLike) -> None:
         if config.get("moe_latent_size"):
             raise InvalidArgumentError("moe_latent_size is not supported")
@@ -83,8 +87,9 @@ class ExpertBlock(nnx.Module):
         self.gate, self.experts = Router(config, experts, dtype), Experts(experts, dtype)
         self.shared_experts = _mlp(config, dtype, "moe_shared_expert_intermediate_size")
 
-    def __call__(self, x: jax.Array, batch: Batch | None) -> jax.Array:
-        return self.experts(x, self.gate.route(x), batch) + self.shared_experts(x)
+    def __call__(self, x: Input, batch: Batch | None) -> jax.Array:
+        route, x = self.gate.route(x), value_of(x)
+        return self.experts(x, route, batch) + self.shared_experts(x)
 
 
 class Layer(nnx.Module):

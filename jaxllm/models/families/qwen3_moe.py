@@ -8,6 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.layers.batch import Batch
+from jaxllm.layers.deferred import Input, value_of
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.routing import softmax_route
@@ -19,6 +20,8 @@ from pallas_kernels.window import NO_WINDOW
 
 
 class ExpertBlock(nnx.Module):
+    takes_deferred = True
+
     def __init__(self, config: HFConfig, dtype: DTypeLike, has_shared: bool) -> None:
         readers.require_silu(config)
         experts = readers.read_experts(config)
@@ -29,9 +32,10 @@ class ExpertBlock(nnx.Module):
             self.shared_expert = readers.read_mlp(config, dtype, "shared_expert_intermediate_size")
             self.shared_expert_gate = Linear(experts.hidden_size, 1, dtype)
 
-    def __call__(self, x: jax.Array, batch: Batch | None) -> jax.Array:
-        num_choices = self.experts.config.num_choices
-        route = softmax_route(self.gate(x, jnp.float32), num_choices, self.renormalize)
+    def __call__(self, x: Input, batch: Batch | None) -> jax.Array:
+        logits, num_choices = self.gate(x, jnp.float32), self.experts.config.num_choices
+        route = softmax_route(logits, num_choices, self.gate.backend, self.renormalize)
+        x = value_of(x)
         out = self.experts(x, route, batch)
         if self.has_shared:
             out += jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32)) * self.shared_expert(x)
