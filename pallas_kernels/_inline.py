@@ -48,7 +48,7 @@ def start_copy(
 
     def copy(far: ir.Value, near: ir.Value, is_wanted: ir.Value) -> None:
         size = arith.select(is_wanted, _int32(_PIECE_BYTES), _int32(0))
-        _ptx("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", "rlr", near, far, size)
+        _ptx("cp.async.cg.shared.global.L2::256B [$0], [$1], 16, $2;", "rlr", near, far, size)
 
     count = target.shape[0] if count is None else count
     _for_each_piece(copy, source, _READ_ONLY, target, first, count, panel, column)

@@ -117,7 +117,7 @@ class Attention(ParallelProjections):
         self, x: jax.Array, norm_name: str, positions: jax.Array, *steps: PositionEncoding | None
     ) -> jax.Array:
         if (norm := getattr(self, norm_name)) is not None:
-            x = norm(x)
+            x = norm.of_heads(x)
         for encoding in filter(None, steps):
             x = encoding(x, positions)
         return x

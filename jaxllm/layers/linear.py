@@ -27,7 +27,7 @@ from jaxllm.layers.splitting import Indices, Split, Splitter
 from pallas_kernels import fp8_matmul as fp8
 from pallas_kernels.backend import Backend
 from pallas_kernels.dense_matmul import (
-    MIN_KERNEL_ROWS,
+    MAX_ROUTER_ROWS,
     Activation,
     DenseInputs,
     dense_matmul,
@@ -140,7 +140,7 @@ class Matrix(nnx.Module):
 
     def _scales_last(self, x: Normed, weights: jax.Array | Packed) -> bool:
         """For one token XLA makes two kernels of a norm, for which the matmul need not wait."""
-        has_own_norm = not isinstance(weights, Packed) and self.out_size >= MIN_KERNEL_ROWS
+        has_own_norm = not isinstance(weights, Packed) and self.out_size > MAX_ROUTER_ROWS
         is_one_token = x.x.size == self.in_size
         # float16 could overflow before it is scaled.
         return self.backend.mosaic and is_one_token and x.dtype == jnp.bfloat16 and not has_own_norm

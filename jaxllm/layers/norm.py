@@ -13,6 +13,8 @@ from jaxllm.layers.deferred import Input, Normed
 from jaxllm.layers.linear import declare
 from pallas_kernels.dense_matmul import Norm
 
+_MANY_TOKENS = 1024  # with fewer, one more kernel costs more than those bytes
+
 
 @dataclass(frozen=True)
 class NormConfig:
@@ -46,7 +48,18 @@ class RMSNorm(nnx.Module):
         """Each of `num_groups` equal runs of channels is normalised by itself."""
         grouped = x.reshape(*x.shape[:-1], num_groups, -1) if num_groups > 1 else x
         normed = rms_normalize(grouped, self.config.eps).reshape(x.shape)
-        if self.weight is not None:
-            weight = self.weight[...].astype(jnp.float32)
-            normed *= weight + self.config.offset if self.config.offset else weight
-        return normed.astype(x.dtype)
+        return self._weighted(normed).astype(x.dtype)
+
+    def of_heads(self, x: jax.Array) -> jax.Array:
+        """For many tokens, XLA would write the values out in float32 for rope's kernel to read."""
+        if x.shape[-3] < _MANY_TOKENS:
+            return self(x)
+        squares = lax.optimization_barrier(jnp.square(x.astype(jnp.float32)).sum(-1, keepdims=True))
+        normed = x * lax.rsqrt(squares / x.shape[-1] + self.config.eps)
+        return self._weighted(normed).astype(x.dtype)
+
+    def _weighted(self, normed: jax.Array) -> jax.Array:
+        if self.weight is None:
+            return normed
+        weight = self.weight[...].astype(jnp.float32)
+        return normed * (weight + self.config.offset if self.config.offset else weight)

@@ -13,10 +13,13 @@ from pallas_kernels.dense_matmul import twin
 from pallas_kernels.dense_matmul.inputs import Activation, DenseInputs, Norm
 from pallas_kernels.dense_matmul.twin import finish
 
-__all__ = ["MIN_KERNEL_ROWS", "Activation", "DenseInputs", "Norm", "dense_matmul", "finish"]
+__all__ = ["MAX_ROUTER_ROWS", "Activation", "DenseInputs", "Norm", "dense_matmul", "finish"]
 
 MAX_KERNEL_TOKENS = 32  # with more, cuBLAS is as fast
-MIN_KERNEL_ROWS = 256  # fewer would leave one or two SMs to do it all
+_MIN_KERNEL_ROWS = 256  # fewer would leave one or two SMs to do it all
+# With so few, the kernel would spend longer on a norm than on the weights, and XLA is the faster
+# for one token.
+MAX_ROUTER_ROWS = 512
 
 
 def dense_matmul(inputs: DenseInputs, backend: Backend) -> jax.Array:
@@ -27,7 +30,8 @@ def dense_matmul(inputs: DenseInputs, backend: Backend) -> jax.Array:
     # Imported late: the module needs a newer JAX than the twin does.
     from pallas_kernels.dense_matmul import hopper
 
-    if inputs.norm and inputs.x.dtype != jnp.bfloat16:  # the kernel scales last; float16 overflows
+    is_router = len(inputs.weights) <= MAX_ROUTER_ROWS
+    if inputs.norm and (is_router or inputs.x.dtype != jnp.bfloat16):  # float16 could overflow
         inputs = replace(inputs, x=inputs.norm(inputs.x), norm=None)
     return hopper.multiply(inputs, backend.num_sms)
 
@@ -38,4 +42,5 @@ def _suits_kernel(inputs: DenseInputs) -> bool:
     has_few_tokens = x.ndim == 2 and len(x) <= MAX_KERNEL_TOKENS and (len(x) < 8 or len(x) % 8 == 0)
     is_aligned = in_size % MOSAIC_CHANNEL_MULTIPLE == 0 and out_size % (8 * num_parts) == 0
     is_16_bit = x.dtype == weights.dtype and x.dtype.itemsize == 2
-    return has_few_tokens and is_aligned and is_16_bit and out_size >= MIN_KERNEL_ROWS
+    is_large = out_size > MAX_ROUTER_ROWS if len(x) == 1 else out_size >= _MIN_KERNEL_ROWS
+    return has_few_tokens and is_aligned and is_16_bit and is_large

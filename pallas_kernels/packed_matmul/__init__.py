@@ -17,7 +17,7 @@ __all__ = ["ROW_MULTIPLE", "Encoding", "Packed", "PackedInputs", "packed_matmul"
 
 # With more, it is faster to dequantize the whole matrix for cuBLAS.
 MAX_KERNEL_TOKENS = 1024
-MAX_PORTABLE_TILE = 8  # tokens; up to here that kernel is the faster on Hopper too
+MAX_PORTABLE_TILE = 16  # tokens; up to here that kernel is the faster on Hopper too
 _MAX_TILE = 128
 
 
@@ -31,6 +31,7 @@ def packed_matmul(inputs: PackedInputs, backend: Backend) -> jax.Array:
     # Imported late: the modules need a newer JAX than the twin does.
     from pallas_kernels.packed_matmul import hopper, hopper_prefill, portable
 
-    if backend.portable or len(x) <= MAX_PORTABLE_TILE:
+    # With more codes to a byte, it is sooner limited by its arithmetic.
+    if backend.portable or len(x) <= MAX_PORTABLE_TILE * weights.bytes_per_value:
         return portable.multiply(inputs, backend.num_sms)
     return (hopper if len(x) <= _MAX_TILE else hopper_prefill).multiply(inputs, backend.num_sms)

@@ -4,10 +4,12 @@ A block has an SM to itself. One warpgroup only copies; two others each take 64 
 share its pages, which halves the traffic from L2. They take turns: one works out a softmax while
 the tensor cores run the other's two matmuls. A block takes a run of tiles, so that one's first
 pages arrive while the one before is being finished.
+
+Wide heads leave room for only one buffer of queries, which also takes the results.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -22,12 +24,13 @@ from pallas_kernels import _overlap as overlap
 from pallas_kernels._mosaic import BY_ROW, MATRIX, Ref, div, iota, per_row, rem
 from pallas_kernels.paged_attention._shared import NO_SCORE, PAGE, ROWS, Plan, make_plan
 from pallas_kernels.paged_attention.inputs import AttentionInputs
-from pallas_kernels.paged_attention.prefill_plan import STEP_KEYS, STEP_PAGES, Work, plan_work
+from pallas_kernels.paged_attention.prefill_plan import Work, plan_work
 from pallas_kernels.ragged import plan_tiles
 
 _WORKERS = 2  # each takes `ROWS` rows, and so `tile_tokens` of the plan
 _STAGES = 2
-_DIM = 128  # wider heads would not fit in shared memory, and narrower ones gain little
+_NARROW, _WIDE = 128, 256  # heads; narrower ones gain little
+_STAGE_VALUES = 2 * PAGE * _NARROW
 _MIN_TILES = 256  # about two for each SM, since pages are not split among blocks
 _MIN_WINDOW = 1024  # in narrow ones, too much of each step is masked
 _PARAMS = plgpu.CompilerParams(
@@ -44,13 +47,23 @@ class _Stream(NamedTuple):
 
 
 class _Scratch(NamedTuple):
-    q_rows: _Stream  # row-major, since only aligned rows can be copied to a swizzled layout
-    k: _Stream
-    v: _Stream
+    q_rows: Ref  # row-major, since only aligned rows can be copied to a swizzled layout
     q: Ref
     out_rows: Ref
+    q_ready: Ref
+    q_free: Ref
+    k: _Stream
+    v: _Stream
     unclean_ready: Ref
     turn: Ref
+
+    @property
+    def step_keys(self) -> int:
+        return self.k.buffer.shape[1]
+
+    @property
+    def has_one_buffer(self) -> bool:
+        return self.out_rows is self.q_rows
 
 
 class _Softmax(NamedTuple):
@@ -65,7 +78,7 @@ def takes(inputs: AttentionInputs) -> bool:
     (num_tokens, num_heads, dim), window = inputs.q.shape, inputs.window
     return (
         not inputs.ragged.is_decode
-        and dim == _DIM
+        and dim in (_NARROW, _WIDE)
         and inputs.pages.dtype == inputs.q.dtype
         and inputs.scale > 0  # peaks are found before scaling
         and (not window or window.size >= _MIN_WINDOW)
@@ -79,28 +92,33 @@ def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
     (num_tokens, _, dim), plan = q.shape, make_plan(inputs)
     tile_heads, head_blocks = plan.tile_heads, plan.head_blocks
     tiles = plan_tiles(ragged, num_tokens, _WORKERS * plan.tile_tokens)
-    work, bounds = plan_work(tiles, ragged, plan.window, num_sms / head_blocks)
+    step_keys = _STAGE_VALUES // dim
+    work, bounds = plan_work(tiles, ragged, plan.window, step_keys, num_sms / head_blocks)
     if sinks is not None:  # by row, in base 2
         by_head = sinks.astype(jnp.float32).reshape(head_blocks, tile_heads) * math.log2(math.e)
         sinks = jnp.tile(by_head, math.ceil(ROWS / tile_heads))[:, :ROWS]
 
     pages_stream = _Stream(
-        mosaic.swizzled(q.dtype, _STAGES, STEP_KEYS, dim),
-        plgpu.Barrier(num_arrivals=STEP_PAGES, num_barriers=_STAGES),
+        mosaic.swizzled(q.dtype, _STAGES, step_keys, dim),
+        plgpu.Barrier(num_arrivals=step_keys // PAGE, num_barriers=_STAGES),
         plgpu.Barrier(num_arrivals=_WORKERS, num_barriers=_STAGES),
     )
-    rows, each_worker = (_WORKERS, ROWS, dim), plgpu.Barrier(num_arrivals=_WORKERS)
+    rows, each_worker = (
+        plgpu.SMEM((_WORKERS, ROWS, dim), q.dtype),
+        plgpu.Barrier(num_arrivals=_WORKERS),
+    )
+    tiled = mosaic.swizzled(q.dtype, *rows.shape)
     return plgpu.kernel(
         partial(_kernel, plan),
         out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
-        scratch_types=_Scratch(
-            q_rows=_Stream(plgpu.SMEM(rows, q.dtype), each_worker, each_worker),
-            k=pages_stream,
-            v=pages_stream,
-            q=mosaic.swizzled(q.dtype, *rows),
-            out_rows=plgpu.SMEM(rows, q.dtype),
-            unclean_ready=plgpu.Barrier(num_arrivals=STEP_PAGES),
-            turn=plgpu.Barrier(num_barriers=_WORKERS),
+        scratch_types=(
+            plgpu.RefUnion(rows, tiled) if dim == _WIDE else (rows, tiled, rows),
+            each_worker,
+            each_worker,
+            pages_stream,
+            pages_stream,
+            plgpu.Barrier(num_arrivals=step_keys // PAGE),
+            plgpu.Barrier(num_barriers=_WORKERS),
         ),
         grid=(len(bounds) - 1, head_blocks),
         grid_names=("run", "heads"),
@@ -120,9 +138,11 @@ def _kernel(
     work: Work,
     bounds: Ref,
     out_ref: Ref,
+    buffers: Sequence[Ref],
     *scratch_refs: Ref,
 ) -> None:
-    smem = _Scratch(*scratch_refs)
+    q_rows, q, *out_rows = buffers
+    smem = _Scratch(q_rows, q, *out_rows or [q_rows], *scratch_refs)
     run, warpgroup = lax.axis_index("run"), lax.axis_index("warpgroup")
     start, stop = bounds[run], bounds[run + 1]
 
@@ -136,7 +156,7 @@ def _kernel(
 
         lax.fori_loop(start, stop, body, jnp.int32(0))
 
-    frees = [smem.q_rows.free, *(x.free.at[i] for x in (smem.k, smem.v) for i in range(_STAGES))]
+    frees = [smem.q_free, *(x.free.at[i] for x in (smem.k, smem.v) for i in range(_STAGES))]
 
     def copier() -> None:
         plgpu.set_max_registers(40, action="decrease")
@@ -187,16 +207,19 @@ def _copy_tile(
     tile: Work,
     first_step: jax.Array,
 ) -> None:
-    plgpu.barrier_wait(smem.q_rows.free)
-    for worker in range(_WORKERS):  # rows past the tile's end are computed, and then dropped
-        first = tile.first_token + worker * plan.tile_tokens
-        _copy_tokens(plan, q_ref, first, smem.q_rows.buffer.at[worker], smem.q_rows.ready)
+    def fetch_queries() -> None:
+        plgpu.barrier_wait(smem.q_free)
+        for worker in range(_WORKERS):  # rows past the tile's end are computed, and then dropped
+            first = tile.first_token + worker * plan.tile_tokens
+            _copy_tokens(plan, q_ref, first, smem.q_rows.at[worker], smem.q_ready)
+
+    step_keys, step_pages = smem.step_keys, smem.step_keys // PAGE
     kv_head = div(lax.axis_index("heads"), plan.blocks_per_kv_head)
     last_page = div(tile.kv_len - 1, PAGE)
 
     def fetch(step: jax.Array | int, values: bool, ready: Ref | None = None) -> None:
         stream, stage = smem.v if values else smem.k, rem(first_step + step, _STAGES)
-        indices = [tile.first_page + step * STEP_PAGES + i for i in range(STEP_PAGES)]
+        indices = [tile.first_page + step * step_pages + i for i in range(step_pages)]
         pages = [table_ref[tile.sequence, jnp.minimum(index, last_page)] for index in indices]
         plgpu.barrier_wait(stream.free.at[stage])
         for i, page in enumerate(pages):
@@ -206,30 +229,33 @@ def _copy_tile(
                 stream.ready.at[stage] if ready is None else ready,
             )
 
-    fetch(0, values=False)
+    # Whichever has a free buffer sooner comes first.
+    starts = [fetch_queries, partial(fetch, 0, values=False)]
+    for start_copies in reversed(starts) if smem.has_one_buffer else starts:
+        start_copies()
 
     @pl.loop(0, tile.num_steps)
     def _(step: jax.Array) -> None:
         pl.when(step + 1 < tile.num_steps)(lambda: fetch(step + 1, values=False))
-        base, stage = tile.first_page * PAGE + step * STEP_KEYS, rem(first_step + step, _STAGES)
+        base, stage = tile.first_page * PAGE + step * step_keys, rem(first_step + step, _STAGES)
         start, stop = tile.first_key - base, tile.kv_len - base
 
         def fetch_and_clean() -> None:
             fetch(step, values=True, ready=smem.unclean_ready)
             plgpu.barrier_wait(smem.unclean_ready)
             _keep_rows(smem.v.buffer.at[stage], start, stop)
-            for _ in range(STEP_PAGES):  # in place of the copies
+            for _ in range(step_pages):  # in place of the copies
                 plgpu.barrier_arrive(smem.v.ready.at[stage])
 
         lax.cond(
-            (start <= 0) & (stop >= STEP_KEYS), lambda: fetch(step, values=True), fetch_and_clean
+            (start <= 0) & (stop >= step_keys), lambda: fetch(step, values=True), fetch_and_clean
         )
 
 
 def _keep_rows(values: Ref, start: jax.Array, stop: jax.Array) -> None:
     """In pieces that the copier has the registers for."""
 
-    @pl.loop(0, STEP_PAGES)
+    @pl.loop(0, values.shape[0] // PAGE)
     def _(page: jax.Array) -> None:
         @pl.loop(0, values.shape[1] // 64)
         def _(part: jax.Array) -> None:
@@ -255,21 +281,26 @@ def _attend_tile(
     q = smem.q.at[worker]
     # Unlike a wgmma's, this layout has no bank conflicts in row-major memory.
     wide = plgpu.Layout.SMEM_GMEM_COPY(q.shape, q.dtype, swizzle=128)
-    plgpu.barrier_wait(smem.q_rows.ready)
+    plgpu.barrier_wait(smem.q_ready)
 
     def compute() -> None:
-        q[...] = mosaic.load_untiled(smem.q_rows.buffer.at[worker], wide)
+        queries = mosaic.load_untiled(smem.q_rows.at[worker], wide)
+        q[...] = queries  # a store begins with a barrier
         plgpu.commit_smem()
-        plgpu.barrier_arrive(smem.q_rows.free)
+        if not smem.has_one_buffer:
+            plgpu.barrier_arrive(smem.q_free)
         q[...] = _walk_pages(plan, smem, q, sinks, own, first_step).astype(q.dtype)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         out = plgpu.load(q, layout=wide)  # type: ignore[call-arg]
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # and this ends with one
         mosaic.store_untiled(smem.out_rows.at[worker], out)
         plgpu.commit_smem()
         _copy_out(plan, smem.out_rows.at[worker], out_ref, own)
+        if smem.has_one_buffer:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            plgpu.barrier_arrive(smem.q_free)
 
     def keep_pace() -> None:
-        plgpu.barrier_arrive(smem.q_rows.free)
+        plgpu.barrier_arrive(smem.q_free)
 
         @pl.loop(first_step, first_step + tile.num_steps)
         def _(step: jax.Array) -> None:
@@ -299,6 +330,7 @@ def _walk_pages(
     plan: Plan, smem: _Scratch, q: Ref, sinks: Ref | None, tile: Work, first_step: jax.Array
 ) -> jax.Array:
     """Online softmax, with the values one step behind the keys."""
+    step_keys = smem.step_keys
 
     def take(stream: _Stream, step: jax.Array | int) -> Ref:
         stage = rem(first_step + step, _STAGES)
@@ -310,8 +342,10 @@ def _walk_pages(
 
     def weigh(step: jax.Array | int, scores: jax.Array, last: _Softmax, masked: bool) -> _Softmax:
         if masked:
-            first_key = tile.first_page * PAGE + step * STEP_KEYS
-            scores = jnp.where(_visible(plan, tile.first_position, first_key), scores, -jnp.inf)
+            first_key = tile.first_page * PAGE + step * step_keys
+            scores = jnp.where(
+                _visible(plan, scores, tile.first_position, first_key), scores, -jnp.inf
+            )
         peak = jnp.maximum(last.peak, scores.max(axis=1) * plan.log2_scale)
         decay = jnp.exp2(last.peak - peak)
         weights = jnp.exp2(scores * plan.log2_scale - per_row(peak, scores))
@@ -357,11 +391,11 @@ def _walk_pages(
     if plan.window:
         last_position = tile.first_position + plan.tile_tokens - 1
         first_whole = div(
-            plan.window.first_visible(last_position) - base + STEP_KEYS - 1, STEP_KEYS
+            plan.window.first_visible(last_position) - base + step_keys - 1, step_keys
         )
         first_whole = jnp.clip(first_whole, 1, tile.num_steps)
         carry = lax.fori_loop(1, first_whole, partial(visit, masked=True), carry)
-    end_whole = jnp.maximum(div(tile.first_position + 1 - base, STEP_KEYS), first_whole)
+    end_whole = jnp.maximum(div(tile.first_position + 1 - base, step_keys), first_whole)
     carry = lax.fori_loop(first_whole, end_whole, partial(visit, masked=False), carry)
     acc, last = lax.fori_loop(end_whole, tile.num_steps, partial(visit, masked=True), carry)
 
@@ -369,9 +403,11 @@ def _walk_pages(
     return acc * per_row(1 / jnp.maximum(last.total, 1e-30), acc)
 
 
-def _visible(plan: Plan, first_position: jax.Array, first_key: jax.Array) -> jax.Array:
+def _visible(
+    plan: Plan, scores: jax.Array, first_position: jax.Array, first_key: jax.Array
+) -> jax.Array:
     """`[row, key]`. The arithmetic is on the rows' side, of which a thread has only two."""
-    row, key = iota((ROWS, STEP_KEYS), 0), iota((ROWS, STEP_KEYS), 1)
+    row, key = iota(scores.shape, 0), iota(scores.shape, 1)
     position = first_position + div(row, plan.tile_heads)
     visible = key <= position - first_key
     if plan.window:

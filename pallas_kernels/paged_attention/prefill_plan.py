@@ -9,8 +9,6 @@ from pallas_kernels.backend import MOSAIC_PAGE_SIZE
 from pallas_kernels.ragged import Ragged, Tiles
 from pallas_kernels.window import Window
 
-STEP_PAGES = 2
-STEP_KEYS = STEP_PAGES * MOSAIC_PAGE_SIZE
 _RUNS_PER_SM = 6
 
 
@@ -28,7 +26,7 @@ class Work(NamedTuple):
 
 
 def plan_work(
-    tiles: Tiles, ragged: Ragged, window: Window, num_sms: float
+    tiles: Tiles, ragged: Ragged, window: Window, step_keys: int, num_sms: float
 ) -> tuple[Work, jax.Array]:
     """Also gives the bounds of the runs of tiles. `num_sms` is one block of heads' share."""
     first_position = tiles.kv_end - tiles.num_tokens
@@ -37,7 +35,7 @@ def plan_work(
         *tiles[:3],
         first_position=first_position,
         first_page=first_page,
-        num_steps=-((first_page * MOSAIC_PAGE_SIZE - tiles.kv_end) // STEP_KEYS),
+        num_steps=-((first_page * MOSAIC_PAGE_SIZE - tiles.kv_end) // step_keys),
         first_key=window.first_visible(ragged.kv_lens - jnp.diff(ragged.query_starts))[
             tiles.sequence
         ],

@@ -18,7 +18,8 @@ def top_k(inputs: TopKInputs, backend: Backend) -> tuple[jax.Array, jax.Array]:
     """The experts, best first, and their weights. Each is `[..., choice]`."""
     shape = inputs.weights.shape
     fits = len(shape) == 2 and inputs.num_choices <= _MAX_CHOICES and shape[1] <= _MAX_EXPERTS
-    if not (fits and backend.has_kernel("routing")):
+    # For one token XLA is as fast, and a step would wait for the host's work on one more kernel.
+    if not (fits and shape[0] > 1 and backend.has_kernel("routing")):
         return twin.choose(inputs)
     # Imported late: the module needs a newer JAX than the twin does.
     from pallas_kernels.top_k import portable

@@ -81,14 +81,14 @@ def test_kernel_lowers(num_tokens, extras):
 
 @needs_mosaic
 def test_interpreted_kernel_overlaps_bands_and_refills_its_stages(register_operands):
-    Problem(3, 272, 448, EXTRAS[-1]).check(replace(HOPPER, num_sms=3))
+    Problem(3, 528, 448, EXTRAS[-1]).check(replace(HOPPER, num_sms=3))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("num_tokens", "extras"), list(itertools.product([1, 3, 8, 32], EXTRAS)))
 def test_kernel_matches_numpy_on_the_gpu(num_tokens, extras):
     # Bands that overlap; a last stage that is half empty; fewer stages than fit; several waves.
-    sizes = [(5776, 2880), (272, 64), (60_000, 320), (4096, 4096)]
+    sizes = [(5776, 2880), (528, 64), (60_000, 320), (4096, 4096)]
     out_size, in_size = sizes[(num_tokens + EXTRAS.index(extras)) % len(sizes)]
     Problem(num_tokens, out_size, in_size, extras).check(HOPPER)
 

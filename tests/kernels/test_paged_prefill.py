@@ -31,7 +31,7 @@ class Prefill(Problem):
 
 
 def test_runs_hold_every_tile_once():
-    plan = jax.jit(lambda x: plan_work(plan_tiles(x, 2048, 32), x, NO_WINDOW, 4))
+    plan = jax.jit(lambda x: plan_work(plan_tiles(x, 2048, 32), x, NO_WINDOW, 128, 4))
     for lengths in (MIXED, [(1, 1000)] * 6 + [(2042, 32_000)], [(1, 1)], []):
         query_lens, kv_lens = np.array([*lengths, *[(0, 0)] * (8 - len(lengths))], np.int32).T
         work, bounds = jax.device_get(plan(Ragged(np.r_[0, query_lens.cumsum()], kv_lens)))
@@ -59,7 +59,8 @@ def test_large_steps_lower_to_the_prefill_kernel():
 
 
 @needs_mosaic
-def test_interpreted_prefill_matches_numpy(interpreter, monkeypatch):
+@pytest.mark.parametrize("dim", [128, 256])
+def test_interpreted_prefill_matches_numpy(dim, interpreter, monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     from pallas_kernels.paged_attention import hopper_prefill
@@ -77,7 +78,7 @@ def test_interpreted_prefill_matches_numpy(interpreter, monkeypatch):
             plgpu.barrier_arrive(ready)
 
     monkeypatch.setattr(hopper_prefill, "_copy_tokens", copy_tokens)
-    case = Case(((1, 70), (17, 570)), heads=10, kv_heads=1, dim=128, window=400, sinks=True)
+    case = Case(((1, 70), (17, 570)), heads=10, kv_heads=1, dim=dim, window=400, sinks=True)
     problem = Prefill(case, ONE_SM)
     assert_rows_close(problem.run(), problem.expected(), case.dtype)
 
@@ -91,6 +92,8 @@ def test_interpreted_prefill_matches_numpy(interpreter, monkeypatch):
         Case(MIXED, 14, 2, 128, window=600, chunked=True),
         Case(MIXED, 2, 2, 128, dtype="float16", padding=0),
         Case(MIXED[:5], 96, 1, 128, window=100),
+        Case(MIXED, 12, 2, 256),
+        Case(MIXED, 4, 2, 256, window=1024, sinks=True, dtype="float16"),
     ],
     ids=str,
 )
@@ -100,8 +103,9 @@ def test_prefill_matches_twin(case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", [1, 3, 5])
-def test_prefill_on_random_batches(seed):
-    check_on_gpu(Prefill(random_case(seed, max_keys=1500, dim=128), HOPPER, seed))
+@pytest.mark.parametrize("dim", [128, 256])
+def test_prefill_on_random_batches(seed, dim):
+    check_on_gpu(Prefill(random_case(seed, max_keys=1500, dim=dim), HOPPER, seed))
 
 
 @pytest.mark.gpu

@@ -41,7 +41,7 @@ class Capacity:
 
     @cached_property
     def token_buckets(self) -> list[int]:
-        return _buckets(16, 512, self.max_num_batched_tokens)
+        return _buckets(16, 256, self.max_num_batched_tokens)
 
 
 def pick_bucket(buckets: list[int], size: int) -> int:
