@@ -106,8 +106,8 @@ def warp_sum(x: jax.Array, layout: Any = _SCALAR) -> jax.Array:
 
     def add_up(register: ir.Value) -> ir.Value:
         count = math.prod(getattr(register.type, "shape", ()))
-        values = [llvm.extractelement(register, _int32(n)) for n in range(count * bool(x.ndim))]
-        total = reduce(arith.addf, values or [register])
+        values = (llvm.extractelement(register, _int32(n)) for n in range(count))
+        total: Any = reduce(arith.addf, values) if x.ndim else register
         for distance in (1, 2, 4, 8, 16):
             total = arith.addf(total, mgpu.utils.shfl_bfly(total, distance))
         return vector.broadcast(register.type, total) if x.ndim else total

@@ -100,8 +100,8 @@ def _kernel(
                 tail[index, channels] = row
         totals = (sum(map(mul, weights, rows[offset:]), base) for offset in range(tile_tokens))
         results = [total * lax.logistic(total) for total in totals]
-        lengths, ends = heads.lengths if heads else (), accumulate(out.shape[1] for out in parts)
-        for out, end, length in zip_longest(parts, ends, lengths):
+        lengths, stops = heads.lengths if heads else (), accumulate(out.shape[1] for out in parts)
+        for out, end, length in zip_longest(parts, stops, lengths):
             own = channels.start - (end - out.shape[1])
             pl.when((own >= 0) & (own < out.shape[1]))(partial(store, out, own, length, results))
 

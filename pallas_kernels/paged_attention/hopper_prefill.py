@@ -229,10 +229,12 @@ def _copy_tile(
                 stream.ready.at[stage] if ready is None else ready,
             )
 
-    # Whichever has a free buffer sooner comes first.
-    starts = [fetch_queries, partial(fetch, 0, values=False)]
-    for start_copies in reversed(starts) if smem.has_one_buffer else starts:
-        start_copies()
+    if smem.has_one_buffer:  # it is free only once the tile before has left
+        fetch(0, values=False)
+        fetch_queries()
+    else:
+        fetch_queries()
+        fetch(0, values=False)
 
     @pl.loop(0, tile.num_steps)
     def _(step: jax.Array) -> None:
