@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from jaxllm._display import html_table
-from jaxllm._local_engine import start_engine
 from jaxllm._reporting import format_bytes
+from jaxllm._start import start_engine
 from jaxllm.engine.handle import EngineHandle
 from jaxllm.sampling_params import SamplingParams
 
@@ -28,19 +28,25 @@ class BaseLLM:
 
     def __repr__(self) -> str:
         info, kind = self._engine.info, type(self).__name__
-        return f"<{kind} {info.name!r}, {info.dtype} on {info.devices}, {self._state()}>"
+        return f"<{kind} {info.name!r}, {self._placement()}, {self._state()}>"
 
     def _repr_html_(self) -> str:
         info, version = self._engine.info, self._engine.snapshot().weight_version
-        capacity, each = info.capacity, " on each device" if info.num_devices > 1 else ""
+        capacity, num_devices = info.capacity, info.num_devices * info.num_replicas
+        each = " on each device" if num_devices > 1 else ""
         rows = {
             "state": self._state(),
-            "runs in": f"{info.dtype} on {info.devices}",
+            "runs in": self._placement(),
             "weights": f"{format_bytes(info.weight_bytes)}{each}, version {version}",
             "cache": format_bytes(info.cache_bytes) + each,
             "limits": f"{capacity.max_num_seqs} sequences; {capacity.max_model_len:,} tokens",
         }
         return html_table(f"{type(self).__name__}: {info.name}", rows.items())
+
+    def _placement(self) -> str:
+        info = self._engine.info
+        replicas = f"{info.num_replicas} replicas of " if info.num_replicas > 1 else ""
+        return f"{info.dtype} on {replicas}{info.devices}"
 
     def _state(self) -> str:
         now = self._engine.snapshot()

@@ -12,9 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 
-import jaxllm._checks as check
 from jaxllm.engine.build import ModelFiles, build_parts
-from jaxllm.engine.handle import EngineHandle, EngineSnapshot, check_sleep, check_tags
+from jaxllm.engine.handle import (
+    EngineHandle,
+    EngineSnapshot,
+    check_sleep,
+    check_tags,
+    check_version,
+)
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.request import Request, Sink
@@ -33,12 +38,10 @@ from jaxllm.sleep.sleeper import Sleeper
 from jaxllm.sleep.updater import WeightUpdater
 from jaxllm.weights.updates import prepare_update
 
-_MAX_VERSION_LENGTH = 256
-
 
 def start_engine(
     model: str | os.PathLike[str],
-    keywords: Mapping[str, Any],
+    options: EngineOptions | Mapping[str, Any],
     warms_up: bool | None = False,
     in_background: bool = False,
 ) -> EngineHandle:
@@ -47,16 +50,20 @@ def start_engine(
     With `warms_up`, where None means on a GPU, no request will wait for a program. With
     `in_background` too, an engine on one host starts with a few buckets, and adds the others.
     """
-    options, team = EngineOptions.from_keywords(keywords), Team()
+    if not isinstance(options, EngineOptions):
+        options = EngineOptions.from_keywords(options)
+    team = Team()
     if options.nnodes > 1:
         address = options.master_addr, options.master_port
         team = join(*address, options.node_rank, options.nnodes, options.step_timeout)
     try:
         with FewerCollections():
-            return LocalEngine(model, options, team, warms_up, in_background and team.size == 1)
+            engine = LocalEngine(model, options, team, warms_up, in_background and team.size == 1)
     except (Exception, KeyboardInterrupt) as error:
         abandon_start(team, error)
         raise
+    notebook.note_cell(engine)
+    return engine
 
 
 class LocalEngine(EngineHandle):
@@ -95,7 +102,6 @@ class LocalEngine(EngineHandle):
         self.info, self.inputs, self._small_files = parts.info, parts.inputs, files.small_files
         self._parts, self._sleeper, self._updater = parts, sleeper, updater
         self._loop = EngineLoop(parts, sleeper, options.step_timeout)
-        notebook.note_cell(self)
         self.background_warm_up = parts.background.done
         try:
             if self.background_warm_up:
@@ -138,10 +144,7 @@ class LocalEngine(EngineHandle):
 
     def update_weights(self, weights: Any, version: str | int | None) -> Future[str]:
         self._loop.check_open()
-        if version is not None and not isinstance(version, str):
-            version = str(check.integer("weight_version, unless a string,", version, 0))
-        if version is not None and not 0 < len(version) <= _MAX_VERSION_LENGTH:
-            check.refuse("weight_version", f"1 to {_MAX_VERSION_LENGTH} characters", version)
+        version = check_version(version)
         checked = prepare_update(weights, self._parts.weights.loader.naming)
         update = partial(self._updater.update_weights, checked, version)
         # Or it would read arrays that a caller who gave up has gone on to change.

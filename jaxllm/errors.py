@@ -51,6 +51,10 @@ class DeviceMemoryError(EngineError):
     """The device lacks memory now. Nothing is lost, and the call may succeed later."""
 
 
+class ReplicaLostError(EngineError):
+    """A replica died or stalled. The engine goes on, and the call may succeed if it is repeated."""
+
+
 def as_jaxllm_error(action: str, error: Exception) -> JaxLLMError:
     if isinstance(error, JaxLLMError):
         return error

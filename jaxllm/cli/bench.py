@@ -16,7 +16,7 @@ from flax import nnx
 import jaxllm._checks as check
 from jaxllm._base_llm import handle_of
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
-from jaxllm.errors import EngineError
+from jaxllm.errors import EngineError, InvalidArgumentError
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.experts import EXPERTS_TAP, Experts
@@ -63,6 +63,8 @@ def open_dummy(arguments: argparse.Namespace) -> Checkpoint:
     """The model, with dummy weights."""
     if (arguments.nnodes or 1) > 1:
         check.refuse("--nnodes", "1 in a benchmark", arguments.nnodes)
+    if (arguments.data_parallel_size or 1) > 1 or arguments.distributed_executor_backend == "ray":
+        raise InvalidArgumentError("a benchmark times one engine, so it takes no -dp and no Ray")
     start_jax()
     return Checkpoint(
         arguments.model,

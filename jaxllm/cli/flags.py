@@ -16,6 +16,7 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)([kmgt])\s*", re.IGNORECASE)
 _DOTTED = re.compile(r"(--?[a-zA-Z][\w-]*)\.([^\s=]+?)(\+?)(?:=(.*))?", re.DOTALL)
 _OTHER_SPELLINGS = {
     "tensor_parallel_size": "-tp",
+    "data_parallel_size": "-dp",
     "quantization": "-q",
     "nnodes": "-n",
     "node_rank": "-r",
@@ -83,6 +84,11 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
     "pooler_config": (json_value, "a JSON object of settings that replace the model's pooling"),
     "load_format": (str, "auto, or dummy for random weights"),
     "tensor_parallel_size": (int, "how many GPUs share the model, over all hosts (default: 1)"),
+    "data_parallel_size": (int, "how many replicas serve the model, each on GPUs of its own"),
+    "distributed_executor_backend": (
+        str,
+        "where replicas run: mp for processes (default), ray for a cluster, or uni for threads",
+    ),
     "nnodes": (int, "how many hosts run this command"),
     "node_rank": (int, "this host's number; 0 serves, and the others follow it"),
     "master_addr": (str, "the name or address of host 0"),

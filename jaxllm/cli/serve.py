@@ -18,7 +18,7 @@ from jaxllm.cli.flags import (
     size,
     spellings,
 )
-from jaxllm.cli.vllm_flags import add_vllm_flags, without_vllm_flags
+from jaxllm.cli.vllm_flags import add_vllm_flags, with_replica_layout, without_vllm_flags
 from jaxllm.errors import InvalidArgumentError, JaxLLMError
 from jaxllm.files.hub import hub_settings
 from jaxllm.server.logs import about_model, set_up_logging
@@ -107,6 +107,7 @@ _PARSING: dict[str, dict[str, Any]] = {
 }
 _ENGINE_KEYWORDS = {*ENGINE_FLAGS, "skip_tokenizer_init", "use_tqdm_on_load"}
 _PER_MODEL = {"model", *_MODEL_FLAGS, *ENGINE_FLAGS} - {"enable_sleep_mode"}
+_PER_MODEL |= {"data_parallel_backend", "data_parallel_size_local"}
 _MAY_BE_ZERO = ("max_log_len", "max_stored_response_bytes", "switch_timeout", "shutdown_timeout")
 
 
@@ -156,7 +157,7 @@ def _read(words: list[str]) -> tuple[Given, list[Given]]:
 def plan(shared: Given, entries: list[Given]) -> tuple[list[ModelSpec], Settings]:
     shared = without_vllm_flags(shared)
     entries = _checked_entries(shared, entries) if entries else _entries_from_flags(shared)
-    specs = [_spec(shared | entry) for entry in entries]
+    specs = [_spec(with_replica_layout(shared | entry)) for entry in entries]
     names = [name for spec in specs for name in spec.names]
     if len(set(names)) < len(names):
         check.refuse("--served-model-name", "a different name for each model", names)

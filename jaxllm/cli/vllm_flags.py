@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jaxllm._checks as check
 from jaxllm._reporting import logger
 from jaxllm.cli.config_file import Given
 from jaxllm.cli.flags import json_value, spellings
@@ -33,9 +34,8 @@ _NO_EFFECT = {
         prefix-caching-hash-algo= swap-space=
     """,
     "it arranges vLLM's processes": """
-        api-server-count= disable-frontend-multiprocessing distributed-executor-backend=
-        distributed-timeout-seconds= enable-cumem-allocator headless numa-bind
-        renderer-num-workers= sleep-mode-backend=
+        api-server-count= disable-frontend-multiprocessing distributed-timeout-seconds=
+        enable-cumem-allocator headless numa-bind renderer-num-workers= sleep-mode-backend=
     """,
     "the model's files decide how they are read": """
         allow-deprecated-quantization code-revision= config-format= ignore-patterns+
@@ -74,6 +74,8 @@ _NO_EFFECT = {
     "--reasoning-parser is enough": "enable-reasoning",
     "the parsers are built in": "reasoning-parser-plugin= tool-parser-plugin=",
 }
+_USE_RAY = "for replicas on several hosts, use --distributed-executor-backend ray"
+_REPLICA_LAYOUT = "data-parallel-backend= data-parallel-size-local="
 _TRANSLATED = "max-num-queued-reqs= override-pooler-config= rope-scaling= rope-theta="
 _SHORT = {
     "-O": "optimization-level",
@@ -81,7 +83,7 @@ _SHORT = {
     "-asc": "api-server-count",
     "-cc": "compilation-config",
     "-dcp": "decode-context-parallel-size",
-    "-dp": "data-parallel-size",
+    "-dpb": "data-parallel-backend",
     "-dpl": "data-parallel-size-local",
     "-ep": "enable-expert-parallel",
     "-pcp": "prefill-context-parallel-size",
@@ -105,11 +107,10 @@ def _names_usual_tags(text: str) -> bool:
 
 
 _REFUSED = {
-    "start one server for each replica": _Refusal(
-        """data-parallel-size= data-parallel-size-local= data-parallel-address=
-        data-parallel-backend= data-parallel-rank= data-parallel-rpc-port=
-        data-parallel-start-rank=""",
-        lambda value: value == "1",
+    _USE_RAY: _Refusal(
+        """data-parallel-address= data-parallel-rank= data-parallel-rpc-port=
+        data-parallel-start-rank= data-parallel-external-lb data-parallel-hybrid-lb""",
+        lambda value: value in ("1", False),
     ),
     "use --tensor-parallel-size": _Refusal(
         "pipeline-parallel-size= decode-context-parallel-size= prefill-context-parallel-size=",
@@ -142,7 +143,12 @@ _REFUSED = {
 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
-    listed = [*_NO_EFFECT.values(), *(x.flags for x in _REFUSED.values()), _TRANSLATED]
+    listed = [
+        *_NO_EFFECT.values(),
+        *(x.flags for x in _REFUSED.values()),
+        _TRANSLATED,
+        _REPLICA_LAYOUT,
+    ]
     for entry in " ".join(listed).split():
         parsing: Any = {"=": {}, "+": {"nargs": "+"}}.get(
             entry[-1], {"action": argparse.BooleanOptionalAction}
@@ -167,6 +173,21 @@ def without_vllm_flags(given: Given) -> Given:
         logger.warning("--load-format %s has no effect: one loader reads all", given["load_format"])
         given["load_format"] = "auto"
     return _translated(given)
+
+
+def with_replica_layout(given: Given) -> Given:
+    """Call it once a model's own flags have joined the shared ones."""
+    given, count = dict(given), given.get("data_parallel_size", 1)
+    backend, local = (given.pop(name, None) for name in _names(_REPLICA_LAYOUT))
+    if backend and check.choice("--data-parallel-backend", backend, ("mp", "ray")) == "ray":
+        given["distributed_executor_backend"] = backend
+    if count == 1 and given.pop("distributed_executor_backend", None):  # as used with -tp
+        logger.warning("--distributed-executor-backend has no effect without -dp")
+    if local and (local == str(count) or given.get("distributed_executor_backend") == "ray"):
+        logger.warning("--data-parallel-size-local has no effect with this value")
+    elif local:
+        raise InvalidArgumentError(f"--data-parallel-size-local is not supported: {_USE_RAY}")
+    return given
 
 
 def _translated(given: Given) -> Given:

@@ -19,6 +19,8 @@ from jaxllm.outputs import SleepReport
 SleepMode = Literal["abort", "wait", "keep"]
 TAGS = WEIGHTS, KV_CACHE, SCHEDULING = "weights", "kv_cache", "scheduling"
 
+_MAX_VERSION_LENGTH = 256
+
 
 class EngineInfo(NamedTuple):
     """What start-up settled. Sizes are of one device."""
@@ -34,10 +36,11 @@ class EngineInfo(NamedTuple):
     weight_bytes: int
     cache_bytes: int
     device_bytes: int  # all that it takes when awake; a CPU's devices count as one
+    num_replicas: int = 1
 
 
 class EngineSnapshot(NamedTuple):
-    health: Literal["running", "closed", "stalled"]
+    health: Literal["running", "closed", "stalled", "restarting"]  # the last only of a replica
     is_sleeping: bool
     sleep_level: int  # above 0 only while weights and cache are both freed
     weight_version: str
@@ -47,6 +50,8 @@ class EngineSnapshot(NamedTuple):
     num_waiting: int
     cache_usage: float  # of the fullest pool
     stats: Stats  # these go on counting
+    replicas: tuple["EngineSnapshot", ...] = ()  # of each, if it has replicas
+    num_restarts: int = 0
 
 
 class EngineHandle(Protocol):
@@ -105,6 +110,14 @@ class EngineHandle(Protocol):
 def check_sleep(level: Any, mode: Any, default_level: int) -> tuple[int, SleepMode]:
     level = default_level if level is None else check.integer("level", level, 0, 2)
     return level, cast(SleepMode, check.choice("mode", mode, get_args(SleepMode)))
+
+
+def check_version(version: Any) -> str | None:
+    if version is not None and not isinstance(version, str):
+        version = str(check.integer("weight_version, unless a string,", version, 0))
+    if version is not None and not 0 < len(version) <= _MAX_VERSION_LENGTH:
+        check.refuse("weight_version", f"1 to {_MAX_VERSION_LENGTH} characters", version)
+    return version
 
 
 def check_tags(tags: Any) -> set[str]:

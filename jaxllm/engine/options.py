@@ -33,6 +33,8 @@ _PURPOSES: dict[str, dict[str, bool | None]] = {
 _FP8_NAMES = ("fp8", "fp8_e4m3")
 _MIN_STEP_TIMEOUT_S = 0.1
 _MAX_NODES = 64
+_MAX_REPLICAS = 256
+_BACKENDS = ("mp", "ray", "uni")
 _MAX_SEQS = 2**16
 _MAX_BATCHED_TOKENS = 2**20
 
@@ -71,6 +73,8 @@ class EngineOptions:
     pooler_config: Mapping[str, Any] | None = None
     use_tqdm_on_load: bool = True
     tensor_parallel_size: int | None = None
+    data_parallel_size: int = 1
+    distributed_executor_backend: str | None = None
     mesh: Mesh | None = None
     nnodes: int = 1
     node_rank: int = 0
@@ -105,6 +109,7 @@ class EngineOptions:
             "sleep_level": (1, 2),
             "seed": (0, 2**64 - 1),
             "tensor_parallel_size": (1, None),
+            "data_parallel_size": (1, _MAX_REPLICAS),
             "nnodes": (1, _MAX_NODES),
             "master_port": (1, 65535),
         }
@@ -124,6 +129,7 @@ class EngineOptions:
             check.refuse("tokenizer", "a hub id or a folder", self.tokenizer)
         self._check_generation()
         self._check_topology()
+        self._check_replicas()
         if len(purposes := self._purposes()) > 1 or (
             self.pooling_overrides() and False in purposes
         ):
@@ -131,6 +137,11 @@ class EngineOptions:
             raise InvalidArgumentError(
                 f"these ask both to generate and to embed: {', '.join(given)}"
             )
+
+    @property
+    def has_replicas(self) -> bool:
+        """On Ray, even a single engine is one."""
+        return self.data_parallel_size > 1 or self.distributed_executor_backend == "ray"
 
     @property
     def only_embeds(self) -> bool:
@@ -188,6 +199,22 @@ class EngineOptions:
             raise InvalidArgumentError("give either mesh or nnodes")
         if (size := self.tensor_parallel_size or 1) % self.nnodes:
             check.refuse("tensor_parallel_size", f"a multiple of nnodes={self.nnodes}", size)
+
+    def _check_replicas(self) -> None:
+        if (backend := self.distributed_executor_backend) is not None:
+            check.choice("distributed_executor_backend", backend, _BACKENDS)
+        if not self.has_replicas:
+            return
+        if self.nnodes > 1:
+            raise InvalidArgumentError(
+                "nnodes splits one model over hosts, and cannot be combined with replicas. For "
+                "replicas on several hosts, use distributed_executor_backend='ray' without nnodes"
+            )
+        if self.mesh is not None and backend not in (None, "uni"):
+            raise InvalidArgumentError(
+                f"replicas on a mesh run in this process, so give either mesh or "
+                f"distributed_executor_backend={backend!r}"
+            )
 
     def choose_devices(self) -> Devices:
         return choose_devices(self.tensor_parallel_size, self.mesh, self.nnodes)

@@ -3,6 +3,7 @@
 import bisect
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 from jaxllm.engine.scheduling.sequence import Sequence
 
@@ -18,6 +19,13 @@ class Histogram:
     def add(self, value: float, times: int = 1) -> None:
         self.counts[bisect.bisect_left(self.bounds, value)] += times
         self.total += value * times
+
+    @staticmethod
+    def sum(parts: "list[Histogram]") -> "Histogram":
+        whole = Histogram(parts[0].bounds)
+        whole.counts = list(map(sum, zip(*(part.counts for part in parts), strict=True)))
+        whole.total = sum(part.total for part in parts)
+        return whole
 
 
 @dataclass
@@ -80,3 +88,21 @@ class Stats:
         }
         for name, value in values.items():
             self.histograms[name].add(value)
+
+
+def live_sum(parts: list[Stats]) -> Stats:
+    """For reading. Each field is added up when it is read, so making this costs nothing."""
+    return cast(Stats, _LiveSum(parts))
+
+
+@dataclass
+class _LiveSum:
+    parts: list[Stats]
+
+    def __getattr__(self, name: str) -> Any:
+        values = [getattr(part, name) for part in self.parts]
+        if name == "histograms":
+            return {key: Histogram.sum([x[key] for x in values]) for key in values[0]}
+        if name == "finished":  # adding counters would drop their zeros
+            return Counter({key: sum(x[key] for x in values) for key in values[0]})
+        return sum(values)

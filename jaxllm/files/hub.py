@@ -43,6 +43,11 @@ def hub_settings(cache_dir: str | None, token: str | None, shows_progress: bool)
         _settings = before
 
 
+def current_hub_settings() -> tuple[str | None, str | None, bool]:
+    """The arguments that give another process the same."""
+    return _settings.cache_dir, _settings.token, _settings.shows_progress
+
+
 class HubRepo:
     def __init__(self, repo_id: str, revision: str | None) -> None:
         self._id, self._revision = repo_id, revision

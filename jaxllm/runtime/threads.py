@@ -5,10 +5,10 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from typing import NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 _T = TypeVar("_T")
 
@@ -62,6 +62,27 @@ class _Gil:
 
 
 shared_gil = _Gil().shared
+
+
+def in_thread(name: str, job: Callable[[], _T]) -> Future[_T]:
+    """On a thread of its own, which neither an executor's shutdown nor Python's exit waits for."""
+    done: Future[_T] = running_future()
+
+    def run() -> None:
+        try:
+            done.set_result(job())
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(run,), name=name, daemon=True).start()
+    return done
+
+
+def running_future() -> Future[Any]:
+    """One that cannot be cancelled."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
 
 
 async def off_loop(job: Callable[[], _T]) -> _T:

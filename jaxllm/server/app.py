@@ -11,6 +11,7 @@ from typing import Any
 import prometheus_client
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
@@ -207,7 +208,16 @@ def _status_routes(fleet: Fleet, registry: prometheus_client.CollectorRegistry) 
     @router.get("/ping")
     async def health() -> Response:
         is_well = is_healthy(fleet) and not fleet.has_lost_weights()
-        return Response(status_code=200 if is_well else 503)
+        replicas = {
+            model.names[0]: [x.health for x in each]
+            for model in fleet.models
+            if (each := model.engine.snapshot().replicas)
+        }
+        if not replicas:
+            return Response(status_code=200 if is_well else 503)
+        is_well = is_well and all("running" in states for states in replicas.values())
+        # The route needs no key, so it does not name the models.
+        return JSONResponse({"replicas": [*replicas.values()]}, 200 if is_well else 503)
 
     def card(name: str, request: Request) -> dict[str, Any]:
         info = fleet.by_name(name).engine.info

@@ -14,6 +14,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from jaxllm._reporting import logger
+from jaxllm.engine.handle import EngineInfo, EngineSnapshot
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.served_model import Model
 
@@ -29,7 +30,7 @@ class FleetCollector(Collector):
         families: dict[str, Metric] = {}
         for model in self._fleet.models:
             for kind, name, own_labels, values in _series(model):
-                labels = {"model_name": model.names[0], "engine": "0"} | own_labels
+                labels = {"model_name": model.names[0]} | own_labels
                 if name not in families:
                     text = name.replace("_", " ")
                     families[name] = kind(f"vllm:{name}", text, labels=list(labels))  # type: ignore[call-arg]
@@ -38,11 +39,27 @@ class FleetCollector(Collector):
 
 
 def _series(model: Model) -> _Series:
-    info, now = model.engine.info, model.engine.snapshot()
+    """As in vLLM, `engine` numbers the replicas. A request that has none counts for the first."""
+    whole = model.engine.snapshot()
+    replicas = whole.replicas or (whole,)
+    num_outside = len(model.queued) + whole.num_waiting - sum(x.num_waiting for x in replicas)
+    for index, now in enumerate(replicas):
+        extra = (0, 0) if index else (num_outside, model.num_rejected)
+        label = {"engine": str(index)}
+        for kind, name, labels, values in _engine_series(model.engine.info, now, *extra):
+            yield kind, name, label | labels, values
+        if whole.replicas:
+            yield GaugeMetricFamily, "replica_up", label, (int(now.health == "running"),)
+            yield CounterMetricFamily, "replica_restarts", label, (now.num_restarts,)
+
+
+def _engine_series(
+    info: EngineInfo, now: EngineSnapshot, num_outside: int, num_rejected: int
+) -> _Series:
     stats, usage = now.stats, now.cache_usage
     gauges = {
         "num_requests_running": now.num_running,
-        "num_requests_waiting": now.num_waiting + len(model.queued),
+        "num_requests_waiting": now.num_waiting + num_outside,
         "kv_cache_usage_perc": usage,
         # Routers still read the names that vLLM had before.
         "gpu_cache_usage_perc": usage,
@@ -54,7 +71,7 @@ def _series(model: Model) -> _Series:
         "generation_tokens": stats.generated_tokens,
         "num_preemptions": stats.num_preemptions,
         "corrupted_requests": stats.finished["error"],
-        "admission_rejections": model.num_rejected,
+        "admission_rejections": num_rejected,
     }
     for prefix in ("", "gpu_"):
         counters[f"{prefix}prefix_cache_queries"] = stats.prompt_tokens

@@ -14,8 +14,8 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
-from jaxllm._local_engine import start_engine
 from jaxllm._reporting import logger
+from jaxllm._start import start_engine
 from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import EngineError, InvalidArgumentError, JaxLLMError
 from jaxllm.runtime.memory.device_memory import GpuMemory
@@ -45,6 +45,11 @@ def serve(specs: Sequence[ModelSpec], settings: Settings) -> None:
             options.append(EngineOptions.from_keywords(spec.engine_keywords, warns=False))
     if len(specs) > 1 and any(x.nnodes > 1 for x in options):
         raise InvalidArgumentError("with --nnodes, a server takes one model")
+    if len(specs) > 1 and any(x.distributed_executor_backend == "ray" for x in options):
+        raise InvalidArgumentError(
+            "with --distributed-executor-backend ray, a server takes one model, since Ray "
+            "reserves a replica's GPUs even while it sleeps"
+        )
     address = settings.host, settings.port
     with ExitStack() as stack:
         if options[0].node_rank == 0:  # first, so that a taken port or a bad key fails at once

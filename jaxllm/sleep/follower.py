@@ -1,7 +1,6 @@
 """The loop of every host but the first: it runs the steps and changes that process 0 orders."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,7 +10,7 @@ import numpy as np
 from jaxllm._reporting import logger
 from jaxllm.engine.build import Parts
 from jaxllm.engine.step.runner import Forward, Sample, SlotFill
-from jaxllm.errors import CheckpointError, EngineStalledError
+from jaxllm.errors import EngineStalledError
 from jaxllm.files.source import StoredTensor, TensorSource, array_tensor
 from jaxllm.runtime.jax_settings import default_jax_settings
 from jaxllm.runtime.threads import exit_now
@@ -80,12 +79,8 @@ class FollowerLoop:
         self._updater.update_weights(weights, version)
 
     def _saved(self, path: str, fingerprint: str | None) -> None:
-        """Level 2 can reload from it only if this host sees the same files."""
         self._updater.release_after_reading()
-        with suppress(CheckpointError, OSError):
-            saved = self._updater.open_saved(Path(path)) if Path(path).is_dir() else None
-            if saved and saved.fingerprint() == fingerprint:
-                self._parts.weights.add_saved(saved)
+        self._updater.adopt_saved(Path(path), fingerprint)
 
     def _compile(self, keys: list[list[Any]]) -> None:
         self._parts.compiler.compile([(name, bucket) for name, bucket in keys])

@@ -1,9 +1,12 @@
 """Replaces and saves an engine's weights, awake or asleep. No step may be in flight."""
 
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from jaxllm.engine.build import Parts
 from jaxllm.engine.handle import WEIGHTS
+from jaxllm.errors import CheckpointError
 from jaxllm.files.checkpoint import open_folder
 from jaxllm.files.folder import ModelFolder
 from jaxllm.files.saving import SmallFiles, check_target, save_orbax
@@ -13,14 +16,22 @@ from jaxllm.sleep.sleeper import Sleeper
 from jaxllm.weights.update_paths import open_path
 
 
+class Written(NamedTuple):
+    """What an update wrote, or had begun to write when it failed."""
+
+    names: tuple[str, ...] = ()
+    fingerprint: str | None = None  # of its files, if it came from files
+
+
 class WeightUpdater:
     def __init__(self, parts: Parts, sleeper: Sleeper) -> None:
         self._engine, self._weights, self._team = parts.engine, parts.weights, parts.team
         self._sleeper, self._naming = sleeper, parts.weights.loader.naming
-        self._highest_version = 0
+        self._highest_version, self.latest = 0, Written()
 
     def update_weights(self, weights: TensorSource | Path, version: str | None) -> str:
         engine, memory = self._engine, self._sleeper.memory
+        self.latest = Written()
         is_asleep = WEIGHTS in self._sleeper.asleep
         uses_host = is_asleep and not memory.is_integrated
         with self._team.together("opening an update"):
@@ -30,6 +41,8 @@ class WeightUpdater:
             if source.tensors:  # or it held only those of a vision tower, say
                 with self._team.together("checking an update"):
                     self._weights.check_update(source, uses_host)
+                fingerprint = source.fingerprint() if source.is_rereadable else None
+                self.latest = Written(tuple(source.tensors), fingerprint)
                 self._sleeper.restart_requests()
                 engine.reset_prefix_cache()
                 self._weights.update(source, uses_host)
@@ -52,6 +65,13 @@ class WeightUpdater:
 
     def open_saved(self, folder: Path) -> TensorSource:
         return open_folder(ModelFolder(folder), self._naming)
+
+    def adopt_saved(self, folder: Path, fingerprint: str | None) -> None:
+        """Level 2 can reload from what another process saved only if this one sees those files."""
+        with suppress(CheckpointError, OSError):
+            saved = self.open_saved(folder) if folder.is_dir() else None
+            if saved and saved.fingerprint() == fingerprint:
+                self._weights.add_saved(saved)
 
     def release_after_reading(self) -> None:
         if self._sleeper.asleep:

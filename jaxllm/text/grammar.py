@@ -74,12 +74,12 @@ class _Allowance:
 class Grammar:
     """One sample's place in its grammar."""
 
-    def __init__(self, matcher: Any, allowance: _Allowance) -> None:
-        self._matcher, self._is_shared, self._allowance = matcher, True, allowance
+    def __init__(self, lark: str, matcher: Any, allowance: _Allowance) -> None:
+        self.lark, self._matcher, self._is_shared, self._allowance = lark, matcher, True, allowance
 
     def fork(self) -> "Grammar":
         """The copy is made when it first moves, so that samples in the queue cost nothing."""
-        return Grammar(self._matcher, self._allowance)
+        return Grammar(self.lark, self._matcher, self._allowance)
 
     @property
     def error(self) -> str | None:
@@ -137,22 +137,25 @@ class GrammarCompiler:
         self._matchers = OrderedDict[str, Any]()  # the latest; they never move, only their copies
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
-        lark = params.grammar or f"start: {lark_rule(params)}"
-        matcher = self._matchers.get(lark) or self._new_matcher(lark)
+        return self.compile_lark(params.grammar or f"start: {lark_rule(params)}")
+
+    def compile_lark(self, lark: str, is_checked: bool = False) -> Grammar:
+        """`is_checked` if another process has compiled it, and has given its warnings."""
+        matcher = self._matchers.get(lark) or self._new_matcher(lark, is_checked)
         with self._matchers_lock:
             self._matchers[lark] = matcher
             self._matchers.move_to_end(lark)
             if len(self._matchers) > _NUM_KEPT_MATCHERS:
                 self._matchers.popitem(last=False)
-        return Grammar(matcher, _Allowance())
+        return Grammar(lark, matcher, _Allowance())
 
-    def _new_matcher(self, lark: str) -> Any:
+    def _new_matcher(self, lark: str, is_checked: bool) -> Any:
         import llguidance
 
         with _as_invalid_argument():
             if re.search(r"^\s*root\s*::=", lark, re.MULTILINE):
                 raise ValueError("the grammar is GBNF; convert it with llguidance.gbnf_to_lark")
-            if not _survives_trial(lark):
+            if not (is_checked or _survives_trial(lark)):
                 raise ValueError("it is too large or too deeply nested to compile")
             limits = llguidance.LLParserLimits(max_items_in_row=grammar_trial.MAX_ITEMS_IN_ROW)
             matcher = llguidance.LLMatcher(
@@ -160,7 +163,7 @@ class GrammarCompiler:
             )
             if matcher.is_error():
                 raise ValueError(_located(matcher.get_error(), lark))
-        if warnings := matcher.get_grammar_warnings():
+        if not is_checked and (warnings := matcher.get_grammar_warnings()):
             logger.warning("a structured output is relaxed: %.500r", "; ".join(warnings))
         return matcher
 

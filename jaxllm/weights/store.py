@@ -46,6 +46,7 @@ class WeightStore:
         self._backups: list[_Backup] = []  # oldest first
         self.require_same_files(source)
         self._add_backup(source)
+        self.first_fingerprint = source.fingerprint()
 
     def require_same_files(self, source: TensorSource) -> None:
         """Hosts that read different weights would agree on nonsense."""
@@ -155,10 +156,7 @@ class WeightStore:
     def update(self, source: TensorSource, uses_host: bool) -> None:
         """Call `check_update` first. If it fails, all that it was to supply counts as missing."""
         units, by_array = self._naming.units(source.tensors), self._by_array(source.tensors)
-        for backup in self._backups:
-            backup.units -= units
-        self._never_updated -= units
-        self._absent |= units
+        self.forget(units)
         try:
             with self._team.together("updating"):
                 for index in self._bound_for_host(by_array) if uses_host else []:
@@ -176,6 +174,13 @@ class WeightStore:
             self._absent |= units
             raise
         self._add_backup(source)
+
+    def forget(self, units: set[str]) -> None:
+        """They count as missing until an update supplies them, whatever the files hold."""
+        for backup in self._backups:
+            backup.units -= units
+        self._never_updated -= units
+        self._absent |= units
 
     def check_update(self, source: TensorSource, uses_host: bool) -> None:
         source.check_ties(self.loader.are_equal)

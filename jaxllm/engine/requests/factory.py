@@ -22,7 +22,8 @@ class CompletionFactory:
         if request.pooling:
             return [Embedding(request, request.pooling)]
         params, detokenizer = request.params, None
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        seed = request.seed if params.seed is None else params.seed
+        seed = self._seeds.getrandbits(64) if seed is None else seed
         prompt = SharedPrompt(request.prompt_token_ids, request.salts)
         if self._tokenizer and params.detokenize:
             detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, params.skip_special_tokens)

@@ -41,6 +41,7 @@ class Request:
     token_rules: TokenRules | None = None
     thinking_budget: ThinkingBudget | None = None
     pooling: Pooling | None = None  # if it asks for an embedding, and not for tokens
+    seed: int | None = None  # drawn for it before it reached an engine, if `params` has none
 
 
 @dataclass(slots=True)

@@ -35,6 +35,17 @@ def newest_cuda() -> tuple[int, int] | None:
     return version.value // 1000, version.value % 1000 // 10
 
 
+def count_gpus() -> int:
+    """That this process may use. It takes no memory on any of them."""
+    count = ctypes.c_int()
+    try:
+        call("cuInit", 0)
+        call("cuDeviceGetCount", ctypes.byref(count))
+    except EngineError:
+        return 0
+    return count.value
+
+
 def call(function: str, *arguments: Any) -> None:
     if status := getattr(_library(), function)(*arguments):
         name = ctypes.c_char_p()

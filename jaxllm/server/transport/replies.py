@@ -16,6 +16,7 @@ from jaxllm.errors import (
     InvalidArgumentError,
     JaxLLMError,
     PromptTooLongError,
+    ReplicaLostError,
     WeightsMissingError,
 )
 from jaxllm.server.transport.encoding import BLOCK_BYTES, encode, encode_in_blocks
@@ -23,7 +24,13 @@ from jaxllm.server.transport.lanes import Lanes
 
 MAX_QUICK_COST = 256  # a millisecond or two; what costs more is written on a worker thread
 
-_UNAVAILABLE = (EngineSleepingError, EngineStalledError, EngineClosedError, WeightsMissingError)
+_UNAVAILABLE = (
+    EngineSleepingError,
+    EngineStalledError,
+    EngineClosedError,
+    WeightsMissingError,
+    ReplicaLostError,
+)
 _TYPES = {
     400: "BadRequestError",
     401: "AuthenticationError",

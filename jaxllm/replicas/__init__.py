@@ -1,0 +1,1 @@
+"""Several engines behind one handle: routing, changes that cover all of them, and restarts."""

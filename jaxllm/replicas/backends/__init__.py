@@ -1,0 +1,1 @@
+"""Where replicas run: on threads, in child processes, or in Ray's actors."""

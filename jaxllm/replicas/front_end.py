@@ -1,0 +1,243 @@
+"""The state of a set of replicas, and the order of its requests and changes."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from concurrent.futures import Future
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxllm.engine.handle import WEIGHTS, EngineInfo, EngineSnapshot, SleepMode
+from jaxllm.engine.requests.inputs import InputProcessor
+from jaxllm.engine.stats import live_sum
+from jaxllm.errors import EngineSleepingError
+from jaxllm.files.naming import Naming
+from jaxllm.files.source import TensorSource
+from jaxllm.outputs import SleepReport
+from jaxllm.replicas.dispatch import Dispatcher, Submission
+from jaxllm.replicas.engine import Launch, ReplicaEngine
+from jaxllm.replicas.members import Member, Members
+from jaxllm.replicas.replica import Backend, Command, Replica, T
+from jaxllm.replicas.restarts import Restarter
+from jaxllm.replicas.sleeping import SharedSleep
+from jaxllm.replicas.weights import SharedWeights, tensors_of
+
+_TICK_S, _POLL_S = 0.1, 0.005
+
+
+@dataclass(eq=False)
+class _Sleep:
+    mode: SleepMode
+
+
+class FrontEnd:
+    """It runs on one event loop, so it needs no locks but the one that orders changes.
+
+    As in one engine, a request that comes after a change waits for it.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        launch: Launch,
+        replicas: Sequence[Replica],
+        info: EngineInfo,
+        inputs: InputProcessor,
+        naming: Naming,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        identity = replicas[0].started.result()
+        self.members = members = Members(replicas)
+        self.dispatcher = Dispatcher(members, info, launch.options.seed, loop)
+        self.weights = weights = SharedWeights(members, backend, naming, identity)
+        self._sleep = SharedSleep(members, weights)
+        self.restarter = Restarter(members, backend, launch, identity, inputs, weights, self._sleep)
+        self._info, members.on_loss = info, self._note_loss
+        self._turn, self._num_asked, self._num_done = asyncio.Lock(), 0, 0
+        self._held: deque[tuple[int, Submission]] = deque()  # each after so many changes
+        self._sleeps: list[_Sleep] = []
+        self._is_draining = self.is_writing = False
+
+    def snapshot(self) -> EngineSnapshot:
+        """For any thread."""
+        each = tuple(member.snapshot() for member in self.members.all)
+        up = [x for x in each if x.health == "running"]
+        return EngineSnapshot(
+            "running",
+            self._sleep.is_sleeping,
+            self._sleep.level,
+            self.weights.version,
+            not up or any(x.has_all_weights for x in up),
+            self.dispatcher.has_requests,
+            sum(x.num_running for x in each),
+            sum(x.num_waiting for x in each) + self.dispatcher.num_unplaced,
+            max(x.cache_usage for x in each),
+            live_sum([x.stats for x in each]),
+            each,
+            sum(x.num_restarts for x in each),
+        )
+
+    def submit(self, submission: Submission) -> None:
+        self.dispatcher.register(submission)
+        if self._num_done < self._num_asked and not self._is_draining:
+            self._held.append((self._num_asked, submission))
+        else:
+            self._admit(submission)
+
+    async def supervise(self) -> None:
+        """Returns only if no replica is left, and none can be started."""
+        restarting: asyncio.Task[None] | None = None
+        while not self.restarter.is_hopeless:
+            await asyncio.sleep(_TICK_S)
+            for replica in [member.replica for member in self.members.all if member.replica]:
+                if replica.failure:
+                    self.members.lose(replica, replica.failure)
+                elif self._is_open and not self._turn.locked() and replica.snapshot().is_sleeping:
+                    self.members.lose(replica, "it could not recover from a failed step")
+            if self.restarter.has_work and (restarting is None or restarting.done()):
+                restarting = asyncio.create_task(self._restart())
+
+    def change(self, run: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        """It has its place in the order from this call on."""
+        self._num_asked += 1
+        return self._take_turn(run)
+
+    def sleep(self, level: int, mode: SleepMode) -> Awaitable[SleepReport]:
+        for earlier in self._sleeps if mode == "abort" else ():  # the way out of a long wait
+            earlier.mode = "abort" if earlier.mode == "wait" else earlier.mode
+        self._sleeps.append(own := _Sleep(mode))
+
+        async def run() -> SleepReport:
+            try:
+                await self._drain(own)
+                report = await self._fall_asleep(ReplicaEngine.sleep, level, level, own.mode)
+            finally:
+                self._sleeps.remove(own)
+            if own.mode == "abort":
+                self.dispatcher.abort_unplaced()
+            return report
+
+        return self.change(run)
+
+    async def sleep_without_loss(self) -> SleepReport:
+        return await self._fall_asleep(ReplicaEngine.sleep_without_loss, self._info.sleep_level)
+
+    async def step_aside(self) -> bool:
+        if self.dispatcher.has_admitted_requests or self._sleep.level:
+            return False
+        await self._fall_asleep(ReplicaEngine.sleep_deeply, 2)
+        return True
+
+    async def wake_up(self, tags: Collection[str]) -> SleepReport:
+        await self.restarter.require_one()
+        return await self._sleep.wake_up(tags)
+
+    async def can_restore_weights(self) -> bool:
+        """One is enough, since the others can copy from it."""
+        asked = await self.members.each(self.members.up, ReplicaEngine.can_restore_weights)
+        return any(asked.require_success().values()) or not asked.results
+
+    async def update_weights(
+        self, weights: TensorSource | Path, version: str | None, done: Future[str]
+    ) -> str:
+        if not done.set_running_or_notify_cancel():
+            return ""
+        await self.restarter.require_one()
+        async with AsyncExitStack() as stack:
+            given: Any = weights
+            if not isinstance(weights, Path):
+                given = await stack.enter_async_context(self.weights.shared(tensors_of(weights)))
+            await stack.enter_async_context(self._sleep.paused())
+            self.dispatcher.router.forget()
+            version = await self.weights.update(given, version)
+        if WEIGHTS not in self._sleep.freed:
+            await self.weights.level()  # one that had no source may need more than this update
+        return version
+
+    async def save_checkpoint(self, target: Path) -> None:
+        await self.restarter.require_one()
+        self.is_writing = True
+        try:
+            await self.weights.save(target)
+        finally:
+            self.is_writing = False
+
+    async def reset_prefix_cache(self) -> None:
+        self.dispatcher.router.forget()
+        await self.ask_all(ReplicaEngine.reset_prefix_cache)
+
+    async def warm_up(self, programs: list[tuple[str, int]] | None) -> None:
+        if programs is None:  # so that no request waits for a restarted replica's programs either
+            self.restarter.launch = self.restarter.launch._replace(warms_up=True)
+        await self.ask_all(ReplicaEngine.warm_up_aside, programs)
+
+    async def ask_all(self, command: Command[..., T], *arguments: Any) -> list[T]:
+        outcomes = await self.members.each(self.members.up, command, *arguments)
+        return list(outcomes.require_success().values())
+
+    async def ask_one(self, command: Command[..., T], *arguments: Any) -> T:
+        outcomes = await self.members.each(self.members.up[:1], command, *arguments)
+        return next(iter(outcomes.require_some(command.__name__).values()))
+
+    @property
+    def _is_open(self) -> bool:
+        """Whether a request may go to a replica now."""
+        is_changing = self._num_done < self._num_asked and not self._is_draining
+        return not (is_changing or self._sleep.is_sleeping)
+
+    async def _take_turn(self, run: Callable[[], Awaitable[T]]) -> T:
+        async with self._turn:
+            try:
+                return await run()
+            finally:
+                self._num_done += 1
+                if not self._sleep.is_sleeping:
+                    self.dispatcher.place()
+                while self._held and self._held[0][0] <= self._num_done:
+                    self._admit(self._held.popleft()[1])
+
+    def _admit(self, submission: Submission) -> None:
+        if self._sleep.is_sleeping:
+            refusal = "the engine is asleep; call wake_up() first"
+        elif self._is_draining:
+            refusal = "the engine is finishing its requests in order to sleep"
+        else:
+            return self.dispatcher.admit(submission)
+        return self.dispatcher.fail(submission, EngineSleepingError(refusal))
+
+    async def _drain(self, sleep: _Sleep) -> None:
+        """The wait is here, and not in each replica, so that requests can still move."""
+        try:
+            while sleep.mode == "wait" and self.dispatcher.has_admitted_requests:
+                if self._sleep.is_sleeping:
+                    return
+                self._is_draining = True
+                while self._held:
+                    self._admit(self._held.popleft()[1])
+                await self.restarter.require_one()
+                self.dispatcher.place()
+                await asyncio.sleep(_POLL_S)
+        finally:
+            self._is_draining = False
+
+    async def _fall_asleep(
+        self, command: Command[..., SleepReport], level: int, *arguments: Any
+    ) -> SleepReport:
+        if level:
+            await self.restarter.finish_starts()
+            self.dispatcher.router.forget()
+        return await self._sleep.sleep(command, level, *arguments)
+
+    async def _restart(self) -> None:
+        """It has its turn like a change, but requests do not wait for it."""
+        async with self._turn:
+            await self.restarter.advance(may_start=not self._sleep.freed)
+            if not self._sleep.is_sleeping:
+                self.dispatcher.place()
+
+    def _note_loss(self, member: Member, reason: str) -> None:
+        self.dispatcher.take_back(member, reason)
+        if self._is_open:
+            self.dispatcher.place()
