@@ -1,9 +1,11 @@
 """Replicas in the actors of a Ray cluster, which places them, carries calls and notices deaths."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from jaxllm.replicas.replica import Backend, Replica
 
 _PLACEMENT_TIMEOUT_S = 120
 _POLL_S = 1.0
+_PATH_OPTIONS = ("tokenizer", "chat_template", "generation_config")
 
 
 class RayActors(Backend):
@@ -33,6 +36,7 @@ class RayActors(Backend):
 
     def __init__(self, options: EngineOptions) -> None:
         _connect()
+        self._folder = os.getcwd()
         size, count = options.tensor_parallel_size or 1, options.data_parallel_size
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         self._bundle: dict[str, float] = {"CPU": 1}
@@ -67,7 +71,7 @@ class RayActors(Backend):
             "max_concurrency": 2,  # one call brings commands while another waits for a batch
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, index),
         }
-        return RemoteReplica(index, ActorLink(options), launch, self._settings)
+        return RemoteReplica(index, ActorLink(options), self._anchored(launch), self._settings)
 
     @contextmanager
     def sharing(self, tensors: Sequence[StoredTensor]) -> Iterator[list[StoredTensor]]:
@@ -84,6 +88,16 @@ class RayActors(Backend):
     def close(self) -> None:
         if ray.is_initialized():
             remove_placement_group(self._group)
+
+    def _anchored(self, launch: Launch) -> Launch:
+        """An actor has another working directory, so what names a file here becomes absolute."""
+
+        def anchor(name: Any) -> Any:
+            is_name = isinstance(name, str | os.PathLike) and name not in ("", "auto", "vllm")
+            return path if is_name and os.path.exists(path := Path(self._folder, name)) else name
+
+        paths = {name: anchor(getattr(launch.options, name)) for name in _PATH_OPTIONS}
+        return launch._replace(model=anchor(launch.model), options=replace(launch.options, **paths))
 
 
 class ActorLink(Link):
