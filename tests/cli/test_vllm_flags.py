@@ -44,6 +44,8 @@ def read_file(read, tmp_path):
     [
         ("-tp 2 -q fp8", {"tensor_parallel_size": 2, "quantization": "fp8"}),
         ("-tp=4 -n 2 -r 1", {"tensor_parallel_size": 4, "nnodes": 2, "node_rank": 1}),
+        ("-dp 4 -tp 2 -dpl 4", {"data_parallel_size": 4, "tensor_parallel_size": 2}),
+        ("-dp 2 -dpb ray", {"data_parallel_size": 2, "distributed_executor_backend": "ray"}),
         ("--max-model-len 32k", {"max_model_len": 32_000}),
         ("--max_model_len=32K", {"max_model_len": 32_768}),
         ("--max-model-len 1.01m", {"max_model_len": 1_010_000}),
@@ -75,7 +77,8 @@ def test_short_dotted_and_older_spellings(read, line, keywords):
         *("--block-size 256", "--attention_backend flashinfer", "--no-enable-chunked-prefill"),
         *(
             "-ep",
-            "-dp 1",
+            "--distributed-executor-backend ray",
+            "-dpl 1",
             "-O3",
             "-cc.mode=3",
             "--cudagraph-capture-sizes 1 2 4",
@@ -98,7 +101,10 @@ def test_a_flag_for_vllms_internals_changes_nothing_and_gets_one_line(read, capl
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("-dp 8", "--data-parallel-size is not supported: start one server"),
+        ("-dp 4 -dpl 2", "--data-parallel-size-local is not supported: for replicas on several"),
+        ("-dp 2 --data-parallel-rank 0", "--data-parallel-rank is not supported"),
+        ("-dp 2 --data-parallel-hybrid-lb", "--data-parallel-hybrid-lb is not supported"),
+        ("-dp 2 -dpb slurm", "--data-parallel-backend must be"),
         ("-pp 2", "--pipeline-parallel-size is not supported"),
         ("--enable-lora", "--enable-lora is not supported"),
         ("--cpu-offload-gb 10", "--cpu-offload-gb is not supported"),
@@ -116,11 +122,11 @@ def test_a_flag_that_would_change_answers_is_refused_by_name(read, flag, message
 
 
 @pytest.mark.skipif(not PUBLISHED_COMMAND_LINES, reason="needs the copies of published lines")
-def test_published_lines_are_understood_unless_they_ask_for_replicas(read):
+def test_published_lines_are_understood(read):
     for line in PUBLISHED_COMMAND_LINES:
-        result = read(line.removeprefix("vllm serve "))
-        has_replicas = re.search(r"(-dp|--data-parallel-size) [2-9]", line)
-        assert "replica" in result if has_replicas else isinstance(result, tuple), line
+        assert isinstance(result := read(line.removeprefix("vllm serve ")), tuple), line
+        if size := re.search(r"(?:-dp|--data-parallel-size) (\d+)", line):
+            assert result[0][0].engine_keywords["data_parallel_size"] == int(size[1])
 
 
 @pytest.mark.parametrize("flag", ["-c file.yaml", "-t 2", "-s 1", "-e", "--tensor 2"])
@@ -228,7 +234,7 @@ _BOMB = "hf-overrides:\n  a0: &a0 [1]\n" + "".join(
         ("models: [{seed: 1}]", "entry 1 of `models` needs one `model`"),
         ("model: m\nmodels: [a]", "name every model there"),
         ("models: [a, {model: b, port: 1}]", "model 'b': --port is for the whole server"),
-        ("models: [a, {model: b, dp: 2}]", "model 'b': --data-parallel-size is not supported"),
+        ("models: [a, {model: b, pp: 2}]", "model 'b': --pipeline-parallel-size is not supported"),
     ],
     ids=lambda value: ascii(value)[:30],
 )

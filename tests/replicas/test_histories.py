@@ -93,7 +93,11 @@ class History:
 
     def load(self):
         prompts = apart(random_prompts(30, 5, 17))
-        self.background.append(self.threads.submit(generate, self.llm, prompts, greedy(60, n=2)))
+        self.background.append(
+            self.threads.submit(
+                generate, self.llm, prompts, greedy(60, n=2, temperature=1, ignore_eos=True)
+            )
+        )
 
     def sleep(self):
         level, mode = self.rng.randrange(3), self.rng.choice(["abort", "wait", "keep"])

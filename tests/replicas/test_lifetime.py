@@ -19,7 +19,7 @@ from jaxllm.replicas.backends import processes
 from jaxllm.replicas.engine import Launch
 from tests.support.engine import handle_of
 from tests.support.helpers import edit_json, generate, random_prompts, small_engine
-from tests.support.replicas import PAIR, eventually, kill
+from tests.support.replicas import PAIR, eventually, have_ended, kill
 
 START = """
 import jaxllm
@@ -46,16 +46,6 @@ time.sleep(300)
 
 def replica_processes():
     return {x for x in psutil.Process().children() if "backends/child.py" in " ".join(x.cmdline())}
-
-
-def have_ended(children):
-    def has_ended(child):
-        try:
-            return child.status() == psutil.STATUS_ZOMBIE  # a container may have nobody to reap it
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(has_ended, children))
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from functools import cache, partial
 from uuid import uuid4
 
 import jax.numpy as jnp
+import psutil
 import pytest
 
 from jaxllm import EngineError, EngineSleepingError, SamplingParams, WeightsMissingError
@@ -236,3 +237,13 @@ def joined(deltas):
     last.token_ids = [id_ for x in deltas for id_ in x.outputs[0].token_ids]
     last.logprobs = [row for x in deltas for row in x.outputs[0].logprobs]
     return deltas[-1]
+
+
+def have_ended(children):
+    def has_ended(child):
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE  # a container may have nobody to reap it
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(has_ended, children))
