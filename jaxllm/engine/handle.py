@@ -40,7 +40,7 @@ class EngineInfo(NamedTuple):
 
 
 class EngineSnapshot(NamedTuple):
-    health: Literal["running", "closed", "stalled", "restarting"]  # the last only of a replica
+    health: Literal["running", "closed", "stalled", "down"]  # the last only of a replica
     is_sleeping: bool
     sleep_level: int  # above 0 only while weights and cache are both freed
     weight_version: str

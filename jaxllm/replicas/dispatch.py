@@ -161,8 +161,10 @@ class Dispatcher:
             if ticket.is_aborted:
                 self._end([ticket])
             elif has_begun or ticket.num_losses == _MAX_LOSSES:
-                how = "in this stream" if has_begun else f"as had {_MAX_LOSSES - 1} before it"
-                message = f"the request's replica ({member.index}) was lost, {how}: {reason}"
+                when = (
+                    "during its stream" if has_begun else f"in the last of {_MAX_LOSSES} attempts"
+                )
+                message = f"the request's replica ({member.index}) was lost {when}: {reason}"
                 member.past_stats.finished["error"] += len(ticket.unfinished)
                 self._end([ticket], ReplicaLostError(message))
             else:

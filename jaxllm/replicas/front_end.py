@@ -4,15 +4,16 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import Future
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jaxllm.engine.handle import WEIGHTS, EngineInfo, EngineSnapshot, SleepMode
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.stats import live_sum
-from jaxllm.errors import EngineSleepingError
+from jaxllm.errors import EngineSleepingError, ReplicaLostError
 from jaxllm.files.naming import Naming
 from jaxllm.files.source import TensorSource
 from jaxllm.outputs import SleepReport
@@ -131,8 +132,7 @@ class FrontEnd:
         return True
 
     async def wake_up(self, tags: Collection[str]) -> SleepReport:
-        await self.restarter.require_one()
-        return await self._sleep.wake_up(tags)
+        return await self._with_a_replica(partial(self._sleep.wake_up, tags))
 
     async def can_restore_weights(self) -> bool:
         """One is enough, since the others can copy from it."""
@@ -144,23 +144,25 @@ class FrontEnd:
     ) -> str:
         if not done.set_running_or_notify_cancel():
             return ""
-        await self.restarter.require_one()
         async with AsyncExitStack() as stack:
             given: Any = weights
             if not isinstance(weights, Path):
                 given = await stack.enter_async_context(self.weights.shared(tensors_of(weights)))
-            await stack.enter_async_context(self._sleep.paused())
-            self.dispatcher.router.forget()
-            version = await self.weights.update(given, version)
+
+            async def update() -> str:
+                async with self._sleep.paused():
+                    self.dispatcher.router.forget()
+                    return await self.weights.update(given, version)
+
+            version = await self._with_a_replica(update)
         if WEIGHTS not in self._sleep.freed:
             await self.weights.level()  # one that had no source may need more than this update
         return version
 
     async def save_checkpoint(self, target: Path) -> None:
-        await self.restarter.require_one()
         self.is_writing = True
         try:
-            await self.weights.save(target)
+            await self._with_a_replica(partial(self.weights.save, target))
         finally:
             self.is_writing = False
 
@@ -186,6 +188,14 @@ class FrontEnd:
         """Whether a request may go to a replica now."""
         is_changing = self._num_done < self._num_asked and not self._is_draining
         return not (is_changing or self._sleep.is_sleeping)
+
+    async def _with_a_replica(self, run: Callable[[], Awaitable[T]]) -> T:
+        """Those that seem to be up may have died just now, so it gets a second attempt."""
+        await self.restarter.require_one()
+        with suppress(ReplicaLostError):
+            return await run()
+        await self.restarter.require_one()
+        return await run()
 
     async def _take_turn(self, run: Callable[[], Awaitable[T]]) -> T:
         async with self._turn:

@@ -27,7 +27,7 @@ class Member:
         """For any thread. Its counts go on over restarts."""
         past, replica = self.past_stats, self.replica
         if replica is None:
-            now = EngineSnapshot("restarting", True, 0, "", False, False, 0, 0, 0.0, past)
+            now = EngineSnapshot("down", True, 0, "", False, False, 0, 0, 0.0, past)
             return now._replace(num_restarts=self.num_restarts)
         now = replica.snapshot()
         return now._replace(stats=live_sum([past, now.stats]), num_restarts=self.num_restarts)
@@ -50,7 +50,7 @@ class Outcomes(Generic[T]):
 
     def require_some(self, action: str) -> dict[Member, T]:
         if not self.require_success():
-            raise ReplicaLostError(f"every replica was lost during {action}; call it again")
+            raise ReplicaLostError(f"every replica was lost during {action}")
         return self.results
 
 

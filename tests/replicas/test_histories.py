@@ -10,7 +10,6 @@ from functools import cache, partial
 import pytest
 
 from jaxllm import EngineError, EngineSleepingError, EngineStalledError, WeightsMissingError
-from jaxllm.errors import ReplicaLostError
 from tests.support import engine
 from tests.support.engine import on_replica
 from tests.support.families import make_reference
@@ -47,14 +46,14 @@ class History:
     def __init__(self, llm, folder, seed):
         self.llm, self.folder, self.rng = llm, folder, random.Random(seed)
         self.seeds, self.only_in_memory, self.may_lack = dict.fromkeys(HALVES, 0), set(), set()
-        self.has_files_for_all, self.has_killed = True, False
+        self.has_files_for_all = True
         self.threads, self.background = ThreadPoolExecutor(NUM_STEPS), []
 
     def play(self):
         moves = {self.check: 5, self.load: 3, self.sleep: 2, self.wake: 4, self.update: 3}
         moves |= {self.save: 1, self.kill: 1}
         for move in self.rng.choices(list(moves), list(moves.values()), k=NUM_STEPS):
-            print(move.__name__, self.seeds, self.may_lack)
+            print(move.__name__, self.seeds, self.may_lack)  # shown if it fails
             move()
 
     def inject(self, *places):
@@ -69,9 +68,7 @@ class History:
         try:
             change()
         except EngineError as error:
-            if not (
-                "injected" in str(error) or (self.has_killed and type(error) is ReplicaLostError)
-            ):
+            if "injected" not in str(error):
                 raise
             return False
         finally:
@@ -135,13 +132,11 @@ class History:
             self.llm.save_checkpoint(self.folder / "saved")
         except WeightsMissingError:
             assert self.may_lack
-        except ReplicaLostError:
-            assert self.has_killed
         else:
             self.only_in_memory, self.has_files_for_all = set(), True
 
     def kill(self):
-        index, self.has_killed = self.rng.randrange(2), True
+        index = self.rng.randrange(2)
         if (process_id := self.on_any(index, engine.process_id)) is None:
             return
         other = self.on_any(1 - index, engine.has_every_weight)

@@ -1,6 +1,7 @@
 """Replicas in child processes."""
 
 import copy
+import queue
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -163,6 +164,14 @@ class TestChecks(RestartChecks):
             llm.update_weights(tmp_path / "nothing")
         assert_each_has(llm, 0, version)
 
+    def test_a_path_that_holds_other_weights_for_each_is_an_error(self, llm, tmp_path):
+        for seed in (1, 2):
+            reference(seed).save_pretrained(tmp_path / str(seed))
+        on_replica(llm, 1, engine.redirect_next_update, tmp_path / "2")
+        with pytest.raises(CheckpointError, match="the replicas found different weights"):
+            llm.update_weights(tmp_path / "1")
+        assert not any(x.has_all_weights for x in states(llm))
+
     def test_an_update_in_bfloat16_leaves_no_copy_behind(self, llm):
         rounded = copy.deepcopy(reference(1)).bfloat16()
         arrays = {k: jnp.asarray(x.float().numpy(), "bfloat16") for k, x in weights(1).items()}
@@ -220,11 +229,21 @@ class TestChecks(RestartChecks):
         wait_for_all(llm, restarts + 1)
 
     def test_with_every_replica_lost_requests_wait_and_files_restore_the_weights(
-        self, llm, tmp_path
+        self, llm, tmp_path, monkeypatch
     ):
+        monkeypatch.setattr("jaxllm.replicas.dispatch._MAX_LOSSES", 2)
         reference(1).save_pretrained(tmp_path)
         version = llm.update_weights(tmp_path)
-        kill(llm, 0), kill(llm, 1)
+        with ThreadPoolExecutor(1) as thread, standing_still(llm):
+            suspect = thread.submit(generate, llm, random_prompts(5))
+            eventually(lambda: any(x.has_requests for x in states(llm)))
+            first = [x.has_requests for x in states(llm)].index(True)
+            kill(llm, first), kill(llm, 1 - first)
+            assert "in the last of 2 attempts" in suspect.result()[0].outputs[0].stop_reason
+        handle, inbox = handle_of(llm), queue.SimpleQueue()
+        [request] = handle.inputs.requests(random_prompts(5), greedy(), streams=True)
+        handle.submit([request], inbox.put), handle.abort([request.id]).result()
+        assert [x.output.finish_reason for x in inbox.get_nowait()] == ["abort"]
         assert_from(1, generate(llm, random_prompts(9)))
         wait_for_all(llm)
         assert_each_has(llm, 1, version)

@@ -77,7 +77,7 @@ class TestChecks(RestartChecks):
         index = [on_replica(llm, x, ray_cluster.node_id) for x in (0, 1)].index(node.node_id)
         with under_way(llm, random_prompts(20, 25), greedy(20)) as outputs:
             cluster.remove_node(node, allow_graceful=False)
-            eventually(lambda: states(llm)[index].health == "restarting")
+            eventually(lambda: states(llm)[index].health == "down")
         assert_from(1, outputs.result())
         eventually(lambda: engine.starting_replicas(llm))
         llm.sleep(1)  # which does not wait for a replica that has no node

@@ -73,7 +73,7 @@ def test_a_stalled_thread_is_left_out_and_the_last_one_stops_the_engine(tiny_fol
         generate_on_each(llm, random_prompts(20, 20))
         on_replica(llm, 0, hang)
         assert_from(0, generate(llm, random_prompts(21, 22)))
-        assert [x.health for x in states(llm)] == ["restarting", "running"]
+        assert [x.health for x in states(llm)] == ["down", "running"]
         assert handle_of(llm).snapshot().health == "running"
         on_replica(llm, 1, hang)
         with pytest.raises(EngineStalledError, match="every replica is lost"):

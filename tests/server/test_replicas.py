@@ -60,7 +60,7 @@ def test_routes_metrics_and_health_cover_each_replica_through_a_death(tiny_folde
             kill(engine, 1)
             assert (health().status_code, health().json()) == (
                 503,
-                {"replicas": [["restarting"] * 2]},
+                {"replicas": [["down"] * 2]},
             )
             assert by_replica(server, "replica_up") == [0, 0]
             waiting = thread.submit(complete, server, [7], 5)

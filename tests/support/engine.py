@@ -529,6 +529,16 @@ def fail_never(engine):
             vars(owner).pop(name, None)
 
 
+def redirect_next_update(engine, path):
+    updater = handle_of(engine)._updater
+
+    def update(_, version):
+        del updater.update_weights
+        return updater.update_weights(path, version)
+
+    updater.update_weights = update
+
+
 def die_in_next_update(engine):
     _parts_of(engine).weights.loader.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
