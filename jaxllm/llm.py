@@ -31,8 +31,8 @@ class LLM(BaseLLM):
     `max_logprobs`, `step_timeout`, `chat_template`, `hf_overrides`, `load_format` and
     `use_tqdm_on_load`. For embeddings, see `docs/embeddings.md`: `runner`, `convert`, `task` and
     `pooler_config`. For several GPUs, see `docs/scaling.md`: `tensor_parallel_size`, `mesh`,
-    `nnodes`, `node_rank`, `master_addr` and `master_port`. For replicas, see `docs/replicas.md`:
-    `data_parallel_size` and `distributed_executor_backend`. Any thread may call any method.
+    `data_parallel_size`, `distributed_executor_backend`, `nnodes`, `node_rank`, `master_addr` and
+    `master_port`. Any thread may call any method.
     """
 
     _paused_by: int | None = None

@@ -290,3 +290,13 @@ def test_frozen_and_stalled_replicas_are_replaced_and_never_read_changed_files(o
         on_replica(llm, 1, engine.hang_next_step)
         assert tokens_of(generate(llm, apart(prompts), params)) == expected[2]
         assert "replica 1 is lost: a step did not return within step_timeout=5 s" in caplog.text
+
+
+def test_warm_up_covers_each_replica_and_one_that_is_restarted(tiny_folder):
+    keywords = PAIR | {"max_num_seqs": 1, "max_num_batched_tokens": 16}
+    with small_engine(tiny_folder, **keywords) as llm:
+        assert on_replica(llm, 1, engine.missing_programs)
+        llm.warm_up()
+        kill(llm, 0)
+        wait_for_all(llm, 1)
+        assert not any(on_replica(llm, index, engine.missing_programs) for index in (0, 1))

@@ -143,12 +143,14 @@ class ReplicaChecks:
         assert first != second
 
     def test_each_turn_of_two_agents_finds_its_prefix(self, llm):
-        prompts = [x["prompt_token_ids"] for x in random_prompts(40, 40, seed=1)]
+        page = engine.capacity_of(llm).page_size
+        prompts = [x["prompt_token_ids"] for x in random_prompts(*[2 * page + 8] * 2, seed=1)]
         for turn in range(3):
             prompts.reverse()  # taking turns would send each to the other's replica
             outputs = generate(llm, [{"prompt_token_ids": x} for x in prompts], greedy(20))
             assert_from(0, outputs)
-            assert [x.num_cached_tokens for x in outputs] == [(0, 48, 64)[turn]] * 2
+            cached = (len(prompts[0]) - 1) // page * page if turn else 0
+            assert [x.num_cached_tokens for x in outputs] == [cached] * 2
             prompts = [x.prompt_token_ids + x.outputs[0].token_ids for x in outputs]
 
     @pytest.mark.parametrize("level", [1, 2])
