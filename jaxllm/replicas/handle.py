@@ -128,6 +128,8 @@ class ReplicaSet(EngineHandle):
     def warm_up(self, programs: Iterable[tuple[str, int]] | None = None) -> None:
         listed = None if programs is None else list(programs)
         self._call("warm-up", partial(self._front.warm_up, listed)).result()
+        if self.inputs.grammars:
+            self.inputs.grammars.warm_up()
 
     def close(self) -> None:
         if os.getpid() != self._process_id:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jaxllm._reporting import logger
 from jaxllm.engine.requests.inputs import InputProcessor
-from jaxllm.errors import CheckpointError, EngineStalledError
+from jaxllm.errors import CheckpointError, EngineError, EngineStalledError
 from jaxllm.replicas.engine import Identity, Launch
 from jaxllm.replicas.members import Member, Members
 from jaxllm.replicas.replica import Backend, Replica
@@ -108,8 +108,7 @@ class Restarter:
 
     async def _join(self, member: Member, replica: Replica) -> None:
         try:
-            if replica.started.result().model_hash != self._identity.model_hash:
-                raise CheckpointError("the model's config or tokenizer has changed since the start")
+            self._check(replica.started.result())
             replica.inputs = self._inputs
             await self._weights.catch_up(replica)
             await self._sleep.align(replica)
@@ -123,6 +122,15 @@ class Restarter:
             logger.info("replica %d is back, at version %s", member.index, self._weights.version)
         else:
             logger.warning("replica %d is back, and waits for update_weights", member.index)
+
+    def _check(self, found: Identity) -> None:
+        if found.model_hash != self._identity.model_hash:
+            raise CheckpointError("the model's config or tokenizer has changed since the start")
+        if (length := found.info.capacity.max_model_len) < self._inputs.max_model_len:
+            raise EngineError(
+                f"its device now has memory for only {length:,} tokens of context, and the others "
+                f"take {self._inputs.max_model_len:,}"
+            )
 
     def _dismiss(self, member: Member) -> None:
         vacancy = self._vacancies[member]

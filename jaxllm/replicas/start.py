@@ -25,21 +25,18 @@ def start_replicas(
     notebook.make_way()
     backend, replicas = _choose_backend(options), list[Replica]()
     own = replace(options, data_parallel_size=1, distributed_executor_backend=None)
+    first = Launch(model, own, warms_up, in_background)
+    launch = first._replace(options=replace(own, use_tqdm_on_load=False))  # one bar is enough
     try:
         for index in range(options.data_parallel_size):
-            # Several bars on one terminal would overwrite each other.
-            quiet = replace(own, use_tqdm_on_load=own.use_tqdm_on_load and not index)
-            replicas.append(backend.start(index, Launch(model, quiet, warms_up, in_background)))
+            replicas.append(backend.start(index, launch if index else first))
         info = _common_info(_wait_for(replicas))
         description = replicas[0].call(ReplicaEngine.describe).result()
-        max_model_len = info.capacity.max_model_len
-        inputs = description.input_processor(max_model_len)
+        inputs = description.input_processor(info.capacity.max_model_len)
         for replica in replicas:
             replica.inputs = inputs
-        if warms_up is not False and in_background and inputs.grammars:
+        if warms_up is not False and inputs.grammars:
             inputs.grammars.warm_up()
-        again = replace(own, max_model_len=options.max_model_len, use_tqdm_on_load=False)
-        launch = Launch(model, again, warms_up, in_background)
         engine = ReplicaSet(backend, launch, replicas, info, inputs, description.naming)
     except BaseException:
         close_all(backend, replicas)

@@ -1,6 +1,8 @@
 """How replicas' processes begin and end: in scripts and notebooks, and when a start fails."""
 
+import gc
 import os
+import queue
 import re
 import signal
 import subprocess
@@ -17,7 +19,7 @@ from jaxllm import LLM, EngineClosedError, EngineStalledError, InvalidArgumentEr
 from jaxllm.engine.options import EngineOptions
 from jaxllm.replicas.backends import processes
 from jaxllm.replicas.engine import Launch
-from tests.support.engine import handle_of
+from tests.support.engine import handle_of, limit_steps, on_replica
 from tests.support.helpers import edit_json, generate, random_prompts, small_engine
 from tests.support.replicas import PAIR, eventually, have_ended, kill
 
@@ -107,15 +109,23 @@ def test_an_engine_whose_replicas_cannot_come_back_stops(own_folder, monkeypatch
 
 
 @pytest.mark.slow
-def test_dropping_an_engine_ends_its_replicas(tiny_folder):
-    before = replica_processes()
+def test_dropping_an_engine_ends_its_replicas_and_answers_every_caller(tiny_folder, caplog):
+    before, inbox = replica_processes(), queue.SimpleQueue()
     llm = small_engine(tiny_folder, **PAIR)
     handle = handle_of(llm)
-    assert len(replica_processes() - before) == 2
+    for index in (0, 1):
+        on_replica(llm, index, limit_steps, 0)
+    handle.submit(handle.inputs.requests(random_prompts(5, 5), None, True), inbox.put).result()
+    [child, _] = replica_processes() - before
+    child.suspend()
+    calls = [handle.reset_prefix_cache(), handle.sleep(1, "wait"), handle.wake_up(None)]
     del llm
     assert replica_processes() == before
-    with pytest.raises(EngineClosedError):
-        handle.wake_up(None).result()
+    errors = [inbox.get_nowait(), *(x.exception(0) for x in (*calls, handle.wake_up(None)))]
+    assert set(map(type, errors)) == {EngineClosedError}
+    del handle, calls
+    gc.collect()
+    assert not [record for record in caplog.records if record.levelname != "INFO"]
 
 
 @pytest.mark.parametrize(

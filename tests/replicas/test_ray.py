@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 
@@ -99,6 +100,14 @@ def test_a_failed_start_is_typed_and_frees_the_cluster(cluster, tiny_folder):
     with pytest.raises(CheckpointError, match=r"^there is no folder"):
         small_engine(tiny_folder / "nothing", **ON_RAY)
     assert_all_free()
+
+
+def test_without_gpus_a_single_replica_runs_on_cpus(cluster, tiny_folder, monkeypatch):
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 2}}])
+    keywords = ON_RAY | {"data_parallel_size": 1, "tensor_parallel_size": 2}
+    with small_engine(tiny_folder, **keywords) as llm:
+        assert on_replica(llm, 0, engine.process_id) != os.getpid()
+        assert on_replica(llm, 0, engine.device_ids) == [0, 1]
 
 
 def test_no_actor_outlives_a_killed_driver(cluster, tiny_folder):
