@@ -1,15 +1,18 @@
 """Replicas in a trainer's process, on its mesh."""
 
+import asyncio
+
 import jax
 import numpy as np
 import pytest
 
-from jaxllm import EngineStalledError, InvalidArgumentError, load_model
+from jaxllm import AsyncLLM, EngineStalledError, InvalidArgumentError, load_model
 from tests.support import engine
 from tests.support.engine import handle_of, on_replica
 from tests.support.formats import PUBLISHED_FORMATS, save_in_format
 from tests.support.helpers import (
     assert_matches,
+    collect,
     generate,
     greedy,
     random_prompts,
@@ -24,6 +27,7 @@ from tests.support.replicas import (
     eventually,
     generate_on_each,
     reference,
+    standing_still,
     states,
     under_way,
 )
@@ -95,6 +99,27 @@ def test_a_quantized_hybrid_with_experts_is_copied_to_a_replica_that_lacks_it(tm
         assert not llm.wake_up().missing_weights
         outputs = generate_on_each(llm, random_prompts(20, 20), greedy(4))
     assert_matches(outputs, lambda token_ids: reference_logprobs(trained, token_ids))
+
+
+def test_async_streams_and_aborts_reach_each(tiny_folder):
+    async def run(llm):
+        prompts = random_prompts(20, 21)
+        streams = await asyncio.gather(*(collect(llm.generate(x, greedy())) for x in prompts))
+        assert_from(0, [outputs[-1] for outputs in streams])
+        with standing_still(llm, after_steps=4):
+            streams = [llm.generate(x, greedy(400), "name") for x in prompts]
+            await asyncio.gather(*map(anext, streams))
+            assert all(state.has_requests for state in states(llm))
+            await llm.abort("name")
+            for stream in streams:
+                assert (await collect(stream))[-1].outputs[0].finish_reason == "abort"
+
+    async def run_and_close():
+        keywords = PAIR | {"distributed_executor_backend": "uni"}
+        async with small_engine(tiny_folder, AsyncLLM, **keywords) as llm:
+            await run(llm)
+
+    asyncio.run(run_and_close())
 
 
 def test_too_few_devices_are_refused(tiny_folder, mesh):
