@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 from unittest import mock
 
 import jax
@@ -160,7 +161,11 @@ def test_one_replica_is_the_plain_engine(tiny_folder):
     ("visible", "expected"),
     [(None, ["0,1", "2,3"]), ("7, 5,GPU-a,GPU-b,-1,2", ["7,5", "GPU-a,GPU-b"])],
 )
-def test_each_process_sees_only_its_own_gpus(monkeypatch, tmp_path, visible, expected):
+def test_each_process_sees_only_its_own_gpus(monkeypatch, tmp_path, request, visible, expected):
+    # The doctor, in an earlier test, may have kept JAX to the CPU.
+    request.addfinalizer(partial(jax.config.update, "jax_platforms", jax.config.jax_platforms))
+    jax.devices()
+    jax.config.update("jax_platforms", None)
     (tmp_path / "jax_plugins/xla_cuda13").mkdir(parents=True)
     (tmp_path / "jax_plugins/xla_cuda13/__init__.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
