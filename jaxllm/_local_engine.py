@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxllm.engine.build import ModelFiles, build_parts
+from jaxllm.engine.build import build_parts
 from jaxllm.engine.handle import (
     EngineHandle,
     EngineSnapshot,
@@ -21,6 +21,7 @@ from jaxllm.engine.handle import (
     check_version,
 )
 from jaxllm.engine.loop import EngineLoop
+from jaxllm.engine.model_files import ModelFiles
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.request import Request, Sink
 from jaxllm.errors import JaxLLMError, as_jaxllm_error

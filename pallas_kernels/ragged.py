@@ -14,12 +14,28 @@ class Ragged:
 
     query_starts: jax.Array  # [sequence + 1]: s owns `query_starts[s]:query_starts[s + 1]`
     kv_lens: jax.Array  # [sequence]: its length with these tokens; 0 for padding
-    # A promise that all but padding have that many. Only 1 has paths of its own.
+    # A promise that none has more.
     tokens_per_sequence: int | None = field(default=None, metadata={"static": True})
 
     @property
     def is_decode(self) -> bool:
         return self.tokens_per_sequence == 1
+
+
+class Rollback(NamedTuple):
+    """What recurrent state needs where a step's tokens are *tentative*: only the next step knows
+    how many of them stay. Each has an entry for each sequence, and decoding sequences come first.
+    """
+
+    num_kept: jax.Array  # of the tentative tokens of its step before; 0 if that had none
+    num_rejected: jax.Array  # the others
+    is_tentative: jax.Array  # whether this step's are, as int32
+    is_decoding: jax.Array  # as int32. Only such a sequence may have any of the above
+
+    def settled(self) -> "Rollback":
+        """For the next step, if none of this one's tokens are tentative."""
+        none = jnp.zeros_like(self.num_kept)
+        return Rollback(none, none, none, self.is_decoding)
 
 
 class Tiles(NamedTuple):

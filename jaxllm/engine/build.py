@@ -1,25 +1,18 @@
-"""Start-up: reads a model's small files, plans the memory, and makes an engine's parts."""
+"""Start-up: plans the memory, and makes an engine's parts."""
 
-import hashlib
 import importlib
-import json
-import os
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-import jax
-
-import jaxllm._checks as check
 from jaxllm._reporting import format_bytes, logger
-from jaxllm._version import __version__
 from jaxllm.engine.core import Engine
 from jaxllm.engine.handle import EngineInfo
+from jaxllm.engine.model_files import ModelFiles
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.cache import StateCosts
 from jaxllm.engine.planning.costs import pairs_per_token
 from jaxllm.engine.planning.kernel_check import without_failing_kernels
 from jaxllm.engine.planning.memory import Usable, plan_memory, usable_bytes
-from jaxllm.engine.requests.defaults import read_eos_ids, read_generation_defaults
 from jaxllm.engine.requests.factory import CompletionFactory
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.scheduling.scheduler import Scheduler
@@ -29,11 +22,6 @@ from jaxllm.engine.step.packing import StepPacker
 from jaxllm.engine.step.programs import Programs, without_generation
 from jaxllm.engine.step.runner import Runner
 from jaxllm.engine.step.warm_up import BackgroundWarmUp
-from jaxllm.errors import CheckpointError, InvalidArgumentError
-from jaxllm.files.checkpoint import Checkpoint, find_folder
-from jaxllm.files.pooling_files import Pooling, read_pooling
-from jaxllm.files.saving import small_files
-from jaxllm.files.tokenizer_files import read_chat_templates, read_tokenizer
 from jaxllm.models import find_family
 from jaxllm.models.inspect import describe_fallbacks
 from jaxllm.models.splitting import split_model
@@ -41,19 +29,10 @@ from jaxllm.runtime.devices import Devices, total_bytes
 from jaxllm.runtime.hosts.team import Team
 from jaxllm.runtime.memory.device_memory import GpuMemory
 from jaxllm.runtime.program_store import ProgramStore
-from jaxllm.text.chat_template import compile_template, read_template
-from jaxllm.text.grammar import GrammarCompiler
-from jaxllm.text.parsers.choice import choose_parsers
 from jaxllm.weights.layout import WeightLayout
 from jaxllm.weights.loader import WeightLoader
 from jaxllm.weights.store import WeightStore
 from pallas_kernels.backend import Backend, choose_backend
-
-# Followers never use these, or each has its own.
-_MAY_DIFFER = frozenset(
-    {"node_rank", "master_addr", "use_tqdm_on_load", "tokenizer", "chat_template", "hf_overrides"}
-    | {"generation_config", "override_generation_config"}
-)
 
 
 @dataclass(frozen=True)
@@ -72,83 +51,6 @@ class Parts:
     team: Team
     gpu: GpuMemory | None
     background: BackgroundWarmUp
-
-
-class ModelFiles:
-    """All that can be read and refused before the device's memory is touched."""
-
-    def __init__(
-        self, model: str | os.PathLike[str], options: EngineOptions, devices: Devices, team: Team
-    ) -> None:
-        self.checkpoint = checkpoint = Checkpoint(
-            model,
-            dtype=options.dtype,
-            revision=options.revision,
-            hf_overrides=options.hf_overrides,
-            load_format=options.load_format,
-            quantization=options.quantization,
-            device=devices.local[0],
-            only_embeds=options.only_embeds,
-        )
-        self.pooling = _choose_pooling(checkpoint, options)
-        self.generation_obstacle = _generation_obstacle(checkpoint, options)
-        _require_same_start(team, options, self)
-        self.tokenizer, self.templates, folder, own_template = None, {}, checkpoint.folder, None
-        if not options.skip_tokenizer_init:
-            if options.tokenizer not in (None, model):
-                folder = find_folder(options.tokenizer or "")
-            self.tokenizer = read_tokenizer(folder)
-            if options.chat_template is None:
-                self.templates = read_chat_templates(folder)
-            else:
-                self.templates["default"] = own_template = read_template(options.chat_template)
-                compile_template(own_template)
-        self.defaults = read_generation_defaults(
-            checkpoint.folder, checkpoint.model.vocab_size, options
-        )
-        self.eos_ids = read_eos_ids(checkpoint, self.tokenizer)
-        # What the engine needs has been read by now, so the rest must not stop it.
-        self.small_files = small_files(checkpoint, folder, own_template, skips_unreadable=True)
-
-    def input_processor(self, max_model_len: int, max_logprobs: int) -> InputProcessor:
-        tokenizer, vocab_size = self.tokenizer, self.checkpoint.model.vocab_size
-        grammars = GrammarCompiler(tokenizer, vocab_size, self.eos_ids) if tokenizer else None
-        return InputProcessor(
-            tokenizer,
-            self.templates,
-            self.defaults,
-            vocab_size,
-            max_model_len,
-            grammars,
-            self.eos_ids,
-            choose_parsers(find_family(self.checkpoint.config).parsers, self.templates.values()),
-            self.pooling,
-            self.checkpoint.model.hidden_size,
-            self.generation_obstacle,
-            max_logprobs,
-        )
-
-
-def _choose_pooling(checkpoint: Checkpoint, options: EngineOptions) -> Pooling:
-    if options.only_generates:
-        return Pooling(obstacle="embeddings are off, since the engine was started only to generate")
-    overrides = options.pooling_overrides()
-    if "dimensions" in overrides:
-        check.integer("dimensions", overrides["dimensions"], 1, checkpoint.model.hidden_size)
-    found = read_pooling(checkpoint.folder, checkpoint.config, overrides)
-    if found.obstacle and options.only_embeds:
-        raise CheckpointError(found.obstacle)
-    return replace(found, max_length=None) if options.max_model_len else found
-
-
-def _generation_obstacle(checkpoint: Checkpoint, options: EngineOptions) -> str | None:
-    if checkpoint.has_head:
-        is_off = options.only_embeds
-        return "generation is off, since the engine was started only to embed" if is_off else None
-    obstacle = f"{checkpoint.folder.name!r} has no lm_head, so it can embed but cannot generate"
-    if options.only_generates:
-        raise CheckpointError(obstacle)
-    return obstacle
 
 
 def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, team: Team) -> Parts:
@@ -250,20 +152,3 @@ def _report_start(
     # XLA assumes that it has 80% of the GPU, and JAX has no way to tell it otherwise.
     if gpu and info.weight_bytes + info.cache_bytes > 0.8 * gpu.free_and_total_bytes()[1]:
         logger.info("XLA will log that arguments exceed its 'base limit'; that is harmless")
-
-
-def _require_same_start(team: Team, options: EngineOptions, files: ModelFiles) -> None:
-    if team.size == 1:
-        return
-    checkpoint = files.checkpoint
-    own = {x.name: repr(getattr(options, x.name)) for x in fields(options)}
-    config = json.dumps(checkpoint.config.fields, default=str).encode()
-    start = {name: value for name, value in own.items() if name not in _MAY_DIFFER} | {
-        "the hash of the model's config": hashlib.sha256(config).hexdigest()[:12],
-        "the model's pooling": "none" if files.pooling.obstacle else files.pooling.kind,
-        "the device": checkpoint.device.device_kind,
-        "JAX's version": jax.__version__,
-        "jaxllm's version": __version__,
-    }
-    if difference := team.differences("settings", start):
-        raise InvalidArgumentError(f"every process must be started alike: {difference}")

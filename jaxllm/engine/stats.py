@@ -56,6 +56,9 @@ class Stats:
     cached_tokens: int = 0
     generated_tokens: int = 0
     num_preemptions: int = 0
+    num_drafts: int = 0  # as in vLLM: the times that a sequence had any drafts in a step
+    num_draft_tokens: int = 0
+    accepted_by_position: Counter[int] = field(default_factory=Counter)  # from 0
     finished: Counter[str] = field(
         default_factory=lambda: Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
     )
@@ -105,4 +108,4 @@ class _LiveSum:
             return {key: Histogram.sum([x[key] for x in values]) for key in values[0]}
         if name == "finished":  # adding counters would drop their zeros
             return Counter({key: sum(x[key] for x in values) for key in values[0]})
-        return sum(values)
+        return sum(values, Counter() if name == "accepted_by_position" else 0)

@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.ragged import Ragged
+from pallas_kernels.ragged import Ragged, Rollback
 from pallas_kernels.window import Window
 
 _STATIC = {"static": True}
@@ -35,10 +35,11 @@ class Batch:
     kv_lens: Array  # [sequence]: its length after this step
     slots: Array  # [sequence]
     page_tables: dict[Window, PageTable]
-    tokens_per_sequence: int | None = field(metadata=_STATIC)  # None unless all have that many
+    tokens_per_sequence: int | None = field(metadata=_STATIC)  # at most; None in a mixed step
     backend: Backend = field(metadata=_STATIC)
     num_shards: int = field(default=1, metadata=_STATIC)  # devices, each with a part of the model
     taps: dict[str, list[Array]] = field(default_factory=dict)  # what layers are asked to report
+    rollback: Rollback | None = None  # in an engine that speculates
 
     @property
     def ragged(self) -> Ragged:

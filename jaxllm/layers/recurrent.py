@@ -31,6 +31,7 @@ class RecurrentConfig:
     value_dim: int
     num_taps: int
     eps: float
+    num_tentative: int = 0  # the most tokens of a sequence that a step may have to take back
 
     @property
     def key_size(self) -> int:

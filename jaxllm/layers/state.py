@@ -39,6 +39,7 @@ class SlotSpec:
 
     shape: tuple[int, ...]
     dtype: DTypeLike
+    is_scratch: bool = False  # a prefix hit can do without it, so it calls for no snapshots
 
     def array(self, num_slots: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((num_slots, *self.shape), self.dtype)

@@ -14,6 +14,8 @@ from jaxllm.layers.batch import Batch
 from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.norm import NormConfig, RMSNorm
+from jaxllm.layers.proposer import RESIDUALS_TAP, Proposer
+from jaxllm.layers.recurrent import RecurrentConfig
 from jaxllm.layers.splitting import Splitter, add_onto, gather_columns
 from jaxllm.layers.state import StateTree
 from jaxllm.models.hf_config.config import HFConfig
@@ -75,6 +77,11 @@ def layer_runner(batch: Batch | None) -> Callable[[Any, jax.Array, StateTree], A
     return run
 
 
+def _report_residual(x: jax.Array, batch: Batch | None) -> None:
+    if batch is not None:
+        batch.report(RESIDUALS_TAP, x)
+
+
 class Embedded(NamedTuple):
     rows: jax.Array  # [..., token, hidden]
     layer_inputs: jax.Array | None = None  # [..., token, layer, size], where each layer takes more
@@ -112,10 +119,12 @@ class Decoder(nnx.Module):
         """Stops before the last norm, which only rows that are sampled from need."""
         x, new_state, run = embedded.rows, list[StateTree](), layer_runner(batch)
         for index, (layer, own) in enumerate(zip(self.layers, state, strict=True)):
+            _report_residual(x, batch)
             lent = self.borrowed_state(index, new_state)
             x, changed = run(layer, x, own if lent is None else lent)
             new_state.append(changed if lent is None else own)
             x = self.after_layer(index, x, embedded)
+        _report_residual(x, batch)
         return x, new_state
 
     def borrowed_state(self, index: int, earlier: list[StateTree]) -> StateTree | None:
@@ -128,6 +137,8 @@ class Decoder(nnx.Module):
 
 class CausalLM(nnx.Module):
     """A language model. Calling it is public; the methods are the engine's."""
+
+    proposer_name = ""
 
     def __init__(self, config: HFConfig, decoder: Decoder, logit_cap: float | None = None) -> None:
         self.vocab_size, self.hidden_size = config.size("vocab_size"), config.size("hidden_size")
@@ -149,6 +160,18 @@ class CausalLM(nnx.Module):
         self.num_shards = splitter.num_shards
         if self.lm_head is not None:
             self.lm_head.keep_vocabulary(splitter)
+
+    @property
+    def proposer(self) -> Proposer | None:
+        return getattr(self, self.proposer_name) if self.proposer_name else None
+
+    def attach(self, proposer: Proposer) -> None:
+        """Recurrent layers then keep what they need to take back a step's drafts."""
+        self.proposer_name = proposer.prefix
+        setattr(self, proposer.prefix, proposer)
+        for _, layer in nnx.iter_modules(self):
+            if isinstance(config := getattr(layer, "config", None), RecurrentConfig):
+                vars(layer)["config"] = replace(config, num_tentative=proposer.num_drafts + 1)
 
     def state_specs(self) -> list[StateTree]:
         return [layer.state_spec() for layer in self.model.layers]

@@ -61,6 +61,11 @@ class WeightStore:
     def is_complete(self) -> bool:
         return not self._absent
 
+    @property
+    def has_draft(self) -> bool:
+        """Whether the proposer has all of its weights."""
+        return self.is_complete
+
     def lost_units(self) -> set[str]:
         """The units that are neither in memory nor in an unchanged file."""
         return self._absent.difference(*self._units_in_files())

@@ -1,0 +1,127 @@
+"""The start of start-up: reads and checks a model's small files."""
+
+import hashlib
+import json
+import os
+from dataclasses import fields, replace
+
+import jax
+
+import jaxllm._checks as check
+from jaxllm._version import __version__
+from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.requests.defaults import read_eos_ids, read_generation_defaults
+from jaxllm.engine.requests.inputs import InputProcessor
+from jaxllm.engine.speculative_config import DraftRules
+from jaxllm.errors import CheckpointError, InvalidArgumentError
+from jaxllm.files.checkpoint import Checkpoint, find_folder
+from jaxllm.files.pooling_files import Pooling, read_pooling
+from jaxllm.files.saving import small_files
+from jaxllm.files.tokenizer_files import read_chat_templates, read_tokenizer
+from jaxllm.models import find_family
+from jaxllm.runtime.devices import Devices
+from jaxllm.runtime.hosts.team import Team
+from jaxllm.text.chat_template import compile_template, read_template
+from jaxllm.text.grammar import GrammarCompiler
+from jaxllm.text.parsers.choice import choose_parsers
+
+# Followers never use these, or each has its own.
+_MAY_DIFFER = frozenset(
+    {"node_rank", "master_addr", "use_tqdm_on_load", "tokenizer", "chat_template", "hf_overrides"}
+    | {"generation_config", "override_generation_config"}
+)
+
+
+class ModelFiles:
+    """All that can be read and refused before the device's memory is touched."""
+
+    def __init__(
+        self, model: str | os.PathLike[str], options: EngineOptions, devices: Devices, team: Team
+    ) -> None:
+        self.checkpoint = checkpoint = Checkpoint(
+            model,
+            dtype=options.dtype,
+            revision=options.revision,
+            hf_overrides=options.hf_overrides,
+            load_format=options.load_format,
+            quantization=options.quantization,
+            device=devices.local[0],
+            only_embeds=options.only_embeds,
+        )
+        self.draft_rules = DraftRules()
+        self.pooling = _choose_pooling(checkpoint, options)
+        self.generation_obstacle = _generation_obstacle(checkpoint, options)
+        _require_same_start(team, options, self)
+        self.tokenizer, self.templates, folder, own_template = None, {}, checkpoint.folder, None
+        if not options.skip_tokenizer_init:
+            if options.tokenizer not in (None, model):
+                folder = find_folder(options.tokenizer or "")
+            self.tokenizer = read_tokenizer(folder)
+            if options.chat_template is None:
+                self.templates = read_chat_templates(folder)
+            else:
+                self.templates["default"] = own_template = read_template(options.chat_template)
+                compile_template(own_template)
+        self.defaults = read_generation_defaults(
+            checkpoint.folder, checkpoint.model.vocab_size, options
+        )
+        self.eos_ids = read_eos_ids(checkpoint, self.tokenizer)
+        # What the engine needs has been read by now, so the rest must not stop it.
+        self.small_files = small_files(checkpoint, folder, own_template, skips_unreadable=True)
+
+    def input_processor(self, max_model_len: int, max_logprobs: int) -> InputProcessor:
+        tokenizer, vocab_size = self.tokenizer, self.checkpoint.model.vocab_size
+        grammars = GrammarCompiler(tokenizer, vocab_size, self.eos_ids) if tokenizer else None
+        return InputProcessor(
+            tokenizer,
+            self.templates,
+            self.defaults,
+            vocab_size,
+            max_model_len,
+            grammars,
+            self.eos_ids,
+            choose_parsers(find_family(self.checkpoint.config).parsers, self.templates.values()),
+            self.pooling,
+            self.checkpoint.model.hidden_size,
+            self.generation_obstacle,
+            max_logprobs,
+        )
+
+
+def _choose_pooling(checkpoint: Checkpoint, options: EngineOptions) -> Pooling:
+    if options.only_generates:
+        return Pooling(obstacle="embeddings are off, since the engine was started only to generate")
+    overrides = options.pooling_overrides()
+    if "dimensions" in overrides:
+        check.integer("dimensions", overrides["dimensions"], 1, checkpoint.model.hidden_size)
+    found = read_pooling(checkpoint.folder, checkpoint.config, overrides)
+    if found.obstacle and options.only_embeds:
+        raise CheckpointError(found.obstacle)
+    return replace(found, max_length=None) if options.max_model_len else found
+
+
+def _generation_obstacle(checkpoint: Checkpoint, options: EngineOptions) -> str | None:
+    if checkpoint.has_head:
+        is_off = options.only_embeds
+        return "generation is off, since the engine was started only to embed" if is_off else None
+    obstacle = f"{checkpoint.folder.name!r} has no lm_head, so it can embed but cannot generate"
+    if options.only_generates:
+        raise CheckpointError(obstacle)
+    return obstacle
+
+
+def _require_same_start(team: Team, options: EngineOptions, files: ModelFiles) -> None:
+    if team.size == 1:
+        return
+    checkpoint = files.checkpoint
+    own = {x.name: repr(getattr(options, x.name)) for x in fields(options)}
+    config = json.dumps(checkpoint.config.fields, default=str).encode()
+    start = {name: value for name, value in own.items() if name not in _MAY_DIFFER} | {
+        "the hash of the model's config": hashlib.sha256(config).hexdigest()[:12],
+        "the model's pooling": "none" if files.pooling.obstacle else files.pooling.kind,
+        "the device": checkpoint.device.device_kind,
+        "JAX's version": jax.__version__,
+        "jaxllm's version": __version__,
+    }
+    if difference := team.differences("settings", start):
+        raise InvalidArgumentError(f"every process must be started alike: {difference}")

@@ -1,0 +1,1 @@
+"""Speculative decoding: steps that draft several tokens for a sequence, and verify them at once."""

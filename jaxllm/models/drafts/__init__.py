@@ -1,0 +1,1 @@
+"""The proposers of speculative decoding: one file for each method."""
