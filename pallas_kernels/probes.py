@@ -18,8 +18,14 @@ from pallas_kernels.grouped_matmul import GroupedInputs, group_by_expert, groupe
 from pallas_kernels.packed_matmul import Encoding, Packed, PackedInputs, packed_matmul
 from pallas_kernels.packed_matmul.words import EVEN_E4M3
 from pallas_kernels.paged_attention import AttentionInputs, paged_attention, pages_shape
-from pallas_kernels.ragged import Ragged
-from pallas_kernels.recurrence import RecurrenceInputs, TokenInputs, recur
+from pallas_kernels.ragged import Ragged, Rollback
+from pallas_kernels.recurrence import (
+    RecurrenceInputs,
+    SavedWrites,
+    TokenInputs,
+    recur,
+    recur_tentatively,
+)
 from pallas_kernels.top_k import TopKInputs, top_k
 from pallas_kernels.window import Window
 
@@ -155,6 +161,25 @@ def recurrence_probe(dtype: DTypeLike, key_dim: int, delta_rule: bool) -> Probe:
         return [recur(inputs, backend) for inputs in _decode_and_mixed(describe, *arrays)]
 
     return Probe("recurrence", function, (by_token, _normal(jnp.float32)(3, 2, 64, key_dim)))
+
+
+def tentative_probe(dtype: DTypeLike, key_dim: int, delta_rule: bool, width: int) -> Probe:
+    """Two steps of `width` tokens, of which the second keeps two of the first's."""
+    _, _, (by_token, states) = recurrence_probe(dtype, key_dim, delta_rule)
+    by_token = jax.tree.map(lambda x: np.resize(x, (width, *x.shape[1:])), by_token)
+    shapes = (2 * width, 1, key_dim), (2 * width, 2), (width, 2, 64)
+    saved = SavedWrites(*map(np.zeros, ((3, *x) for x in shapes), (dtype, "f4", "f4")))
+
+    def function(backend: Backend, by_token: TokenInputs, states: Any, saved: SavedWrites) -> Any:
+        one = jnp.ones(1, jnp.int32)
+        for num_kept in (0, 2):
+            ragged = Ragged(jnp.array([0, width]), one * (5 + num_kept + width), width)
+            inputs = RecurrenceInputs(by_token, states, one, ragged, delta_rule)
+            rollback = Rollback(one * num_kept, 0 * one, one, one)
+            out, states, saved = recur_tentatively(inputs, saved, rollback, backend)
+        return out, states
+
+    return Probe("recurrence", function, (by_token, states, saved))
 
 
 def convolution_probe(dtype: DTypeLike, num_taps: int) -> Probe:

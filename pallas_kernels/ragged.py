@@ -54,6 +54,8 @@ def plan_tiles(ragged: Ragged, num_tokens: int, tile_tokens: int) -> Tiles:
         return Tiles(index, index, jnp.minimum(kv_lens, 1), kv_lens)
 
     query_lens = jnp.diff(query_starts)
+    if ragged.tokens_per_sequence and ragged.tokens_per_sequence <= tile_tokens:
+        return Tiles(jnp.arange(num_seqs, dtype=jnp.int32), query_starts[:-1], query_lens, kv_lens)
     tiles_per_seq = (query_lens + tile_tokens - 1) // tile_tokens
     tile_ends = jnp.cumsum(tiles_per_seq)
     # Each sequence wastes less than one tile.

@@ -17,7 +17,7 @@ from pallas_kernels.recurrence import TokenInputs, kernel_obstacle
 
 class GatedDeltaNet(ParallelProjections):
     def __init__(self, config: RecurrentConfig, dtype: DTypeLike) -> None:
-        self.config = config
+        self.config, self.dtype = config, dtype
         self.declare_projections(config.hidden_size, dtype, False, **self.input_sizes())
         self.conv1d = CausalConv(config, dtype, bias=False)
         self.A_log = declare((config.num_heads,), jnp.float32)
@@ -48,7 +48,7 @@ class GatedDeltaNet(ParallelProjections):
         return self.project(x, cuts_first=False)
 
     def state_spec(self) -> RecurrentState:
-        return self.config.state_spec()
+        return self.config.state_spec(self.dtype)
 
     def kernel_obstacle(self) -> str | None:
         return kernel_obstacle(self.config.key_dim, self.config.value_dim)
@@ -56,10 +56,10 @@ class GatedDeltaNet(ParallelProjections):
     def __call__(
         self, x: Input, state: RecurrentState | None, batch: Batch | None
     ) -> tuple[Output, RecurrentState]:
-        config, (tails, matrices) = self.config, state or RecurrentState()
+        config, state = self.config, state or RecurrentState()
         qkv, gate, beta, rate = self.project_inputs(x)
         heads, size = HeadLengths(config.key_dim, (config.key_dim**-0.5, 1.0)), config.key_size
-        (q, k, v), tails = self.conv1d(qkv, tails, batch, size, 2 * size, heads=heads)
+        (q, k, v), tails = self.conv1d(qkv, state.tails, batch, size, 2 * size, heads=heads)
         inputs = TokenInputs(
             q=split_heads(q, config.key_dim),
             k=split_heads(k, config.key_dim),
@@ -67,8 +67,8 @@ class GatedDeltaNet(ParallelProjections):
             log_decay=-jnp.exp(self.A_log[...]) * jax.nn.softplus(rate + self.dt_bias[...]),
             strength=jax.nn.sigmoid(beta.astype(jnp.float32)),
         )
-        out, matrices = recur(inputs, matrices, batch, delta_rule=True)
+        out, state = recur(inputs, state._replace(tails=tails), batch, delta_rule=True)
         # Gated by head, so that XLA makes one kernel of this and the norm.
         gates = jax.nn.silu(gate.reshape(out.shape).astype(jnp.float32))
         out = (self.norm(out.astype(jnp.float32)) * gates).astype(x.dtype).reshape(gate.shape)
-        return self.out_proj.end(out, x), RecurrentState(tails, matrices)
+        return self.out_proj.end(out, x), state

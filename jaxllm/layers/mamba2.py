@@ -25,7 +25,7 @@ class Mamba2(nnx.Module):
         conv_bias: bool,
         step_limits: tuple[float, float],
     ) -> None:
-        self.config, self.step_limits = config, step_limits
+        self.config, self.dtype, self.step_limits = config, dtype, step_limits
         in_size = config.value_size + config.conv_size + config.num_heads
         self.in_proj = Linear(config.hidden_size, in_size, dtype, bias)
         self.conv1d = CausalConv(config, dtype, conv_bias)
@@ -46,7 +46,7 @@ class Mamba2(nnx.Module):
         self.out_proj.keep_columns(splitter)
 
     def state_spec(self) -> RecurrentState:
-        return self.config.state_spec()
+        return self.config.state_spec(self.dtype)
 
     def kernel_obstacle(self) -> str | None:
         return kernel_obstacle(self.config.key_dim, self.config.value_dim)
@@ -54,11 +54,11 @@ class Mamba2(nnx.Module):
     def __call__(
         self, x: Input, state: RecurrentState | None, batch: Batch | None
     ) -> tuple[Output, RecurrentState]:
-        config, (tails, matrices) = self.config, state or RecurrentState()
+        config, state = self.config, state or RecurrentState()
         size = config.value_size
         gate, vkq, step = jnp.split(self.in_proj(x), [size, size + config.conv_size], axis=-1)
         # Mamba's x, B and C.
-        (v, k, q), tails = self.conv1d(vkq, tails, batch, size, size + config.key_size)
+        (v, k, q), tails = self.conv1d(vkq, state.tails, batch, size, size + config.key_size)
         step = jnp.clip(jax.nn.softplus(step + self.dt_bias[...]), *self.step_limits)
         inputs = TokenInputs(
             q=split_heads(q, config.key_dim),
@@ -67,7 +67,7 @@ class Mamba2(nnx.Module):
             log_decay=-jnp.exp(self.A_log[...]) * step,
             strength=step,
         )
-        out, matrices = recur(inputs, matrices, batch, delta_rule=False)
+        out, state = recur(inputs, state._replace(tails=tails), batch, delta_rule=False)
         out = (out + self.D[...][:, None] * inputs.v).reshape(gate.shape)
         out = self.norm(out * jax.nn.silu(gate.astype(jnp.float32)), config.num_groups)
-        return self.out_proj.end(out.astype(x.dtype), x), RecurrentState(tails, matrices)
+        return self.out_proj.end(out.astype(x.dtype), x), state

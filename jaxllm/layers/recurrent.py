@@ -18,6 +18,7 @@ from pallas_kernels import causal_conv, recurrence
 class RecurrentState(NamedTuple):
     tails: Any = None
     matrices: Any = None
+    saved: Any = None  # in an engine that speculates
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,18 @@ class RecurrentConfig:
         own = replace(self, num_groups=groups.shape[1], num_heads=heads.shape[1])
         return own, heads, widen(groups, self.key_dim), widen(heads, self.value_dim)
 
-    def state_spec(self) -> RecurrentState:
+    def state_spec(self, dtype: DTypeLike) -> RecurrentState:
+        count, heads, saved = self.num_tentative, self.num_heads, None
+        if count:
+            saved = recurrence.SavedWrites(
+                SlotSpec((2 * count, self.num_groups, self.key_dim), dtype),
+                SlotSpec((2 * count, heads), jnp.float32),
+                SlotSpec((count, heads, self.value_dim), jnp.float32),
+            )
         return RecurrentState(
-            SlotSpec((self.num_taps - 1, self.conv_size), jnp.float32),
-            SlotSpec((self.num_heads, self.value_dim, self.key_dim), jnp.float32),
+            SlotSpec((self.num_taps - 1 + count, self.conv_size), jnp.float32),
+            SlotSpec((heads, self.value_dim, self.key_dim), jnp.float32),
+            saved,
         )
 
 
@@ -90,19 +99,27 @@ class CausalConv(Rearranged):
         if batch is None:
             out = causal_conv.convolve_from_zero(x[..., : taps.shape[1]], taps, bias)
             return causal_conv.into_parts(out, splits, heads), None
+        num_rejected = batch.rollback.num_rejected if batch.rollback else None
         inputs = causal_conv.ConvInputs(
-            x, taps, bias, tails, batch.slots, batch.ragged, splits, heads
+            x, taps, bias, tails, batch.slots, batch.ragged, splits, heads, num_rejected
         )
         return causal_conv.causal_conv(inputs, batch.backend)
 
 
 def recur(
-    by_token: recurrence.TokenInputs, matrices: Any, batch: Batch | None, delta_rule: bool
-) -> tuple[jax.Array, Any]:
+    by_token: recurrence.TokenInputs, state: RecurrentState, batch: Batch | None, delta_rule: bool
+) -> tuple[jax.Array, RecurrentState]:
     if batch is None:
-        return recurrence.recur_from_zero(by_token, delta_rule), None
+        return recurrence.recur_from_zero(by_token, delta_rule), state
+    tails, matrices, saved = state
     inputs = recurrence.RecurrenceInputs(by_token, matrices, batch.slots, batch.ragged, delta_rule)
-    return recurrence.recur(inputs, batch.backend)
+    if batch.rollback is None:
+        out, matrices = recurrence.recur(inputs, batch.backend)
+    else:
+        out, matrices, saved = recurrence.recur_tentatively(
+            inputs, saved, batch.rollback, batch.backend
+        )
+    return out, RecurrentState(tails, matrices, saved)
 
 
 def _taps_first(weight: jax.Array) -> jax.Array:

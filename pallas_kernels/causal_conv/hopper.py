@@ -23,7 +23,7 @@ from pallas_kernels.causal_conv.inputs import LENGTH_EPS, ConvInputs, HeadLength
 from pallas_kernels.causal_conv.twin import into_parts
 from pallas_kernels.ragged import Ragged, Tiles, plan_tiles
 
-_TILE_TOKENS = 16  # no shorter than a tail
+_TILE_TOKENS = 16  # no fewer than the taps
 _MAX_CHANNELS = 512
 _THREADS, _WARPS = 128, 4
 
@@ -40,7 +40,7 @@ def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
     if x.shape[1] % _THREADS:  # rows must be aligned for loads of several channels
         x = x[:, :num_channels]
     sizes = [end - start for start, end in pairwise((0, *splits, num_channels))]
-    tile_tokens = 1 if ragged.is_decode else _TILE_TOKENS
+    tile_tokens = min(ragged.tokens_per_sequence or _TILE_TOKENS, _TILE_TOKENS)
     tiles = None if ragged.is_decode else plan_tiles(ragged, num_tokens, tile_tokens)
     tails_ref = jax.new_ref(inputs.tails)
     out = plgpu.kernel(
@@ -50,7 +50,7 @@ def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
         grid_names=("tile", "channels"),
         compiler_params=portable.PARAMS,
         kernel_name="causal_conv",
-    )(x, inputs.taps, inputs.bias, slots, ragged, tiles)
+    )(x, inputs.taps, inputs.bias, slots, inputs.num_rejected, ragged, tiles)
     return out, jax.freeze(tails_ref)
 
 
@@ -63,6 +63,7 @@ def _kernel(
     taps: Ref,
     bias: Ref | None,
     slots: Ref,
+    num_rejected: Ref | None,
     ragged: Ragged,
     tiles: Tiles | None,
     *parts: Ref,
@@ -77,6 +78,10 @@ def _kernel(
         sequence, first, count = (field[tile] for field in tiles[:3])
         start, stop = query_starts[sequence], query_starts[sequence + 1]
     tail, continues = tails.at[slots[sequence]], kv_lens[sequence] > stop - start
+    num_taps, tail_end = (
+        taps.shape[0],
+        tail_len - (0 if num_rejected is None else num_rejected[sequence]),
+    )
 
     def load(ref: Ref, *index: jax.Array | int) -> jax.Array:
         return plgpu.load(ref.at[(*index, channels)], layout=layout).astype(jnp.float32)
@@ -85,18 +90,19 @@ def _kernel(
         new = load(x, jnp.clip(token, start, stop - 1))
         if not reads_tail:
             return new
-        old = load(tail, jnp.clip(token - start + tail_len, 0, tail_len - 1))
+        old = load(tail, jnp.clip(token - start + tail_end, 0, tail_len - 1))
         return mosaic.select(token >= start, new, mosaic.select(continues, old, 0))
 
     def convolve_tile(is_first: bool) -> None:
         # Every load comes before the first store, so that they are all in flight together.
-        lags = range(-tail_len, tile_tokens)
+        lags = range(1 - num_taps, tile_tokens)
         rows = [input_at(first + lag, is_first and lag < 0) for lag in lags]
-        weights = [load(taps, tap) for tap in range(tail_len + 1)]
+        weights = [load(taps, tap) for tap in range(num_taps)]
         base = 0 if bias is None else load(bias)
         if is_first:
             ends = (input_at(stop + lag, True) for lag in range(-tail_len, 0))
-            for index, row in enumerate(rows[1:] if tiles is None else list(ends)):
+            are_loaded = tiles is None and tail_len == num_taps - 1
+            for index, row in enumerate(rows[1:] if are_loaded else list(ends)):
                 tail[index, channels] = row
         totals = (sum(map(mul, weights, rows[offset:]), base) for offset in range(tile_tokens))
         results = [total * lax.logistic(total) for total in totals]
@@ -113,5 +119,5 @@ def _kernel(
             out[first + lax.min(offset, count - 1), pl.ds(column, width)] = result.astype(out.dtype)
 
     pl.when((count > 0) & (first == start))(partial(convolve_tile, True))
-    if tiles is not None:
+    if (ragged.tokens_per_sequence or math.inf) > tile_tokens:
         pl.when((count > 0) & (first > start))(partial(convolve_tile, False))

@@ -31,3 +31,5 @@ class ConvInputs:
     # Where to cut the result's channels. XLA would copy each part for the kernel that reads it.
     splits: tuple[int, ...] = field(default=(), metadata={"static": True})
     heads: HeadLengths | None = field(default=None, metadata={"static": True})
+    # [sequence]: so many of its tail's last rows are taken back. `tails` must be that much longer.
+    num_rejected: jax.Array | None = None

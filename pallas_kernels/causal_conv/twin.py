@@ -11,8 +11,11 @@ from pallas_kernels.causal_conv.inputs import LENGTH_EPS, ConvInputs, HeadLength
 def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
     x, tails, slots = inputs.x[:, : inputs.taps.shape[1]], inputs.tails, inputs.slots
     query_starts = inputs.ragged.query_starts
-    tail_len, lengths = len(inputs.taps) - 1, jnp.diff(query_starts)
+    tail_len, lengths = tails.shape[1], jnp.diff(query_starts)
     old = jnp.where((inputs.ragged.kv_lens > lengths)[:, None, None], tails[slots], 0)
+    if inputs.num_rejected is not None:
+        rows = (jnp.arange(tail_len) - inputs.num_rejected[:, None]).clip(0)
+        old = jnp.take_along_axis(old, rows[..., None], axis=1, mode="clip")
 
     def inputs_at(sequence: jax.Array, offset: jax.Array) -> jax.Array:
         """A negative offset reaches into the tail."""
@@ -21,7 +24,8 @@ def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
 
     token, sequence = jnp.arange(len(x)), jnp.arange(len(slots))
     owner = jnp.searchsorted(query_starts[1:-1], token, side="right", method="compare_all")
-    window = [inputs_at(owner, token - query_starts[owner] + lag) for lag in range(-tail_len, 1)]
+    lags = range(1 - len(inputs.taps), 1)
+    window = [inputs_at(owner, token - query_starts[owner] + lag) for lag in lags]
     new_tails = inputs_at(sequence[:, None], lengths[:, None] + jnp.arange(-tail_len, 0))
     out = _activate(window, inputs.taps, inputs.bias).astype(x.dtype)
     return into_parts(out, inputs.splits, inputs.heads), tails.at[slots].set(new_tails)

@@ -43,7 +43,7 @@ def make_plan(inputs: AttentionInputs, splits_for: Callable[[int], int] = lambda
     (num_tokens, num_heads, dim), window = inputs.q.shape, inputs.window
     group, decode = num_heads // inputs.pages.shape[1], inputs.ragged.is_decode
     heads = max(n for n in range(1, ROWS + 1) if group % n == 0)
-    tokens = 1 if decode else min(ROWS // heads, num_tokens)
+    tokens = min(ROWS // heads, inputs.ragged.tokens_per_sequence or num_tokens)
     head_blocks, num_parts = num_heads // heads, math.ceil(dim / MOSAIC_PART_DIM)
     wanted = splits_for(math.ceil(num_tokens / tokens) * head_blocks * num_parts)
     max_pages = min(inputs.page_table.shape[1], window.size // PAGE + 1 if window else _MAX_SPLITS)

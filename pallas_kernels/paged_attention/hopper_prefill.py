@@ -32,6 +32,7 @@ _STAGES = 2
 _NARROW, _WIDE = 128, 256  # heads; narrower ones gain little
 _STAGE_VALUES = 2 * PAGE * _NARROW
 _MIN_TILES = 256  # about two for each SM, since pages are not split among blocks
+_FEW_TOKENS = 17  # a sequence's token and its drafts, which would leave most of a tile empty
 _MIN_WINDOW = 1024  # in narrow ones, too much of each step is masked
 _PARAMS = plgpu.CompilerParams(
     approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
@@ -77,7 +78,7 @@ def takes(inputs: AttentionInputs) -> bool:
     """Whether this kernel can run a step, and is the faster one for it."""
     (num_tokens, num_heads, dim), window = inputs.q.shape, inputs.window
     return (
-        not inputs.ragged.is_decode
+        (inputs.ragged.tokens_per_sequence or num_tokens) > _FEW_TOKENS
         and dim in (_NARROW, _WIDE)
         and inputs.pages.dtype == inputs.q.dtype
         and inputs.scale > 0  # peaks are found before scaling

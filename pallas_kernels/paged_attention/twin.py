@@ -26,7 +26,7 @@ _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, peak score
 @jax.jit
 def attend(inputs: AttentionInputs) -> jax.Array:
     q, num_tokens, decode = inputs.q, len(inputs.q), inputs.ragged.is_decode
-    tile_tokens = 1 if decode else min(_PREFILL_TILE_TOKENS, num_tokens)
+    tile_tokens = min(_PREFILL_TILE_TOKENS, inputs.ragged.tokens_per_sequence or num_tokens)
     tiles = plan_tiles(inputs.ragged, num_tokens, tile_tokens)
     pass_tiles = min(_MAX_PASS_TILES, max(1, min(num_tokens, _PASS_TOKENS) // tile_tokens))
     attend_tiles = partial(_attend_tiles, inputs)

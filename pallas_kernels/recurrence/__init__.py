@@ -9,14 +9,26 @@ Each head has a float32 state `S [value_dim, key_dim]`. For each token:
     out = S q
 """
 
+from dataclasses import replace
+
 import jax
+import jax.numpy as jnp
 
 from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, Backend
+from pallas_kernels.ragged import Ragged, Rollback
 from pallas_kernels.recurrence import twin
-from pallas_kernels.recurrence.inputs import RecurrenceInputs, TokenInputs
+from pallas_kernels.recurrence.inputs import RecurrenceInputs, SavedWrites, TokenInputs
 from pallas_kernels.recurrence.twin import recur_from_zero
 
-__all__ = ["RecurrenceInputs", "TokenInputs", "kernel_obstacle", "recur", "recur_from_zero"]
+__all__ = [
+    "RecurrenceInputs",
+    "SavedWrites",
+    "TokenInputs",
+    "kernel_obstacle",
+    "recur",
+    "recur_from_zero",
+    "recur_tentatively",
+]
 
 _MAX_KEY_DIM = 128  # the state must fit in registers
 
@@ -40,3 +52,30 @@ def recur(inputs: RecurrenceInputs, backend: Backend) -> tuple[jax.Array, jax.Ar
     if backend.portable:
         return portable.recur(inputs)
     return hopper_update.update(inputs) if is_decode else hopper_scan.scan(inputs)
+
+
+def recur_tentatively(
+    inputs: RecurrenceInputs, saved: SavedWrites, rollback: Rollback, backend: Backend
+) -> tuple[jax.Array, jax.Array, SavedWrites]:
+    """As `recur`, but a state takes tentative tokens one step late, and only those that were kept.
+
+    Until then their writes are in `saved`. No decoding sequence may have more tokens than fit there.
+    """
+    implementation = twin.recur_tentatively
+    if backend.has_kernel("recurrence") and not kernel_obstacle(*inputs.states.shape[:1:-1]):
+        from pallas_kernels.recurrence import portable_tentative
+
+        implementation = portable_tentative.recur
+    out, states, saved = implementation(inputs, saved, rollback)
+    if inputs.ragged.tokens_per_sequence:
+        return out, states, saved
+
+    def of_prompts(x: jax.Array, fill: jax.Array | int = 0) -> jax.Array:
+        index = jnp.arange(len(x)) + rollback.is_decoding.sum()
+        return jnp.where(index < len(x), x.at[index].get(mode="clip"), fill)
+
+    starts = of_prompts(inputs.ragged.query_starts, inputs.ragged.query_starts[-1])
+    prompts = Ragged(starts, of_prompts(inputs.ragged.kv_lens))
+    rest = replace(inputs, states=states, slots=of_prompts(inputs.slots), ragged=prompts)
+    others, states = recur(rest, backend)
+    return jnp.where((jnp.arange(len(out)) < starts[0])[:, None, None], out, others), states, saved

@@ -1,7 +1,7 @@
 """What a recurrence takes."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -16,6 +16,18 @@ class TokenInputs(NamedTuple):
     v: jax.Array  # [token, head, value_dim]
     log_decay: jax.Array  # [token, head], float32, at most 0
     strength: jax.Array  # [token, head], float32
+
+
+class SavedWrites(NamedTuple):
+    """What up to n tentative tokens would do to a state: `S = S * decay + outer(value, key)`.
+
+    Several blocks of a kernel read the first two, so a step must not write over the step before.
+    They are rings, in which position p is at `p % (2 * n)`.
+    """
+
+    keys: Any  # [slot, 2 * n, group, key_dim], in the tokens' dtype
+    decays: Any  # [slot, 2 * n, head], float32
+    values: Any  # [slot, n, head, value_dim], float32
 
 
 @jax.tree_util.register_dataclass

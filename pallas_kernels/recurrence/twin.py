@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.ragged import plan_tiles
-from pallas_kernels.recurrence.inputs import RecurrenceInputs, TokenInputs
+from pallas_kernels.ragged import Rollback, plan_tiles
+from pallas_kernels.recurrence.inputs import RecurrenceInputs, SavedWrites, TokenInputs
 
 _CHUNK = 64
 
@@ -47,6 +47,56 @@ def scan(inputs: RecurrenceInputs) -> tuple[jax.Array, jax.Array]:
 
     num_tiles = jnp.count_nonzero(tiles.num_tokens)
     return lax.fori_loop(0, num_tiles, visit, (jnp.zeros_like(by_token.v), inputs.states))
+
+
+@jax.jit
+def recur_tentatively(
+    inputs: RecurrenceInputs, saved: SavedWrites, rollback: Rollback
+) -> tuple[jax.Array, jax.Array, SavedWrites]:
+    """For the decoding sequences, token by token."""
+    by_token, ragged, slots = inputs.by_token, inputs.ragged, inputs.slots
+    if not ragged.tokens_per_sequence:
+        slots *= rollback.is_decoding
+    starts, counts = ragged.query_starts[:-1], jnp.diff(ragged.query_starts)
+    position, ring, width = ragged.kv_lens - counts, saved.keys.shape[1], saved.values.shape[1]
+
+    def where(condition: jax.Array, chosen: jax.Array, other: jax.Array | int) -> jax.Array:
+        return jnp.where(condition[:, None, None, None], chosen, other)
+
+    def by_head(x: jax.Array) -> jax.Array:
+        return x.astype(jnp.float32).repeat(by_token.v.shape[1] // x.shape[1], axis=1)[:, :, None]
+
+    def replay(index: jax.Array, state: jax.Array) -> jax.Array:
+        place = slots, (position - rollback.num_kept + index) % ring
+        added = saved.values[slots, index, ..., None] * by_head(saved.keys[place])
+        after = state * saved.decays[place][..., None, None] + added
+        return where(index < rollback.num_kept, after, state)
+
+    def advance(state: jax.Array, index: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        own = TokenInputs(*(x.at[starts + index].get(mode="clip") for x in by_token))
+        k, decay, v = by_head(own.k), jnp.exp(own.log_decay), own.v.astype(jnp.float32)
+        after = state * decay[..., None, None]
+        v = own.strength[..., None] * (v - (after * k).sum(-1) if inputs.delta_rule else v)
+        after += v[..., None] * k
+        out = (after * by_head(own.q)).sum(-1).astype(own.v.dtype)
+        return where(index < counts, after, state), (out, own.k, decay, v)
+
+    state = where(position > 0, inputs.states[slots], 0)
+    before = lax.fori_loop(0, rollback.num_kept.max(), replay, state)
+    offsets = jnp.arange(ragged.tokens_per_sequence or width)
+    after, (out, k, decay, v) = lax.scan(advance, before, offsets)
+    offsets = offsets[:, None]
+    tokens = jnp.where((offsets < counts) & (slots > 0), starts + offsets, len(by_token.v))
+    place = slots, (position + offsets) % ring
+    return (
+        jnp.zeros_like(by_token.v).at[tokens].set(out, mode="drop"),
+        inputs.states.at[slots].set(where(rollback.is_tentative, before, after)),
+        SavedWrites(
+            saved.keys.at[place].set(k),
+            saved.decays.at[place].set(decay),
+            saved.values.at[slots, offsets].set(v),
+        ),
+    )
 
 
 @partial(jax.jit, static_argnames="delta_rule")

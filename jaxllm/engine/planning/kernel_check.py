@@ -59,6 +59,8 @@ def _needed_probes(
         elif isinstance(layer, GatedDeltaNet | Mamba2):
             delta_rule = isinstance(layer, GatedDeltaNet)
             yield probes.recurrence_probe, dtype, layer.config.key_dim, delta_rule
+            if width := layer.config.num_tentative:
+                yield probes.tentative_probe, dtype, layer.config.key_dim, delta_rule, width
         elif isinstance(layer, CausalConv):
             yield probes.convolution_probe, dtype, layer.weight.shape[-1]
         elif isinstance(layer, Experts):
