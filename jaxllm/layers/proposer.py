@@ -5,9 +5,8 @@ step that verifies, it *proposes* the tokens that may come next. Nothing that it
 the text, so its state may be wrong, and its drafts may be anything.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from flax import nnx
@@ -31,6 +30,15 @@ class Step(NamedTuple):
     previous_features: Any
 
 
+class Chooser(Protocol):
+    def __call__(self, logits: Array, index: int, ids: Array | None = None, /) -> Array:
+        """The token ids of draft number `index`, from float32 `logits [sequence, column]`.
+
+        The columns are the target's vocabulary, unless `ids` has the token id of each, as
+        `[column]` or `[sequence, column]`.
+        """
+
+
 @dataclass(frozen=True)
 class Cursor:
     """The ends of the sequences to draft for. The target has not computed their last tokens."""
@@ -39,8 +47,7 @@ class Cursor:
     features: Any  # [sequence, feature_size], of the token before the last; or None
     limits: Array  # [sequence]: positions from here on have no pages
     target_state: list[StateTree]  # by layer, for reading
-    # Takes `[sequence, vocab]` float32 logits in the target's vocabulary, and the draft's index.
-    choose: Callable[[Array, int], Array]
+    choose: Chooser
 
     @property
     def token_ids(self) -> Array:
