@@ -16,6 +16,7 @@ from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.splitting import Split, Splitter, widen
 from jaxllm.layers.state import PageSpec
 from pallas_kernels import paged_attention as kernel
+from pallas_kernels.ragged import Ragged
 from pallas_kernels.window import NO_WINDOW, Window
 
 
@@ -42,6 +43,9 @@ class AttentionConfig:
     sinks: bool = False
     keys_as_values: bool = False  # one projection gives both
     borrows_kv: bool = False  # it has no state, and is called with what another layer lends
+    input_size: int | None = None  # if not `hidden_size`
+    # Each token sees what its sequence's last does. Every sequence must have `tokens_per_sequence`.
+    sees_block: bool = False
 
 
 class _Cache(NamedTuple):
@@ -58,7 +62,9 @@ class Attention(ParallelProjections):
         if not config.borrows_kv:
             sizes |= {"k_proj": kv_size} | ({} if config.keys_as_values else {"v_proj": kv_size})
             norms |= {"k_norm": config.qk_norm, "v_norm": config.v_norm}
-        self.declare_projections(config.hidden_size, dtype, config.bias, **sizes)
+        self.declare_projections(
+            config.input_size or config.hidden_size, dtype, config.bias, **sizes
+        )
         for name, norm in norms.items():
             setattr(self, name, norm and RMSNorm(config.head_dim, norm, dtype))
         output_bias = config.bias and config.output_bias
@@ -105,13 +111,24 @@ class Attention(ParallelProjections):
         q, *gate = jnp.split(q.reshape(*x.shape[:-1], config.num_heads, -1), 1 + config.gated, -1)
         q = self._encode(q, "q_norm", positions, config.rope, config.query_encoding)
         if kv:
-            k = self._encode(split_heads(kv[0], config.head_dim), "k_norm", positions, config.rope)
-            v = self._encode(split_heads(kv[-1], config.head_dim), "v_norm", positions)
+            k, v = self._keys_and_values(kv, positions)
             state = (k, v) if batch is None else self._write(state, k, v, batch)
         out = self._attend(q, state if config.borrows_kv else self.lend(state), batch)
         if gate:
             out = (out * jax.nn.sigmoid(gate[0].astype(jnp.float32))).astype(x.dtype)
         return self.o_proj.end(out.reshape(*x.shape[:-1], -1), x), state
+
+    def store(self, x: Input, pages: jax.Array, batch: Batch) -> jax.Array:
+        """Writes the keys and values that a call would, and does not attend."""
+        k, v = self._keys_and_values(self.project(x)[1:], batch.rope_positions)
+        return self._write(pages, k, v, batch)
+
+    def _keys_and_values(
+        self, projected: list[jax.Array], positions: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        dim, rope = self.config.head_dim, self.config.rope
+        k = self._encode(split_heads(projected[0], dim), "k_norm", positions, rope)
+        return k, self._encode(split_heads(projected[-1], dim), "v_norm", positions)
 
     def _encode(
         self, x: jax.Array, norm_name: str, positions: jax.Array, *steps: PositionEncoding | None
@@ -142,7 +159,20 @@ class Attention(ParallelProjections):
         inputs = kernel.AttentionInputs(
             q, cache.kv, table, batch.ragged, scale, window, sinks, cache.scales
         )
+        if self.config.sees_block:
+            return _block_attention(inputs, batch)
         return kernel.paged_attention(inputs, batch.backend)
+
+
+def _block_attention(inputs: kernel.AttentionInputs, batch: Batch) -> jax.Array:
+    """The kernel is causal, so a sequence's tokens become further query heads of its last."""
+    (num_tokens, _, dim), num_sequences = inputs.q.shape, len(batch.kv_lens)
+    count = num_tokens // num_sequences
+    q = inputs.q.reshape(num_sequences, count, inputs.pages.shape[1], -1, dim).swapaxes(1, 2)
+    ragged = Ragged(batch.query_starts // count, batch.kv_lens, 1)
+    folded = replace(inputs, q=q.reshape(num_sequences, -1, dim), ragged=ragged)
+    out = kernel.paged_attention(folded, batch.backend)
+    return out.reshape(q.shape).swapaxes(1, 2).reshape(inputs.q.shape)
 
 
 def _dense_attention(

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxllm.layers.batch import Batch
+from jaxllm.layers.deferred import Input
 from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.norm import NormConfig, RMSNorm
@@ -187,11 +188,14 @@ class CausalLM(nnx.Module):
         return getattr(self.model, self.model.norm_name)(hidden.astype(jnp.float32))
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        """The head."""
+        """The last norm and the head."""
+        return self.head(getattr(self.model, self.model.norm_name).deferred(hidden))
+
+    def head(self, normed: Input) -> jax.Array:
         decoder, cap = self.model, self.logit_cap
         embedding = getattr(decoder, decoder.embedding_name)
         head = embedding.attend if self.lm_head is None else self.lm_head
-        logits = head(getattr(decoder, decoder.norm_name).deferred(hidden), jnp.float32)
+        logits = head(normed, jnp.float32)
         if self.num_shards > 1:
             logits = gather_columns(logits)[..., : self.vocab_size]
         # The cap must not hide an infinite logit from the sampler's check.

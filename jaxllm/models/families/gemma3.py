@@ -72,12 +72,16 @@ def read_rope_sections(config: HFConfig) -> HFConfig:
     return ropes
 
 
-def finish(config: HFConfig, decoder: Decoder) -> CausalLM:
+def require_supported(config: HFConfig) -> None:
     check.choice("hidden_activation", config.get("hidden_activation", _GELUS[0]), _GELUS)
     if config.get("use_bidirectional_attention") in (True, "all"):
         raise InvalidArgumentError("use_bidirectional_attention makes this an embedding model")
     if config.get("attn_logit_softcapping"):
         raise InvalidArgumentError("attn_logit_softcapping is not supported")
+
+
+def finish(config: HFConfig, decoder: Decoder) -> CausalLM:
+    require_supported(config)
     has_cap = config.get("final_logit_softcapping")
     return CausalLM(
         config, decoder, config.positive("final_logit_softcapping") if has_cap else None

@@ -129,13 +129,19 @@ class Model(Decoder):
 
 
 def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
+    config, attention = read_layers(config)
+    return gemma3.finish(config, Model(config, attention, dtype))
+
+
+def read_layers(config: HFConfig) -> tuple[HFConfig, list[AttentionConfig]]:
+    """The config with its defaults, and each layer's attention."""
     ropes = HFConfig(_ROPES | gemma3.read_rope_sections(config).fields)
     config = config.with_defaults(**_DEFAULTS).with_fields(rope_parameters=None, rope_scaling=None)
     # The last layer is global whatever the config says.
     kinds, norm = [*gemma3.read_layer_types(config)[:-1], FULL], readers.read_norm(config)
     num_shared = whole(config.get("num_kv_shared_layers", 0))
     num_owners = len(kinds) - check.integer("num_kv_shared_layers", num_shared, 0, len(kinds))
-    attention = [
+    return config, [
         readers.read_attention(
             _layer_config(config, index, kind).with_fields(rope_parameters=ropes.get(kind)),
             window=readers.read_window(config) if kind == SLIDING else NO_WINDOW,
@@ -147,7 +153,6 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
         )
         for index, kind in enumerate(kinds)
     ]
-    return gemma3.finish(config, Model(config, attention, dtype))
 
 
 def _layer_config(config: HFConfig, index: int, kind: str) -> HFConfig:

@@ -124,22 +124,23 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
         "E": lambda: ExpertBlock(config, dtype),
         "-": lambda: _mlp(config, dtype, "intermediate_size"),
     }
+    kinds = config.get("layers_block_type", config.get("layer_types"))
     layers = [
         Layer(RMSNorm(config.size("hidden_size"), norm, dtype), mixers[symbol]())
-        for symbol in _read_pattern(config)
+        for symbol in read_pattern(config, "hybrid_override_pattern", "layers_block_type", kinds)
     ]
     return CausalLM(config, Backbone(config, layers, norm, dtype))
 
 
-def _read_pattern(config: HFConfig) -> list[str]:
-    kinds = config.get("layers_block_type", config.get("layer_types"))
-    pattern = config.get("hybrid_override_pattern") if kinds is None else kinds
+def read_pattern(config: HFConfig, name: str, list_name: str, kinds: Any) -> list[str]:
+    """A symbol for each layer. `kinds` is the list that transformers saves in place of `name`."""
+    pattern = config.get(name) if kinds is None else kinds
     if not isinstance(pattern, str | list) or not 0 < len(pattern) <= readers.MAX_LAYERS:
         expected = f"from 1 to {readers.MAX_LAYERS} layers"
-        check.refuse("hybrid_override_pattern or layers_block_type", expected, pattern)
+        check.refuse(f"{name} or {list_name}", expected, pattern)
     if kinds is None:
-        return [check.choice("each of hybrid_override_pattern", x, tuple("M*E-")) for x in pattern]
-    return [_SYMBOLS[check.choice("each of layers_block_type", kind, _SYMBOLS)] for kind in pattern]
+        return [check.choice(f"each of {name}", x, tuple("M*E-")) for x in pattern]
+    return [_SYMBOLS[check.choice(f"each of {list_name}", kind, _SYMBOLS)] for kind in pattern]
 
 
 def _mamba(config: HFConfig, dtype: DTypeLike, eps: float) -> Mamba2:
