@@ -47,6 +47,10 @@ class GrammarError(InvalidArgumentError):
     """A request's structured output cannot go on."""
 
 
+class DraftMismatchError(CheckpointError):
+    """A draft for speculative decoding was made for another target."""
+
+
 class DeviceMemoryError(EngineError):
     """The device lacks memory now. Nothing is lost, and the call may succeed later."""
 

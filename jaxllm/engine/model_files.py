@@ -9,10 +9,10 @@ import jax
 
 import jaxllm._checks as check
 from jaxllm._version import __version__
+from jaxllm.engine.drafting import attach_draft
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.defaults import read_eos_ids, read_generation_defaults
 from jaxllm.engine.requests.inputs import InputProcessor
-from jaxllm.engine.speculative_config import DraftRules
 from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.files.checkpoint import Checkpoint, find_folder
 from jaxllm.files.pooling_files import Pooling, read_pooling
@@ -28,7 +28,7 @@ from jaxllm.text.parsers.choice import choose_parsers
 # Followers never use these, or each has its own.
 _MAY_DIFFER = frozenset(
     {"node_rank", "master_addr", "use_tqdm_on_load", "tokenizer", "chat_template", "hf_overrides"}
-    | {"generation_config", "override_generation_config"}
+    | {"generation_config", "override_generation_config", "speculative_config"}
 )
 
 
@@ -48,7 +48,6 @@ class ModelFiles:
             device=devices.local[0],
             only_embeds=options.only_embeds,
         )
-        self.draft_rules = DraftRules()
         self.pooling = _choose_pooling(checkpoint, options)
         self.generation_obstacle = _generation_obstacle(checkpoint, options)
         _require_same_start(team, options, self)
@@ -68,6 +67,11 @@ class ModelFiles:
         self.eos_ids = read_eos_ids(checkpoint, self.tokenizer)
         # What the engine needs has been read by now, so the rest must not stop it.
         self.small_files = small_files(checkpoint, folder, own_template, skips_unreadable=True)
+        self.checkpoint, self.draft_rules = attach_draft(
+            checkpoint, options, self.tokenizer, devices.count
+        )
+        if options.speculative_config is not None:
+            _require_same_draft(team, self.checkpoint)
 
     def input_processor(self, max_model_len: int, max_logprobs: int) -> InputProcessor:
         tokenizer, vocab_size = self.tokenizer, self.checkpoint.model.vocab_size
@@ -118,10 +122,19 @@ def _require_same_start(team: Team, options: EngineOptions, files: ModelFiles) -
     config = json.dumps(checkpoint.config.fields, default=str).encode()
     start = {name: value for name, value in own.items() if name not in _MAY_DIFFER} | {
         "the hash of the model's config": hashlib.sha256(config).hexdigest()[:12],
+        "speculative_config": repr(options.speculation()),
         "the model's pooling": "none" if files.pooling.obstacle else files.pooling.kind,
         "the device": checkpoint.device.device_kind,
         "JAX's version": jax.__version__,
         "jaxllm's version": __version__,
     }
     if difference := team.differences("settings", start):
+        raise InvalidArgumentError(f"every process must be started alike: {difference}")
+
+
+def _require_same_draft(team: Team, checkpoint: Checkpoint) -> None:
+    draft = checkpoint.draft
+    config = draft.naming.config if draft and draft.naming else b""
+    own = hashlib.sha256(config).hexdigest()[:12] if draft else "none"
+    if difference := team.differences("drafts", {"the hash of the draft's config": own}):
         raise InvalidArgumentError(f"every process must be started alike: {difference}")

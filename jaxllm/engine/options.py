@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 import jaxllm._checks as check
 from jaxllm._reporting import logger
+from jaxllm.engine.speculative_config import SpeculativeConfig, read_speculative_config
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.runtime.devices import Devices
 from jaxllm.runtime.topology import choose_devices
@@ -71,6 +72,7 @@ class EngineOptions:
     convert: str = "auto"
     task: str = "auto"
     pooler_config: Mapping[str, Any] | None = None
+    speculative_config: Mapping[str, Any] | None = None
     use_tqdm_on_load: bool = True
     tensor_parallel_size: int | None = None
     data_parallel_size: int = 1
@@ -81,6 +83,7 @@ class EngineOptions:
     master_addr: str = "127.0.0.1"
     master_port: int = 29501
     _taps: tuple[str, ...] = ()  # private: what the layers report in each decode step
+    _needs_draft: bool = True  # private: if false, only a draft for another target is an error
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any], warns: bool = True) -> "EngineOptions":
@@ -137,6 +140,14 @@ class EngineOptions:
             raise InvalidArgumentError(
                 f"these ask both to generate and to embed: {', '.join(given)}"
             )
+        if self.speculation() and self.only_embeds and self._needs_draft:
+            raise InvalidArgumentError(
+                "speculative_config is for generation, but the engine was asked only to embed"
+            )
+
+    def speculation(self) -> SpeculativeConfig | None:
+        given = self.speculative_config
+        return None if given is None else read_speculative_config(given)
 
     @property
     def has_replicas(self) -> bool:

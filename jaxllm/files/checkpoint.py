@@ -1,14 +1,16 @@
 """Opens a checkpoint: its config, the abstract model, and the source of its tensors."""
 
+import copy
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import jaxllm._checks as check
 from jaxllm._reporting import logger
@@ -20,12 +22,20 @@ from jaxllm.files.gguf.folder import GGUFFolder, is_gguf
 from jaxllm.files.gguf.on_hub import HubGGUFFolder, is_tagged_id
 from jaxllm.files.headless import BaseModelNaming, as_base_model, as_causal_lm, lacks_head
 from jaxllm.files.local_files import check_name
-from jaxllm.files.naming import HEAD, Naming
+from jaxllm.files.naming import HEAD, DraftNaming, Naming
 from jaxllm.files.pooling_files import has_pooling_files
 from jaxllm.files.quantization.detection import quantize_model
 from jaxllm.files.quantization.scheme import Scheme, check_requested, read_scheme, zero_offset
-from jaxllm.files.source import Stamps, StoredTensor, TensorSource, equal_on_host, stamp_files
+from jaxllm.files.source import (
+    Stamps,
+    StoredTensor,
+    TensorSource,
+    equal_on_host,
+    stamp_files,
+    with_prefix,
+)
 from jaxllm.files.tied_head import has_own_head, names_head
+from jaxllm.layers.proposer import Proposer
 from jaxllm.models import build_model, find_family, with_exact_architectures
 from jaxllm.models.hf_config.config import HFConfig
 
@@ -39,10 +49,21 @@ _DTYPES = {
 }
 
 
+class Draft(NamedTuple):
+    """A proposer, and where its weights are. N-grams have none."""
+
+    proposer: Proposer
+    naming: DraftNaming | None = None
+    constants: Mapping[str, np.ndarray] = {}  # by the model's names
+    # The names lack the prefix. None for random weights.
+    stored: tuple[list[StoredTensor], Stamps] | None = None
+    files: Mapping[str, bytes] = {}  # to save beside them
+
+
 class Checkpoint:
     def __init__(
         self,
-        name: str | os.PathLike[str],
+        name: str | os.PathLike[str] | ModelFolder,
         *,
         dtype: Any,
         revision: str | None,
@@ -52,7 +73,8 @@ class Checkpoint:
         device: jax.Device | None = None,
         only_embeds: bool = False,
     ) -> None:
-        if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+        is_name = isinstance(name, str | os.PathLike) and os.fspath(name)
+        if not (is_name or isinstance(name, ModelFolder)):
             check.refuse("model", "a hub id, a folder or a GGUF file", name)
         if not isinstance(revision, str | None):
             check.refuse("revision", "a branch, tag or commit", revision)
@@ -61,7 +83,7 @@ class Checkpoint:
         self._is_dummy = check.choice("load_format", load_format, _LOAD_FORMATS) == "dummy"
         self.device = device or jax.local_devices()[0]
         self.dtype = _resolve_dtype(dtype, self.device)
-        self.folder = find_folder(name, revision)
+        self.folder = name if isinstance(name, ModelFolder) else find_folder(name, revision)
         is_ours = self.folder.is_orbax()  # a newer format is refused before its config is misread
         self.config = _read_config(self.folder, required=True).with_overrides(hf_overrides or {})
         whole = as_causal_lm(self.config)
@@ -77,6 +99,7 @@ class Checkpoint:
         self._constants: dict[str, np.ndarray] = {}
         self._stored: tuple[list[StoredTensor], Stamps] | None = None
         self._ties_are_checked = False
+        self.draft: Draft | None = None
         self.has_head = not (whole or (self._embeds and self._lacks_head()))
         if not self.has_head:
             self.config = self.config.with_overrides({"tie_word_embeddings": True})
@@ -92,11 +115,37 @@ class Checkpoint:
     def naming(self) -> Naming:
         return self._naming(self._constants)
 
+    def with_draft(self, draft: Draft) -> "Checkpoint":
+        """A copy whose model holds the proposer. It checks the draft's tensors."""
+        both = copy.copy(self)
+        vars(both).pop("naming", None)
+        both.model, both.draft = nnx.clone(self.model), draft
+        both.model.attach(draft.proposer)
+        both._constants = self._constants | dict(draft.constants)
+        both._open_draft(seed=0)
+        return both
+
     def as_saved(self, config: HFConfig) -> HFConfig:
         """`config` is its own, or one that follows from that."""
         return config if self.has_head else as_base_model(config)
 
     def open_tensors(self, seed: int) -> TensorSource:
+        source = self._open_own(seed)
+        return source.joined(own) if (own := self._open_draft(seed)) else source
+
+    def _open_draft(self, seed: int) -> TensorSource | None:
+        """None unless the draft has weights apart from the target's."""
+        draft, naming = self.draft, self.naming
+        if not (draft and draft.naming):
+            return None
+        if not draft.stored:
+            return TensorSource(random_tensors(self.model, naming, seed, True), naming, {})
+        tensors, stamps = draft.stored
+        source = TensorSource(with_prefix(draft.naming.prefix, tensors), naming, stamps)
+        source.require_all(of_draft=True)
+        return source
+
+    def _open_own(self, seed: int) -> TensorSource:
         if self._is_dummy:
             return TensorSource(random_tensors(self.model, self.naming, seed), self.naming, {})
         tensors, stamps = self._stored or stored_tensors(self.folder)
@@ -109,7 +158,8 @@ class Checkpoint:
     def _naming(self, constants: Mapping[str, np.ndarray]) -> Naming:
         skipped = find_family(self.config).skipped + (() if self.has_head else (HEAD,))
         kind = BaseModelNaming if self._embeds else Naming
-        return kind(self.model, skipped, constants, zero_offset(self.scheme))
+        draft = self.draft.naming if self.draft else None
+        return kind(self.model, skipped, constants, zero_offset(self.scheme), draft)
 
     def _lacks_head(self) -> bool:
         """Weights are downloaded for this only if they will be needed, and there is no index."""

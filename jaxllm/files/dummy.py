@@ -19,6 +19,7 @@ from jaxllm.models.inspect import expert_layers, quantized_formats
 _GAINS = (".weight", "scale", ".layer_scalar")  # if they are vectors
 _ROUTER_BIASES = (".router.bias", ".e_score_correction_bias")
 _RESIDUAL_WRITERS = (".o_proj.", ".out_proj.", ".down_proj")
+_OFFSET_TABLE = ".d2t"
 _CODE_RMS = {"e4m3": 97.0, "e2m1": 2.93}
 _MIDDLE_CODE = {"uint4": 8, "uint8": 128}
 
@@ -32,11 +33,14 @@ class _Programs:
         self.filled = jax.jit(partial(_filled), static_argnames="field")
 
 
-def random_tensors(model: CausalLM, naming: Naming, seed: int) -> Iterator[StoredTensor]:
+def random_tensors(
+    model: CausalLM, naming: Naming, seed: int, of_draft: bool = False
+) -> Iterator[StoredTensor]:
+    """The language model's are the same with any draft."""
     # What layers add has a part that all tokens share, and that would send them all to the same
     # experts. Kept as small as an embedding, it does not.
     size = model.hidden_size * len(model.model.layers)
-    residual_scale = size**-0.5 if expert_layers(model) else 1.0
+    residual_scale = 1.0 if all(map(naming.is_draft, expert_layers(model))) else size**-0.5
     formats = {
         f"{x}.{field.name}": own for x, own in quantized_formats(model) for field in own.fields
     }
@@ -51,8 +55,8 @@ def random_tensors(model: CausalLM, naming: Naming, seed: int) -> Iterator[Store
             return _draw_quantized(programs, naming.fields[name], formats[name], own_seed, gain)
         return _draw_plain(programs, name, naming.shapes[name], own_seed, gain)
 
-    for name, spec in naming.shapes.items():
-        read = partial(draw, name)
+    for name in naming.parameters(of_draft):
+        spec, read = naming.shapes[name], partial(draw, name)
         yield StoredTensor(
             name, spec.shape, spec.dtype, read, "dummy", reads_in_parts=False, on_device=True
         )
@@ -61,6 +65,9 @@ def random_tensors(model: CausalLM, naming: Naming, seed: int) -> Iterator[Store
 def _draw_plain(
     programs: _Programs, name: str, spec: jax.ShapeDtypeStruct, seed: np.uint32, gain: float
 ) -> jax.Array:
+    if spec.dtype == np.int32:  # a draft's table, which then maps each token to itself
+        ids = np.arange(spec.size, dtype=np.int32).reshape(spec.shape)
+        return jnp.asarray(ids * 0 if name.endswith(_OFFSET_TABLE) else ids)
     # A matrix scaled like this keeps the size of its input, so logits stay finite at any depth.
     mean, bound = 0.0, gain * (3 / (spec.shape or (1,))[-1]) ** 0.5
     if spec.ndim <= 1 and name.endswith(_GAINS):

@@ -1,5 +1,6 @@
 """A model's files, in a local folder or on the Hugging Face Hub."""
 
+import copy
 import json
 import os
 from collections.abc import Iterable
@@ -66,8 +67,17 @@ class ModelFolder:
             raise CheckpointError(f"there is no folder {self.name!r}")
         else:
             self._hub = HubRepo(self.name, revision)
-            listed = (name for name in VOCABULARY_FILES if name in self._hub.file_names)
-            self.path = self._hub.open_snapshot([*_SMALL_FILES, next(listed, TOKENIZER_FILE)])
+            self.path = _open_snapshot(self._hub)
+
+    def subfolder(self, name: str) -> "ModelFolder | None":
+        """None unless it holds a config. Of a hub id, nothing outside it is fetched."""
+        inner = copy.copy(self)
+        inner.name, inner.path = f"{self.name.rstrip('/')}/{name}", self.path / name
+        if self._hub:
+            inner._hub = self._hub.within(name, self.path)
+            if CONFIG_FILE in inner._hub.file_names:
+                inner.path = _open_snapshot(inner._hub)
+        return inner if os.path.isfile(inner.path / CONFIG_FILE) else None
 
     def has(self, file_name: str) -> bool:
         return is_present(self.path / file_name)
@@ -178,6 +188,11 @@ class ModelFolder:
             return f"Its {other}"
         inner = (x for x in sorted(file_names) if os.path.isfile(self.path / x / CONFIG_FILE))
         return next((f"Did you mean {self.path / name}?" for name in inner), None)
+
+
+def _open_snapshot(hub: HubRepo) -> Path:
+    listed = (name for name in VOCABULARY_FILES if name in hub.file_names)
+    return hub.open_snapshot([*_SMALL_FILES, next(listed, TOKENIZER_FILE)])
 
 
 def _snapshot_within(folder: Path, revision: str | None) -> Path:

@@ -1,5 +1,6 @@
 """Fetches a model's files from the Hugging Face Hub, or finds them in its cache."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -51,6 +52,7 @@ def current_hub_settings() -> tuple[str | None, str | None, bool]:
 class HubRepo:
     def __init__(self, repo_id: str, revision: str | None) -> None:
         self._id, self._revision = repo_id, revision
+        self._subfolder = ""  # with its slash
         self.file_names: list[str] = []
         self.obstacle: str | None = None  # why only the cache can be used
         try:
@@ -62,6 +64,14 @@ class HubRepo:
             self.file_names = [file.rfilename for file in info.siblings or ()]
         except Exception as error:  # the client also raises its HTTP library's errors
             self.obstacle = self._explain(error)
+
+    def within(self, subfolder: str, snapshot: Path) -> "HubRepo":
+        """A folder of the same commit, as if it were all of the repository."""
+        inner = copy.copy(self)
+        inner._revision, inner._subfolder = snapshot.name, f"{subfolder}/"
+        held = (name for name in self.file_names if name.startswith(inner._subfolder))
+        inner.file_names = [name.removeprefix(inner._subfolder) for name in held]
+        return inner
 
     def open_snapshot(self, patterns: Sequence[str]) -> Path:
         """The folder in the cache, with the files that match, as far as they can be had."""
@@ -90,7 +100,8 @@ class HubRepo:
             return
         try:
             # A snapshot's folder is named after its commit, which pins weights to the config.
-            self._snapshot([name.replace("[", "[[]") for name in file_names], snapshot.name)
+            commit = self._revision if self._subfolder else snapshot.name
+            self._snapshot([name.replace("[", "[[]") for name in file_names], commit)
         except Exception as error:
             self.obstacle = self._explain(error)
 
@@ -103,9 +114,9 @@ class HubRepo:
         options |= {"cache_dir": _settings.cache_dir, "token": _settings.token}
         if not _settings.shows_progress:
             options["tqdm_class"] = _NoBar
-        return Path(
-            snapshot_download(self._id, revision=revision, allow_patterns=[*patterns], **options)
-        )
+        wanted = [self._subfolder.replace("[", "[[]") + pattern for pattern in patterns]
+        root = snapshot_download(self._id, revision=revision, allow_patterns=wanted, **options)
+        return Path(root, self._subfolder)
 
     def _unavailable(self) -> CheckpointError:
         return CheckpointError(

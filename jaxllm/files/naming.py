@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,17 @@ _KV_SCALE_OWNER = re.compile(r"\.(?:[kv]_proj|attn)(?=\.(?:k|v|kv)_scale$)")
 _KV_OUTPUT_SCALE = re.compile(r"\.([kv])_proj\.output_scale$")
 
 
+class DraftNaming(NamedTuple):
+    """The tensors of a proposer."""
+
+    prefix: str  # of the names that the model and its updates give them, with the dot
+    plain_name: Callable[[str], str | None]  # to a path within the proposer; it can be pickled
+    tied: Mapping[str, str]  # by such paths
+    subfolder: str | None = None  # in a saved checkpoint; None if they are among the target's
+    config: bytes = b""  # as saved there
+    root: str = ""  # the start of every path, which is left out there
+
+
 class Naming:
     """A *unit* is the least that can be supplied alone: a parameter, or one expert's matrix."""
 
@@ -34,9 +46,10 @@ class Naming:
         skipped: tuple[str, ...],
         constants: Mapping[str, np.ndarray],
         zero_offset: int = 0,
+        draft: DraftNaming | None = None,
     ) -> None:
         """`constants` are tensors that may hold only one value. Most are no parameters."""
-        self.constants, self.zero_offset = constants, zero_offset
+        self.constants, self.zero_offset, self.draft = constants, zero_offset, draft
         self.fields: dict[str, QuantTensor] = {}  # by the name of a quantized parameter
         self._formats = dict(quantized_formats(model))
         self.companions: dict[str, list[str]] = {}  # for codes, the tensors that must come too
@@ -45,6 +58,8 @@ class Naming:
             self.fields |= own
             self.companions[next(iter(own))] = [k for k, x in own.items() if x.role != UNUSED_ROLE]
         self.shapes, self.tied = named_shapes(model), model.tied_weights()
+        if draft:
+            self.tied |= {draft.prefix + a: draft.prefix + b for a, b in draft.tied.items()}
         self._skipped = skipped + model.model.unused_tensors()
         self.pieces: dict[str, Piece] = {}
         self.pieces_of: dict[str, list[str]] = {}
@@ -59,7 +74,20 @@ class Naming:
         name = without_wrapper(stored_name).replace(".moe.experts.", ".experts.")  # some Gemma 4s
         if name.endswith("_scale"):
             name = _KV_SCALE_OWNER.sub("", _KV_OUTPUT_SCALE.sub(r".\1_scale", name))
-        return None if name.startswith(self._skipped) or name.endswith(_UNUSED_SUFFIXES) else name
+        if name.endswith(_UNUSED_SUFFIXES):
+            return None
+        if self.draft and name.startswith(prefix := self.draft.prefix):
+            own = self.draft.plain_name(name.removeprefix(prefix))
+            return own and prefix + own
+        return None if name.startswith(self._skipped) else name
+
+    def is_draft(self, name: str) -> bool:
+        """`name` is plain. The language model runs without such tensors."""
+        return self.draft is not None and name.startswith(self.draft.prefix)
+
+    def parameters(self, of_draft: bool = False) -> list[str]:
+        """The language model's, or the draft's."""
+        return [name for name in self.shapes if self.is_draft(name) == of_draft]
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         """None if the model has no place for the tensor."""
@@ -96,7 +124,7 @@ class Naming:
     def hint_for(self, unknown_name: str) -> str:
         if hint := self.format_hint(unknown_name):
             return hint
-        if self.tied and unknown_name.startswith(HEAD):
+        if unknown_name.startswith(HEAD) and any(x.startswith(HEAD) for x in self.tied):
             return "; for a head of its own, load with hf_overrides={'tie_word_embeddings': False}"
         close = difflib.get_close_matches(unknown_name[:200], self.shapes, n=1, cutoff=0.8)
         return f"; the nearest name is {close[0]!r}" if close else ""

@@ -1,10 +1,11 @@
 """Named tensors from anywhere, checked against a model before a value is read."""
 
+import copy
 import hashlib
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ Stamps = Mapping[Path, tuple[int, int, bytes] | None]
 
 SCALE_TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
 _FLOAT_TYPES = (*SCALE_TYPES, np.dtype(np.float64))
+_TABLE_TYPES = tuple(map(np.dtype, (np.int32, np.int64)))
 _NUM_SAMPLES, _SAMPLE_BYTES = 16, 4096
 _BLOCK_BYTES = 2**25
 
@@ -49,13 +51,14 @@ class TensorSource:
         """`stamps` is None for a caller's arrays, which cannot be read again later."""
         self._naming, self.is_rereadable = naming, stamps is not None
         self._error = CheckpointError if self.is_rereadable else InvalidArgumentError
-        self._stamps = stamps or {}
+        self.stamps = stamps or {}
+        self._parts: tuple[TensorSource, ...] = ()
         self.tensors: dict[str, StoredTensor] = {}
         self._index(stored)
         # Tensors that the config ties together, and that came under both names.
         self.tied_pairs: list[tuple[StoredTensor, StoredTensor]] = []
-        for copy, original in naming.tied.items():
-            if tensor := self.tensors.pop(copy, None):
+        for second, original in naming.tied.items():
+            if tensor := self.tensors.pop(second, None):
                 if original in self.tensors:
                     self.tied_pairs.append((tensor, self.tensors[original]))
                 self.tensors.setdefault(original, tensor)
@@ -63,9 +66,22 @@ class TensorSource:
             if name in self.tensors and (found := self.tensors.keys() & pieces):
                 raise self._error(f"the input has both {name!r} and {some_of(found)}")
 
-    def require_all(self) -> None:
+    @property
+    def parts(self) -> "tuple[TensorSource, ...]":
+        """Each stays readable while its own files are unchanged."""
+        return self._parts or (self,)
+
+    def joined(self, other: "TensorSource") -> "TensorSource":
+        """Both are in files, and no tensor is in both."""
+        both = copy.copy(self)
+        both.tensors, both.stamps = self.tensors | other.tensors, {**self.stamps, **other.stamps}
+        both.tied_pairs, both._parts = self.tied_pairs + other.tied_pairs, (self, other)
+        return both
+
+    def require_all(self, of_draft: bool = False) -> None:
+        """Of the language model's tensors, or of the draft's."""
         naming = self._naming
-        if missing := naming.units(naming.shapes) - naming.units(self.tensors):
+        if missing := naming.units(naming.parameters(of_draft)) - naming.units(self.tensors):
             hint = ""
             if all(name.startswith(HEAD) for name in missing):
                 hint = ". If its embedding is its head too, load it with "
@@ -81,20 +97,20 @@ class TensorSource:
                 raise self._error(f"the update has {codes!r} without {some_of(missing)}{hint}")
 
     def check_ties(self, are_equal: Callable[[StoredTensor, StoredTensor], bool]) -> None:
-        for copy, original in self.tied_pairs:
-            if not are_equal(copy, original):
+        for second, original in self.tied_pairs:
+            if not are_equal(second, original):
                 raise self._error(
-                    f"the config ties {copy.name!r} to {original.name!r}, but they differ. To use "
-                    "both, load with hf_overrides={'tie_word_embeddings': False}"
+                    f"the config ties {second.name!r} to {original.name!r}, but they differ. To "
+                    "use both, load with hf_overrides={'tie_word_embeddings': False}"
                 )
 
     def changed_file(self) -> Path | None:
         """A file that no longer holds what it held at first, if there is one."""
-        return next((path for path, stamp in self._stamps.items() if _stamp(path) != stamp), None)
+        return next((path for path, stamp in self.stamps.items() if _stamp(path) != stamp), None)
 
     def fingerprint(self) -> str:
         """A hash of samples of the files, which is the same for copies of them."""
-        stamps = sorted((stamp[0], stamp[2]) for stamp in self._stamps.values() if stamp)
+        stamps = sorted((stamp[0], stamp[2]) for stamp in self.stamps.values() if stamp)
         return hashlib.sha256(repr(stamps).encode()).hexdigest()[:12]
 
     def _index(self, stored: Iterable[StoredTensor]) -> None:
@@ -114,8 +130,12 @@ class TensorSource:
             )
         for name, tensor in named:
             field = naming.field_of(name)
-            dtypes = (field.dtype,) if field else _FLOAT_TYPES
-            if not (isinstance(tensor.dtype, np.dtype) and tensor.dtype in dtypes):
+            if not field and naming.is_draft(name) and _is_table(naming.shapes.get(name)):
+                tensor = self._as_table(tensor)
+            elif not (
+                isinstance(tensor.dtype, np.dtype)
+                and tensor.dtype in ((field.dtype,) if field else _FLOAT_TYPES)
+            ):
                 hint = naming.format_hint(name) or ", since the model does not have it quantized"
                 raise self._error(
                     f"tensor {tensor.name!r} is {tensor.dtype}, but must be "
@@ -131,6 +151,13 @@ class TensorSource:
                 raise self._error(f"tensor {name!r} comes twice, in {places}")
             self.tensors[name] = tensor
 
+    def _as_table(self, tensor: StoredTensor) -> StoredTensor:
+        """torch saves token ids in 64 bits."""
+        if not (isinstance(tensor.dtype, np.dtype) and tensor.dtype in _TABLE_TYPES):
+            raise self._error(f"tensor {tensor.name!r} is {tensor.dtype}, but must hold integers")
+        narrow = _TABLE_TYPES[0]
+        return replace(tensor, dtype=narrow, read=lambda rows: tensor.read(rows).astype(narrow))
+
     def _check_constant(self, name: str, tensor: StoredTensor) -> None:
         value = self._naming.constants[name]
         is_readable = tensor.shape == value.shape and isinstance(tensor.dtype, np.dtype)
@@ -139,6 +166,14 @@ class TensorSource:
             if name.endswith("g_idx"):
                 rule = "Groups must be of equal size, and an update must keep their columns"
             raise self._error(f"tensor {tensor.name!r} is not what the model was built for. {rule}")
+
+
+def _is_table(spec: jax.ShapeDtypeStruct | None) -> bool:
+    return spec is not None and spec.dtype in _TABLE_TYPES
+
+
+def with_prefix(prefix: str, tensors: Iterable[StoredTensor]) -> list[StoredTensor]:
+    return [replace(tensor, name=prefix + tensor.name) for tensor in tensors]
 
 
 def array_tensor(name: str, array: np.ndarray | jax.Array, origin: str) -> StoredTensor:

@@ -149,6 +149,8 @@ class Sleeper:
         if WEIGHTS in tags and not self.keeps_host_copy:
             self._weights.drop_host_copy()
             release_host_memory()
+        if WEIGHTS in tags:
+            self._weights.report_draft()
         self.resume_compiling()
         return report(moved)
 

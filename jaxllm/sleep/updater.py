@@ -49,6 +49,8 @@ class WeightUpdater:
         finally:
             if is_asleep:
                 memory.release()
+            else:
+                self._weights.report_draft()
             if source.is_rereadable:
                 release_host_memory()
         engine.weight_version = version or str(self._highest_version + 1)

@@ -97,7 +97,7 @@ class WeightLoader:
             for block, parts in zip(blocks, fetched, strict=True):
                 index = self.array_index(block.name)
                 if arrays[index] is None:
-                    arrays[index] = self._program(self._zeros_key(index))()
+                    arrays[index] = self.zeros(index)
                 if parts:
                     spec, targets = _spec(next(iter(parts.values()))), self.devices.targets
                     values = [
@@ -118,6 +118,9 @@ class WeightLoader:
                     unwaited_bytes = 0
         jax.block_until_ready([arrays[index] for index in written])
         return total
+
+    def zeros(self, index: int) -> jax.Array:
+        return self._program(self._zeros_key(index))()
 
     def read(self, array: jax.Array, name: str) -> list[jax.Array]:
         """This process's parts of the logical tensor `name`, which may share `array`'s memory."""
@@ -155,7 +158,8 @@ class WeightLoader:
         pieces = [name for name, piece in naming.pieces.items() if not piece.expert]
         for name in [*naming.shapes, *pieces]:
             shape, parameter = self._part_shape(name), naming.shapes[naming.parameter_of(name)]
-            floats = () if naming.field_of(name) else map(np.dtype, (np.float32, jnp.bfloat16))
+            is_float = not naming.field_of(name) and parameter.dtype != np.int32
+            floats = map(np.dtype, (np.float32, jnp.bfloat16)) if is_float else ()
             for dtype in {parameter.dtype, *floats}:
                 is_in_blocks = shape and self._takes_blocks(name)
                 block = (rows_in_block(shape, dtype), *shape[1:]) if is_in_blocks else shape

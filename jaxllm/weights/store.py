@@ -1,7 +1,7 @@
 """Knows where each weight's current value is: on the device, on the host, on disk, or nowhere."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError, WeightsMissingError
 from jaxllm.files.source import StoredTensor, TensorSource, some_of
 from jaxllm.runtime.devices import total_bytes
@@ -25,7 +26,10 @@ class _Backup:
 
 
 class WeightStore:
-    """Arrays are by their index in the layout. Validity is by unit, as `Naming` defines it."""
+    """Arrays are by their index in the layout. Validity is by unit, as `Naming` defines it.
+
+    A draft's units are optional: nothing is refused for their sake, and none counts as missing.
+    """
 
     def __init__(
         self, loader: WeightLoader, source: TensorSource, team: Team, show_progress: bool
@@ -43,6 +47,9 @@ class WeightStore:
         self._current_on_host: set[int] = set()
         self._absent = self._naming.units(self._naming.shapes)  # in no array
         self._never_updated = set(self._absent)
+        draft = self._naming.parameters(of_draft=True)
+        self._optional = self._naming.units(draft)
+        self._draft_arrays, self._had_draft = set(map(loader.array_index, draft)), True
         self._backups: list[_Backup] = []  # oldest first
         self.require_same_files(source)
         self._add_backup(source)
@@ -54,25 +61,35 @@ class WeightStore:
         if difference := self._team.differences("files", sample):
             raise CheckpointError(f"the processes have different weights: {difference}")
 
-    def absent_names(self) -> list[str]:
-        return self._naming.summarise(self._absent)
+    def absent_names(self, with_draft: bool = False) -> list[str]:
+        return self._naming.summarise(self._absent if with_draft else self._absent - self._optional)
 
     @property
     def is_complete(self) -> bool:
-        return not self._absent
+        return self._absent <= self._optional
 
     @property
     def has_draft(self) -> bool:
         """Whether the proposer has all of its weights."""
-        return self.is_complete
+        return self._absent.isdisjoint(self._optional)
+
+    def report_draft(self) -> None:
+        """For an engine whose weights are awake. Logs each loss and return of the draft once."""
+        if not self.is_complete or self.has_draft == self._had_draft:
+            return
+        self._had_draft = self.has_draft
+        if self.has_draft:
+            logger.warning("speculative decoding is back on, since the draft is whole again")
+        else:
+            logger.warning("speculative decoding is off: %s", self._missing(self._absent))
 
     def lost_units(self) -> set[str]:
         """The units that are neither in memory nor in an unchanged file."""
-        return self._absent.difference(*self._units_in_files())
+        return self._absent.difference(self._optional, *self._units_in_files())
 
     def require_complete(self) -> None:
-        if self._absent:
-            raise self._missing(self._absent)
+        if not self.is_complete:
+            raise self._missing(self._absent - self._optional)
 
     def bytes_to_offload(self) -> int:
         """The host memory that `copy_to_host` would newly take."""
@@ -102,7 +119,8 @@ class WeightStore:
     def check_reloadable(self, everything: bool) -> None:
         """Refuses to lose weights that no trainer has given; with `everything`, any weights."""
         changes = [(backup, backup.source.changed_file()) for backup in self._backups]
-        safe = self._absent.union(*(backup.units for backup, file in changes if not file))
+        unchanged = (backup.units for backup, file in changes if not file)
+        safe = self._absent.union(self._optional, *unchanged)
         for backup, file in changes:
             if file and not backup.units & self._never_updated <= safe:
                 raise WeightsMissingError(
@@ -144,6 +162,7 @@ class WeightStore:
             with self._team.together("waking"):
                 moved = self._start_restore(new)
                 read, units = self._reload(self.on_device, absent)
+                self._fill_draft(self._draft_arrays)
                 yield moved + read
                 for array in filter(lambda x: x is not None, self.on_device):
                     array.block_until_ready()
@@ -155,7 +174,7 @@ class WeightStore:
         self._absent -= units
         self._current_on_host -= {i for i, own in enumerate(self._units_in) if own & units}
         # Only one host's file may have changed.
-        for names in self._team.gather("absent weights", self.absent_names()):
+        for names in self._team.gather("absent weights", self.absent_names(with_draft=True)):
             self._absent |= self._naming.units(names)
 
     def update(self, source: TensorSource, uses_host: bool) -> None:
@@ -195,12 +214,14 @@ class WeightStore:
         moves.require_host_memory(needed, "updating a sleeping engine from the host", advice)
 
     def logical_tensors(self) -> list[StoredTensor]:
-        """The model's tensors. Each is fetched from wherever it is when it is read."""
+        """The model's tensors, and the draft's if none is lost. Each is fetched when it is read."""
         if lost := self.lost_units():
             raise self._missing(lost)
+        lacks_draft = self._absent.difference(*self._units_in_files())
         return [
             StoredTensor(name, spec.shape, spec.dtype, partial(self._read, name), "engine", False)
             for name, spec in self._naming.shapes.items()
+            if not (lacks_draft and self._naming.is_draft(name))
         ]
 
     def read_parts(self, name: str) -> list[np.ndarray]:
@@ -224,7 +245,7 @@ class WeightStore:
     def _add_backup(self, source: TensorSource) -> None:
         self._backups = [backup for backup in self._backups if backup.units]
         if source.is_rereadable:
-            self._backups.append(_Backup(source, self._naming.units(source.tensors)))
+            self._backups += [_Backup(x, self._naming.units(x.tensors)) for x in source.parts]
 
     def _units_in_files(self) -> list[set[str]]:
         return [backup.units for backup in self._backups if not backup.source.changed_file()]
@@ -274,9 +295,15 @@ class WeightStore:
                 if not units.isdisjoint(useful) and units <= self._absent:
                     tensors[name] = tensor
             show_progress = self._show_progress and arrays is self.on_device
-            num_bytes += self.loader.write(arrays, tensors, show_progress)
-            if file := backup.source.changed_file():
-                raise WeightsMissingError(f"{file} changed while it was read")
+            try:
+                num_bytes += self.loader.write(arrays, tensors, show_progress)
+                if file := backup.source.changed_file():
+                    raise WeightsMissingError(f"{file} changed while it was read")
+            except (CheckpointError, WeightsMissingError) as error:
+                if not useful <= self._optional:
+                    raise
+                logger.warning("the draft could not be read: %s", error)
+                continue
             found |= self._naming.units(tensors) & backup.units
             release_host_memory()  # the readers' buffers
         return num_bytes, found
@@ -300,6 +327,14 @@ class WeightStore:
                     array.block_until_ready()
             except RuntimeError:
                 self._unload(index)
+                with suppress(RuntimeError):  # the first failure is the one to report
+                    self._fill_draft(self._draft_arrays & {index})
+
+    def _fill_draft(self, indices: set[int]) -> None:
+        """Every program takes every array, even of a draft that is not used."""
+        for index in sorted(indices):
+            if self.on_device[index] is None:
+                self.on_device[index] = self.loader.zeros(index)
 
     def _by_array(self, tensors: Mapping[str, StoredTensor]) -> dict[int, dict[str, StoredTensor]]:
         by_array: dict[int, dict[str, StoredTensor]] = {}

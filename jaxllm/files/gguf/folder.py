@@ -55,6 +55,9 @@ class GGUFFolder(ModelFolder):
         self._header = read_header(self.path)
         self._built: dict[str, dict[str, Any]] = {}
 
+    def subfolder(self, name: str) -> None:
+        return None
+
     def has(self, file_name: str) -> bool:
         return file_name in _BUILDERS
 
