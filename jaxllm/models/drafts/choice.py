@@ -122,7 +122,9 @@ def _require_family(draft_config: HFConfig, target_config: HFConfig) -> None:
     """Only speculators' format says what the draft was trained for."""
     trained = draft_config.section("speculators_config").section("verifier").get("architectures")
     own = find_family(target_config).architectures
-    if isinstance(trained, list) and trained and not any(name in own for name in trained):
+    # Its early trainer wrote Llama whatever the target was.
+    is_known = isinstance(trained, list) and trained not in ([], ["LlamaForCausalLM"])
+    if is_known and not any(name in own for name in trained):
         raise InvalidArgumentError(
             f"speculators_config.verifier.architectures is {trained!r:.200}, but the target is a "
             f"{' or '.join(own)}"

@@ -115,9 +115,8 @@ class GemmaAssistant(Head):
         table = self.model.embed_tokens
         if self.masked_embedding is None:
             logits = table.attend(x, jnp.float32)
-            return (gather_columns(logits) if table.is_split else logits)[
-                :, : table.vocab_size
-            ], None
+            logits = gather_columns(logits) if table.is_split else logits
+            return logits[:, : table.vocab_size], None
         ids, exact = self.masked_embedding(x), precision_for(x)
         rows = table(ids)
         logits = jnp.einsum(
