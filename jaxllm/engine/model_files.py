@@ -15,8 +15,9 @@ from jaxllm.engine.requests.defaults import read_eos_ids, read_generation_defaul
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.files.checkpoint import Checkpoint, find_folder
+from jaxllm.files.folder import CONFIG_FILE
 from jaxllm.files.pooling_files import Pooling, read_pooling
-from jaxllm.files.saving import small_files
+from jaxllm.files.saving import draft_files, small_files
 from jaxllm.files.tokenizer_files import read_chat_templates, read_tokenizer
 from jaxllm.models import find_family
 from jaxllm.runtime.devices import Devices
@@ -70,6 +71,7 @@ class ModelFiles:
         self.checkpoint, self.draft_rules = attach_draft(
             checkpoint, options, self.tokenizer, devices.count
         )
+        self.small_files = {**self.small_files, **draft_files(self.checkpoint)}
         if options.speculative_config is not None:
             _require_same_draft(team, self.checkpoint)
 
@@ -134,7 +136,6 @@ def _require_same_start(team: Team, options: EngineOptions, files: ModelFiles) -
 
 def _require_same_draft(team: Team, checkpoint: Checkpoint) -> None:
     draft = checkpoint.draft
-    config = draft.naming.config if draft and draft.naming else b""
-    own = hashlib.sha256(config).hexdigest()[:12] if draft else "none"
+    own = hashlib.sha256(draft.files.get(CONFIG_FILE, b"")).hexdigest()[:12] if draft else "none"
     if difference := team.differences("drafts", {"the hash of the draft's config": own}):
         raise InvalidArgumentError(f"every process must be started alike: {difference}")

@@ -22,7 +22,7 @@ from jaxllm.files.gguf.folder import GGUFFolder, is_gguf
 from jaxllm.files.gguf.on_hub import HubGGUFFolder, is_tagged_id
 from jaxllm.files.headless import BaseModelNaming, as_base_model, as_causal_lm, lacks_head
 from jaxllm.files.local_files import check_name
-from jaxllm.files.naming import HEAD, DraftNaming, Naming
+from jaxllm.files.naming import HEAD, DraftNaming, Naming, without_wrapper
 from jaxllm.files.pooling_files import has_pooling_files
 from jaxllm.files.quantization.detection import quantize_model
 from jaxllm.files.quantization.scheme import Scheme, check_requested, read_scheme, zero_offset
@@ -39,6 +39,8 @@ from jaxllm.layers.proposer import Proposer
 from jaxllm.models import build_model, find_family, with_exact_architectures
 from jaxllm.models.hf_config.config import HFConfig
 
+Stored = tuple[list[StoredTensor], Stamps]
+
 _LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
 _DTYPES = {
     "bfloat16": jnp.bfloat16,
@@ -50,14 +52,15 @@ _DTYPES = {
 
 
 class Draft(NamedTuple):
-    """A proposer, and where its weights are. N-grams have none."""
+    """A proposer, and where its weights are. Every tensor's name has the proposer's prefix."""
 
     proposer: Proposer
-    naming: DraftNaming | None = None
-    constants: Mapping[str, np.ndarray] = {}  # by the model's names
-    # The names lack the prefix. None for random weights.
-    stored: tuple[list[StoredTensor], Stamps] | None = None
-    files: Mapping[str, bytes] = {}  # to save beside them
+    naming: DraftNaming | None = None  # n-grams have no weights
+    stored: Stored | None = None  # None if there are no files, or they lack it
+    is_dummy: bool = False
+    files: Mapping[str, bytes] = {}  # to save in its subfolder
+    scheme: Scheme | None = None  # that is still to be applied to the proposer
+    constants: Mapping[str, np.ndarray] = {}  # of one that has been applied
 
 
 class Checkpoint:
@@ -85,7 +88,7 @@ class Checkpoint:
         self.dtype = _resolve_dtype(dtype, self.device)
         self.folder = name if isinstance(name, ModelFolder) else find_folder(name, revision)
         is_ours = self.folder.is_orbax()  # a newer format is refused before its config is misread
-        self.config = _read_config(self.folder, required=True).with_overrides(hf_overrides or {})
+        self.config = read_config(self.folder, required=True).with_overrides(hf_overrides or {})
         whole = as_causal_lm(self.config)
         self.config = whole or self.config
         # Whether anything shows that it is meant for embeddings. Only then may it lack a head.
@@ -93,11 +96,11 @@ class Checkpoint:
         if is_ours:
             self.config = with_exact_architectures(self.config)
         self.model = build_model(self.config, self.dtype, self.folder.describe(CONFIG_FILE))
-        self.scheme = read_scheme(self.config, HFConfig(self.folder.read_json(MODELOPT_FILE)))
+        self.scheme = scheme_of(self.folder, self.config)
         if quantization is not None:
             check_requested(quantization, self.scheme)
         self._constants: dict[str, np.ndarray] = {}
-        self._stored: tuple[list[StoredTensor], Stamps] | None = None
+        self._stored: Stored | None = None
         self._ties_are_checked = False
         self.draft: Draft | None = None
         self.has_head = not (whole or (self._embeds and self._lacks_head()))
@@ -122,8 +125,18 @@ class Checkpoint:
         both.model, both.draft = nnx.clone(self.model), draft
         both.model.attach(draft.proposer)
         both._constants = self._constants | dict(draft.constants)
+        if draft.scheme and draft.naming:
+            stored, prefix = draft.stored and draft.stored[0], draft.naming.prefix
+            plain = both._naming({})
+            both._constants |= quantize_model(both.model, draft.scheme, plain, stored, prefix)
         both._open_draft(seed=0)
         return both
+
+    def list_stored(self) -> Stored | None:
+        """None for dummy weights, unless their files are here already."""
+        if not self._is_dummy or self.folder.has_weights():
+            self._stored = self._stored or stored_tensors(self.folder)
+        return self._stored
 
     def as_saved(self, config: HFConfig) -> HFConfig:
         """`config` is its own, or one that follows from that."""
@@ -134,22 +147,25 @@ class Checkpoint:
         return source.joined(own) if (own := self._open_draft(seed)) else source
 
     def _open_draft(self, seed: int) -> TensorSource | None:
-        """None unless the draft has weights apart from the target's."""
         draft, naming = self.draft, self.naming
-        if not (draft and draft.naming):
+        if draft and draft.is_dummy:
+            return TensorSource(random_tensors(self.model, naming, seed, of_draft=True), naming, {})
+        if not (draft and draft.stored):
             return None
-        if not draft.stored:
-            return TensorSource(random_tensors(self.model, naming, seed, True), naming, {})
-        tensors, stamps = draft.stored
-        source = TensorSource(with_prefix(draft.naming.prefix, tensors), naming, stamps)
+        source = TensorSource(draft.stored[0], naming, draft.stored[1])
         source.require_all(of_draft=True)
         return source
 
     def _open_own(self, seed: int) -> TensorSource:
+        naming = self.naming
         if self._is_dummy:
-            return TensorSource(random_tensors(self.model, self.naming, seed), self.naming, {})
+            return TensorSource(random_tensors(self.model, naming, seed), naming, {})
         tensors, stamps = self._stored or stored_tensors(self.folder)
-        source = TensorSource(tensors, self.naming, stamps)
+        if naming.draft:
+            tensors = [
+                x for x in tensors if not without_wrapper(x.name).startswith(naming.draft.prefix)
+            ]
+        source = TensorSource(tensors, naming, stamps)
         source.require_all()
         if not self._ties_are_checked:
             source.check_ties(equal_on_host)
@@ -192,10 +208,8 @@ class Checkpoint:
 
     def _quantize(self, scheme: Scheme) -> None:
         """Dummy weights take the formats of any files, so that an update from those fits."""
-        if not self._is_dummy or self.folder.has_weights():
-            self._stored = self._stored or stored_tensors(self.folder)
         plain = self._naming({})
-        stored = self._stored[0] if self._stored else None
+        stored = found[0] if (found := self.list_stored()) else None
         if not stored and isinstance(self.folder, GGUFFolder):
             stored = self.folder.list_tensors()
         self._constants = quantize_model(self.model, scheme, plain, stored)
@@ -209,7 +223,7 @@ def find_folder(name: str | os.PathLike[str], revision: str | None = None) -> Mo
     return GGUFFolder(name) if is_gguf(name) else ModelFolder(name, revision)
 
 
-def stored_tensors(folder: ModelFolder) -> tuple[list[StoredTensor], Stamps]:
+def stored_tensors(folder: ModelFolder) -> Stored:
     """A folder's tensors, and the stamps of the files that hold them."""
     stamps = stamp_files(
         orbax_files.files_of(folder.path) if folder.is_orbax() else folder.weight_files()
@@ -224,15 +238,35 @@ def stored_tensors(folder: ModelFolder) -> tuple[list[StoredTensor], Stamps]:
 def open_folder(folder: ModelFolder, naming: Naming) -> TensorSource:
     """Opens a folder's tensors as an update to the model that `naming` describes."""
     if naming.fields:
-        config = _read_config(folder, required=False)
-        scheme = read_scheme(config, HFConfig(folder.read_json(MODELOPT_FILE)))
+        scheme = scheme_of(folder, read_config(folder, required=False))
         if scheme and scheme.method == "gptq" and zero_offset(scheme) != naming.zero_offset:
             raise CheckpointError(f"{folder.name!r} has another checkpoint_format than the model")
     tensors, stamps = stored_tensors(folder)
-    return TensorSource(tensors, naming, stamps)
+    source = TensorSource(tensors, naming, stamps)
+    return source.joined(draft) if (draft := _open_subfolder(folder, naming)) else source
 
 
-def _read_config(folder: ModelFolder, required: bool) -> HFConfig:
+def _open_subfolder(folder: ModelFolder, naming: Naming) -> TensorSource | None:
+    """The draft that was saved with a model. It cannot change the text, so it stops no update."""
+    if not ((draft := naming.draft) and draft.subfolder):
+        return None
+    try:
+        if not (inner := folder.subfolder(draft.subfolder)):
+            return None
+        tensors, stamps = stored_tensors(inner)
+        source = TensorSource(with_prefix(draft.prefix, tensors), naming, stamps)
+        source.require_all(of_draft=True)
+    except CheckpointError as error:
+        logger.warning("the draft in %r is passed over: %s", folder.name, error)
+        return None
+    return source
+
+
+def scheme_of(folder: ModelFolder, config: HFConfig) -> Scheme | None:
+    return read_scheme(config, HFConfig(folder.read_json(MODELOPT_FILE)))
+
+
+def read_config(folder: ModelFolder, required: bool) -> HFConfig:
     config = HFConfig(folder.read_json(CONFIG_FILE, required))
     for method, file_name in SIDECAR_FILES.items():
         if not config.get("quantization_config") and (own := folder.read_json(file_name)):

@@ -33,7 +33,6 @@ class DraftNaming(NamedTuple):
     plain_name: Callable[[str], str | None]  # to a path within the proposer; it can be pickled
     tied: Mapping[str, str]  # by such paths
     subfolder: str | None = None  # in a saved checkpoint; None if they are among the target's
-    config: bytes = b""  # as saved there
     root: str = ""  # the start of every path, which is left out there
 
 

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +29,12 @@ from jaxllm.files.folder import (
     ModelFolder,
 )
 from jaxllm.files.local_files import is_utf8, local_path
+from jaxllm.files.naming import DraftNaming
 from jaxllm.files.pooling_files import pooling_file_names
 from jaxllm.files.source import StoredTensor
 
 SmallFiles = Mapping[str, bytes]
+_Writer = Callable[[Path, Sequence[StoredTensor]], None]
 
 
 def small_files(
@@ -58,6 +62,13 @@ def small_files(
     return files | {CONFIG_FILE: to_json(checkpoint.as_saved(checkpoint.config).fields)}
 
 
+def draft_files(checkpoint: Checkpoint) -> SmallFiles:
+    """Those of the draft's subfolder, by their paths in the model's."""
+    if not ((draft := checkpoint.draft) and draft.naming):
+        return {}
+    return {f"{draft.naming.subfolder}/{name}": data for name, data in draft.files.items()}
+
+
 def check_target(path: Any, may_replace: bool = True) -> Path:
     target = local_path("path", path)
     if not is_utf8(target):
@@ -77,17 +88,42 @@ def check_target(path: Any, may_replace: bool = True) -> Path:
     return target
 
 
-def save_orbax(target: Path, tensors: Sequence[StoredTensor], files: SmallFiles) -> None:
+def save_orbax(
+    target: Path,
+    tensors: Sequence[StoredTensor],
+    files: SmallFiles,
+    draft: DraftNaming | None = None,
+) -> None:
+    """A draft's subfolder is a checkpoint of its own, which a reader without a draft never sees."""
     if index := jax.process_index():  # where orbax would skip every array
         raise InvalidArgumentError(f"only JAX's process 0 can save, and this is process {index}")
-    marker = to_json({"format_version": FORMAT_VERSION, "files": sorted(files)})
-    save_folder(target, tensors, orbax_files.write_tensors, {**files, FORMAT_FILE: marker})
+    write: _Writer = orbax_files.write_tensors
+    if draft and draft.subfolder:
+        inside = f"{draft.subfolder}/"
+        if any(tensor.name.startswith(draft.prefix) for tensor in tensors):
+            own = [name.removeprefix(inside) for name in files if name.startswith(inside)]
+            files = {**files, inside + FORMAT_FILE: _marker(own)}
+            write = partial(_write_with_draft, draft)
+        else:
+            files = {name: data for name, data in files.items() if not name.startswith(inside)}
+    save_folder(target, tensors, write, {**files, FORMAT_FILE: _marker(files)})
+
+
+def _marker(file_names: Iterable[str]) -> bytes:
+    return to_json({"format_version": FORMAT_VERSION, "files": sorted(file_names)})
+
+
+def _write_with_draft(draft: DraftNaming, folder: Path, tensors: Sequence[StoredTensor]) -> None:
+    orbax_files.write_tensors(folder, [x for x in tensors if not x.name.startswith(draft.prefix)])
+    own = (x for x in tensors if x.name.startswith(draft.prefix))
+    renamed = [replace(x, name=x.name.removeprefix(draft.prefix + draft.root)) for x in own]
+    orbax_files.write_tensors(folder / str(draft.subfolder), renamed)
 
 
 def save_folder(
     target: Path,
     tensors: Sequence[StoredTensor],
-    write_tensors: Callable[[Path, Sequence[StoredTensor]], None],
+    write_tensors: _Writer,
     files: SmallFiles,
 ) -> None:
     # Another model's chat template must not outlive its save, but one that the user added does.
@@ -107,7 +143,7 @@ def save_folder(
                 )
             write_tensors(draft, tensors)
             for name, content in files.items():
-                (draft / name).parent.mkdir(exist_ok=True)
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).write_bytes(content)
     except OSError as error:
         raise EngineError(f"cannot save to {target}: {error}") from error

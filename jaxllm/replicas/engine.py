@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,7 +100,8 @@ class ReplicaEngine(LocalEngine):
         return self._loop.change("forgetting weights", forget)
 
     def missing_weights(self) -> Future[list[str]]:
-        return self._loop.change("looking for weights", self._store.absent_names)
+        look = partial(self._store.absent_names, with_draft=True)
+        return self._loop.change("looking for weights", look)
 
     def read_weights(self, names: Collection[str]) -> Future[dict[str, np.ndarray]]:
         def read() -> dict[str, np.ndarray]:

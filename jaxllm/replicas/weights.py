@@ -20,7 +20,7 @@ _COPY_BYTES = 2**28  # that a replica reads for another between two of its steps
 
 
 class _Files(NamedTuple):
-    """That held all of the current weights, when they were last read or written."""
+    """That held the language model's current weights, when they were last read or written."""
 
     path: Path | None  # None is the checkpoint that replicas start from
     fingerprint: str
@@ -35,6 +35,8 @@ class SharedWeights:
         self._members, self._backend, self.naming = members, backend, naming
         self._files: _Files | None = _Files(None, identity.fingerprint)
         self.version, self._highest_version = "default", 0
+        # Until an update writes the draft, a replica that starts from these files has it already.
+        self._first_draft: str | None = identity.fingerprint
 
     @asynccontextmanager
     async def shared(self, tensors: Sequence[StoredTensor]) -> AsyncIterator[list[StoredTensor]]:
@@ -56,6 +58,8 @@ class SharedWeights:
                 break
         tried = [*outcomes.results, *outcomes.errors]
         written = set((await members.each(tried, ReplicaEngine.latest_update)).results.values())
+        if any(self.naming.is_draft(name) for x in written for name in x.names):
+            self._first_draft = None
         try:
             outcomes.require_some("update_weights")
             if len({x.fingerprint for x in written}) > 1:
@@ -92,17 +96,20 @@ class SharedWeights:
     async def catch_up(self, replica: Replica) -> None:
         """Afterwards a replica that has just started holds the current weights, or lacks them."""
         files, forget = self._files, ReplicaEngine.forget_weights
-        if files == (None, replica.started.result().fingerprint):
+        if files == (None, fingerprint := replica.started.result().fingerprint):
             return
-        await answer(replica.call(forget, None, self.version))
-        if files and files.path:
-            with suppress(JaxLLMError):  # a loss shows again below
-                await answer(replica.call(ReplicaEngine.write_weights, files.path, self.version))
-                latest = await answer(replica.call(ReplicaEngine.latest_update))
-                if latest.fingerprint == files.fingerprint:
-                    return
+        outdated = self.naming.parameters() if fingerprint == self._first_draft else None
+        await answer(replica.call(forget, outdated, self.version))
+        if files and files.path and not await self._take_files(replica, files.path):
             await answer(replica.call(forget, None, self.version))
         await self._copy_missing(replica)
+
+    async def _take_files(self, replica: Replica, path: Path) -> bool:
+        with suppress(JaxLLMError):  # a loss shows again in the next call
+            await answer(replica.call(ReplicaEngine.write_weights, path, self.version))
+            latest = await answer(replica.call(ReplicaEngine.latest_update))
+            return self._files == (path, latest.fingerprint)
+        return False
 
     async def level(self) -> None:
         """Replicas that lack weights get them from one that has them, if there is one."""
@@ -119,8 +126,9 @@ class SharedWeights:
         for names in self._batches(missing):
             if (tensors := await self._read(names)) is None:
                 return
-            async with self.shared(tensors) as shared:
-                await answer(replica.call(ReplicaEngine.write_weights, shared, self.version))
+            if tensors:  # the donor may lack the draft too
+                async with self.shared(tensors) as shared:
+                    await answer(replica.call(ReplicaEngine.write_weights, shared, self.version))
 
     async def _read(self, names: set[str]) -> list[StoredTensor] | None:
         for donor in self._members.complete:
@@ -140,7 +148,7 @@ class SharedWeights:
             yield batch
 
     def _is_whole(self, written: Written) -> bool:
-        return self.naming.units(written.names) >= self.naming.units(self.naming.shapes)
+        return self.naming.units(written.names) >= self.naming.units(self.naming.parameters())
 
 
 def tensors_of(source: TensorSource) -> list[StoredTensor]:

@@ -60,7 +60,8 @@ class WeightUpdater:
 
     def save_checkpoint(self, target: Path, files: SmallFiles) -> None:
         try:
-            save_orbax(check_target(target), self._weights.logical_tensors(), files)
+            target, tensors = check_target(target), self._weights.logical_tensors()
+            save_orbax(target, tensors, files, self._naming.draft)
         finally:
             self.release_after_reading()
         self._weights.add_saved(self.open_saved(target))

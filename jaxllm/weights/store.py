@@ -28,7 +28,7 @@ class _Backup:
 class WeightStore:
     """Arrays are by their index in the layout. Validity is by unit, as `Naming` defines it.
 
-    A draft's units are optional: nothing is refused for their sake, and none counts as missing.
+    A draft's units are optional: no request is refused for their sake, and none counts as missing.
     """
 
     def __init__(
@@ -119,8 +119,8 @@ class WeightStore:
     def check_reloadable(self, everything: bool) -> None:
         """Refuses to lose weights that no trainer has given; with `everything`, any weights."""
         changes = [(backup, backup.source.changed_file()) for backup in self._backups]
-        unchanged = (backup.units for backup, file in changes if not file)
-        safe = self._absent.union(self._optional, *unchanged)
+        safe = self._absent.union(*(backup.units for backup, file in changes if not file))
+        safe |= set() if everything else self._optional
         for backup, file in changes:
             if file and not backup.units & self._never_updated <= safe:
                 raise WeightsMissingError(
@@ -362,6 +362,8 @@ class WeightStore:
         backups = (backup for backup in self._backups if not backup.units.isdisjoint(units))
         file = next(filter(None, (backup.source.changed_file() for backup in backups)), None)
         cause = "They came from an update that failed, or that level 2 sleep dropped"
+        if units <= self._optional & self._never_updated:
+            cause = "The checkpoint does not have them"
         return WeightsMissingError(
             f"the engine lacks {some_of(self._naming.summarise(units))}. "
             f"{_changed(file) if file else cause}; supply them with update_weights"

@@ -29,12 +29,20 @@ _ROUTERS = (".gate", ".router", ".router.proj", ".shared_expert_gate")
 
 
 def quantize_model(
-    model: CausalLM, scheme: Scheme, naming: Naming, stored: Sequence[StoredTensor] | None
+    model: CausalLM,
+    scheme: Scheme,
+    naming: Naming,
+    stored: Sequence[StoredTensor] | None,
+    prefix: str = "",
 ) -> dict[str, np.ndarray]:
-    """Goes by `stored`, or else by the config. Returns the tensors whose values are fixed."""
+    """Goes by `stored`, or else by the config. Returns the tensors whose values are fixed.
+
+    Only modules whose names start with `prefix` are changed.
+    """
     detector = _Detector(scheme, naming, stored)
     for path, layer in list(nnx.iter_modules(model)):
-        name = name_of(path)
+        if not (name := name_of(path)).startswith(prefix):
+            continue
         if isinstance(layer, Matrix):
             detector.visit_matrix(name, layer)
         elif isinstance(layer, Experts):

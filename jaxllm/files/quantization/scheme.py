@@ -55,7 +55,7 @@ class Scheme:
             outer + (inner + module.removeprefix("model.") if module != "lm_head" else module)
             for outer in ("", "language_model.")
             for inner in _WRAPPED
-        }
+        } | {module}
         if any(_matches(pattern, names) for pattern in self.ignored):
             return None
         named = (x for x in self.rules if any(_matches(pattern, names) for pattern in x.targets))
