@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxllm._display import html_table
+from jaxllm._metrics import Metric, engine_metrics
 from jaxllm._reporting import format_bytes
 from jaxllm._start import start_engine
 from jaxllm.engine.handle import EngineHandle
@@ -21,6 +22,14 @@ class BaseLLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """The settings from `generation_config.json`, used when a request gives none."""
         return replace(self._engine.inputs.defaults.params)
+
+    def get_metrics(self) -> list[Metric]:
+        """The counts so far, under vLLM's names and summed over replicas.
+
+        Each has `name` and `labels`, and `value`, `values`, or `count`, `sum` and `buckets`.
+        """
+        info, labels = self._engine.info, {"model_name": self._engine.info.name, "engine": "0"}
+        return list(engine_metrics(info, self._engine.snapshot(), labels))
 
     def close(self) -> None:
         """Ends every request and frees the device. Repeating it is harmless."""

@@ -32,7 +32,8 @@ class LLM(BaseLLM):
     `use_tqdm_on_load`. For embeddings, see `docs/embeddings.md`: `runner`, `convert`, `task` and
     `pooler_config`. For several GPUs, see `docs/scaling.md`: `tensor_parallel_size`, `mesh`,
     `data_parallel_size`, `distributed_executor_backend`, `nnodes`, `node_rank`, `master_addr` and
-    `master_port`. Any thread may call any method.
+    `master_port`. For `speculative_config`, see `docs/speculative-settings.md`. Any thread may call
+    any method.
     """
 
     _paused_by: int | None = None

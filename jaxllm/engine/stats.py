@@ -108,4 +108,6 @@ class _LiveSum:
             return {key: Histogram.sum([x[key] for x in values]) for key in values[0]}
         if name == "finished":  # adding counters would drop their zeros
             return Counter({key: sum(x[key] for x in values) for key in values[0]})
-        return sum(values, Counter() if name == "accepted_by_position" else 0)
+        if name == "accepted_by_position":  # copied, since an engine's thread may add a key
+            return sum((x.copy() for x in values), Counter())
+        return sum(values)

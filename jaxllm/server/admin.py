@@ -92,7 +92,8 @@ def admin_routes(service: Service) -> APIRouter:
         body, root = await _with_body(request, UpdateRequest), service.settings.weights_dir
         if root is None:
             raise ApiError(403, "updates need a server with --weights-dir")
-        model, find_path = fleet.find(body.model), partial(find_update, root, body.path)
+        model = fleet.find(body.model)
+        find_path = partial(find_update, root, body.path, bool(model.engine.info.num_drafts))
         return {"weight_version": await fleet.start_update(model, find_path, body.weight_version)}
 
     @router.get("/weight_info")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jaxllm._checks as check
+from jaxllm.engine.speculative_config import METHODS
 from jaxllm.files import orbax_files
 from jaxllm.files.atomic_folder import surviving_folder
 from jaxllm.files.folder import (
@@ -28,12 +29,12 @@ MAX_ENTRIES = 2**20  # without OCDBT, orbax writes a file for each chunk
 _SMALL_FILES = (CONFIG_FILE, FORMAT_FILE, INDEX_FILE, MODELOPT_FILE, *SIDECAR_FILES.values())
 
 
-def find_update(root: Path, relative: str) -> Path:
+def find_update(root: Path, relative: str, has_draft: bool = False) -> Path:
     if len(relative) > MAX_PATH_LENGTH:
         raise ApiError(400, f"the path is longer than {MAX_PATH_LENGTH:,} characters", "path")
     root, path = root.resolve(), check.path("path", os.path.join(root, relative))
     try:
-        for count, entry in enumerate(_entries_read(path)):
+        for count, entry in enumerate(_entries_read(path, has_draft)):
             if count > MAX_ENTRIES:
                 raise ApiError(400, f"the update has more than {MAX_ENTRIES:,} files", "path")
             if not Path(os.path.realpath(entry)).is_relative_to(root):
@@ -46,7 +47,7 @@ def find_update(root: Path, relative: str) -> Path:
     return path
 
 
-def _entries_read(path: Path) -> Iterator[Path]:
+def _entries_read(path: Path, has_draft: bool) -> Iterator[Path]:
     """Each comes before anything is read from it. Some may not exist."""
     yield path
     yield (survivor := surviving_folder(path))
@@ -56,6 +57,15 @@ def _entries_read(path: Path) -> Iterator[Path]:
     if survivor.resolve().name.startswith("models--"):  # a hub's cache, which names a snapshot
         yield from (survivor / "snapshots", survivor / "refs/main")
     folder = ModelFolder(path)
+    yield from _folder_entries(folder)
+    if has_draft:
+        for name in METHODS:  # a saved draft's subfolder has its method's name
+            yield from (folder.path / name, folder.path / name / CONFIG_FILE)
+            if inner := folder.subfolder(name):
+                yield from _folder_entries(inner)
+
+
+def _folder_entries(folder: ModelFolder) -> Iterator[Path]:
     yield folder.path
     yield from (folder.path / name for name in _SMALL_FILES)
     if folder.has(FORMAT_FILE):
