@@ -15,7 +15,9 @@ from flax import nnx
 
 import jaxllm._checks as check
 from jaxllm._base_llm import handle_of
+from jaxllm.cli import bench_drafts
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
+from jaxllm.engine.speculative_config import read_speculative_config
 from jaxllm.errors import EngineError, InvalidArgumentError
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.layers.embedding import Embedding
@@ -88,7 +90,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     text = "SEQUENCESxCONTEXT; repeatable (default: 1x128, and on a GPU also 64x1000)"
     add_flag(parser, "case", _parse_case, text, action="append")
-    add_flag(parser, "steps", int, "decode steps to time in a run (default: 128)", default=128)
+    text = "decode steps to time in a run, or with drafts tokens of a sequence (default: 128)"
+    add_flag(parser, "steps", int, text, default=128)
     add_flag(parser, "runs", int, "runs after the one that compiles (default: 3)", default=3)
     add_engine_flags(parser)
 
@@ -101,6 +104,11 @@ def run(arguments: argparse.Namespace) -> None:
     model = split_model(dummy.model, max(1, arguments.tensor_parallel_size or 1)).model
     is_gpu = dummy.device.platform == "gpu"
     cases = arguments.case or [_Case(1, 128), *([_Case(64, 1000)] if is_gpu else [])]
+    if (given := arguments.speculative_config) is not None:
+        is_synthetic = read_speculative_config(given).synthetic is not None
+        with start_engine(arguments, dummy) as llm:
+            bench_drafts.print_table(llm, cases, num_steps, num_runs, is_synthetic)
+        return
     copy_rate = measure_copy_rate(2**31 if is_gpu else 2**28)
     rng = np.random.default_rng(0)
 

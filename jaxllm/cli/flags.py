@@ -20,6 +20,7 @@ _OTHER_SPELLINGS = {
     "quantization": "-q",
     "nnodes": "-n",
     "node_rank": "-r",
+    "speculative_config": "-sc",
     "kv_cache_memory_bytes": "--kv-cache-memory",  # as vLLM's log advises
 }
 
@@ -29,6 +30,13 @@ def json_value(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
+
+
+def json_or_text(text: str) -> Any:
+    """For a setting whose reader decides whether a bad value stops the command."""
+    with suppress(argparse.ArgumentTypeError):
+        return json_value(text)
+    return text
 
 
 def size(text: str) -> int:
@@ -82,6 +90,10 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
     "convert": (str, "auto, none, or embed to serve only embeddings"),
     "task": (str, "auto, generate or embed; vLLM's older name for the two above"),
     "pooler_config": (json_value, "a JSON object of settings that replace the model's pooling"),
+    "speculative_config": (
+        json_or_text,
+        """a JSON object, such as '{"method": "mtp", "num_speculative_tokens": 3}'""",
+    ),
     "load_format": (str, "auto, or dummy for random weights"),
     "tensor_parallel_size": (int, "how many GPUs share the model, over all hosts (default: 1)"),
     "data_parallel_size": (int, "how many replicas serve the model, each on GPUs of its own"),

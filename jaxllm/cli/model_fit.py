@@ -12,6 +12,7 @@ import jax
 from jaxllm._reporting import format_bytes
 from jaxllm.cli.device_survey import Survey
 from jaxllm.cli.findings import Finding
+from jaxllm.engine.drafting import attach_draft
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.cache import USEFUL_LENGTH
 from jaxllm.engine.planning.memory import MEMORY_OPTIONS, MemoryPlan, Planner, usable_bytes
@@ -70,6 +71,7 @@ class ModelFit:
             load_format="dummy",
             quantization=options.quantization,
         )
+        checkpoint, _ = attach_draft(checkpoint, replace(options, load_format="dummy"), None, 1)
         self._model, self._is_quantized = checkpoint.model, bool(checkpoint.scheme)
         self._backend = Backend(mosaic=machine.has_kernels and self._model.dtype.itemsize == 2)
         self._part = cache(lambda count: split_model(checkpoint.model, count).model)

@@ -18,7 +18,13 @@ from jaxllm.cli.flags import (
     size,
     spellings,
 )
-from jaxllm.cli.vllm_flags import add_vllm_flags, with_replica_layout, without_vllm_flags
+from jaxllm.cli.vllm_flags import (
+    add_vllm_flags,
+    own_model_flags,
+    with_optional_draft,
+    with_replica_layout,
+    without_vllm_flags,
+)
 from jaxllm.errors import InvalidArgumentError, JaxLLMError
 from jaxllm.files.hub import hub_settings
 from jaxllm.server.logs import about_model, set_up_logging
@@ -105,9 +111,8 @@ _PARSING: dict[str, dict[str, Any]] = {
     "uvicorn_log_level": {"choices": (*_LEVELS, "trace")},
     "ssl_cert_reqs": {"choices": (0, 1, 2)},
 }
-_ENGINE_KEYWORDS = {*ENGINE_FLAGS, "skip_tokenizer_init", "use_tqdm_on_load"}
-_PER_MODEL = {"model", *_MODEL_FLAGS, *ENGINE_FLAGS} - {"enable_sleep_mode"}
-_PER_MODEL |= {"data_parallel_backend", "data_parallel_size_local"}
+_ENGINE_KEYWORDS = {*ENGINE_FLAGS, "skip_tokenizer_init", "use_tqdm_on_load", "_needs_draft"}
+_PER_MODEL = {"model", *_MODEL_FLAGS, *ENGINE_FLAGS, *own_model_flags()} - {"enable_sleep_mode"}
 _MAY_BE_ZERO = ("max_log_len", "max_stored_response_bytes", "switch_timeout", "shutdown_timeout")
 
 
@@ -157,7 +162,7 @@ def _read(words: list[str]) -> tuple[Given, list[Given]]:
 def plan(shared: Given, entries: list[Given]) -> tuple[list[ModelSpec], Settings]:
     shared = without_vllm_flags(shared)
     entries = _checked_entries(shared, entries) if entries else _entries_from_flags(shared)
-    specs = [_spec(with_replica_layout(shared | entry)) for entry in entries]
+    specs = [_spec(with_optional_draft(with_replica_layout(shared | entry))) for entry in entries]
     names = [name for spec in specs for name in spec.names]
     if len(set(names)) < len(names):
         check.refuse("--served-model-name", "a different name for each model", names)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jaxllm._checks as check
 from jaxllm._reporting import logger
 from jaxllm.cli.config_file import Given
-from jaxllm.cli.flags import json_value, spellings
+from jaxllm.cli.flags import json_or_text, json_value, spellings
+from jaxllm.engine.speculative_config import read_speculative_config
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.text.parsers.thinking import THOUGHT_TAGS
 
@@ -52,10 +53,6 @@ _NO_EFFECT = {
         media-io-kwargs= mm-encoder-attn-backend= mm-processor-cache-gb= mm-processor-cache-type=
         mm-processor-kwargs= skip-mm-profiling video-pruning-rate=
     """,
-    "the model runs without speculative decoding, which changes only its speed": """
-        num-speculative-tokens= spec-method= spec-model= spec-tokens= speculative-config=
-        speculative-model=
-    """,
     "jaxllm lacks this report": """
         aggregate-engine-logging collect-detailed-traces= cudagraph-metrics enable-log-deltas
         enable-log-outputs enable-logging-iteration-details enable-mfu-metrics
@@ -77,6 +74,12 @@ _NO_EFFECT = {
 _USE_RAY = "for replicas on several hosts, use --distributed-executor-backend ray"
 _REPLICA_LAYOUT = "data-parallel-backend= data-parallel-size-local="
 _TRANSLATED = "max-num-queued-reqs= override-pooler-config= rope-scaling= rope-theta="
+# Each stands for a field of --speculative-config.
+_DRAFT_FIELDS = {
+    "spec-method=": "method",
+    "spec-model= speculative-model=": "model",
+    "spec-tokens= num-speculative-tokens=": "num_speculative_tokens",
+}
 _SHORT = {
     "-O": "optimization-level",
     "-ac": "attention-config",
@@ -88,7 +91,6 @@ _SHORT = {
     "-ep": "enable-expert-parallel",
     "-pcp": "prefill-context-parallel-size",
     "-pp": "pipeline-parallel-size",
-    "-sc": "speculative-config",
 }
 # They read the same tensors as "auto", each in its own way.
 _LOADERS = "fastsafetensors gguf hf instanttensor mistral runai_streamer safetensors".split()  # noqa: SIM905
@@ -148,6 +150,7 @@ def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
         *(x.flags for x in _REFUSED.values()),
         _TRANSLATED,
         _REPLICA_LAYOUT,
+        *_DRAFT_FIELDS,
     ]
     for entry in " ".join(listed).split():
         parsing: Any = {"=": {}, "+": {"nargs": "+"}}.get(
@@ -190,6 +193,27 @@ def with_replica_layout(given: Given) -> Given:
     return given
 
 
+def with_optional_draft(given: Given) -> Given:
+    """Speculation changes only the speed, so a server that cannot have it starts without it.
+
+    Call it once a model's own flags have joined the shared ones.
+    """
+    given, fields = dict(given), dict[str, Any]()
+    for flags, field in _DRAFT_FIELDS.items():
+        for name in filter(given.__contains__, _names(flags)):
+            text = given.pop(name)
+            fields[field] = json_or_text(text) if field == "num_speculative_tokens" else text
+    if (config := given.pop("speculative_config", {} if fields else None)) is None:
+        return given
+    config = config | fields if isinstance(config, dict) else config
+    try:
+        read_speculative_config(config)
+    except InvalidArgumentError as error:
+        logger.warning("speculative decoding is off: %s", error)
+        return given
+    return given | {"speculative_config": config, "_needs_draft": False}
+
+
 def _translated(given: Given) -> Given:
     for name in filter(given.__contains__, _names(_TRANSLATED)):
         value = _json(spellings(name)[0], given.pop(name))
@@ -200,6 +224,11 @@ def _translated(given: Given) -> Given:
         elif isinstance(overrides := given.get("hf_overrides", {}), dict):
             given["hf_overrides"] = overrides | {name: value}
     return given
+
+
+def own_model_flags() -> list[str]:
+    """The names of those flags here that each of a server's models may have for itself."""
+    return _names(" ".join([_REPLICA_LAYOUT, *_DRAFT_FIELDS]))
 
 
 def _names(flags: str) -> list[str]:

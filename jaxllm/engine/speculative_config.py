@@ -113,7 +113,7 @@ class SpeculativeConfig:
 def read_speculative_config(given: Any) -> SpeculativeConfig:
     """Checks all that needs no file."""
     if not isinstance(given, Mapping):
-        check.refuse("speculative_config", "a dict", given)
+        check.refuse("speculative_config", "a dict, or as a flag a JSON object", given)
     fields = {str(k).replace("-", "_"): value for k, value in given.items() if value is not None}
     _check_names(fields)
     method, model = _read_method(fields)

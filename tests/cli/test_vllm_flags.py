@@ -85,7 +85,7 @@ def test_short_dotted_and_older_spellings(read, line, keywords):
             "--cpu-offload-gb 0",
         ),
         *("--limit-mm-per-prompt.image 4", "--tokenizer-mode mistral", "--disable-log-requests"),
-        """--speculative-config '{"method": "mtp", "token": "secret"}'""",
+        """--kv-events-config '{"publisher": "zmq", "token": "secret"}'""",
         "--reasoning-parser-plugin nowhere.py",
         "--structured-outputs-config.backend xgrammar",
         "--reasoning-config.reasoning_start_str '<think>' "
