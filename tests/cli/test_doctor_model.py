@@ -106,3 +106,12 @@ def test_on_this_machine_it_says_what_an_engine_gets(ask, own_folder):
 )
 def test_bad_input_gets_one_line(ask, words, message):
     assert message in ask(*words, status=1).splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_draft_counts_among_the_weights(ask, tiny_folder):
+    def kib(*flags):
+        return float(re.search(r"Weights +([\d.]+) KiB", ask(tiny_folder, *flags))[1])
+
+    with_draft = kib("-sc.model", tiny_folder, "-sc.num_speculative_tokens", 2)
+    assert with_draft == pytest.approx(2 * kib(), abs=0.2)

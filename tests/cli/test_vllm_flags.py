@@ -250,3 +250,47 @@ def test_every_models_options_are_checked_before_any_loads(tmp_path, capsys):
     (tmp_path / "c.yaml").write_text("models: [{model: a, max-num-seqs: 0}, ./nowhere]")
     assert main(["serve", "--config", str(tmp_path / "c.yaml")]) == 1
     assert "model 'a': max_num_seqs must be" in capsys.readouterr().err
+
+
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
+DRAFT = {"model": "1", "num_speculative_tokens": 3}
+
+
+@pytest.mark.parametrize(
+    ("line", "config"),
+    [
+        ("""--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'""", MTP),
+        ("--speculative_config.method mtp --speculative-config.num_speculative_tokens=3", MTP),
+        ("-sc.method mtp --spec-tokens 3", MTP),
+        ("--spec-method mtp --spec-tokens 3", MTP),
+        ("--speculative-model 1 --num-speculative-tokens 3", DRAFT),
+    ],
+)
+def test_each_spelling_of_a_draft(read, caplog, line, config):
+    [spec], _ = read(f"m {line}")
+    assert (spec.engine_keywords["speculative_config"], caplog.messages) == (config, [])
+
+
+def test_each_model_of_a_file_may_have_its_own_draft(read_file):
+    specs, _ = read_file(
+        "speculative-config: {method: mtp, num_speculative_tokens: 3}\n"
+        "models: [a, {model: b, speculative-config.model: '\"1\"', spec-tokens: 3}]"
+    )
+    assert [spec.engine_keywords["speculative_config"] for spec in specs] == [MTP, DRAFT]
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--speculative-config.method suffix", "the method in speculative_config must be"),
+        ("""-sc '{"method": "mtp", "token": "secret"}'""", "has no field 'token'"),
+        ("--speculative-config {method:mtp}", "a JSON object"),
+        ("--num-speculative-tokens 3", "needs a method or a model"),
+    ],
+)
+def test_a_server_starts_without_a_draft_that_it_cannot_use(read, caplog, flag, cause):
+    assert read(f"m {flag}") == read("m")
+    [line] = caplog.messages
+    assert line.startswith("speculative decoding is off")
+    assert cause in line
+    assert "secret" not in line

@@ -15,7 +15,13 @@ from jaxllm.cli import main
 from jaxllm.weights.update_paths import open_path
 from jaxllm.weights.updates import prepare_update
 from tests.support.families import LLAMA3_ROPE, make_reference
-from tests.support.folders import open_checkpoint, open_files, save_in_shards
+from tests.support.folders import (
+    open_checkpoint,
+    open_files,
+    open_with_draft,
+    read_draft,
+    save_in_shards,
+)
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.helpers import edit_json
 from tests.support.servers import SMALL, run_serve_command
@@ -331,3 +337,17 @@ def test_the_servers_flags_choose_the_cache_and_the_token(hub, tmp_path, monkeyp
     assert list((tmp_path / "own").rglob("model.safetensors"))
     assert keys == {"Bearer hf_mine"}
     assert "%|" not in capfd.readouterr().err  # of a progress bar
+
+
+def test_a_draft_comes_from_the_hub_or_from_a_subfolder_of_its_target(hub, tiny_folder):
+    def draft_of(target, **config):
+        checkpoint, _ = open_with_draft(target, config | {"num_speculative_tokens": 2})
+        return {name: x.tobytes() for name, x in read_draft(checkpoint).items()}
+
+    make_reference("qwen3").save_pretrained(small := hub.folder / "drafts/small")
+    assert draft_of(tiny_folder, model=MODEL) == draft_of(tiny_folder, model=tiny_folder)
+    assert not any("/" in name for name in hub.sent)
+    assert draft_of(MODEL, subfolder="drafts/small") == draft_of(tiny_folder, model=small)
+    assert "drafts/small/model.safetensors" in hub.sent
+    with pytest.raises(CheckpointError, match="no draft in a subfolder 'drafts/large'"):
+        draft_of(MODEL, subfolder="drafts/large")

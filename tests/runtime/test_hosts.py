@@ -20,6 +20,7 @@ from jaxllm.runtime.hosts import joining
 from jaxllm.runtime.hosts.channel import Channel
 from jaxllm.runtime.hosts.team import Team
 from tests.support.families import make_reference
+from tests.support.folders import open_checkpoint
 from tests.support.helpers import (
     assert_matches,
     generate,
@@ -375,3 +376,31 @@ def test_waiting_for_the_others_has_a_deadline(rank, cause, tiny_folder, monkeyp
         small_engine(
             tiny_folder, tensor_parallel_size=2, nnodes=2, node_rank=rank, master_port=free_port()
         )
+
+
+def test_two_hosts_save_a_draft_and_both_do_without_it_once_one_has_lost_it(tmp_path):
+    script = """
+import json, shutil, sys, jaxllm
+from tests.support.engine import has_draft
+config = {"model": "draft", "num_speculative_tokens": 2}
+llm = jaxllm.LLM("../model", speculative_config=config, **json.loads(sys.argv[1]))
+assert has_draft(llm)
+llm.save_checkpoint("../saved")
+shutil.move("../saved", "../moved")
+shutil.rmtree("../1/draft")
+llm.sleep(2)
+assert not llm.wake_up().missing_weights and not has_draft(llm)
+llm.update_weights("../moved")
+assert has_draft(llm)
+"""
+    for name, seed in {"model": 0, "0/draft": 1, "1/draft": 1}.items():
+        make_reference("llama", seed=seed, num_attention_heads=8).save_pretrained(tmp_path / name)
+    for process in run_script(tmp_path, {}, {}, script=script):
+        assert process.returncode == 0, process.stderr
+        assert process.stderr.count("speculative decoding is") == 2
+    assert open_tensors(tmp_path / "moved/draft_model") == open_tensors(tmp_path / "0/draft")
+
+
+def open_tensors(folder):
+    tensors = open_checkpoint(folder).open_tensors(seed=0).tensors
+    return {name: x.read(slice(None)).tobytes() for name, x in tensors.items()}

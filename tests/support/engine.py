@@ -557,3 +557,17 @@ def assert_no_request_is_tracked(llm):
     handle_of(llm).abort([]).result()
     assert not dispatcher.has_requests
     assert not any(dispatcher.router.loads)
+
+
+# Drafts.
+
+
+def has_draft(llm):
+    return _parts_of(llm).weights.has_draft
+
+
+def draft_tensors(llm):
+    """By name, or none if it lacks any. For an idle engine, or for `on_replica`."""
+    weights = _parts_of(llm).weights
+    own = (x for x in weights.logical_tensors() if weights.loader.naming.is_draft(x.name))
+    return {x.name: np.asarray(x.read(ALL_ROWS)) for x in own}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import SamplingParams
+from jaxllm.engine.drafting import attach_draft
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests import defaults
 from jaxllm.files.checkpoint import Checkpoint
@@ -27,6 +28,20 @@ class Opened(NamedTuple):
 def open_checkpoint(name, **keywords):
     options = {"dtype": "auto", "revision": None, "hf_overrides": None, "load_format": "auto"}
     return Checkpoint(name, **options | keywords)
+
+
+def open_with_draft(name, config, num_devices=1, **keywords):
+    """The checkpoint whose model holds the proposer, and the rules for using that."""
+    options = EngineOptions(speculative_config=config, **keywords)
+    target = open_checkpoint(name, load_format=options.load_format)
+    tokenizer = read_tokenizer(target.folder) if target.folder.vocabulary_file() else None
+    return attach_draft(target, options, tokenizer, num_devices)
+
+
+def read_draft(checkpoint):
+    """The draft's tensors, by the names that the model gives them."""
+    tensors = checkpoint.open_tensors(seed=0).tensors.items()
+    return {name: x.read(ALL_ROWS) for name, x in tensors if checkpoint.naming.is_draft(name)}
 
 
 def open_files(name, **keywords):
