@@ -16,6 +16,7 @@ from jaxllm.engine.planning.memory import Usable, plan_memory, usable_bytes
 from jaxllm.engine.requests.factory import CompletionFactory
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.scheduling.scheduler import Scheduler
+from jaxllm.engine.speculation.kinds import StepKinds, speculating
 from jaxllm.engine.step import pooling
 from jaxllm.engine.step.compiler import Compiler
 from jaxllm.engine.step.packing import StepPacker
@@ -77,15 +78,18 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     store = ProgramStore(devices)
     loader = WeightLoader(layout, checkpoint.naming, devices, splits, memory.is_tight, store)
     weights = WeightStore(loader, checkpoint.open_tensors(options.seed), team, show_progress)
-    programs = Programs(model, layout, capacity, backend, options._taps, options.max_logprobs)
+    steps = StepKinds()
+    if model.proposer:
+        steps = speculating(model, files.draft_rules, capacity, backend, weights)
+    programs = steps.programs(model, layout, capacity, backend, options._taps, options.max_logprobs)
     table = without_generation(programs.table) if files.generation_obstacle else programs.table
     compiler = Compiler(table, devices, store, team, show_progress)
     if not files.pooling.obstacle:
         compiler.add(pooling.programs(files.pooling, model, layout, capacity))
     if memory.is_tight:
         compiler.finish_tuning()
-    runner = Runner(programs.allocation, compiler, weights.on_device, options.logprobs_mode)
-    packer = StepPacker(runner, programs, compiler, team, capacity, model.vocab_size)
+    runner = steps.runner(programs.allocation, compiler, weights.on_device, options.logprobs_mode)
+    packer = steps.packer(runner, programs, compiler, team, capacity, model.vocab_size)
     background = BackgroundWarmUp(
         compiler,
         packer.by_sequences,
@@ -93,11 +97,12 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         loader.warm_up,
         memory.can_tune_beside_steps,
     )
+    scheduler = partial(Scheduler, capacity, options.enable_prefix_caching, pairs_per_token(model))
     engine = Engine(
         weights,
         packer,
         runner,
-        partial(Scheduler, capacity, options.enable_prefix_caching, pairs_per_token(model)),
+        partial(scheduler, steps.draft_policy(packer.by_sequences)),
         CompletionFactory(files.tokenizer, files.eos_ids, capacity.max_model_len, options.seed),
         checkpoint.dtype,
     )

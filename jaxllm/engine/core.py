@@ -12,7 +12,7 @@ from jaxllm.engine.requests.completion import Completion
 from jaxllm.engine.requests.delivery import Pacer
 from jaxllm.engine.requests.embedding import Embedding
 from jaxllm.engine.requests.request import Request, SampleDelta
-from jaxllm.engine.sampling.settings import NO_TOKEN, NOT_FINITE
+from jaxllm.engine.sampling.settings import NO_TOKEN, NOT_FINITE, REJECTED
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan, Scheduler
 from jaxllm.engine.scheduling.sequence import Sequence
 from jaxllm.engine.stats import Stats
@@ -131,9 +131,9 @@ class Engine:
 
     def _complete(self, plan: Plan, on_device: StepResult) -> None:
         result: StepResult = jax.tree.map(np.asarray, on_device)
-        rows, width = result.token_ids.tolist(), result.token_ids.shape[1]
+        rows, width = result.token_ids.reshape(-1, plan.width).tolist(), plan.width
         if width > 1:
-            rows = [[x for x in row if x != NO_TOKEN] for row in rows]
+            rows = list(map(self._count_drafts, plan.chunks, rows))
         if result.logprobs:  # lists are quicker to read by the entry
             result = result._replace(
                 logprobs=result.logprobs._replace(own=result.logprobs.own.tolist())
@@ -154,9 +154,19 @@ class Engine:
                 completion = None
             self.scheduler.complete(chunk, token_ids)
             first_token += chunk.end - chunk.start
-            if completion and chunk.samples:
+            if completion and chunk.samples and token_ids:
                 self._add_tokens(completion, token_ids, result, row * width, now)
         self._deltas += map(Completion.take_delta, self._pacer.take_due(now))
+
+    def _count_drafts(self, chunk: Chunk, row: list[int]) -> list[int]:
+        """Gives the row's tokens."""
+        token_ids = [x for x in row if x not in (NO_TOKEN, REJECTED)]
+        num_accepted = max(0, len(token_ids) - 1)
+        if (count := num_accepted + row.count(REJECTED)) and not chunk.sequence.is_finished:
+            self.stats.num_drafts += 1
+            self.stats.num_draft_tokens += count
+            self.stats.accepted_by_position.update(range(num_accepted))
+        return token_ids
 
     def _add_tokens(
         self, completion: Completion, token_ids: list[int], result: StepResult, row: int, now: float

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.deferred import Input
 from jaxllm.layers.embedding import Embedding
+from jaxllm.layers.ledger import Ledger
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.layers.proposer import RESIDUALS_TAP, Proposer
@@ -175,7 +176,11 @@ class CausalLM(nnx.Module):
                 vars(layer)["config"] = replace(config, num_tentative=proposer.num_drafts + 1)
 
     def state_specs(self) -> list[StateTree]:
-        return [layer.state_spec() for layer in self.model.layers]
+        """By layer. With a proposer, its state and the `Ledger` follow."""
+        specs = [layer.state_spec() for layer in self.model.layers]
+        if proposer := self.proposer:
+            specs += [proposer.state_spec(), Ledger.spec(proposer, self.dtype)]
+        return specs
 
     def tied_weights(self) -> dict[str, str]:
         """Tensors that a checkpoint may hold as a copy of, or in place of, another."""

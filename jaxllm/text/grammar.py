@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -29,6 +29,7 @@ _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_sepa
 _JSON_RULE = "%json "
 _SCHEMA_ERROR = re.compile(r"at (\d+)\(\d+\): failed to compile JSON schema: ")
 _SPECIAL_TOKEN = re.compile(r"<\[\d+\]>")
+_IRREVERSIBLE = re.compile(r"[\[,]\s*(stop|max_tokens)\s*=")  # llguidance cannot roll these back
 _TRIAL_TIMEOUT_S = 60
 _NUM_KEPT_MATCHERS = 8
 _SPARE_SECONDS = 2.0
@@ -61,6 +62,11 @@ def _relaxed(text: str) -> str:
     if not isinstance(schema := {} if (given := json.loads(text)) is True else given, dict):
         raise ValueError("a JSON schema must be an object")
     return json_rule(enforceable(schema))
+
+
+@lru_cache(maxsize=_NUM_KEPT_MATCHERS)
+def _is_reversible(lark: str) -> bool:
+    return not _IRREVERSIBLE.search(lark)
 
 
 @dataclass
@@ -107,6 +113,30 @@ class Grammar:
             return False
         with self._charged(_SECONDS_PER_FURTHER_MASK) as matcher:
             return matcher.validate_tokens(token_ids) == len(token_ids)
+
+    @property
+    def can_look_ahead(self) -> bool:
+        return _is_reversible(self.lark)
+
+    @contextmanager
+    def looking_ahead(self) -> Iterator[Callable[[int], bool]]:
+        """Yields a function like `advance`, for allowed tokens. The block's end takes them back.
+
+        A copy of the matcher would cost more than the masks, and lose what its lexer learns.
+        """
+        count = 0
+
+        def advance(token_id: int) -> bool:
+            nonlocal count
+            if self.error:
+                return False
+            with self._charged() as matcher:
+                count += matcher.consume_token(token_id)
+                return not matcher.is_stopped()
+
+        yield advance
+        if count:
+            self._matcher.rollback(count)
 
     def advance(self, token_id: int) -> bool:
         """False once nothing more can follow."""

@@ -84,10 +84,9 @@ class ThinkingBudget:
         other._detokenizer = self._detokenizer.fork()
         return other
 
-    @property
-    def may_intervene(self) -> bool:
-        """Whether it may force or ban a token, now or after one more."""
-        return bool(self._forced) or (self._num_left <= 1 and not self._is_over)
+    def may_intervene(self, num_tokens: int) -> bool:
+        """Whether it may force or ban a token, now or after up to `num_tokens` more."""
+        return bool(self._forced) or (self._num_left <= num_tokens and not self._is_over)
 
     @property
     def banned_id(self) -> int | None:

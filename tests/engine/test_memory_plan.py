@@ -9,7 +9,7 @@ from jaxllm import EngineError, InvalidArgumentError
 from jaxllm.cli.model_fit import Machine
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.memory import plan_memory, usable_bytes
-from jaxllm.engine.step.inputs import BatchLayout
+from jaxllm.engine.step.inputs import BatchLayout, step_inputs
 from jaxllm.files.checkpoint import Checkpoint
 from pallas_kernels.window import NO_WINDOW, Window
 from tests.kernels.common import HOPPER
@@ -26,7 +26,8 @@ def test_262144_tokens_fit_and_add_nothing_to_a_steps_batch(shape):
     short, long = (plan(shape, 139, max_model_len=length) for length in (1024, 262_144))
     assert long.num_pages[NO_WINDOW] * long.page_size >= long.max_model_len == 262_144
     assert long.max_num_seqs == short.max_num_seqs
-    assert len({BatchLayout(each, HOPPER, 64, is_decode=True).size for each in (short, long)}) == 1
+    layouts = [BatchLayout(x, HOPPER, step_inputs(x, 64, 64, 64), 1) for x in (short, long)]
+    assert layouts[0].size == layouts[1].size
 
 
 def test_a_window_needs_no_more_memory_for_a_longer_context():

@@ -28,8 +28,8 @@ from tests.support.engine import assert_all_free, handle_of, wait_until_idle
 from tests.support.families import make_variant
 from tests.support.helpers import generate, greedy, random_prompts, small_engine
 
-CAPACITY = Capacity(64, 4, 16, 4, {NO_WINDOW: 40})
-EOS, WIDTH = 99, 3
+CAPACITY = Capacity(64, 4, 16, 4, {NO_WINDOW: 40}, num_drafts=2)
+EOS = 99
 
 
 def test_a_new_input_needs_only_an_entry_and_a_field(monkeypatch):
@@ -37,9 +37,7 @@ def test_a_new_input_needs_only_an_entry_and_a_field(monkeypatch):
     class WiderBatch(Batch):
         doubled: jax.Array = field(default=None)
 
-    declared = inputs.step_inputs
     entry = {"doubled": inputs.StepInput((8,), lambda batch: 2 * batch.positions)}
-    monkeypatch.setattr(inputs, "step_inputs", lambda *sizes: declared(*sizes) | entry)
     monkeypatch.setattr(inputs, "Batch", WiderBatch)
 
     prompt, tables = SharedPrompt(range(10, 16)), np.zeros(CAPACITY.page_tables_shape, np.int32)
@@ -48,7 +46,9 @@ def test_a_new_input_needs_only_an_entry_and_a_field(monkeypatch):
         Chunk(Sequence(prompt, 20, slot=2), 2, 6),
         Chunk(Sequence(prompt, 20, slot=1), 6, 7),  # its token is still on the device
     ]
-    layout = inputs.BatchLayout(CAPACITY, Backend(), 8, is_decode=False)
+    layout = inputs.BatchLayout(
+        CAPACITY, Backend(), inputs.step_inputs(CAPACITY, 8, 4, 0) | entry, None
+    )
     packed = jnp.asarray(layout.pack(inputs.HostBatch(chunks, tables, None)))
     batch, _, _ = layout.unpack(packed, jnp.zeros_like(tables), jnp.arange(40, 45))
     assert batch.doubled.tolist() == [4, 6, 8, 10, 12, 0, 0, 0]
@@ -64,15 +64,15 @@ def run_scripts(scripts, **params):
 
     def launch(plan, _tables, completions, _read_previous):
         rows = [scripts[completions[chunk.sequence].request.id].pop(0) for chunk in plan.chunks]
-        tokens = np.array([row + [NO_TOKEN] * (WIDTH - len(row)) for row in rows])
+        tokens = np.array([row + [NO_TOKEN] * (plan.width - len(row)) for row in rows])
         own = np.stack([-tokens.ravel(), 1 + 0 * tokens.ravel(), 0 * tokens.ravel()], axis=1)
-        return StepResult(tokens, Logprobs(own.astype(np.float32)), None)
+        return StepResult(tokens.reshape(-1, 1), Logprobs(own.astype(np.float32)), None)
 
     engine = Engine(
         mock.Mock(),
         mock.Mock(launch=launch),
         mock.Mock(),
-        partial(Scheduler, CAPACITY, True),
+        partial(Scheduler, CAPACITY, True, draft_policy=mock.Mock(num_drafts=lambda *_: 2)),
         CompletionFactory(None, frozenset([EOS]), CAPACITY.max_model_len, 0),
         np.dtype("float32"),
     )
@@ -95,16 +95,16 @@ def run_scripts(scripts, **params):
 
 def test_a_step_gives_each_sequence_its_own_number_of_tokens_up_to_a_stop():
     scripts = [
-        [[10, 11, 12], [13], [14, 15, 16]],
+        [[10], [11, 12], [13, 14, 15]],
         [[20], [21, EOS, 22]],
-        [[30, 31], [32, NOT_FINITE]],
-        [[40, 41], [7, 42]],
+        [[30], [31, 32], [], [NOT_FINITE]],
+        [[40], [7, 42]],
     ]
     assert run_scripts(scripts, max_tokens=6, stop_token_ids=[7]) == [
-        [([10, 11, 12], None), ([13], None), ([14, 15], "length")],
+        [([10], None), ([11, 12], None), ([13, 14, 15], "length")],
         [([20], None), ([21, EOS], "stop")],
-        [([30, 31], None), ([], "error")],
-        [([40, 41], None), ([7], "stop")],
+        [([30], None), ([31, 32], None), ([], "error")],
+        [([40], None), ([7], "stop")],
     ]
 
 

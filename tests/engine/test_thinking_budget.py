@@ -60,7 +60,7 @@ def play(name, has_markers, num_tokens, prompt, *parts):
     """The model writes `parts` in turn, and drops the rest of one when it is interrupted."""
     tokenizer, token_ids = tokenizer_of(has_markers), []
     budget = ThinkingBudget(ThoughtFormat(name, tokenizer, 300), num_tokens, prompt).fork()
-    may_intervene = budget.may_intervene
+    may_intervene = budget.may_intervene(1)
     for part in parts:
         wanted = tokenizer.encode(part, False)
         while (forced := budget.forced_id(None)) is not None or wanted:
@@ -68,7 +68,7 @@ def play(name, has_markers, num_tokens, prompt, *parts):
                 assert may_intervene, "the engine would not have waited for the token before"
                 wanted.clear()
             token_ids.append(wanted.pop(0) if forced is None else forced)
-            may_intervene = budget.may_intervene
+            may_intervene = budget.may_intervene(1)
             budget.advance(token_ids[-1])
     return tokenizer.decode(token_ids), budget
 

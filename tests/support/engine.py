@@ -270,7 +270,8 @@ def squeezed(llm):
     """Leaves it 7 pages of 16 tokens in each pool: enough for one sequence, and not for four."""
     capacity = capacity_of(llm)
     few_pages = replace(capacity, num_pages=dict.fromkeys(capacity.num_pages, 7))
-    with scheduled_by(llm, scheduler := Scheduler(few_pages, prefix_caching=True)):
+    scheduler = Scheduler(few_pages, True, draft_policy=scheduler_of(llm).draft_policy)
+    with scheduled_by(llm, scheduler):
         yield
     assert scheduler.num_preemptions > 0
     assert_all_free(scheduler)

@@ -33,12 +33,13 @@ class StateCosts:
 
     def __init__(self, model: CausalLM, backend: Backend, page_dtype: str | None = None) -> None:
         self.page_bytes: Counter[Window] = Counter()
-        self.slot_bytes = 0
+        self.slot_bytes, self.is_recurrent = 0, False
         for spec in jax.tree.leaves(model.state_specs()):
             if isinstance(spec, PageSpec):
                 self.page_bytes[spec.window] += total_bytes(spec.array(1, backend, page_dtype))
             else:
                 self.slot_bytes += total_bytes(spec.array(1))
+                self.is_recurrent |= not spec.is_scratch
 
     def of_pages(self, num_pages: dict[Window, int]) -> int:
         return sum((1 + count) * self.page_bytes[window] for window, count in num_pages.items())
@@ -67,7 +68,7 @@ def divide_cache(
     """None if a sequence of `length` tokens would not fit."""
     capacity = replace(capacity, max_model_len=length)
     least = {window: capacity.pages_held(window, length) for window in sorted(costs.page_bytes)}
-    if costs.slot_bytes:
+    if costs.is_recurrent:
         # Slots yield to a length that the user asked for.
         room = budget - costs.of_pages(least) if options.max_model_len else budget
         share, most = (size // costs.slot_bytes - 1 for size in (min(budget // 2, room), room))

@@ -6,7 +6,7 @@ GPU, and then the context.
 
 import bisect
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -115,7 +115,7 @@ def plan_memory(
 
 def _working_bytes(model: CausalLM, capacity: Capacity, backend: Backend, max_logprobs: int) -> int:
     """A generous estimate of what two steps in flight need besides weights and cache."""
-    logit_rows = 6 * capacity.max_num_seqs + 2 * logprobs.PROMPT_ROWS
+    logit_rows = 6 * capacity.max_logit_rows + 2 * logprobs.PROMPT_ROWS
     sampler_state = stages.abstract_state(capacity.max_num_seqs, model.vocab_size)
     return (
         _GPU_RUNTIME_BYTES
@@ -124,7 +124,7 @@ def _working_bytes(model: CausalLM, capacity: Capacity, backend: Backend, max_lo
         + logit_rows * model.vocab_size * 4
         + total_bytes(sampler_state)
         + logprobs.wide_bytes(
-            max_logprobs, model.vocab_size, capacity.max_num_seqs, capacity.max_num_batched_tokens
+            max_logprobs, model.vocab_size, capacity.max_logit_rows, capacity.max_num_batched_tokens
         )
     )
 
@@ -149,6 +149,7 @@ class Planner:
                 "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1"
             )
         self._page_dtype = options.page_dtype(model.dtype.name)
+        self._num_drafts = model.proposer.num_drafts if model.proposer else 0
         self._steps = list(map(self._with_users_sizes, _GPU_STEPS if is_gpu else _CPU_STEPS))
         shapes = (layout or WeightLayout(model, backend)).shapes
         self.weight_bytes = total_bytes(shapes)
@@ -195,7 +196,8 @@ class Planner:
         return _Step(num_seqs, min(num_tokens, num_seqs * self._max_len))
 
     def _undivided(self, step: _Step) -> Capacity:
-        return Capacity(self._max_len, *step, self._page_size, {}, page_dtype=self._page_dtype)
+        sizes = Capacity(self._max_len, *step, self._page_size, {})
+        return replace(sizes, page_dtype=self._page_dtype, num_drafts=self._num_drafts)
 
     def _bytes_to_take(self, usable: Usable) -> int:
         """The share, or as little more as makes the cache useful."""
@@ -282,7 +284,7 @@ class Planner:
                 f"max_model_len={self._max_len} does not fit: {shortfall}. Lower max_model_len to "
                 f"that, or raise {knobs}"
             )
-        if not options.max_model_len and len(costs.page_bytes) + bool(costs.slot_bytes) > 1:
+        if not options.max_model_len and len(costs.page_bytes) + costs.is_recurrent > 1:
             shortfall, knobs = f"{shortfall} beside others", f"max_model_len, {knobs}"
         return (
             f"max_model_len is {longest}, not {self._max_len}: {shortfall}. For more, raise {knobs}"

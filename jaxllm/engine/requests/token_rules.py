@@ -1,6 +1,7 @@
 """A request's `allowed_token_ids` and `bad_words`, in the forms that make a mask quickly."""
 
 from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -48,9 +49,10 @@ class TokenRules:
     def depends_on_output(self) -> bool:
         return bool(self._children)
 
-    def ban_word_endings(self, mask: np.ndarray, output_ids: Sequence[int]) -> None:
+    def ban_word_endings(self, mask: np.ndarray, *outputs: Sequence[int]) -> None:
+        """`outputs` are the sample's tokens so far, in parts."""
         node: int | None = 0
-        for token_id in reversed(output_ids):
+        for token_id in chain(*map(reversed, reversed(outputs))):
             if (node := self._children.get((node or 0, token_id))) is None:
                 return
             if (last_ids := self._last_ids.get(node)) is not None:
@@ -60,6 +62,10 @@ class TokenRules:
 def ban(mask: np.ndarray, token_ids: np.ndarray) -> None:
     """A mask is int32, with one bit for each token."""
     np.bitwise_and.at(mask, token_ids >> 5, ~(np.int32(1) << (token_ids & 31)))
+
+
+def allows(mask: np.ndarray, token_id: int) -> bool:
+    return token_id >= 0 and bool(mask[token_id >> 5] >> (token_id & 31) & 1)
 
 
 def describe_dead_end(names: Sequence[str]) -> str:

@@ -14,7 +14,9 @@ from jaxllm.text.stop_strings import StopStrings
 
 _FLOAT32_RANGE = (1e-30, 1e30)
 # In place of a token: its logits held NaN or infinity, or the row has fewer tokens than others.
-NOT_FINITE, NO_TOKEN = -1, -2
+# The last is like `NO_TOKEN`, where the row had a draft.
+NOT_FINITE, NO_TOKEN, REJECTED = -1, -2, -3
+DRAWS = ("greedy", "random", "nucleus")
 MAX_SMALL_TOP_K = 64  # up to this top_k, the candidates are sorted
 MIN_DRAWN_TOP_P = 0.7  # from here, all 15 draws miss the nucleus less than once in 2 ** 26
 

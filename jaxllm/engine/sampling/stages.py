@@ -5,7 +5,7 @@ stage leaves alone the rows that do not need it. The host picks the stages, beca
 inside a GPU program would make the host wait for the forward pass.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -44,8 +44,13 @@ def unpack_settings(packed: jax.Array) -> Settings:
     }
 
 
-def _penalties(logits: jax.Array, settings: Settings, state: SamplerState) -> jax.Array:
+def penalties(
+    logits: jax.Array, settings: Settings, state: SamplerState, uncounted: Iterable[jax.Array] = ()
+) -> jax.Array:
+    """Each of `uncounted` has one more output token for each row, or a negative number."""
     _, counts, in_prompt, is_stop, bias = (table[settings["slot"][:, 0]] for table in state)
+    for token_ids in uncounted:
+        counts += token_ids[:, None] == jnp.arange(logits.shape[1])
     adjusted, penalty = logits + bias, settings["repetition_penalty"]
     penalised = jnp.where(adjusted > 0, adjusted / penalty, adjusted * penalty)
     adjusted = jnp.where(in_prompt | (counts > 0), penalised, adjusted)
@@ -55,8 +60,8 @@ def _penalties(logits: jax.Array, settings: Settings, state: SamplerState) -> ja
     return jnp.where(settings["has_penalties"], adjusted, logits)
 
 
-def _temperature(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
-    """Also moves the peak to 0, and applies `min_p`."""
+def scale(logits: jax.Array, settings: Settings, _: SamplerState | None = None) -> jax.Array:
+    """By the temperature. Also moves the peak to 0, and applies `min_p`."""
     temperature = jnp.where(settings["temperature"] > 0, settings["temperature"], 1)
     # Or XLA would give each whole row to one block, which is three times as slow.
     peak = lax.optimization_barrier(logits.max(-1, keepdims=True))
@@ -87,8 +92,8 @@ def _small_top_k(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.
 
 
 STAGES: dict[str, Callable[[jax.Array, Settings, SamplerState], jax.Array]] = {
-    "penalties": _penalties,
-    "temperature": _temperature,
+    "penalties": penalties,
+    "temperature": scale,
     "top_k": _top_k,
     "top_p": _top_p,
     "small_top_k": _small_top_k,
@@ -107,6 +112,20 @@ def mask_width(vocab_size: int) -> int:
     return -(-vocab_size // 32)
 
 
+def draw_tokens(logits: jax.Array, settings: Settings, kind: str) -> jax.Array:
+    """`kind` is what `choose_draw` gives. A row's noise depends only on its key and position."""
+    if kind == "greedy":
+        return jnp.argmax(logits, axis=-1)
+
+    def key_of(data: jax.Array, position: jax.Array) -> jax.Array:
+        return jax.random.fold_in(jax.random.wrap_key_data(data, impl="threefry2x32"), position)
+
+    data = jnp.concatenate([settings["key_high"], settings["key_low"]], axis=1)
+    keys = jax.vmap(key_of)(data, settings["position"][:, 0])
+    inputs, top_p = (logits, keys, settings["temperature"] > 0), settings["drawn_top_p"]
+    return draw_from_nucleus(*inputs, top_p) if kind == "nucleus" else draw(*inputs)
+
+
 def choose_tokens(
     logits: jax.Array,
     settings: Settings,
@@ -114,22 +133,8 @@ def choose_tokens(
     raw_logits: jax.Array,
     kind: str,
 ) -> tuple[jax.Array, SamplerState]:
-    """A row whose `raw_logits` are not all finite gets `NOT_FINITE` in place of a token.
-
-    `kind` is what `choose_draw` gives.
-    """
-
-    def key_of(data: jax.Array, position: jax.Array) -> jax.Array:
-        return jax.random.fold_in(jax.random.wrap_key_data(data, impl="threefry2x32"), position)
-
-    if kind != "greedy":
-        data = jnp.concatenate([settings["key_high"], settings["key_low"]], axis=1)
-        keys = jax.vmap(key_of)(data, settings["position"][:, 0])
-        inputs, top_p = (logits, keys, settings["temperature"] > 0), settings["drawn_top_p"]
-        tokens = draw_from_nucleus(*inputs, top_p) if kind == "nucleus" else draw(*inputs)
-    else:
-        tokens = jnp.argmax(logits, axis=-1)
-    slots = settings["slot"][:, 0]
+    """A row whose `raw_logits` are not all finite gets `NOT_FINITE` in place of a token."""
+    tokens, slots = draw_tokens(logits, settings, kind), settings["slot"][:, 0]
     return jnp.where(jnp.isfinite(raw_logits).all(axis=-1), tokens, NOT_FINITE), state._replace(
         last_token=state.last_token.at[slots].set(tokens),
         output_counts=state.output_counts.at[slots, tokens].add(1),

@@ -6,6 +6,8 @@ from functools import cached_property
 
 from pallas_kernels.window import Window
 
+_MAX_VERIFIED_TOKENS = 512  # in larger steps, a draft costs as much as the token that it may save
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -43,6 +45,16 @@ class Capacity:
     @cached_property
     def token_buckets(self) -> list[int]:
         return _buckets(16, 256, self.max_num_batched_tokens)
+
+    @cached_property
+    def draft_buckets(self) -> list[int]:
+        """The sequence buckets whose steps may have drafts."""
+        most = min(_MAX_VERIFIED_TOKENS, self.max_num_batched_tokens) // (1 + self.num_drafts)
+        return [size for size in self.sequence_buckets if self.num_drafts and size <= most]
+
+    @property
+    def max_logit_rows(self) -> int:
+        return max(self.max_num_seqs, max(self.draft_buckets, default=0) * (1 + self.num_drafts))
 
 
 def pick_bucket(buckets: list[int], size: int) -> int:

@@ -7,6 +7,7 @@ tokens as the step has room for. They go by priority and then by age, and the la
 import math
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Protocol
 
 from jaxllm.engine.scheduling.cache_manager import CacheManager
 from jaxllm.engine.scheduling.capacity import Capacity
@@ -27,6 +28,11 @@ class Chunk:
     end: int
     samples: bool = False  # it reaches the sequence's last known token
     snapshot: int | None = None  # takes a copy of the sequence's slot after the step
+    # The rest is only for an engine that speculates.
+    is_first: bool = False  # since the sequence got its slot
+    is_decoding: bool = False  # it goes on from the token that the sequence's last chunk gave
+    is_provisional: bool = False  # it lies earlier by as many drafts as the step in flight rejects
+    num_drafts: int = 0  # its last tokens
 
 
 @dataclass
@@ -37,6 +43,7 @@ class Plan:
     num_tokens: int = 0
     max_tokens: int = 0  # lowered by a chunk that is deep in its prompt
     num_pairs: int = 0  # of a token in a prompt, and an earlier one that it attends to
+    width: int = 1  # the most tokens that it gives a sequence
 
     def __str__(self) -> str:
         """For the log, so without what users wrote."""
@@ -44,13 +51,25 @@ class Plan:
         return f"{self.num_tokens} tokens of {len(self.chunks)} sequences, at positions {spans}"
 
 
+class DraftPolicy(Protocol):
+    def num_drafts(self, plan: Plan, num_able: int) -> int:
+        """For each of the `num_able` chunks that could take some."""
+
+    def note(self, num_accepted: int) -> None:
+        """Of one chunk's drafts."""
+
+
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, prefix_caching: bool, pairs_per_token: float = math.inf
+        self,
+        capacity: Capacity,
+        prefix_caching: bool,
+        pairs_per_token: float = math.inf,
+        draft_policy: DraftPolicy | None = None,
     ) -> None:
         """Attention over `pairs_per_token` pairs costs as much as the rest of one token."""
         self._capacity, self._pairs_per_token = capacity, pairs_per_token
-        full = capacity.max_num_batched_tokens
+        self.draft_policy, full = draft_policy, capacity.max_num_batched_tokens
         self._max_cost = _MAX_RELATIVE_COST * (full + _num_pairs(0, full) / pairs_per_token)
         self.cache = CacheManager(capacity, prefix_caching)
         self._waiting = WaitingQueue()
@@ -94,24 +113,34 @@ class Scheduler:
             return None
         if self._waiting and self.num_preemptions == num_preemptions:
             self._admit_waiting(plan)
+        if self.draft_policy and plan.chunks:
+            self._add_drafts(plan, self.draft_policy)
         for chunk in plan.chunks:
             sequence = chunk.sequence
             sequence.num_scheduled = chunk.end
-            chunk.samples = chunk.end == sequence.num_known
-            sequence.num_unread += chunk.samples
-            chunk.snapshot = self.cache.take_snapshot(chunk.end)
+            chunk.samples = chunk.end >= sequence.num_known
+            sequence.num_unread += chunk.samples + chunk.num_drafts
+            if not (chunk.num_drafts or chunk.is_provisional):  # or its end is not known yet
+                chunk.snapshot = self.cache.take_snapshot(chunk.end)
         self._num_chunks_in_flight += len(plan.chunks)
         return plan if plan.chunks else None
 
     def complete(self, chunk: Chunk, token_ids: list[int]) -> None:
         """Records a result. Finish a sequence first if its result must not be cached."""
         self._num_chunks_in_flight -= 1
-        sequence = chunk.sequence
+        sequence, end = chunk.sequence, chunk.end
         if not sequence.is_finished:
             if chunk.samples:
-                sequence.num_unread -= 1
+                sequence.num_unread -= 1 + chunk.num_drafts
                 sequence.extend(token_ids)
-            self.cache.advance(sequence, chunk.end, chunk.snapshot)
+            if chunk.is_decoding:
+                end = sequence.length - 1
+                sequence.num_scheduled -= 1 + chunk.num_drafts - len(token_ids)
+            if chunk.num_drafts and self.draft_policy:
+                self.draft_policy.note(max(0, len(token_ids) - 1))
+                # No token means non-finite logits. A step without drafts shows whose fault it is.
+                sequence.may_draft &= bool(token_ids)
+            self.cache.advance(sequence, end, chunk.snapshot)
         if chunk.snapshot is not None:
             self.cache.snapshots.release(chunk.snapshot)
 
@@ -127,6 +156,27 @@ class Scheduler:
                 self._preempt_last()
                 self.num_preemptions += 1
         return True
+
+    def _add_drafts(self, plan: Plan, policy: DraftPolicy) -> None:
+        """They get the tokens and pages that are left, and so never hold up other work."""
+        admitted, able = {sequence for sequence, _ in plan.admitted}, []
+        for chunk in plan.chunks:
+            sequence = chunk.sequence
+            chunk.is_first = sequence in admitted
+            is_latest = chunk.start == sequence.num_known - 1 >= len(sequence.prompt.token_ids)
+            chunk.is_decoding = is_latest and not chunk.is_first
+            chunk.is_provisional = sequence.num_unread > 1
+            if chunk.is_decoding and sequence.may_draft:
+                able.append(chunk)
+        plan.chunks.sort(key=lambda chunk: not chunk.is_decoding)  # as recurrent layers need
+        wanted = policy.num_drafts(plan, len(able))
+        for chunk in able if wanted else ():
+            room = chunk.sequence.max_length - 1 - chunk.end
+            count = min(wanted, room, plan.max_tokens - plan.num_tokens)
+            if count > 0 and self.cache.grow(chunk.sequence, chunk.end + count):
+                chunk.end += count
+                plan.num_tokens += count
+                chunk.num_drafts, plan.width = count, 1 + self._capacity.num_drafts
 
     def _preempt_last(self) -> None:
         sequence, _ = self._running.popitem()

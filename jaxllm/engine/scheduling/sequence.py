@@ -22,7 +22,10 @@ class SharedPrompt:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Always `num_computed <= num_scheduled <= num_known`; the gap at the top is work to do."""
+    """Always `num_computed <= num_scheduled <= num_known`; the gap at the top is work to do.
+
+    The last two count the drafts in flight as if all will be accepted.
+    """
 
     prompt: SharedPrompt
     max_length: int
@@ -36,6 +39,7 @@ class Sequence:
     num_cached_tokens: int | None = None  # at the first admission
     slot: int = 0  # 0 unless running
     is_finished: bool = False
+    may_draft: bool = True
     anchors: tuple[int, ...] = ()  # lengths from which a later request is likely to resume
     passing_snapshot: bytes = b""  # the key of its latest snapshot that is not at an anchor
     _page_keys: list[bytes] = field(default_factory=list)  # of pages that hold some output

@@ -17,7 +17,8 @@ from jaxllm.runtime.threads import Workers, num_cores
 
 Key = tuple[str, int]  # a name, and a bucket or 0
 
-_TUNED = (("decode", 1), ("logits", 1))  # the others' matmuls go to cuBLAS
+_TUNED = (("decode", 1), ("logits", 1), ("draft", 1))  # the others' matmuls go to cuBLAS
+_DECODING = ("decode", "verify", "draft")
 _MAX_THREADS, _CORES_FOR_SERVING = 16, 2
 _MAX_CONCURRENT_TOKENS, _MIN_GRAPHLESS_TOKENS = 32, 4096
 
@@ -131,7 +132,7 @@ class Compiler:
 
 def slowest_first(keys: Iterable[Key]) -> list[Key]:
     """So that XLA works on the whole model's programs while the small ones are traced."""
-    return sorted(keys, key=lambda key: (key[0] != "mixed", key[0] != "decode", -key[1]))
+    return sorted(keys, key=lambda key: (key[0] != "mixed", key[0] not in _DECODING, -key[1]))
 
 
 def _name_of(key: Key) -> str:
@@ -150,7 +151,7 @@ def gpu_options(key: Key, num_devices: int = 1) -> dict[str, Any]:
     }
     # Small kernels then run beside each other. Larger steps lose by it, and collectives must not
     # overtake each other.
-    if name == "decode" and bucket <= _MAX_CONCURRENT_TOKENS and num_devices == 1:
+    if name in _DECODING and bucket <= _MAX_CONCURRENT_TOKENS and num_devices == 1:
         options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
     # The GPU would wait some milliseconds while a graph is patched, and these kernels are long.
     if name == "mixed" and bucket >= _MIN_GRAPHLESS_TOKENS:

@@ -44,9 +44,9 @@ class StepInput(NamedTuple):
     values: Callable[[HostBatch], Any]  # they fill the start of the last axis, and zeros the rest
 
 
-def step_inputs(capacity: Capacity, num_tokens: int, is_decode: bool) -> dict[str, StepInput]:
-    num_seqs = min(num_tokens, capacity.max_num_seqs)
-
+def step_inputs(
+    capacity: Capacity, num_tokens: int, num_seqs: int, num_logit_rows: int
+) -> dict[str, StepInput]:
     def query_starts(batch: HostBatch) -> np.ndarray:
         starts, ends = np.zeros(num_seqs + 1, np.int32), batch.query_ends
         starts[1 : len(ends)], starts[len(ends) :] = ends[:-1], ends[-1]
@@ -55,9 +55,9 @@ def step_inputs(capacity: Capacity, num_tokens: int, is_decode: bool) -> dict[st
     def pages(batch: HostBatch) -> np.ndarray:
         return batch.page_tables[:, batch.token_slots, batch.positions // capacity.page_size]
 
-    # A decode step carries the sampler's settings too, to spare the host a transfer.
-    settings = {"settings": StepInput((num_seqs, NUM_SETTINGS), lambda batch: batch.settings)}
-    return (settings if is_decode else {}) | {
+    # A step that ends in logits carries the sampler's settings too, to spare the host a transfer.
+    settings = StepInput((num_logit_rows, NUM_SETTINGS), lambda batch: batch.settings)
+    return ({"settings": settings} if num_logit_rows else {}) | {
         "token_ids": StepInput((num_tokens,), _token_ids),
         "positions": StepInput((num_tokens,), lambda batch: batch.positions),
         "token_slots": StepInput((num_tokens,), lambda batch: batch.token_slots),
@@ -75,6 +75,8 @@ def _token_ids(batch: HostBatch) -> list[int]:
             token_ids += chunk.sequence.tokens(chunk.start, chunk.end)
         else:
             token_ids.append(_LAST_SAMPLED)
+        if chunk.num_drafts:  # the device makes them
+            token_ids += [0] * chunk.num_drafts
     return token_ids
 
 
@@ -82,10 +84,14 @@ class BatchLayout:
     """Where each of one bucket's inputs lies in the buffer."""
 
     def __init__(
-        self, capacity: Capacity, backend: Backend, num_tokens: int, is_decode: bool
+        self,
+        capacity: Capacity,
+        backend: Backend,
+        inputs: dict[str, StepInput],
+        tokens_per_sequence: int | None,
     ) -> None:
-        self._capacity, self._backend, self.is_decode = capacity, backend, is_decode
-        self._inputs = step_inputs(capacity, num_tokens, is_decode)
+        self._capacity, self._backend, self._inputs = capacity, backend, inputs
+        self.tokens_per_sequence = tokens_per_sequence  # at most; None in a mixed step
         self.size, self._spans = 0, {}
         for name, (shape, _) in self._inputs.items():
             self._spans[name] = slice(self.size, self.size + math.prod(shape))
@@ -101,12 +107,14 @@ class BatchLayout:
                 buffer[span].reshape(shape)[..., : values.shape[-1]] = values
         return buffer
 
+    def read(self, buffer: Any, name: str) -> jax.Array:
+        return buffer[self._spans[name]].reshape(self._inputs[name].shape)
+
     def unpack(
         self, buffer: Any, page_tables: jax.Array, last_tokens: jax.Array, **others: Any
     ) -> tuple[Batch, jax.Array, jax.Array | None]:
         """The batch, the page tables with its pages added, and a decode step's sampler settings."""
-        capacity, spans = self._capacity, self._spans
-        inputs = {name: buffer[spans[name]].reshape(x.shape) for name, x in self._inputs.items()}
+        capacity, inputs = self._capacity, {name: self.read(buffer, name) for name in self._inputs}
         token_ids, token_slots, pages = inputs["token_ids"], inputs["token_slots"], inputs["pages"]
         index = inputs["positions"] // capacity.page_size
         page_tables = page_tables.at[:, token_slots, index].set(pages)
@@ -117,7 +125,7 @@ class BatchLayout:
         batch = Batch(
             **{x.name: inputs[x.name] for x in fields(Batch) if x.name in inputs},
             page_tables=dict(zip(capacity.num_pages, tables, strict=True)),
-            tokens_per_sequence=1 if self.is_decode else None,
+            tokens_per_sequence=self.tokens_per_sequence,
             backend=self._backend,
             **others,
         )

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxllm.engine.requests.completion import Completion
+from jaxllm.engine.requests.constraint import Constraint
 from jaxllm.engine.sampling.logprobs import PROMPT_ROWS
 from jaxllm.engine.sampling.settings import SETTINGS, choose_draw, choose_stages
 from jaxllm.engine.sampling.stages import mask_width
@@ -14,7 +15,7 @@ from jaxllm.engine.scheduling.capacity import Capacity, pick_bucket
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan
 from jaxllm.engine.scheduling.sequence import Sequence
 from jaxllm.engine.step import pooling
-from jaxllm.engine.step.compiler import Compiler
+from jaxllm.engine.step.compiler import Compiler, Key
 from jaxllm.engine.step.inputs import HostBatch
 from jaxllm.engine.step.programs import Programs
 from jaxllm.engine.step.runner import Forward, Runner, Sample, SlotFill, StepResult
@@ -64,30 +65,24 @@ class StepPacker:
         scores_prompt = any(row.needs_prompt_logprobs for row in rows)
         pooled = next((row.request.pooling for row in rows if row.is_pooled), None)
 
-        num_rows = self.by_sequences.pick(len(chunks))
-        decode = plan.num_tokens == len(chunks) and not (scores_prompt or pooled)
-        num_tokens = num_rows if decode else self.by_tokens.pick(plan.num_tokens)
-        records = self._settings(chunks, num_rows)
-        stages = choose_stages(records)
-        key = ("decode" if decode else "mixed", num_tokens)
-        choice = choose_draw(records)
-        others = ["buffers", *stages, choice] + ([] if decode else ["logits"])
-        self._compiler.compile([key, *((name, num_rows) for name in others)])
+        records = self._settings(plan, self.by_sequences.pick(len(chunks)))
+        num_rows, kind = len(records), "mixed" if scores_prompt or pooled else self._kind(plan)
+        num_tokens = self.by_tokens.pick(plan.num_tokens) if kind == "mixed" else num_rows
+        logits, *stages, choice = self._after_forward(plan, records)
+        others = ["buffers", *stages, choice] + ([logits] if kind == "mixed" else [])
+        self._compiler.compile([(kind, num_tokens), *((name, num_rows) for name in others)])
 
-        settings = records.view(np.int32).reshape(num_rows, -1)
-        packed = self._batch_layouts[key].pack(HostBatch(chunks, page_tables, settings))
-        snapshots = [(x.sequence.slot, x.snapshot) for x in chunks if x.snapshot is not None]
-        self._on_every_host(self._runner.forward, Forward(*key, packed, settings, snapshots))
+        batch = HostBatch(chunks, page_tables, records.view(np.int32).reshape(num_rows, -1))
+        self._on_every_host(self._runner.forward, self._forward(plan, (kind, num_tokens), batch))
         # First, since reading the step before may complete a prompt's scores.
         of_prompts = self._prompt_logprobs(rows, chunks, num_tokens) if scores_prompt else None
-        allowed = self._allowed_tokens(rows, chunks, num_rows, read_previous)
+        allowed = self._allowed_tokens(rows, plan, num_rows, read_previous)
         if allowed is not None:
             # After the penalties, which would make its bans finite.
-            stages = sorted(["mask", *stages], key=lambda name: name != "penalties")
+            stages = sorted(["mask", *stages], key=lambda name: not name.endswith("penalties"))
         to_pool = pooling.plan(pooled, chunks, num_tokens) if pooled else None
-        sample = Sample(
-            stages, choice, allowed, self._logprobs(rows, num_rows), of_prompts, to_pool
-        )
+        logprobs = self._logprobs(rows, num_rows, plan.width)
+        sample = Sample(stages, choice, allowed, logprobs, of_prompts, to_pool)
         result = self._on_every_host(self._runner.sample, sample)
         for array in jax.tree.leaves(result):
             if not isinstance(array, np.ndarray):
@@ -105,12 +100,23 @@ class StepPacker:
         rows = page_tables[:, sequence.slot].copy() if sequence.num_computed else None
         return SlotFill(sequence.slot, values, rows, snapshot)
 
+    def _kind(self, plan: Plan) -> str:
+        return "decode" if plan.num_tokens == len(plan.chunks) else "mixed"
+
+    def _after_forward(self, plan: Plan, records: np.ndarray) -> list[str]:
+        """The names of the programs for a mixed step's logits, for the stages, and for the draw."""
+        return ["logits", *choose_stages(records), choose_draw(records)]
+
+    def _forward(self, plan: Plan, key: Key, batch: HostBatch) -> Forward:
+        snapshots = [(x.sequence.slot, x.snapshot) for x in plan.chunks if x.snapshot is not None]
+        return Forward(*key, self._batch_layouts[key].pack(batch), batch.settings, snapshots)
+
     def _on_every_host(self, method: Callable[[_Call], _T], call: _Call) -> _T:
         self._team.tell(type(call).__name__, *call)
         return method(call)
 
     def _logprobs(
-        self, rows: list[Completion], num_rows: int
+        self, rows: list[Completion], num_rows: int, width: int
     ) -> tuple[int, np.ndarray | None] | None:
         counts = {row.params.logprobs for row in rows}
         if not any(counts):
@@ -120,7 +126,7 @@ class StepPacker:
             if ids := row.params.logprob_token_ids:
                 if listed_ids is None:
                     listed_ids = np.zeros((num_rows, MAX_LOGPROB_TOKEN_IDS), np.int32)
-                listed_ids[index, : len(ids)] = ids
+                listed_ids[index * width : (index + 1) * width, : len(ids)] = ids
             else:
                 num_top = max(num_top, row.params.logprobs or 0)
         return pick_bucket(self._top_widths, num_top), listed_ids
@@ -136,32 +142,37 @@ class StepPacker:
     def _allowed_tokens(
         self,
         rows: list[Completion],
-        chunks: list[Chunk],
+        plan: Plan,
         num_rows: int,
         read_previous: Callable[[], None],
     ) -> np.ndarray | None:
         masked = {
             index: row.constraint
             for index, row in enumerate(rows)
-            if row.constraint and chunks[index].samples and row.constraint.needs_mask
+            if row.constraint and plan.chunks[index].samples and row.constraint.needs_mask
         }
         if not masked:
             return None
-        if any(constraint.needs_previous_token for constraint in masked.values()):
+        near_drafts = plan.width > 1 or any(plan.chunks[index].is_provisional for index in masked)
+        if near_drafts or any(constraint.needs_previous_token for constraint in masked.values()):
             read_previous()
+        fill = self._mask_filler(plan)
         allowed = np.full((num_rows, mask_width(self._vocab_size)), -1, np.int32)
         self.is_masking = True
         try:
             for index, constraint in masked.items():
                 if not rows[index].is_finished:
-                    constraint.fill_mask(allowed[index], chunks[index].end)
+                    fill(constraint, allowed, index)
         finally:
             self.is_masking = False
         return allowed
 
-    def _settings(self, chunks: list[Chunk], num_rows: int) -> np.ndarray:
+    def _mask_filler(self, plan: Plan) -> Callable[[Constraint, np.ndarray, int], None]:
+        return lambda rules, allowed, index: rules.fill_mask(allowed[index], plan.chunks[index].end)
+
+    def _settings(self, plan: Plan, num_seqs: int) -> np.ndarray:
         """A chunk in the middle of a prompt is sampled like padding, into slot 0."""
-        settings = np.zeros(num_rows, SETTINGS)
+        settings, chunks = np.zeros(num_seqs, SETTINGS), plan.chunks
         slots = [chunk.sequence.slot if chunk.samples else 0 for chunk in chunks]
         settings[: len(chunks)] = self._settings_by_slot[slots]
         settings["position"][: len(chunks)] = [chunk.end for chunk in chunks]

@@ -16,10 +16,10 @@ from jax import Array
 
 from jaxllm.engine.planning.cache import abstract_state
 from jaxllm.engine.sampling import logprobs, stages
-from jaxllm.engine.sampling.settings import NUM_SETTINGS, SamplerState
+from jaxllm.engine.sampling.settings import DRAWS, NUM_SETTINGS, SamplerState
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.step.compiler import Key
-from jaxllm.engine.step.inputs import BatchLayout
+from jaxllm.engine.step.inputs import BatchLayout, StepInput, step_inputs
 from jaxllm.layers.state import SlotSpec, StateTree
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import tap_shape
@@ -29,7 +29,7 @@ from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
 
 Weights = list[Array]
-_Table = Iterator[tuple[Key, Program]]
+Table = Iterator[tuple[Key, Program]]
 
 
 @jax.tree_util.register_dataclass
@@ -52,6 +52,7 @@ class StepOutputs(NamedTuple):
     taps: Any = None  # by name, `[layer, token, ...]`: what the layers were asked to report
     last_hidden: Any = None  # of a mixed step: a row for each sequence
     hidden: Any = None  # and one for each token
+    for_drafts: Any = None  # what its logits also need, in an engine that speculates
 
 
 @jax.tree_util.register_dataclass
@@ -81,6 +82,7 @@ class Programs:
         max_logprobs: int = 20,
     ) -> None:
         self._model, self._layout, self._capacity, self._taps = model, layout, capacity, taps
+        self._backend, self.batch_layouts = backend, dict[Key, BatchLayout]()
         self.top_widths = logprobs.top_widths(max_logprobs, model.vocab_size)
         self.state_specs = model.state_specs()
         self.state_shapes = shapes = DeviceState(
@@ -88,12 +90,6 @@ class Programs:
             _ints(*capacity.page_tables_shape),
             stages.abstract_state(capacity.max_num_seqs, model.vocab_size),
         )
-        buckets = {"decode": capacity.sequence_buckets, "mixed": capacity.token_buckets}
-        self.batch_layouts = {
-            (kind, size): BatchLayout(capacity, backend, size, is_decode=kind == "decode")
-            for kind, sizes in buckets.items()
-            for size in sizes
-        }
         self._weights = Input(layout.shapes, is_sharded=True)
         self._layers = Input(shapes.layers, is_sharded=True, is_donated=True)
         self._allocators: dict[tuple[jax.ShapeDtypeStruct, bool], int] = {}
@@ -114,7 +110,7 @@ class Programs:
     def _allocator(self, is_sharded: bool, shape: jax.ShapeDtypeStruct) -> int:
         return self._allocators.setdefault((shape, is_sharded), len(self._allocators))
 
-    def _state_programs(self) -> _Table:
+    def _state_programs(self) -> Table:
         tables, sampler = self.state_shapes.page_tables, self.state_shapes.sampler
         # One for each array: a program that runs out of memory would keep what it had got.
         for (shape, is_sharded), number in self._allocators.items():
@@ -132,13 +128,14 @@ class Programs:
                 Program(partial(_copy_slot, self.state_specs), inputs, sharded_outputs=True),
             )
 
-    def _token_programs(self, size: int) -> _Table:
-        yield self._forward_program(("mixed", size))
+    def _token_programs(self, size: int) -> Table:
+        num_seqs = min(size, self._capacity.max_num_seqs)
+        yield self._forward_program(("mixed", size), self._step_inputs(size, num_seqs, 0), None)
         inputs = {"weights": self._weights} | _read(hidden=self._hidden(size), first_row=_ints())
         yield ("prompt_logits", size), Program(partial(_prompt_logits, self._layout), inputs)
         yield from self._logprob_programs(min(size, logprobs.PROMPT_ROWS))
 
-    def _logprob_programs(self, size: int) -> _Table:
+    def _logprob_programs(self, size: int) -> Table:
         """For sampled tokens and prompts alike."""
         logits, own = _floats(size, self._model.vocab_size), _floats(size, 3)
         inputs = _read(logits=logits, token_ids=_ints(size, 1)) | _donated(own=own)
@@ -147,40 +144,66 @@ class Programs:
             inputs = _read(logits=logits, own=own)
             yield (f"top_{width}_logprobs", size), Program(partial(logprobs.top, width), inputs)
 
-    def _sequence_programs(self, size: int) -> _Table:
-        model, sampler = self._model, self.state_shapes.sampler
-        logits, own = _floats(size, model.vocab_size), _floats(size, 3)
-        settings, token_ids = _ints(size, NUM_SETTINGS), _ints(size, 1)
-        taps = {x: shape for x in self._taps if (shape := tap_shape(model, x, size)) is not None}
-        buffers = StepBuffers(logits, settings, taps, [token_ids, token_ids], [own, own])
-        yield ("buffers", size), Program(partial(_zeros, buffers), {})
-        yield self._forward_program(("decode", size), logits=logits, settings=settings, taps=taps)
-        rows = self._hidden(self._capacity.max_num_seqs)
-        inputs = {"weights": self._weights} | _read(last_hidden=rows)
-        yield ("logits", size), Program(partial(_logits, self._layout, size), inputs)
+    def _sequence_programs(self, size: int) -> Table:
+        own, inputs = self._buffers(size), self._step_inputs(size, size, size)
+        results = {"logits": own.logits, "settings": own.settings, "taps": own.taps}
+        yield self._forward_program(("decode", size), inputs, 1, **results)
+        yield ("logits", size), self._logits_program(size)
+        yield from self._row_programs(size)
+        for name in DRAWS:
+            yield (name, size), Program(partial(_choose_tokens, name), self._draw_inputs(size))
 
-        sampling = _read(logits=logits, settings=settings, sampler=sampler)
+    def _row_programs(self, size: int) -> Table:
+        """For rows of logits, whichever tokens they belong to."""
+        buffers = self._buffers(size)
+        logits, own = buffers.logits, buffers.own_logprobs[0]
+        yield ("buffers", size), Program(partial(_zeros, buffers), {})
         for name, stage in stages.STAGES.items():
-            yield (name, size), Program(partial(_run_stage, stage), sampling)
-        allowed = _ints(size, stages.mask_width(model.vocab_size))
+            yield (name, size), Program(partial(_run_stage, stage), self._stage_inputs(size))
+        allowed = _ints(size, stages.mask_width(self._model.vocab_size))
         yield ("mask", size), Program(stages.mask, _read(logits=logits, allowed=allowed))
-        inputs = (
-            sampling | _read(raw_logits=logits) | _donated(sampler=sampler, token_ids=token_ids)
-        )
-        for name in ("greedy", "random", "nucleus"):
-            yield (name, size), Program(partial(_choose_tokens, name), inputs)
         yield from self._logprob_programs(size)
         inputs = _read(logits=logits, own=own, listed_ids=_ints(size, MAX_LOGPROB_TOKEN_IDS))
         yield ("listed_logprobs", size), Program(logprobs.listed, inputs)
 
-    def _forward_program(self, key: Key, **buffers: Any) -> tuple[Key, Program]:
-        layout, shapes = self.batch_layouts[key], self.state_shapes
-        inputs = {"weights": self._weights, "layers": self._layers}
-        inputs |= _donated(page_tables=shapes.page_tables)
-        inputs |= _read(last_tokens=shapes.sampler.last_token, packed=_ints(layout.size))
+    def _buffers(self, size: int) -> StepBuffers:
+        model, token_ids, own = self._model, _ints(size, 1), _floats(size, 3)
+        taps = {x: shape for x in self._taps if (shape := tap_shape(model, x, size)) is not None}
+        logits, settings = _floats(size, model.vocab_size), _ints(size, NUM_SETTINGS)
+        return StepBuffers(logits, settings, taps, [token_ids, token_ids], [own, own])
+
+    def _stage_inputs(self, size: int) -> dict[str, Input]:
+        logits, sampler = _floats(size, self._model.vocab_size), self.state_shapes.sampler
+        return _read(logits=logits, settings=_ints(size, NUM_SETTINGS), sampler=sampler)
+
+    def _draw_inputs(self, size: int) -> dict[str, Input]:
+        inputs = self._stage_inputs(size)
+        results = _donated(sampler=self.state_shapes.sampler, token_ids=_ints(size, 1))
+        return inputs | {"raw_logits": inputs["logits"]} | results
+
+    def _logits_program(self, size: int) -> Program:
+        rows = self._hidden(self._capacity.max_num_seqs)
+        inputs = {"weights": self._weights} | _read(last_hidden=rows)
+        return Program(partial(_logits, self._layout, size), inputs)
+
+    def _step_inputs(self, *sizes: int) -> dict[str, StepInput]:
+        return step_inputs(self._capacity, *sizes)
+
+    def _forward_program(
+        self, key: Key, declared: dict[str, StepInput], width: int | None, **buffers: Any
+    ) -> tuple[Key, Program]:
+        layout = BatchLayout(self._capacity, self._backend, declared, width)
+        self.batch_layouts[key], inputs = layout, self._pass_inputs(layout) | _donated(**buffers)
         sharded = StepOutputs(*(name == "layers" for name in StepOutputs._fields))
-        forward = partial(_forward, self._layout, layout, self._capacity.max_num_seqs)
-        return key, Program(forward, inputs | _donated(**buffers), sharded)
+        return key, Program(self._forward_function(layout), inputs, sharded)
+
+    def _forward_function(self, layout: BatchLayout) -> Callable[..., StepOutputs]:
+        return partial(_forward, self._layout, layout, self._capacity.max_num_seqs)
+
+    def _pass_inputs(self, layout: BatchLayout) -> dict[str, Input]:
+        shapes, inputs = self.state_shapes, {"weights": self._weights, "layers": self._layers}
+        inputs |= _donated(page_tables=shapes.page_tables)
+        return inputs | _read(last_tokens=shapes.sampler.last_token, packed=_ints(layout.size))
 
     def _hidden(self, num_rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((num_rows, self._model.hidden_size), self._model.dtype)
@@ -203,12 +226,15 @@ def _forward(
         packed, page_tables, last_tokens, num_shards=model.num_shards, taps=asked
     )
     hidden, layers = model.model.run_layers(model.model.embed(batch.token_ids), layers, batch)
-    if layout.is_decode:  # it goes on to the logits, to spare the host a call
+    if settings is not None:  # it goes on to the logits, to spare the host a call
         reported = {name: jnp.stack(values) for name, values in batch.taps.items()}
         return StepOutputs(layers, page_tables, model.logits(hidden), settings, reported)
-    last = hidden[batch.query_starts[1:] - 1]
-    last = jnp.pad(last, ((0, max_num_seqs - len(last)), (0, 0)))
+    last = padded(hidden[batch.query_starts[1:] - 1], max_num_seqs)
     return StepOutputs(layers, page_tables, last_hidden=last, hidden=hidden)
+
+
+def padded(rows: Array, count: int) -> Array:
+    return jnp.pad(rows, [(0, count - len(rows))] + [(0, 0)] * (rows.ndim - 1))
 
 
 def _logits(layout: WeightLayout, size: int, weights: Weights, last_hidden: Array) -> Array:

@@ -23,14 +23,16 @@ class SlotFill(NamedTuple):
     sampler_values: Any
     table_rows: np.ndarray | None
     snapshot: int | None
+    history: np.ndarray | None = None  # for n-gram drafts
 
 
 class Forward(NamedTuple):
-    kind: str  # "decode" or "mixed"
+    kind: str  # "decode", "mixed" or "verify"
     num_tokens: int  # the bucket
     packed: np.ndarray
-    settings: np.ndarray
+    settings: np.ndarray  # for each row of logits
     snapshots: Sequence[tuple[int, int]]  # each a slot, and the one that it is then copied to
+    for_drafts: np.ndarray | None = None  # the packed inputs of the program that makes them
 
 
 class Sample(NamedTuple):
@@ -45,7 +47,7 @@ class Sample(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    token_ids: Any  # [chunk, width]; a chunk with fewer tokens ends in `NO_TOKEN`
+    token_ids: Any  # [chunk * width, 1]; a chunk with fewer ends in `NO_TOKEN` or `REJECTED`
     logprobs: Logprobs | None  # a row for each entry of `token_ids`
     prompt_logprobs: list[Logprobs] | None  # in blocks, from the batch's first token on
     pooled: Any = None  # a row for each chunk
@@ -111,11 +113,10 @@ class Runner:
         )
         state.layers, state.page_tables = outputs.layers, outputs.page_tables
         if outputs.logits is None:
-            logits = run("logits", num_rows, weights=self._weights, last_hidden=outputs.last_hidden)
-            self._unsampled = logits, step.settings, outputs.hidden, outputs.last_hidden
+            self._unsampled = *self._logits(step, outputs), outputs.hidden, outputs.last_hidden
         else:
             buffers.logits, buffers.settings = outputs.logits, outputs.settings
-            buffers.taps = outputs.taps
+            buffers.taps = outputs.taps or buffers.taps
             self._unsampled = outputs.logits, outputs.settings, None, None
         for source, target in step.snapshots:
             self._copy_slot(source, target)
@@ -123,15 +124,15 @@ class Runner:
     def sample(self, step: Sample) -> StepResult:
         """Ends the step that `forward` began. The step after next writes over the tokens."""
         (raw, settings, hidden, last_hidden), self._unsampled = self._unsampled, None
-        state, run, num_rows = self.state, self._compiler.run, raw.shape[0]
-        spare = self._buffers.token_ids
-        inputs = {"settings": settings, "sampler": state.sampler, "allowed": step.allowed}
+        run, num_rows, spare = self._compiler.run, raw.shape[0], self._buffers.token_ids
+        inputs = {"settings": settings, "allowed": step.allowed} | self._sampler_state()
         logits, logprobs, of_prompts, pooled = raw, None, None, None
         for name in step.stages:
             logits = run(name, num_rows, logits=logits, **inputs)
-        state.sampler, token_ids = run(
+        *kept, token_ids = run(
             step.choice, num_rows, logits=logits, raw_logits=raw, token_ids=spare.pop(0), **inputs
         )
+        self._keep_sampler_state(*kept)
         spare.append(token_ids)
         if step.logprobs is not None:
             logits, spare = logits if self.reports_processed else raw, self._buffers.own_logprobs
@@ -144,6 +145,17 @@ class Runner:
             inputs = {"hidden": hidden, "last_hidden": last_hidden, "token_rows": token_rows}
             pooled = run("pool", bucket, weights=self._weights, **inputs)
         return StepResult(token_ids, logprobs, of_prompts, pooled)
+
+    def _logits(self, step: Forward, outputs: StepOutputs) -> tuple[Any, Any]:
+        """Of a mixed step, with their rows' settings."""
+        inputs = {"weights": self._weights, "last_hidden": outputs.last_hidden}
+        return self._compiler.run("logits", len(step.settings), **inputs), step.settings
+
+    def _sampler_state(self) -> dict[str, Any]:
+        return {"sampler": self.state.sampler}
+
+    def _keep_sampler_state(self, sampler: SamplerState) -> None:
+        self.state.sampler = sampler
 
     def _logprobs(
         self, logits: Any, token_ids: Any, own: Any, width: int, listed_ids: Any = None

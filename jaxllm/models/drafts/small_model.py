@@ -29,11 +29,13 @@ class SmallModel(Proposer):
     def propose(self, target: Any, state: StateTree, cursor: Cursor) -> tuple[Array, StateTree]:
         """Recurrent state cannot be rewound, so the drafts run on a copy of their slots."""
         specs, slots = self.state_spec(), cursor.last_tokens.slots
-        own = jax.tree.map(lambda x, y: y[slots] if isinstance(x, SlotSpec) else y, specs, state)
+        copied = jnp.pad(slots, (1, 0))  # slot 0 stays that of padding
+        own = jax.tree.map(lambda x, y: y[copied] if isinstance(x, SlotSpec) else y, specs, state)
+        slots = jnp.where(slots > 0, 1 + jnp.arange(len(slots)), 0)
         drafts, rollback = [cursor.token_ids], cursor.last_tokens.rollback
         for index in range(self.num_drafts):
             batch = cursor.batch(drafts[-1], index)
-            batch = replace(batch, slots=jnp.arange(len(slots)), rollback=rollback)
+            batch = replace(batch, slots=slots, token_slots=slots, rollback=rollback)
             hidden, own = self._run(own, batch)
             drafts.append(cursor.choose(self._logits(hidden, target.vocab_size), index))
             rollback = rollback and rollback.settled()

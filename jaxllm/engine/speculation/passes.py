@@ -1,0 +1,123 @@
+"""The passes of the target and of the proposer, as pure functions that run on the device."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxllm.engine.sampling import stages
+from jaxllm.engine.speculation.batches import SettledBatch, moved_back
+from jaxllm.engine.step.inputs import BatchLayout
+from jaxllm.engine.step.programs import StepOutputs, Weights, padded
+from jaxllm.layers.proposer import NO_DRAFT, RESIDUALS_TAP, Cursor
+from jaxllm.layers.state import StateTree
+from jaxllm.weights.layout import WeightLayout
+
+
+def draft(
+    weight_layout: WeightLayout,
+    layout: BatchLayout,
+    draws: bool,
+    weights: Weights,
+    layers: StateTree,
+    page_tables: Array,
+    last_tokens: Array,
+    packed: Array,
+) -> tuple[StateTree, Array, Array]:
+    """Writes the drafts into the ledger, and also gives them for the host's masks."""
+    model, (*of_target, own, ledger) = weight_layout.bind(weights), layers
+    assert model.proposer is not None
+    planned, page_tables, settings = layout.unpack(
+        packed, page_tables, last_tokens, num_shards=model.num_shards
+    )
+    assert settings is not None
+    settled, choose = SettledBatch(planned, layout.read(packed, "flags"), ledger), _likeliest
+    if draws:
+        settings = moved_back(settings, settled.shifts).reshape(
+            len(planned.slots), -1, settings.shape[1]
+        )
+        choose = partial(_drawn, settings, model.vocab_size)
+    last, limits = settled.last_tokens(), settled.batch.kv_lens
+    cursor = Cursor(last, settled.features_before(), limits, of_target, choose)
+    drafts, own = model.proposer.propose(model, own, cursor)
+    drafts = jnp.where((drafts >= 0) & (drafts < model.vocab_size), drafts, NO_DRAFT)
+    tokens = jnp.concatenate([last.token_ids[:, None], drafts], axis=1)
+    ledger = ledger._replace(tokens=ledger.tokens.at[last.slots].set(tokens))
+    return [*of_target, own, ledger], page_tables, drafts
+
+
+def _likeliest(logits: Array, index: int, ids: Array | None = None) -> Array:
+    columns = jnp.argmax(logits, axis=-1)
+    if ids is None:
+        return columns
+    return jnp.broadcast_to(ids, logits.shape)[jnp.arange(len(logits)), columns]
+
+
+def _drawn(
+    settings: Array, vocab_size: int, logits: Array, index: int, ids: Array | None = None
+) -> Array:
+    """With the noise that the target will use, so that equal logits give the same token."""
+    if ids is not None:
+        whole = jnp.full((len(logits), vocab_size), -jnp.inf)
+        logits = whole.at[jnp.arange(len(logits))[:, None], ids].set(logits)
+    own = stages.unpack_settings(settings[:, index])
+    return stages.draw_tokens(stages.scale(logits, own), own, "random")
+
+
+def forward(
+    weight_layout: WeightLayout,
+    layout: BatchLayout,
+    max_num_seqs: int,
+    max_draft_seqs: int,
+    weights: Weights,
+    layers: StateTree,
+    page_tables: Array,
+    last_tokens: Array,
+    packed: Array,
+    taps: Collection[str] = (),
+    **_donated: Any,
+) -> StepOutputs:
+    model, (*of_target, own, ledger) = weight_layout.bind(weights), layers
+    proposer, asked = model.proposer, {name: list[Array]() for name in (*taps, RESIDUALS_TAP)}
+    assert proposer is not None
+    planned, page_tables, settings = layout.unpack(
+        packed, page_tables, last_tokens, num_shards=model.num_shards, taps=asked
+    )
+    settled = SettledBatch(planned, layout.read(packed, "flags"), ledger)
+    batch, shifts = settled.batch, settled.shifts
+    hidden, of_target = model.model.run_layers(model.model.embed(batch.token_ids), of_target, batch)
+    features = proposer.features(model, asked.pop(RESIDUALS_TAP))
+    if proposer.always_follows or batch.tokens_per_sequence != 1:
+        own = proposer.follow(model, own, settled.step(features))
+    layers = [*of_target, own, settled.ledger_after(features)]
+
+    if settings is not None:
+        if (width := len(settings) // len(shifts)) > 1:
+            hidden = hidden[settled.sampled_tokens(width)]
+        reported = {name: jnp.stack(values) for name, values in asked.items()}
+        settings = moved_back(settings, shifts)
+        return StepOutputs(layers, page_tables, model.logits(hidden), settings, reported)
+    width = 1 + proposer.num_drafts
+    rows = padded(settled.sampled_tokens(width), max_num_seqs * width)[: max_draft_seqs * width]
+    return StepOutputs(
+        layers,
+        page_tables,
+        last_hidden=padded(hidden[batch.query_starts[1:] - 1], max_num_seqs),
+        hidden=hidden,
+        for_drafts=(hidden[rows], padded(shifts, max_num_seqs)),
+    )
+
+
+def logits(
+    layout: WeightLayout,
+    num_seqs: int,
+    weights: Weights,
+    rows: Array,
+    shifts: Array,
+    settings: Array,
+) -> tuple[Array, Array]:
+    """Of a mixed step, with settings whose positions are exact."""
+    values = layout.bind(weights).logits(rows[: len(settings)])
+    return values, moved_back(settings, shifts[:num_seqs])

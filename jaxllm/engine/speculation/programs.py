@@ -1,0 +1,85 @@
+"""The programs of an engine that speculates. Those for drafts are bucketed by their rows of logits."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm.engine.sampling.settings import DRAWS
+from jaxllm.engine.speculation import acceptance, passes
+from jaxllm.engine.speculation.batches import flags_input
+from jaxllm.engine.speculative_config import DraftRules
+from jaxllm.engine.step.inputs import BatchLayout, StepInput
+from jaxllm.engine.step.programs import Programs, StepOutputs, Table
+from jaxllm.models.drafts.ngram import NGram
+from jaxllm.runtime.devices import Input, Program
+
+_TOKEN_MULTIPLE = 8  # as in the other buckets, for the kernels' tiles
+
+
+class SpeculativePrograms(Programs):
+    def __init__(self, rules: DraftRules, *arguments: Any) -> None:
+        self._rules = rules
+        super().__init__(*arguments)
+
+    def _state_programs(self) -> Table:
+        yield from super()._state_programs()
+        if isinstance(self._model.proposer, NGram):
+            rings = self.state_shapes.layers[-2]
+            inputs = {"rings": Input(rings, is_sharded=True, is_donated=True)}
+            inputs |= {"slot": _ints(), "history": _ints(rings.shape[1])}
+            yield ("fill_history", 0), Program(_fill_history, inputs, sharded_outputs=True)
+
+    def _sequence_programs(self, size: int) -> Table:
+        yield from super()._sequence_programs(size)
+        if size not in self._capacity.draft_buckets:
+            return
+        width, rules = 1 + self._capacity.num_drafts, self._rules
+        num_rows = size * width
+        num_tokens = num_rows + (-num_rows % _TOKEN_MULTIPLE if num_rows > _TOKEN_MULTIPLE else 0)
+        own, declared = self._buffers(num_rows), self._step_inputs(num_tokens, size, num_rows)
+        key = "verify", num_rows
+        yield self._forward_program(key, declared, width, logits=own.logits, settings=own.settings)
+        layout = self.batch_layouts[key]
+        draft = partial(passes.draft, self._layout, layout, rules.draws)
+        yield ("draft", size), Program(draft, self._pass_inputs(layout), (True, False, False))
+        yield ("draft_logits", num_rows), self._logits_program(size, width)
+
+        yield from self._row_programs(num_rows)
+        ledger = Input(self.state_shapes.layers[-1], is_sharded=True)
+        inputs = self._stage_inputs(num_rows) | {"ledger": ledger}
+        yield ("draft_penalties", num_rows), Program(acceptance.penalties, inputs)
+        inputs = self._draw_inputs(num_rows)
+        inputs |= {"ledger": ledger._replace(is_donated=True), "token_ids": inputs.pop("token_ids")}
+        for name in DRAWS:
+            accept = partial(acceptance.accept, name, rules.synthetic_rates)
+            yield (f"draft_{name}", num_rows), Program(accept, inputs, (False, True, False))
+
+    def _logits_program(self, size: int, width: int = 1) -> Program:
+        capacity = self._capacity
+        num_rows = capacity.max_num_seqs if width == 1 else capacity.draft_buckets[-1] * width
+        inputs = {
+            "weights": self._weights,
+            "rows": Input(self._hidden(num_rows)),
+            "shifts": _ints(capacity.max_num_seqs),
+            "settings": Input(self._buffers(size * width).settings),
+        }
+        return Program(partial(passes.logits, self._layout, size), inputs)
+
+    def _step_inputs(self, *sizes: int) -> dict[str, StepInput]:
+        inputs = super()._step_inputs(*sizes)
+        return inputs | {"flags": flags_input(*inputs["slots"].shape)}
+
+    def _forward_function(self, layout: BatchLayout) -> Callable[..., StepOutputs]:
+        sizes = self._capacity.max_num_seqs, max(self._capacity.draft_buckets, default=0)
+        return partial(passes.forward, self._layout, layout, *sizes)
+
+
+def _ints(*shape: int) -> Input:
+    return Input(jax.ShapeDtypeStruct(shape, jnp.int32))
+
+
+def _fill_history(rings: jax.Array, slot: jax.Array, history: jax.Array) -> jax.Array:
+    return rings.at[slot].set(history)

@@ -1,0 +1,59 @@
+"""Runs the steps of an engine that speculates. Its layers' state ends in the proposer's and the ledger."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxllm.engine.sampling.settings import SamplerState
+from jaxllm.engine.step.programs import StepOutputs
+from jaxllm.engine.step.runner import Forward, Runner, SlotFill
+from jaxllm.layers.ledger import Ledger
+
+
+class SpeculativeRunner(Runner):
+    _drafts: Any = None
+
+    def free(self) -> None:
+        super().free()
+        self._drafts = None
+
+    def fill_slot(self, fill: SlotFill) -> None:
+        super().fill_slot(fill)
+        if fill.history is not None:
+            layers, inputs = (
+                self.state.layers,
+                {"slot": np.int32(fill.slot), "history": fill.history},
+            )
+            layers[-2] = self._compiler.run("fill_history", rings=layers[-2], **inputs)
+
+    def forward(self, step: Forward) -> None:
+        if step.for_drafts is not None:
+            state, width = self.state, self.state.layers[-1].tokens.shape[1]
+            state.layers, state.page_tables, self._drafts = self._compiler.run(
+                "draft",
+                len(step.settings) // width,
+                weights=self._weights,
+                last_tokens=state.sampler.last_token,
+                packed=step.for_drafts,
+                **vars(state),
+            )
+        super().forward(step)
+
+    def read_drafts(self) -> list[list[int]]:
+        """Of the latest step that had any, by chunk. It waits for them, but not for the target."""
+        return np.asarray(self._drafts).tolist()
+
+    def _logits(self, step: Forward, outputs: StepOutputs) -> tuple[Any, Any]:
+        name, (rows, shifts) = "draft_logits", outputs.for_drafts
+        if step.for_drafts is None:
+            name, rows = "logits", outputs.last_hidden
+        inputs = {"rows": rows, "shifts": shifts, "settings": step.settings}
+        return self._compiler.run(name, len(step.settings), weights=self._weights, **inputs)
+
+    def _sampler_state(self) -> dict[str, Any]:
+        return super()._sampler_state() | {"ledger": self.state.layers[-1]}
+
+    def _keep_sampler_state(self, sampler: SamplerState, ledger: Ledger | None = None) -> None:
+        super()._keep_sampler_state(sampler)
+        if ledger is not None:
+            self.state.layers[-1] = ledger
