@@ -13,7 +13,7 @@ from jaxllm.layers.state import SlotSpec
 
 
 class Ledger(NamedTuple):
-    """Each has a row for each slot. A step with drafts is *tentative*, and so are all its tokens."""
+    """Each has a row for each slot. All tokens of a chunk with drafts are *tentative*."""
 
     counts: Any  # of the tentative tokens that were kept, and of those that were rejected
     tokens: Any  # the last token and its drafts, of which the last may be `NO_DRAFT`

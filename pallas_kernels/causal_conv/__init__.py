@@ -1,6 +1,6 @@
 """A causal depthwise convolution followed by SiLU, over a ragged batch.
 
-A sequence's tail is its last inputs, oldest first: `taps - 1` of them, and any that may be rejected.
+A sequence's tail is its last inputs, oldest first: `taps - 1` of them, and any tentative ones.
 """
 
 import jax

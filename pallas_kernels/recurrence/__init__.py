@@ -59,7 +59,7 @@ def recur_tentatively(
 ) -> tuple[jax.Array, jax.Array, SavedWrites]:
     """As `recur`, but a state takes tentative tokens one step late, and only those that were kept.
 
-    Until then their writes are in `saved`. No decoding sequence may have more tokens than fit there.
+    Until then their writes are in `saved`. A decoding sequence's tokens must all fit there.
     """
     implementation = twin.recur_tentatively
     if backend.has_kernel("recurrence") and not kernel_obstacle(*inputs.states.shape[:1:-1]):

@@ -69,11 +69,13 @@ def _visit(
     delta_rule: bool,
     slot: jax.Array,
     continues: jax.Array,
-    *span: jax.Array,
+    start: jax.Array,
+    stop: jax.Array | None = None,
 ) -> None:
     head, _, rows = own_rows(by_token)
     state = select(continues, load_untiled(states.at[slot, head, rows], STATE), 0)
-    store_untiled(states.at[slot, head, rows], walk(by_token, out, delta_rule, state, *span))
+    state = walk(by_token, out, delta_rule, state, start, stop)
+    store_untiled(states.at[slot, head, rows], state)
 
 
 def own_rows(by_token: TokenInputs) -> tuple[jax.Array, jax.Array, Any]:

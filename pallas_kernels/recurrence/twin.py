@@ -72,19 +72,20 @@ def recur_tentatively(
         after = state * saved.decays[place][..., None, None] + added
         return where(index < rollback.num_kept, after, state)
 
-    def advance(state: jax.Array, index: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def advance(state: jax.Array, index: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         own = TokenInputs(*(x.at[starts + index].get(mode="clip") for x in by_token))
         k, decay, v = by_head(own.k), jnp.exp(own.log_decay), own.v.astype(jnp.float32)
         after = state * decay[..., None, None]
         v = own.strength[..., None] * (v - (after * k).sum(-1) if inputs.delta_rule else v)
         after += v[..., None] * k
         out = (after * by_head(own.q)).sum(-1).astype(own.v.dtype)
-        return where(index < counts, after, state), (out, own.k, decay, v)
+        return where(index < counts, after, state), [out, own.k, decay, v]
 
     state = where(position > 0, inputs.states[slots], 0)
     before = lax.fori_loop(0, rollback.num_kept.max(), replay, state)
     offsets = jnp.arange(ragged.tokens_per_sequence or width)
-    after, (out, k, decay, v) = lax.scan(advance, before, offsets)
+    after, stacked = lax.scan(advance, before, offsets)
+    out, k, decay, v = stacked
     offsets = offsets[:, None]
     tokens = jnp.where((offsets < counts) & (slots > 0), starts + offsets, len(by_token.v))
     place = slots, (position + offsets) % ring

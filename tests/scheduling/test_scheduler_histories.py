@@ -36,7 +36,8 @@ def random_capacity(rng):
     is_recurrent = not windows or rng.random() < 0.4
     num_snapshots = rng.choice([0, 1, 8]) if is_recurrent else 0
     max_seqs = rng.randint(1, min(6, max_tokens))
-    return Capacity(max_len, max_seqs, max_tokens, PAGE, num_pages, is_recurrent, num_snapshots)
+    sizes = max_len, max_seqs, max_tokens, PAGE, num_pages, is_recurrent, num_snapshots
+    return Capacity(*sizes, num_drafts=rng.choice([0, 0, 2, 5]))
 
 
 class Machine(RuleBasedStateMachine):
@@ -46,7 +47,7 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(rng=RANDOMS)
     def start(self, rng):
-        self.device = Simulation(random_capacity(rng), prefix_caching=rng.random() < 0.9)
+        self.device = Simulation(random_capacity(rng), rng.random() < 0.9, rng)
         self.scheduler = self.device.scheduler
         self.priorities = rng.choice([[0], [0, 0, 1], range(-3, 4)])
 
@@ -126,13 +127,14 @@ class Machine(RuleBasedStateMachine):
         for sequence, (_, length) in self.device.truth.items():
             assert sequence.is_finished
             if sequence not in self.aborted and sequence not in self.device.broken:
-                assert sequence.length == length
+                assert 0 <= sequence.length - length <= self.device.capacity.num_drafts
         capacity = self.device.capacity
         kind = (
             "slots" if capacity.is_recurrent else "windows" if any(capacity.num_pages) else "pages"
         )
         self.reached[f"a hit with {kind}"] += any(x.num_cached_tokens for x in self.device.truth)
         self.reached[f"a preemption with {kind}"] += self.scheduler.num_preemptions
+        self.reached[f"a rejected draft with {kind}"] += any(self.device.rejected.values())
         self.reached["an urgent sequence among others"] += self.device.num_overtaken
 
 
@@ -148,4 +150,4 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_leaks():
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(partial(Machine, reached), settings=options)
-    assert len(+reached) == 8, reached
+    assert len(+reached) == 11, reached

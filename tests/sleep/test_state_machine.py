@@ -36,6 +36,7 @@ from tests.support.engine import (
     is_draining,
     on_engine_thread,
     scheduler_of,
+    scripted_drafts,
     share_programs,
     sleep_as_on,
     stepping_while,
@@ -48,7 +49,9 @@ from tests.support.helpers import (
     greedy,
     random_prompts,
     small_engine,
+    tokens_of,
 )
+from tests.support.proposers import ALWAYS, NUM_DRAFTS, PROPOSERS, spoil
 from tests.support.published import split_experts
 
 pytestmark = pytest.mark.slow
@@ -64,7 +67,8 @@ FORMS = {"numpy": lambda x: x.numpy(), "jax": lambda x: jnp.asarray(x.numpy()), 
 class World:
     """Two sets of weights, and a fresh engine for any mixture of them."""
 
-    def __init__(self, variant, root):
+    def __init__(self, variant, root, speculates):
+        self.speculates, self._draft_programs = speculates, {}
         self.models, self.root = [make_variant(variant, seed) for seed in (0, 1)], root
         self.engines, self._programs = ExitStack(), {}
         self.fresh_engine = cache(self._fresh_engine)
@@ -77,12 +81,13 @@ class World:
             if zlib.crc32(name.encode()) % len(GROUPS) == group
         }
 
-    def start(self, tensors):
+    def start(self, tensors, speculates=False):
         folder = Path(mkdtemp(dir=self.root))
         self.models[0].config.save_pretrained(folder)
         save_file(tensors, folder / "model.safetensors")
-        llm = small_engine(folder, max_num_seqs=2, max_num_batched_tokens=16)
-        share_programs(llm, self._programs)
+        keywords = {"speculative_config": ALWAYS if speculates else None}
+        llm = small_engine(folder, max_num_seqs=2, max_num_batched_tokens=16, **keywords)
+        share_programs(llm, self._draft_programs if speculates else self._programs)
         return folder, llm
 
     def _fresh_engine(self, seeds):
@@ -95,7 +100,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, world):
         super().__init__()
         self.world = world
-        self.folder, self.llm = world.start(world.models[0].state_dict())
+        self.folder, self.llm = world.start(world.models[0].state_dict(), world.speculates)
         self.handle = handle_of(self.llm)
         self.seeds = [0] * len(GROUPS)
         self.seeds_of_version = {"default": tuple(self.seeds)}
@@ -115,8 +120,16 @@ class Machine(RuleBasedStateMachine):
     def begin(self, device, rng):
         sleep_as_on(self.llm, device)
         self.is_integrated = device == "integrated"
+        if self.world.speculates:
+            self.patches.enter_context(scripted_drafts(self.llm, partial(self.drafts, rng)))
         for _ in range(4):
             self.training_round(rng)
+
+    def drafts(self, rng, prompt, _, output_ids, num_unread):
+        fresh = self.world.fresh_engine(self.seeds_of_version[self.llm.get_weight_version()])
+        params = greedy(num_unread + NUM_DRAFTS, ignore_eos=True)
+        [right] = tokens_of(generate(fresh, {"prompt_token_ids": prompt + output_ids}, params))
+        return spoil(right[num_unread:], rng.choice(PROPOSERS), rng)
 
     @rule(prompt=st.sampled_from(PROMPTS), num_steps=st.integers(0, 6))
     def generate(self, prompt, num_steps):
@@ -310,11 +323,13 @@ class Machine(RuleBasedStateMachine):
         assert checked == list(range(len(sample.token_ids)))
 
 
-@pytest.mark.parametrize("variant", ["llama", "qwen3_next"])
-def test_every_output_is_a_fresh_engines_or_a_named_error(variant, tmp_path):
-    world = World(variant, tmp_path)
+@pytest.mark.parametrize(
+    ("variant", "speculates"), [("llama", False), ("qwen3_next", False), ("qwen3_5", True)]
+)
+def test_every_output_is_a_fresh_engines_or_a_named_error(variant, speculates, tmp_path):
+    world = World(variant, tmp_path, speculates)
     options = settings(
-        max_examples=int(os.environ.get("JAXLLM_HISTORIES", 10)),
+        max_examples=int(os.environ.get("JAXLLM_HISTORIES", 4 if speculates else 10)),
         stateful_step_count=30,
         derandomize=True,
         deadline=None,

@@ -189,6 +189,46 @@ def hang_steps_at(position):
     StepPacker.launch = hanging
 
 
+# Drafts.
+
+
+@contextmanager
+def scripted_drafts(llm, script):
+    """`script(prompt, sample_index, output_ids, num_unread)` replaces each sequence's drafts.
+
+    They are to follow the output, and then as many tokens as the host has yet to read.
+    """
+    parts = _parts_of(llm)
+    run, engine = parts.compiler.run, parts.engine
+
+    def run_with_script(name, *bucket, **inputs):
+        if name != "draft":
+            return run(name, *bucket, **inputs)
+        (*layers, ledger), tables, drafts = run(name, *bucket, **inputs)
+        drafts, tokens = np.array(drafts), np.array(ledger.tokens)
+        by_device = tokens.reshape(parts.compiler.devices.count, -1, tokens.shape[1])
+        for chunk, row in zip(engine.latest_plan.chunks, drafts, strict=False):
+            if chunk.num_drafts:
+                sequence, counts = chunk.sequence, np.asarray(ledger.counts)
+                length = chunk.start + 1 - chunk.is_provisional * counts[sequence.slot, 1]
+                row[:] = by_device[:, sequence.slot, 1:] = script(
+                    list(sequence.prompt.token_ids),
+                    engine._completions[sequence].sampler_inputs.index,
+                    sequence.output_ids,
+                    length - sequence.length,
+                )
+        tokens = jnp.copy(jax.device_put(tokens, ledger.tokens.sharding))
+        return [*layers, ledger._replace(tokens=tokens)], tables, drafts
+
+    with mock.patch.object(parts.compiler, "run", run_with_script):
+        yield
+
+
+def without_drafts(llm):
+    """A context in which the governor allows none."""
+    return mock.patch.object(scheduler_of(llm).draft_policy, "num_drafts", return_value=0)
+
+
 # Requests.
 
 
@@ -293,9 +333,12 @@ def poison_state(llm):
     """Fills every page and slot of an idle engine with NaN."""
     llm.reset_prefix_cache()
     state = _idle_parts_of(llm).runner.state
-    state.layers = jax.tree.map(
-        lambda x: jax.device_put(np.full(x.shape, np.nan, x.dtype), x.sharding), state.layers
-    )
+
+    def poisoned(x):
+        value = 10**9 if x.dtype == np.int32 else np.nan
+        return jax.device_put(np.full(x.shape, value, x.dtype), x.sharding)
+
+    state.layers = jax.tree.map(poisoned, state.layers)
     state.layers = jax.tree.map(jnp.copy, state.layers)
 
 

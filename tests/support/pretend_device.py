@@ -1,6 +1,8 @@
 """Runs a scheduler as the engine does, and checks that every read finds the right data."""
 
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -24,8 +26,13 @@ def next_token(prefix):
 class Simulation:
     """A page's row, or a slot, holds the weights' version and the prefix that it came from."""
 
-    def __init__(self, capacity, prefix_caching=True):
-        self.capacity, self.scheduler = capacity, Scheduler(capacity, prefix_caching)
+    def __init__(self, capacity, prefix_caching=True, rng=None):
+        """`rng` decides which steps have drafts, and how many of them are right."""
+        policy = capacity.num_drafts and SimpleNamespace(
+            num_drafts=lambda *_: rng.choice([0, 1, *[capacity.num_drafts] * 4]), note=int
+        )
+        self.capacity, self.rng, self.rejected = capacity, rng, {}
+        self.scheduler = Scheduler(capacity, prefix_caching, draft_policy=policy or None)
         self.rows, self.slots, self.last_token = {}, {}, {}
         self.truth, self.in_flight, self.num_computed = {}, None, 0
         self.num_overtaken = 0
@@ -74,26 +81,30 @@ class Simulation:
 
     def complete_step(self):
         previous, self.in_flight = self.in_flight, None
-        for chunk, token in previous or ():
+        for chunk, token_ids in previous or ():
             sequence = chunk.sequence
-            if token is None:
+            if token_ids is None:
                 self.scheduler.finish(sequence)
-            self.scheduler.complete(chunk, [token])
+            self.scheduler.complete(chunk, token_ids)
             truth, stop_length = self.truth[sequence]
             assert tuple(sequence.tokens(0, len(truth))) == truth[: sequence.length]
-            if sequence.length == stop_length:
+            if sequence.length >= stop_length:
                 self.scheduler.finish(sequence)
 
     def compute(self, chunk):
         sequence, (truth, _) = chunk.sequence, self.truth[chunk.sequence]
         is_broken = sequence in self.broken
+        shift = self.rejected[sequence.slot] if chunk.is_provisional else 0
+        tokens = sequence.tokens(chunk.start, chunk.end) or [self.last_token[sequence.slot]]
+        chunk = replace(chunk, start=chunk.start - shift, end=chunk.end - shift)
+        self.rejected[sequence.slot] = chunk.num_drafts and self.rng.randint(0, chunk.num_drafts)
+        end = chunk.end - self.rejected[sequence.slot]
 
         def state_after(length):
-            return "NaN" if is_broken else (self.version, truth[:length])
+            return "NaN" if is_broken or length > end else (self.version, truth[:length])
 
         assert not sequence.is_finished
-        tokens = sequence.tokens(chunk.start, chunk.end) or [self.last_token[sequence.slot]]
-        assert tuple(tokens) == truth[chunk.start : chunk.end]
+        assert tuple(tokens) == truth[chunk.start : chunk.end - chunk.num_drafts]
         self.num_computed += len(tokens)
         tables = self.scheduler.cache.page_tables
         for window, table in zip(self.capacity.num_pages, tables, strict=True):
@@ -108,12 +119,12 @@ class Simulation:
         if self.capacity.is_recurrent:
             if chunk.start and not is_broken:
                 assert self.slots[sequence.slot] == state_after(chunk.start)
-            self.slots[sequence.slot] = state_after(chunk.end)
+            self.slots[sequence.slot] = state_after(end)
             if chunk.snapshot is not None:
                 self.slots[chunk.snapshot] = state_after(chunk.end)
         if chunk.samples:
-            self.last_token[sequence.slot] = truth[chunk.end]
-        return None if is_broken else truth[chunk.end]
+            self.last_token[sequence.slot] = truth[end]
+        return None if is_broken else list(truth[chunk.end - chunk.num_drafts : end + 1])
 
     def drain(self):
         for _ in range(20_000):

@@ -1,4 +1,4 @@
-"""The programs of an engine that speculates. Those for drafts are bucketed by their rows of logits."""
+"""The programs of an engine that speculates. Most of the added ones go by their rows of logits."""
 
 from collections.abc import Callable
 from functools import partial

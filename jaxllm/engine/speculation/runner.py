@@ -1,4 +1,4 @@
-"""Runs the steps of an engine that speculates. Its layers' state ends in the proposer's and the ledger."""
+"""Runs steps with drafts. The proposer's state and the ledger come after those of the layers."""
 
 from typing import Any
 

@@ -107,7 +107,7 @@ class BatchLayout:
                 buffer[span].reshape(shape)[..., : values.shape[-1]] = values
         return buffer
 
-    def read(self, buffer: Any, name: str) -> jax.Array:
+    def read(self, buffer: Any, name: str) -> Any:
         return buffer[self._spans[name]].reshape(self._inputs[name].shape)
 
     def unpack(
