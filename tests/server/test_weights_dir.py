@@ -123,10 +123,10 @@ def test_the_check_is_bounded_and_off_the_event_loop(server, root, outside):
     (folder / "d/back").symlink_to("..")
     entries_read = weights_dir._entries_read
 
-    def watched(path):
+    def watched(*arguments):
         with pytest.raises(RuntimeError, match="no running event loop"):
             asyncio.get_running_loop()
-        return entries_read(path)
+        return entries_read(*arguments)
 
     with mock.patch.object(weights_dir, "_entries_read", watched):
         assert update(server, "cyclic").is_success
