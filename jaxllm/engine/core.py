@@ -188,7 +188,8 @@ class Engine:
     def _fail_non_finite(self, completion: Completion, chunk: Chunk) -> None:
         advice = "try bfloat16" if self._dtype == "float16" else "check the weights"
         values = "hidden states" if completion.is_pooled else "logits"
-        problem = f"the model gave non-finite {values} (NaN or infinity) by token {chunk.end}"
+        end = chunk.sequence.length if chunk.is_decoding else chunk.end
+        problem = f"the model gave non-finite {values} (NaN or infinity) by token {end}"
         completion.fail(EngineError(f"{problem} in {self._dtype}; {advice}"))
         self._retire(completion)
 

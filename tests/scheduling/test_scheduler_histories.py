@@ -134,7 +134,7 @@ class Machine(RuleBasedStateMachine):
         )
         self.reached[f"a hit with {kind}"] += any(x.num_cached_tokens for x in self.device.truth)
         self.reached[f"a preemption with {kind}"] += self.scheduler.num_preemptions
-        self.reached[f"a rejected draft with {kind}"] += any(self.device.rejected.values())
+        self.reached[f"a rejected draft with {kind}"] += self.device.num_rejected
         self.reached["an urgent sequence among others"] += self.device.num_overtaken
 
 

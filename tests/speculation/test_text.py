@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from jaxllm import EngineError, SamplingParams
+from jaxllm import SamplingParams
 from tests.support.engine import assert_nothing_held, poison_state, scripted_drafts, stats_of
 from tests.support.families import VOCAB_SIZE, make_reference
 from tests.support.helpers import (
@@ -17,7 +17,7 @@ from tests.support.helpers import (
     tokens_of,
 )
 from tests.support.proposers import ALWAYS, NUM_DRAFTS, PROPOSERS, counted_drafts, proposing
-from tests.support.scripted import TOKENIZER
+from tests.support.scripted import byte_ids
 
 pytestmark = pytest.mark.slow
 
@@ -114,7 +114,7 @@ def test_settings(llm, plain, kind, proposer):
 
 @pytest.mark.parametrize("proposer", PROPOSERS)
 def test_stop_strings_and_bad_words(llm, plain, proposer):
-    letters = [TOKENIZER.token_to_id(x) for x in "xyz"]
+    letters = byte_ids("xyz")
     common = {"n": 3, "allowed_token_ids": letters}
     dead_end = seeded(**common, bad_words=["xyx", "xyy", "xyz"])
     params = [seeded(**common, stop=["zx"]), seeded(**common, bad_words=["xx", "yzy"]), dead_end]
@@ -180,6 +180,7 @@ def test_only_a_token_of_the_text_can_fail_a_request_with_its_nan(tmp_path):
         expected = generate(llm, prompts, avoiding)
         with scripted_drafts(llm, lambda *_: [bad_id] * NUM_DRAFTS):
             assert_same(generate(llm, prompts, avoiding), expected)
-            with pytest.raises(EngineError, match="non-finite logits"):
-                generate(llm, prompts, meeting)
+            [failed] = generate(llm, prompts, meeting)[0].outputs
+        assert (failed.token_ids, failed.finish_reason) == ([bad_id], "error")
+        assert "non-finite logits (NaN or infinity) by token 10 " in failed.stop_reason
         assert_nothing_held(llm)

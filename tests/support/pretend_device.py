@@ -35,7 +35,7 @@ class Simulation:
         self.scheduler = Scheduler(capacity, prefix_caching, draft_policy=policy or None)
         self.rows, self.slots, self.last_token = {}, {}, {}
         self.truth, self.in_flight, self.num_computed = {}, None, 0
-        self.num_overtaken = 0
+        self.num_overtaken = self.num_rejected = 0
         self.version, self.broken = 0, set()  # sequences that compute NaN
 
     def add(self, prompt, max_length, stop_length=None, reads_cache=True, priority=0):
@@ -99,6 +99,7 @@ class Simulation:
         chunk = replace(chunk, start=chunk.start - shift, end=chunk.end - shift)
         self.rejected[sequence.slot] = chunk.num_drafts and self.rng.randint(0, chunk.num_drafts)
         end = chunk.end - self.rejected[sequence.slot]
+        self.num_rejected += chunk.end - end
 
         def state_after(length):
             return "NaN" if is_broken or length > end else (self.version, truth[:length])
