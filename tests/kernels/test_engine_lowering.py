@@ -1,36 +1,45 @@
 """The engine's whole step, kernels included, lowers for CUDA at real widths."""
 
 import re
+from functools import partial
 
 import jax
 import pytest
 
 from jaxllm.engine.planning.cache import StateCosts
 from jaxllm.engine.scheduling.capacity import Capacity
+from jaxllm.engine.speculation.programs import SpeculativePrograms
+from jaxllm.engine.speculative_config import DraftRules
 from jaxllm.engine.step.programs import Programs
+from jaxllm.models.drafts.ngram import NGram
 from jaxllm.models.inspect import kernel_obstacles
 from jaxllm.models.splitting import split_model
 from jaxllm.runtime.devices import Devices
 from jaxllm.weights.layout import WeightLayout
-from tests.kernels.common import HOPPER, abstract_model, needs_mosaic
+from tests.kernels.common import HOPPER, PORTABLE, abstract_model, needs_mosaic
 from tests.support.real_widths import cut_down_config
 
 pytestmark = needs_mosaic
 
 
-def lower_step(model, key, size=1):
-    pools = dict.fromkeys(StateCosts(model, HOPPER).page_bytes, 6000)
-    capacity = Capacity(131_072, 256, 8192, HOPPER.page_size, pools)
-    table = Programs(model, WeightLayout(model, HOPPER), capacity, HOPPER).table
+def lower_step(model, key, size=1, backend=HOPPER):
+    pools = dict.fromkeys(StateCosts(model, backend).page_bytes, 6000)
+    num_drafts = model.proposer.num_drafts if model.proposer else 0
+    capacity = Capacity(131_072, 256, 8192, backend.page_size, pools, num_drafts=num_drafts)
+    programs = partial(SpeculativePrograms, DraftRules()) if num_drafts else Programs
+    table = programs(model, WeightLayout(model, backend), capacity, backend).table
     return Devices(jax.devices()[:size]).lower(table[key], "step", "cuda").as_text()
 
 
-def lower(family, key, folder, size=1):
-    model = split_model(abstract_model(cut_down_config(family), folder), size).model
+def lower(family, key, folder, size=1, num_drafts=0, backend=HOPPER):
+    model = abstract_model(cut_down_config(family), folder)
+    if num_drafts:
+        model.attach(NGram(num_drafts, 2, 5, 131_072))
+    model = split_model(model, size).model
     assert not kernel_obstacles(model)
-    text = lower_step(model, key, size)
+    text = lower_step(model, key, size, backend)
     # The state and the page tables are updated in place, and so are a decode step's results.
-    results = 2 if key[0] == "decode" else 0
+    results = 0 if key[0] == "mixed" else 2
     assert (
         text.count("tf.aliasing_output") == len(jax.tree.leaves(model.state_specs())) + 1 + results
     )
@@ -67,6 +76,22 @@ def test_every_kind_of_layer_lowers_to_its_kernel_on_four_devices(family, key, t
 @pytest.mark.parametrize("family", ["qwen2", "ministral3", "gemma4_unified"])
 def test_a_family_that_is_shaped_like_another_lowers_to_the_kernels(family, key, tmp_path):
     text = lower(family, key, tmp_path)
+    assert "custom_call @mosaic_gpu" in text
+    assert "stablehlo.while" not in text
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "num_drafts", "backend"),
+    [
+        ("qwen3_5-quantized", ("verify", 4), 3, HOPPER),
+        ("qwen3_5", ("mixed", 512), 3, HOPPER),
+        ("nemotron_h", ("verify", 20), 4, PORTABLE),
+        ("gemma4", ("verify", 3), 2, HOPPER),
+        ("gpt_oss-quantized", ("verify", 512), 15, HOPPER),
+    ],
+)
+def test_steps_with_drafts_lower_to_the_kernels(family, key, num_drafts, backend, tmp_path):
+    text = lower(family, key, tmp_path, num_drafts=num_drafts, backend=backend)
     assert "custom_call @mosaic_gpu" in text
     assert "stablehlo.while" not in text
 

@@ -1,14 +1,17 @@
 """An engine that speculates gives what one without drafts gives, under every setting."""
 
+import asyncio
+
 import numpy as np
 import pytest
 import torch
 
-from jaxllm import SamplingParams
+from jaxllm import AsyncLLM, RequestOutputKind, SamplingParams
 from tests.support.engine import assert_nothing_held, poison_state, scripted_drafts, stats_of
 from tests.support.families import VOCAB_SIZE, make_reference
 from tests.support.helpers import (
     assert_nothing_compiles,
+    collect,
     generate,
     greedy,
     random_prompts,
@@ -17,7 +20,7 @@ from tests.support.helpers import (
     tokens_of,
 )
 from tests.support.proposers import ALWAYS, NUM_DRAFTS, PROPOSERS, counted_drafts, proposing
-from tests.support.scripted import byte_ids
+from tests.support.scripted import byte_ids, save_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -67,15 +70,23 @@ SETTINGS = {
 
 
 @pytest.fixture(scope="module")
-def plain(tiny_folder):
-    with small_engine(tiny_folder, **SIZES) as llm:
+def folder(tmp_path_factory):
+    """A Qwen3, since its format has thoughts."""
+    make_reference("qwen3").save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plain(folder):
+    with small_engine(folder, **SIZES) as llm:
         yield llm
 
 
 @pytest.fixture(scope="module")
-def started(tiny_folder):
+def started(folder):
     config = ALWAYS | {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
-    with small_engine(tiny_folder, speculative_config=config, **SIZES) as llm:
+    with small_engine(folder, speculative_config=config, **SIZES) as llm:
         yield llm
 
 
@@ -184,3 +195,26 @@ def test_only_a_token_of_the_text_can_fail_a_request_with_its_nan(tmp_path):
         assert (failed.token_ids, failed.finish_reason) == ([bad_id], "error")
         assert "non-finite logits (NaN or infinity) by token 10 " in failed.stop_reason
         assert_nothing_held(llm)
+
+
+@pytest.mark.parametrize("proposer", PROPOSERS)
+def test_thinking_budgets(llm, plain, proposer):
+    """Only the budget makes some of these wait for their masks."""
+    params = [seeded(max_tokens=40, thinking_token_budget=count) for count in (0, 1, 6, 15, 16, 17)]
+    prompts = [{"prompt_token_ids": byte_ids(f"{x}<think>")} for x in range(len(params))]
+    outputs = check(llm, plain, proposer, params, prompts)
+    assert all("</think>" in output.outputs[0].text for output in outputs)
+
+
+def test_a_stream_has_each_steps_tokens_and_adds_up_to_the_answer(folder, plain):
+    prompts, params = random_prompts(5), seeded(output_kind=RequestOutputKind.DELTA)
+    expected = generate(plain, prompts, seeded())
+    with (
+        small_engine(folder, AsyncLLM, speculative_config=ALWAYS, **SIZES) as llm,
+        proposing(llm, "random", expected),
+    ):
+        deltas = asyncio.run(collect(llm.generate(prompts[0], params, "only")))
+    [whole] = expected[0].outputs
+    assert "".join(delta.outputs[0].text for delta in deltas) == whole.text
+    assert [x for part in tokens_of(deltas) for x in part] == whole.token_ids
+    assert len(deltas) < len(whole.token_ids)

@@ -1,5 +1,6 @@
 """Decides whether a step has drafts: when those that are likely to be accepted pay for them."""
 
+import math
 from collections.abc import Callable
 
 from jaxllm.engine.scheduling.capacity import Capacity
@@ -10,12 +11,16 @@ from jaxllm.engine.speculative_config import DraftRules
 _MARGIN = 1.1
 _FIRST_GUESS, _FIRST_WEIGHT = 0.7, 2.0  # the share of drafts accepted, and as if of so many chunks
 _MEMORY = 0.95  # how much of the evidence outlasts a step
-_TRIAL_STEPS = 4
-_TRIAL_SHARE = 0.02  # of the time without drafts, that goes into trying them again
+_TRIAL_SHARE = 0.02  # of all time, that may be lost in trying drafts again
+_TRIAL_STEPS, _MAX_CREDIT = 4, 12  # in steps whose drafts are all rejected
 
 
 class Governor:
-    """A step has all drafts or none, since its programs would compute the missing ones anyway."""
+    """A step has all drafts or none, since its programs would compute the missing ones anyway.
+
+    Time that drafts have saved is *credit*. It pays for them through a run of bad luck, and for
+    trials when they are off.
+    """
 
     def __init__(
         self,
@@ -28,7 +33,7 @@ class Governor:
         self._rules, self._capacity, self._costs = rules, capacity, costs
         self._pick_bucket, self._has_draft = pick_bucket, has_draft
         self._mean_accepted, self._weight = _FIRST_GUESS * capacity.num_drafts, _FIRST_WEIGHT
-        self._credit, self._trial_steps_left = 0.0, 0
+        self._credit, self._token_seconds, self._is_on = 0.0, 0.0, False
 
     def num_drafts(self, plan: Plan, num_able: int) -> int:
         size, most = len(plan.chunks), self._capacity.num_drafts
@@ -40,6 +45,7 @@ class Governor:
         return most if self._rules.synthetic_rates or self._pays(plan, bucket, num_able) else 0
 
     def note(self, num_accepted: int) -> None:
+        self._credit += num_accepted * self._token_seconds
         self._weight += 1
         self._mean_accepted += (num_accepted - self._mean_accepted) / self._weight
 
@@ -48,15 +54,12 @@ class Governor:
         length = sum(chunk.end for chunk in plan.chunks) // size
         decode = self._costs.step(bucket, size, length)
         price = self._costs.drafts(max(bucket, plan.num_tokens), bucket, length)
-        worth = decode * num_able / size  # of one more token for each
+        self._token_seconds = decode / size
         self._weight *= _MEMORY if plan.chunks[0].is_decoding else 1
-        if self._mean_accepted * worth > _MARGIN * price:
-            return True
-        self._credit = min(self._credit + _TRIAL_SHARE * decode, _TRIAL_STEPS * price)
-        if self._capacity.num_drafts * worth <= _MARGIN * price:
-            return False
-        if not self._trial_steps_left and self._credit >= _TRIAL_STEPS * price:
-            self._credit, self._trial_steps_left = 0.0, _TRIAL_STEPS
-        is_trial = self._trial_steps_left > 0
-        self._trial_steps_left -= is_trial
-        return is_trial
+        self._credit = min(self._credit + _TRIAL_SHARE * decode, _MAX_CREDIT * price)
+        needed = _MARGIN * price / (self._token_seconds * num_able) if num_able else math.inf
+        can_afford = self._credit >= price * (1 if self._is_on else _TRIAL_STEPS)
+        may_pay = self._capacity.num_drafts > needed
+        self._is_on = self._mean_accepted > needed or (may_pay and can_afford)
+        self._credit = max(0, self._credit - price * self._is_on)
+        return self._is_on

@@ -1,0 +1,82 @@
+"""When steps have drafts, for real models' shapes and by the governor's own estimate of time."""
+
+import random
+from functools import partial
+
+import pytest
+
+from jaxllm.engine.scheduling.capacity import Capacity, pick_bucket
+from jaxllm.engine.scheduling.scheduler import Chunk, Plan
+from jaxllm.engine.speculation.costs import StepCosts
+from jaxllm.engine.speculation.governor import Governor
+from jaxllm.engine.speculative_config import DraftRules
+from jaxllm.models.drafts.ngram import NGram
+from jaxllm.models.drafts.small_model import SmallModel
+from tests.kernels.common import HOPPER, abstract_model
+from tests.support.real_widths import full_config
+
+NUM_DRAFTS, LENGTH = 3, 1000
+CAPACITY = Capacity(8192, 256, 8192, HOPPER.page_size, {}, num_drafts=NUM_DRAFTS)
+
+
+@pytest.fixture(scope="module", params=["ngram", "draft_model"])
+def costs(request, tmp_path_factory):
+    config, folder = full_config("llama-3.1-8b"), tmp_path_factory.mktemp("shape")
+    model, small = (abstract_model(x, folder) for x in (config, config | {"num_hidden_layers": 2}))
+    is_ngram = request.param == "ngram"
+    model.attach(NGram(NUM_DRAFTS, 2, 4, 8192) if is_ngram else SmallModel(NUM_DRAFTS, small))
+    return StepCosts(model, CAPACITY, HOPPER, is_gpu=True)
+
+
+def start(costs, rules=None, has_draft=True, buckets=CAPACITY.sequence_buckets):
+    ready = partial(pick_bucket, buckets)
+    return Governor(rules or DraftRules(), CAPACITY, costs, ready, lambda: has_draft)
+
+
+def decoding(size):
+    return Plan([Chunk(None, LENGTH - 1, LENGTH, is_decoding=True)] * size, num_tokens=size)
+
+
+def speed_up(governor, costs, size, chance, num_steps=1000):
+    """Each draft is accepted with that chance if the one before was."""
+    rng, plan, sizes = random.Random(0), decoding(size), (size, size, LENGTH)
+    seconds = num_tokens = 0
+    for _ in range(num_steps):
+        count = governor.num_drafts(plan, size)
+        seconds += costs.step(*sizes) + bool(count) * costs.drafts(*sizes)
+        num_tokens += size
+        for _ in range(size if count else 0):
+            governor.note(kept := next((n for n in range(count) if rng.random() > chance), count))
+            num_tokens += kept
+    return num_tokens / size * costs.step(*sizes) / seconds
+
+
+def test_the_estimate_is_near_the_measured_step(costs):
+    """Of Llama-3.1-8B on an H100."""
+    assert costs.step(1, 1, 128) == pytest.approx(5.6e-3, rel=0.1)
+
+
+@pytest.mark.parametrize("size", [1, 8, 64, 128])
+@pytest.mark.parametrize("chance", [0, 0.1, 0.3, 0.5, 0.8, 1])
+def test_it_loses_little_to_the_better_of_always_and_never(costs, size, chance):
+    always = speed_up(start(costs, DraftRules(((1, 256, NUM_DRAFTS),))), costs, size, chance)
+    assert speed_up(start(costs), costs, size, chance) > max(0.97, 0.9 * always)
+
+
+def test_drafts_come_back_when_the_text_becomes_easy(costs):
+    governor = start(costs)
+    speed_up(governor, costs, 1, 0)
+    assert speed_up(governor, costs, 1, 0.9) > 0.8 * speed_up(start(costs), costs, 1, 0.9) > 1.2
+
+
+def test_a_schedule_overrules_the_estimate(costs):
+    governor = start(costs, DraftRules(((1, 2, 3), (3, 8, 1), (9, 256, 0))))
+    speed_up(governor, costs, 1, 0)
+    assert [governor.num_drafts(decoding(n), n) for n in (1, 2, 3, 8, 9)] == [3, 3, 1, 1, 0]
+
+
+def test_no_drafts_without_their_programs_or_weights(costs):
+    assert start(costs).num_drafts(decoding(1), 1) == NUM_DRAFTS
+    assert start(costs).num_drafts(decoding(129), 129) == 0
+    assert start(costs, buckets=[256]).num_drafts(decoding(1), 1) == 0
+    assert start(costs, has_draft=False).num_drafts(decoding(1), 1) == 0
