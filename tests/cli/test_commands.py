@@ -111,6 +111,21 @@ def test_bench_times_the_cases_that_it_is_given(tiny_folder, capsys):
 
 
 @pytest.mark.slow
+def test_bench_times_tokens_at_a_synthetic_acceptance_length(tiny_folder, capsys):
+    config = {"method": "draft_model", "model": str(tiny_folder), "num_speculative_tokens": 3}
+    config |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}
+    config |= {"num_speculative_tokens_per_batch_size": [[1, 4, 3]]}
+    bench = ["bench", str(tiny_folder), "--steps", "24", "--runs", "1", "--case", "2x40", *SMALL]
+    assert main([*bench, "--speculative-config", json.dumps(config)]) == 0
+    *_, heading, row = capsys.readouterr().out.splitlines()
+    assert "ms per token" in heading
+    count, context, milliseconds, *_, rate, length, label = row.replace(",", "").split()
+    assert (count, label) == ("2", "synthetic")
+    assert (float(context), float(length)) == (pytest.approx(40, abs=6), pytest.approx(3, abs=0.3))
+    assert float(rate) == pytest.approx(2000 / float(milliseconds), rel=0.1)
+
+
+@pytest.mark.slow
 def test_bench_sleep_runs_every_stage(tiny_folder, capsys):
     assert main(["bench", "sleep", str(tiny_folder), "--cycles", "2", *SMALL]) == 0
     timed = re.findall(r"^(\S.*?) +\d+\.\d{3} s", capsys.readouterr().out, re.MULTILINE)
