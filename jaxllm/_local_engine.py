@@ -100,9 +100,7 @@ class LocalEngine(EngineHandle):
             raise as_jaxllm_error("start-up", error) from error
         if follower:
             follower.run()
-        proposer = files.checkpoint.model.proposer
-        self.info = parts.info._replace(num_drafts=proposer.num_drafts if proposer else 0)
-        self.inputs, self._small_files = parts.inputs, files.small_files
+        self.info, self.inputs, self._small_files = parts.info, parts.inputs, files.small_files
         self._parts, self._sleeper, self._updater = parts, sleeper, updater
         self._loop = EngineLoop(parts, sleeper, options.step_timeout)
         self.background_warm_up = parts.background.done

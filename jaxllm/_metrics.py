@@ -57,9 +57,9 @@ def engine_metrics(
     }
     yield from (Gauge(*named(name), value) for name, value in gauges.items())
     yield from (Counter(*named(name), value) for name, value in _counts(stats).items())
-    if info.num_drafts:
+    if info.capacity.num_drafts:
         by_position = stats.accepted_by_position
-        accepted = [by_position[index] for index in range(info.num_drafts)]
+        accepted = [by_position[index] for index in range(info.capacity.num_drafts)]
         yield Counter(*named("spec_decode_num_drafts"), stats.num_drafts)
         yield Counter(*named("spec_decode_num_draft_tokens"), stats.num_draft_tokens)
         yield Counter(*named("spec_decode_num_accepted_tokens"), sum(accepted))

@@ -41,7 +41,7 @@ def print_table(
 ) -> None:
     """A case is a number of sequences and their context. Each sequence makes `num_tokens`."""
     rng, label = np.random.default_rng(0), "synthetic" if is_synthetic else "on random prompts"
-    print(f"up to {handle_of(llm).info.num_drafts} drafts a step; acceptance is {label}")
+    print(f"up to {handle_of(llm).info.capacity.num_drafts} drafts a step; acceptance is {label}")
     print("sequences  context  ms per token  (min to max)  tokens/s  acceptance length")
     for num_seqs, context in cases:
         runs = [_time(llm, num_seqs, context, num_tokens, rng) for _ in range(1 + num_runs)][1:]
@@ -67,7 +67,7 @@ def _time(llm: LLM, num_seqs: int, context: int, num_tokens: int, rng: np.random
     prompts = rng.integers(engine.inputs.vocab_size, size=(num_seqs, prompt_len))
     # The first sequences decode while the last still prefill.
     spare_steps = _SPARE_STEPS + prompts.size // _MIN_PREFILL_TOKENS
-    max_tokens = _WARM_UP_TOKENS + num_tokens + spare_steps * (engine.info.num_drafts + 1)
+    max_tokens = _WARM_UP_TOKENS + num_tokens + spare_steps * (engine.info.capacity.num_drafts + 1)
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
     counts, marks, goal = Counter[str](), list[_Mark](), _WARM_UP_TOKENS
     with closing(llm.stream([{"prompt_token_ids": ids} for ids in prompts], params)) as stream:

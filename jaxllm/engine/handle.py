@@ -37,7 +37,6 @@ class EngineInfo(NamedTuple):
     cache_bytes: int
     device_bytes: int  # all that it takes when awake; a CPU's devices count as one
     num_replicas: int = 1
-    num_drafts: int = 0  # the most for a sequence in a step; 0 without speculation
 
 
 class EngineSnapshot(NamedTuple):

@@ -93,7 +93,8 @@ def admin_routes(service: Service) -> APIRouter:
         if root is None:
             raise ApiError(403, "updates need a server with --weights-dir")
         model = fleet.find(body.model)
-        find_path = partial(find_update, root, body.path, bool(model.engine.info.num_drafts))
+        has_draft = bool(model.engine.info.capacity.num_drafts)
+        find_path = partial(find_update, root, body.path, has_draft)
         return {"weight_version": await fleet.start_update(model, find_path, body.weight_version)}
 
     @router.get("/weight_info")
