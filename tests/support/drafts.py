@@ -107,7 +107,7 @@ class QwenMtp(Oracle):
 
     def _logits(self, ids, residuals, out):
         def run(tokens, features):
-            positions = torch.arange(tokens.shape[1]).expand(3, 1, -1) + 1
+            positions = torch.arange(tokens.shape[1]).expand(3, 1, -1)
             positions = positions[0] if self.config.model_type == "qwen3_next" else positions
             x = self.model.forward_layer(0, features, positions, None, input_ids=tokens)
             return self.target.lm_head(x), x
@@ -160,7 +160,8 @@ class GemmaAssistant(Oracle):
             backbone_hidden_size=HIDDEN_SIZE,
             **fields,
         )
-        self.assistant = transformers.AutoModelForCausalLM.from_config(config).eval()
+        auto = transformers.AutoModelForCausalLM
+        self.assistant = auto.from_config(config, attn_implementation="eager")
         self.draft_fields = json.loads(config.to_json_string())
         if clusters := self.assistant.masked_embedding:
             clusters.token_ordering.copy_(_shuffled_tokens())
@@ -192,6 +193,7 @@ class _Layer(nn.Module):
         self.input_layernorm, self.post_attention_layernorm = _norm(), _norm()
         self.mlp, dim = llama.LlamaMLP(config), config.head_dim
         q_size, kv_size = config.num_attention_heads * dim, config.num_key_value_heads * dim
+        self.num_key_value_groups = q_size // kv_size
         sizes = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
         parts = {name: _linear(input_size, size) for name, size in sizes.items()}
         parts |= {f"{x}_norm": _norm(dim) if has_head_norms else nn.Identity() for x in "qk"}
@@ -207,11 +209,11 @@ class _Layer(nn.Module):
         positions = torch.arange(inputs.shape[1])
         angles = self.rope(inputs, positions[None])
         q, k = llama.apply_rotary_pos_emb(own.q_norm(q), own.k_norm(k), *angles)
-        mask = is_visible(positions[-count:, None], positions).expand(count, -1)
-        mixed = nn.functional.scaled_dot_product_attention(
-            q[:, :, -count:], k, v, mask, enable_gqa=True
+        mask = torch.where(is_visible(positions[-count:, None], positions), 0, -torch.inf)
+        mixed, _ = llama.eager_attention_forward(
+            self, q[:, :, -count:], k, v, mask.expand(1, 1, count, -1), self.config.head_dim**-0.5
         )
-        x = residual + own.o_proj(mixed.transpose(1, 2).flatten(2))
+        x = residual + own.o_proj(mixed.flatten(2))
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -407,5 +409,6 @@ def make_head(name, **target_fields):
     variant, changes, make_oracle = HEADS[name]
     model_type, fields = VARIANTS[variant]
     target = make_reference(model_type, **fields | changes | target_fields)
+    target.set_attn_implementation("eager")  # which a test can make round as FP8 pages do
     target.config.architectures = [type(target).__name__]
     return randomize(make_oracle(target).eval(), seed=1)
