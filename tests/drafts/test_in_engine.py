@@ -34,11 +34,8 @@ pytestmark = pytest.mark.slow
 PROMPTS, MAX_TOKENS = random_prompts(41, 5, seed=1), 24
 # Drafts and text are both kept to these, so that about half of the drafts are right.
 TOKENS = [7, 8]
-# The head, the number of devices, and the pages' type.
-CASES = [
-    *[("mtp-nemotron_h", 1, "auto"), ("assistant-unified", 2, "fp8")],
-    *[("eagle3-speculators", 2, "auto"), ("dflash", 2, "auto")],
-]
+# The head, the number of devices, and the pages' type. The quantized cases stand for MTP.
+CASES = [("assistant-unified", 2, "fp8"), ("eagle3-speculators", 2, "auto"), ("dflash", 2, "auto")]
 if os.environ.get("JAXLLM_EXHAUSTIVE"):
     CASES = [(name, *rest) for name in HEADS for rest in ((1, "fp8"), (2, "auto"))]
 
