@@ -1,6 +1,7 @@
 """An engine that speculates gives what one without drafts gives, under every setting."""
 
 import asyncio
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -153,23 +154,15 @@ def test_right_drafts_save_steps_and_are_counted_as_vllm_counts_them(llm, plain)
 
 
 @pytest.mark.parametrize("is_cached", [False, True], ids=["computed", "cached"])
-def test_ngram_drafts_what_came_before(llm, plain, is_cached):
-    """The penalty makes the model go round five tokens, of which the prompt's start has a turn."""
-    params = greedy(6, allowed_token_ids=FEW, frequency_penalty=2, presence_penalty=2)
-    filler = [100 + x for x in range(40)]
-    [answer] = tokens_of(generate(plain, {"prompt_token_ids": filler}, params))
-    for _ in range(5):  # the answer depends a little on the prompt that holds it
-        prompt = {"prompt_token_ids": [*answer, *filler]}
-        if [answer] == (latest := tokens_of(generate(plain, prompt, params))):
-            break
-        [answer] = latest
+def test_ngram_drafts_what_came_before(llm, is_cached):
+    prompt, params = "abcdefghi" + "." * 40, shaped({"n": 1, "max_tokens": 9}, regex="abcdefghi")
     if is_cached:
         generate(llm, prompt, greedy(1))
         generate(llm, random_prompts(50, 50), greedy(3))  # these write over the slots' histories
     with counted_drafts(llm) as counts:
         [output] = generate(llm, prompt, params)
-    assert (output.outputs[0].token_ids, bool(output.num_cached_tokens)) == (answer, is_cached)
-    assert counts.accepted == counts.drafted == NUM_DRAFTS
+    assert (output.outputs[0].text, bool(output.num_cached_tokens)) == ("abcdefghi", is_cached)
+    assert counts.accepted == counts.drafted == 2 * NUM_DRAFTS
 
 
 def test_nothing_compiles_after_warm_up(llm, caplog):
@@ -210,7 +203,7 @@ def test_a_stream_has_each_steps_tokens_and_adds_up_to_the_answer(folder, plain)
     prompts, params = random_prompts(5), seeded(output_kind=RequestOutputKind.DELTA)
     expected = generate(plain, prompts, seeded())
     with (
-        small_engine(folder, AsyncLLM, speculative_config=ALWAYS, **SIZES) as llm,
+        closing(small_engine(folder, AsyncLLM, speculative_config=ALWAYS, **SIZES)) as llm,
         proposing(llm, "random", expected),
     ):
         deltas = asyncio.run(collect(llm.generate(prompts[0], params, "only")))
