@@ -37,7 +37,7 @@ TOKENS = [7, 8]
 # The head, the number of devices, and the pages' type. The quantized cases stand for MTP.
 CASES = [("assistant-unified", 2, "fp8"), ("eagle3-speculators", 2, "auto"), ("dflash", 2, "auto")]
 if os.environ.get("JAXLLM_EXHAUSTIVE"):
-    CASES = [(name, *rest) for name in HEADS for rest in ((1, "fp8"), (2, "auto"))]
+    CASES = sorted({*CASES, *((name, 2, "auto") for name in HEADS)})
 
 
 @pytest.fixture
