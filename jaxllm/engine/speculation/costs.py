@@ -13,9 +13,10 @@ from jaxllm.engine.planning.cache import StateCosts
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.layers.attention import Attention
 from jaxllm.layers.experts import Experts
-from jaxllm.layers.linear import Linear
+from jaxllm.layers.linear import Linear, Matrix
 from jaxllm.layers.recurrent import CausalConv
 from jaxllm.models.decoder import CausalLM
+from jaxllm.models.drafts.gemma_assistant import GemmaAssistant
 from jaxllm.models.drafts.small_model import SmallModel
 from jaxllm.runtime.devices import total_bytes
 from pallas_kernels.backend import Backend
@@ -23,13 +24,14 @@ from pallas_kernels.backend import Backend
 
 class _Machine(NamedTuple):
     bytes_per_second: float
+    rereading: float  # how much longer the weights take once a matmul has several rows
     products_per_second: float
     seconds_per_layer: float  # for its small kernels
     seconds_per_draft_step: float  # for the further programs
 
 
-_GPU = _Machine(2.9e12, 325e12, 25e-6, 150e-6)  # an H100
-_CPU = _Machine(10e9, 25e9, 100e-6, 500e-6)
+_GPU = _Machine(2.9e12, 1.0, 325e12, 25e-6, 150e-6)  # an H100
+_CPU = _Machine(32e9, 1.9, 60e9, 100e-6, 500e-6)  # two cores
 _OVERLAP = 0.5  # of the shorter of reading and arithmetic, which hides behind the longer
 _RAGGED_LOSS = 0.05  # an allowance, since the kernels for one token a sequence are the best tuned
 
@@ -43,8 +45,7 @@ class _Pass:
         for _, layer in nnx.iter_modules(module):
             self._num_layers += isinstance(layer, Attention | CausalConv)
             if isinstance(layer, Linear):
-                self._dense_bytes += total_bytes(nnx.state(layer))
-                self._products += layer.in_size * layer.out_size
+                self.add_matrix(layer)
             elif isinstance(layer, Experts):
                 own, share = layer.config, layer.config.num_choices / layer.whole.num_experts
                 self._expert_bytes[share] += total_bytes(nnx.state(layer))
@@ -53,13 +54,17 @@ class _Pass:
 
     def add_head(self, model: CausalLM) -> "_Pass":
         head = model.lm_head or getattr(model.model, model.model.embedding_name)
-        self._dense_bytes += total_bytes(nnx.state(head))
-        self._products += model.vocab_size * model.hidden_size / model.num_shards
+        return self.add_matrix(head)
+
+    def add_matrix(self, matrix: Matrix) -> "_Pass":
+        self._dense_bytes += total_bytes(nnx.state(matrix))
+        self._products += matrix.in_size * matrix.out_size
         return self
 
     def seconds(self, machine: _Machine, num_tokens: int, state_bytes: float = 0) -> float:
         of_experts = sum(n * (1 - (1 - x) ** num_tokens) for x, n in self._expert_bytes.items())
-        reading = (self._dense_bytes + of_experts + state_bytes) / machine.bytes_per_second
+        of_weights = (self._dense_bytes + of_experts) * (machine.rereading if num_tokens > 1 else 1)
+        reading = (of_weights + state_bytes) / machine.bytes_per_second
         arithmetic = self._products * num_tokens / machine.products_per_second
         hidden = _OVERLAP * min(reading, arithmetic)
         return reading + arithmetic - hidden + self._num_layers * machine.seconds_per_layer
@@ -76,6 +81,8 @@ class StepCosts:
             self._draft.add_head(model)
         elif isinstance(proposer, SmallModel):
             self._draft = _Pass(proposer.lm.model).add_head(proposer.lm)
+        elif isinstance(proposer, GemmaAssistant) and proposer.masked_embedding is None:
+            self._draft.add_matrix(proposer.model.embed_tokens)
         self._is_parallel, self._follows_dearly = proposer.is_parallel, not proposer.always_follows
 
     def step(self, num_tokens: int, num_seqs: int, length: int) -> float:
