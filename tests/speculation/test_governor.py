@@ -80,3 +80,9 @@ def test_no_drafts_without_their_programs_or_weights(costs):
     assert start(costs).num_drafts(decoding(129), 129) == 0
     assert start(costs, buckets=[256]).num_drafts(decoding(1), 1) == 0
     assert start(costs, has_draft=False).num_drafts(decoding(1), 1) == 0
+
+
+def test_little_is_lost_when_the_text_stops_being_easy(costs):
+    governor = start(costs)
+    speed_up(governor, costs, 1, 1)
+    assert speed_up(governor, costs, 1, 0, num_steps=300) > 0.95
