@@ -197,9 +197,10 @@ class EngineLoop:
 
     def _declare_stall(self) -> None:
         """On the watchdog's thread, while the engine's is inside a step."""
+        # First, since a replica is killed as soon as its health shows the stall.
+        batch, stacks = self._engine.latest_plan, format_stacks()
         self._is_stalled, team = True, self._team
         if not team.failure:
-            batch, stacks = self._engine.latest_plan, format_stacks()
             logger.error("%s. The batch: %s\n%s", self._end_error(), batch, stacks)
         self._end()
         if team.size > 1:

@@ -49,7 +49,7 @@ def is_compiling():
 
 
 @contextmanager
-def held_back(folder, key=("buffers", 1), error=None, **keywords):
+def held_back(folder, key=("decode", 1), error=None, **keywords):
     """An engine whose background thread stands before `key` until the event is set."""
     has_arrived, may_go_on, lower = threading.Event(), threading.Event(), Compiler.lower
 

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from jaxllm import LLM, SamplingParams, load_model
 from jaxllm.runtime.memory.device_memory import GpuMemory
@@ -18,7 +17,8 @@ from tests.support.engine import (
     interrupted,
     poison_state,
 )
-from tests.support.families import make_reference, randomize
+from tests.support.families import make_reference
+from tests.support.gpu_models import save_at_real_widths
 from tests.support.helpers import (
     assert_matches,
     generate,
@@ -27,17 +27,9 @@ from tests.support.helpers import (
     reference_logprobs,
     small_engine,
 )
-from tests.support.real_widths import CUT_DOWN, cut_down_config
+from tests.support.real_widths import CUT_DOWN
 
 pytestmark = pytest.mark.gpu
-
-
-def save_at_real_widths(family, folder):
-    config = transformers.AutoConfig.for_model(**cut_down_config(family))
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    randomize(model).save_pretrained(folder)
-    return type(model)
 
 
 def check_sleep_and_updates(llm, prompt, expected, state_dict, folder):

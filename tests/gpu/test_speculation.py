@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.drafts.shapes import REAL_HEADS
-from tests.gpu.test_engine import save_at_real_widths
 from tests.support.engine import backend_of, poison_state, scripted_drafts
+from tests.support.gpu_models import save_at_real_widths
 from tests.support.helpers import generate, greedy, random_prompts, reference_logprobs, small_engine
 from tests.support.proposers import ALWAYS, NUM_DRAFTS, counted_drafts
 from tests.support.real_widths import VOCAB_SIZE

@@ -289,7 +289,9 @@ def test_frozen_and_stalled_replicas_are_replaced_and_never_read_changed_files(o
         assert not frozen.is_running()
         on_replica(llm, 1, engine.hang_next_step)
         assert tokens_of(generate(llm, apart(prompts), params)) == expected[2]
-        assert "replica 1 is lost: a step did not return within step_timeout=5 s" in caplog.text
+        # The front end hears of it from the failed requests or from the next sign of life.
+        causes = "a step did not return within step_timeout=5 s", "its engine has stalled"
+        assert any(f"replica 1 is lost: {cause}" in caplog.text for cause in causes)
 
 
 def test_warm_up_covers_each_replica_and_one_that_is_restarted(tiny_folder):
