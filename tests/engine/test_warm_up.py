@@ -25,6 +25,7 @@ from tests.support.helpers import (
     reference_logprobs,
     small_engine,
 )
+from tests.support.proposers import ALWAYS, counted_drafts
 from tests.support.servers import run_serve_command
 
 pytestmark = pytest.mark.slow
@@ -95,6 +96,21 @@ def test_any_request_runs_on_the_first_buckets_and_later_on_its_own(tiny_folder,
         with assert_nothing_compiles(caplog):
             llm.update_weights(reference)
             assert steps_for_one_short_prompt(llm, reference) == {("mixed", 16), ("decode", 1)}
+
+
+def test_steps_have_drafts_once_their_bucket_is_ready(tiny_folder, reference, caplog):
+    config = ALWAYS | {"prompt_lookup_min": 1}
+    prompt = {"prompt_token_ids": list(range(VOCAB_SIZE))}  # so that every token has a match
+    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 7}  # too few for two sequences' drafts
+    with held_back(tiny_folder, speculative_config=config, **sizes) as (llm, may_go_on):
+        with assert_nothing_compiles(caplog), counted_drafts(llm) as early:
+            outputs = generate(llm, prompt)
+        may_go_on.set()
+        handle_of(llm).background_warm_up.result(200)
+        with assert_nothing_compiles(caplog), counted_drafts(llm) as late:
+            outputs += generate(llm, prompt)
+    assert early.drafted == 0 < late.drafted
+    assert_matches(outputs, partial(reference_logprobs, reference))
 
 
 def test_a_sleep_waits_for_the_compiler_and_a_wake_sets_it_going(tiny_folder, reference):

@@ -86,3 +86,12 @@ def test_little_is_lost_when_the_text_stops_being_easy(costs):
     governor = start(costs)
     speed_up(governor, costs, 1, 1)
     assert speed_up(governor, costs, 1, 0, num_steps=300) > 0.95
+
+
+def test_a_prompt_leaves_the_account_as_it_was(tmp_path):
+    """Drafts add little to a prompt's step, which reads every expert anyway."""
+    model = abstract_model(full_config("gpt-oss-20b"), tmp_path)
+    model.attach(NGram(NUM_DRAFTS, 2, 4, 8192))
+    governor = start(StepCosts(model, CAPACITY, HOPPER, is_gpu=True))
+    assert governor.num_drafts(Plan([Chunk(None, 0, LENGTH)], num_tokens=LENGTH), 0) == 0
+    assert all(governor.num_drafts(decoding(1), 1) for _ in range(9))

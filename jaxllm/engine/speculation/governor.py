@@ -48,9 +48,11 @@ class Governor:
         size = len(plan.chunks)
         length = sum(chunk.end for chunk in plan.chunks) // size
         decode = self._costs.step(bucket, size, length)
-        price = _MARGIN * self._costs.drafts(max(bucket, plan.num_tokens), bucket, length)
+        price = _MARGIN * self._costs.drafts(bucket, bucket, length)
         self._token_seconds = decode / size
         self._balance = min(self._balance + _INCOME * decode, _MAX_STEPS * price)
+        if plan.num_tokens > bucket:  # beside a prompt, which must not shrink the account
+            price = _MARGIN * self._costs.drafts(plan.num_tokens, bucket, length)
         if self._capacity.num_drafts * num_able * self._token_seconds <= price:
             return False  # not even if all were accepted
         self._is_on = self._balance >= price * (1 if self._is_on else _TRIAL_STEPS)
