@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.engine import (
     assert_nothing_held,
+    capacity_of,
     handle_of,
     interrupted,
     poison_state,
@@ -83,7 +84,9 @@ def test_a_later_turn_resumes_from_what_steps_with_drafts_have_cached(llm, oracl
 
 def test_preemption(llm, oracle):
     prompts, params = random_prompts(14, 30), greedy(60)
-    with proposing(llm, "random", undrafted(llm, prompts, params)), squeezed(llm):
+    capacity = capacity_of(llm)
+    for_one = max(capacity.pages_held(window, 90) for window in capacity.num_pages)
+    with proposing(llm, "random", undrafted(llm, prompts, params)), squeezed(llm, for_one):
         outputs = generate(llm, prompts, params)
     assert_matches(outputs, oracle)
 

@@ -306,10 +306,10 @@ def scheduled_by(llm, scheduler):
 
 
 @contextmanager
-def squeezed(llm):
-    """Leaves it 7 pages of 16 tokens in each pool: enough for one sequence, and not for four."""
+def squeezed(llm, num_pages=7):
+    """Leaves it few pages of 16 tokens in each pool: enough for one sequence, and not for four."""
     capacity = capacity_of(llm)
-    few_pages = replace(capacity, num_pages=dict.fromkeys(capacity.num_pages, 7))
+    few_pages = replace(capacity, num_pages=dict.fromkeys(capacity.num_pages, num_pages))
     scheduler = Scheduler(few_pages, True, draft_policy=scheduler_of(llm).draft_policy)
     with scheduled_by(llm, scheduler):
         yield
