@@ -76,6 +76,7 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
         "prepare for a fast first sleep; a server adds /sleep and /wake_up",
     ),
     "sleep_level": (int, "1 or 2: the level of a sleep that names none"),
+    "enable_return_routed_experts": (bool, "report the experts that each token was routed to"),
     "logprobs_mode": (str, "raw_logprobs, or processed_logprobs for those after sampling settings"),
     "max_logprobs": (int, "the most logprobs that a request may ask for (default: 20), or -1"),
     "step_timeout": (float, "seconds after which a step counts as hung; 0 is never"),

@@ -60,6 +60,7 @@ class EngineOptions:
     enable_prefix_caching: bool = True
     enable_sleep_mode: bool = False
     sleep_level: int = 1
+    enable_return_routed_experts: bool = False
     logprobs_mode: str = "raw_logprobs"
     max_logprobs: int = 20
     step_timeout: float = 60.0
