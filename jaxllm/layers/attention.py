@@ -5,24 +5,25 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch, Batch
 from jaxllm.layers.deferred import Input, Output
-from jaxllm.layers.linear import OutputProjection, declare, split_heads
+from jaxllm.layers.linear import OutputProjection, declare, end_block, split_heads
 from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.layers.projections import ParallelProjections
+from jaxllm.layers.sequences import Sequences
 from jaxllm.layers.splitting import Split, Splitter, widen
 from jaxllm.layers.state import PageSpec
 from pallas_kernels import paged_attention as kernel
 from pallas_kernels.ragged import Ragged
+from pallas_kernels.sequence_attention import SequenceInputs, sequence_attention
 from pallas_kernels.window import NO_WINDOW, Window
 
 
 class PositionEncoding(Protocol):
     def __call__(self, x: jax.Array, positions: jax.Array, /) -> jax.Array:
-        """`x` is `[..., token, head, dim]` and `positions` is `[token]`."""
+        """`x` is `[..., token, head, dim]` and `positions` is `[..., token]`."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class AttentionConfig:
 
 
 class _Cache(NamedTuple):
-    kv: Any  # pages; without a batch, keys and values
+    kv: Any  # pages; for a trainer, keys and values
     scales: kernel.KVScales | None
 
 
@@ -100,23 +101,22 @@ class Attention(ParallelProjections):
     def kernel_obstacle(self) -> str | None:
         return kernel.kernel_obstacle(self.config.head_dim)
 
-    def __call__(self, x: Input, state: Any, batch: Batch | None) -> tuple[Output, Any]:
-        """With a batch, `x` is `[token, hidden]` and the state is pages.
+    def __call__(self, x: Input, state: Any, batch: AnyBatch) -> tuple[Output, Any]:
+        """In a step, `x` is `[token, hidden]` and the state is pages.
 
-        Without, `x` is `[..., position, hidden]` and the state that comes back is keys and values.
+        For a trainer it is `[row, position, hidden]`, and keys and values come back as the state.
         """
-        config = self.config
-        positions = jnp.arange(x.shape[-2]) if batch is None else batch.rope_positions
+        config, positions = self.config, batch.rope_positions
         q, *kv = self.project(x)
         q, *gate = jnp.split(q.reshape(*x.shape[:-1], config.num_heads, -1), 1 + config.gated, -1)
         q = self._encode(q, "q_norm", positions, config.rope, config.query_encoding)
         if kv:
             k, v = self._keys_and_values(kv, positions)
-            state = (k, v) if batch is None else self._write(state, k, v, batch)
+            state = (k, v) if isinstance(batch, Sequences) else self._write(state, k, v, batch)
         out = self._attend(q, state if config.borrows_kv else self.lend(state), batch)
         if gate:
             out = (out * jax.nn.sigmoid(gate[0].astype(jnp.float32))).astype(x.dtype)
-        return self.o_proj.end(out.reshape(*x.shape[:-1], -1), x), state
+        return end_block(self.o_proj, out.reshape(*x.shape[:-1], -1), x), state
 
     def store(self, x: Input, pages: jax.Array, batch: Batch) -> jax.Array:
         """Writes the keys and values that a call would, and does not attend."""
@@ -150,11 +150,14 @@ class Attention(ParallelProjections):
         offsets = batch.positions % batch.backend.page_size
         return kernel.write_pages(pages, k, v, page_ids, offsets, self._kv_scales(pages))
 
-    def _attend(self, q: jax.Array, cache: _Cache, batch: Batch | None) -> jax.Array:
+    def _attend(self, q: jax.Array, cache: _Cache, batch: AnyBatch) -> jax.Array:
         window, scale = self.config.window, self.config.scale or self.config.head_dim**-0.5
         sinks = None if self.sinks is None else self.sinks[...]
-        if batch is None:
-            return _dense_attention(q, cache.kv[0], cache.kv[1], sinks, scale, window)
+        if isinstance(batch, Sequences):
+            whole = SequenceInputs(
+                q, cache.kv[0], cache.kv[1], batch.segments, sinks, scale, window
+            )
+            return sequence_attention(whole, batch.may_use_cudnn)
         table = batch.page_tables[window].by_sequence
         inputs = kernel.AttentionInputs(
             q, cache.kv, table, batch.ragged, scale, window, sinks, cache.scales
@@ -173,22 +176,3 @@ def _block_attention(inputs: kernel.AttentionInputs, batch: Batch) -> jax.Array:
     folded = replace(inputs, q=q.reshape(num_sequences, -1, dim), ragged=ragged)
     out = kernel.paged_attention(folded, batch.backend)
     return out.reshape(q.shape).swapaxes(1, 2).reshape(inputs.q.shape)
-
-
-def _dense_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None, scale: float, window: Window
-) -> jax.Array:
-    """Differentiable attention over whole sequences, each `[..., position, head, dim]`."""
-    position = jnp.arange(q.shape[-3])
-    grouped = q.reshape(*k.shape[:-1], -1, q.shape[-1])
-    exact = lax.Precision.HIGHEST
-    scores = scale * jnp.einsum(
-        "...thgd,...khd->...hgtk", grouped, k, precision=exact, preferred_element_type=jnp.float32
-    )
-    visible = window.sees(position[:, None], position)
-    weights = jax.nn.softmax(scores, where=visible)
-    if sinks is not None:
-        log_total = jax.nn.logsumexp(scores, axis=-1, where=visible, keepdims=True)
-        weights *= jax.nn.sigmoid(log_total - sinks.reshape(k.shape[-2], -1, 1, 1))
-    out = jnp.einsum("...hgtk,...khd->...thgd", weights.astype(v.dtype), v, precision=exact)
-    return out.reshape(q.shape)

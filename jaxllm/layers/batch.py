@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
+from jaxllm.layers.sequences import Sequences
 from pallas_kernels.backend import Backend
 from pallas_kernels.ragged import Ragged, Rollback
 from pallas_kernels.window import Window
@@ -49,3 +50,6 @@ class Batch:
         """`values` is `[token, ...]`, as the layer's `tap_specs` declares. Unasked, it is free."""
         if name in self.taps:
             self.taps[name].append(values)
+
+
+AnyBatch = Batch | Sequences  # the engine's, or a trainer's

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.deferred import Input, Output
-from jaxllm.layers.linear import OutputProjection, declare, split_heads
+from jaxllm.layers.linear import OutputProjection, declare, end_block, split_heads
 from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.recurrent import CausalConv, RecurrentConfig, RecurrentState, recur
@@ -54,7 +54,7 @@ class GatedDeltaNet(ParallelProjections):
         return kernel_obstacle(self.config.key_dim, self.config.value_dim)
 
     def __call__(
-        self, x: Input, state: RecurrentState | None, batch: Batch | None
+        self, x: Input, state: RecurrentState | None, batch: AnyBatch
     ) -> tuple[Output, RecurrentState]:
         config, state = self.config, state or RecurrentState()
         qkv, gate, beta, rate = self.project_inputs(x)
@@ -71,4 +71,4 @@ class GatedDeltaNet(ParallelProjections):
         # Gated by head, so that XLA makes one kernel of this and the norm.
         gates = jax.nn.silu(gate.reshape(out.shape).astype(jnp.float32))
         out = (self.norm(out.astype(jnp.float32)) * gates).astype(x.dtype).reshape(gate.shape)
-        return self.out_proj.end(out, x), state
+        return end_block(self.out_proj, out, x), state

@@ -9,6 +9,7 @@ from jaxllm.layers import splitting
 from jaxllm.layers.deferred import Input
 from jaxllm.layers.linear import Matrix
 from jaxllm.layers.splitting import Splitter
+from jaxllm.layers.training import is_trained, with_derivative_of
 from pallas_kernels.packed_matmul import Packed
 
 
@@ -36,10 +37,19 @@ class Embedding(Matrix):
         if isinstance(weights := self._weights(), Packed):
             rows = weights.take_rows(token_ids.ravel()).dequantize(self.dtype)
             return _nan_outside(rows.reshape(*token_ids.shape, -1), token_ids, self.out_size)
-        return jnp.asarray(weights).at[token_ids].get(mode="fill", wrap_negative_indices=False)
+        rows = _take_rows(weights, token_ids)
+        if is_trained(self) and rows.dtype != jnp.float32:
+            # A frequent token's gradient has too many terms for a sum in 16 bits.
+            wide = self.weight[...].astype(jnp.float32)
+            return with_derivative_of(rows, _take_rows(wide, token_ids))
+        return rows
 
     def attend(self, x: Input, out_dtype: DTypeLike | None = None) -> jax.Array:
         return self._multiply(x, out_dtype)
+
+
+def _take_rows(table: jax.Array, token_ids: jax.Array) -> jax.Array:
+    return jnp.asarray(table).at[token_ids].get(mode="fill", wrap_negative_indices=False)
 
 
 def _nan_outside(embedded: jax.Array, token_ids: jax.Array, vocab_size: int) -> jax.Array:

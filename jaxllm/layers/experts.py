@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.layers import splitting
 from jaxllm.layers.activations import swiglu
-from jaxllm.layers.batch import Batch
-from jaxllm.layers.linear import declare, precision_for
+from jaxllm.layers.batch import AnyBatch, Batch
+from jaxllm.layers.linear import declare
 from jaxllm.layers.quantized.formats import Format, QuantTensor
 from jaxllm.layers.quantized.packed import PackedArrays, declare_fields, delete_fields, pack_fields
 from jaxllm.layers.quantized.splitting import (
@@ -26,12 +25,14 @@ from jaxllm.layers.quantized.splitting import (
 )
 from jaxllm.layers.rearranged import Arrangement, Rearranged
 from jaxllm.layers.routing import Route
+from jaxllm.layers.sequences import Sequences
 from jaxllm.layers.splitting import CannotSplitError, Split, Splitter
 from pallas_kernels import grouped_matmul as kernel
 from pallas_kernels.dense_matmul import Activation
 from pallas_kernels.experts import Stage, run_experts
 from pallas_kernels.packed_matmul import Packed
 from pallas_kernels.packed_matmul.packed import padded_width
+from pallas_kernels.trained_experts import run_trained_experts
 
 EXPERTS_TAP = "experts"  # those that each token was routed to
 
@@ -93,15 +94,16 @@ class Experts(Rearranged):
                 f"{config.width} channels{' into whole groups' if down else ''}"
             )
 
-    def __call__(self, x: jax.Array, route: Route, batch: Batch | None) -> jax.Array:
+    def __call__(self, x: jax.Array, route: Route, batch: AnyBatch) -> jax.Array:
         """Gives float32, since it is always added to something."""
         experts, weights = (field.reshape(-1, self.config.num_choices) for field in route)
         tokens = x.reshape(-1, x.shape[-1])
-        if batch is not None:
-            return self._run_grouped(tokens, experts, weights, batch).reshape(x.shape)
-        out = self._run_sorted(tokens, experts, weights)
-        out = out.astype(jnp.float32) if self.config.weighs_input else out * weights[..., None]
-        return out.sum(axis=1).reshape(x.shape)
+        if isinstance(batch, Sequences):
+            stages, weighs_input = list(self._stages()), self.config.weighs_input
+            out = run_trained_experts(tokens, experts, weights, stages, weighs_input)
+        else:
+            out = self._run_grouped(tokens, experts, weights, batch)
+        return out.reshape(x.shape)
 
     def quantize(self, name: str, format_: Format) -> None:
         delattr(self, name)
@@ -225,25 +227,6 @@ class Experts(Rearranged):
         is_pair = None if is_token is None else is_token.repeat(weights.shape[1])
         out = run(pairs, experts.reshape(-1, 1), jnp.ones((weights.size, 1)), is_token=is_pair)
         return out.reshape(*weights.shape, -1).sum(axis=1)
-
-    def _run_sorted(self, x: jax.Array, experts: jax.Array, weights: jax.Array) -> jax.Array:
-        """Differentiable."""
-        order = jnp.argsort(experts.ravel())
-        sizes = jnp.bincount(experts.ravel(), length=self.config.num_experts).astype(jnp.int32)
-        rows = x[order // self.config.num_choices]
-        if self.config.weighs_input:
-            rows = (rows * weights.ravel()[order, None]).astype(x.dtype)
-        for matrices, bias, activation in self._stages():
-            matrices = matrices.dequantize(x.dtype) if isinstance(matrices, Packed) else matrices
-            merged = matrices.reshape(len(matrices), -1, matrices.shape[-1]).mT
-            product = lax.ragged_dot(rows, merged, sizes, precision=precision_for(merged))
-            parts = product.astype(jnp.float32).reshape(-1, *matrices.shape[1:3])
-            if bias is not None:
-                parts += bias[experts.ravel()[order]]
-            rows = (activation(*parts.swapaxes(0, 1)) if activation else parts[:, 0]).astype(
-                x.dtype
-            )
-        return rows[jnp.argsort(order)].reshape(*experts.shape, -1)
 
 
 def _as_it_is(stacked: jax.Array) -> jax.Array:

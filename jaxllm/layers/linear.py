@@ -1,6 +1,7 @@
 """Linear layers. Weights have the names and shapes of Hugging Face checkpoints."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from jaxllm.layers.quantized.splitting import (
     split_format,
 )
 from jaxllm.layers.splitting import Indices, Split, Splitter
+from jaxllm.layers.training import is_trained, read, with_derivative_of
 from pallas_kernels import fp8_matmul as fp8
 from pallas_kernels.backend import Backend
 from pallas_kernels.dense_matmul import (
@@ -95,7 +97,7 @@ class Matrix(nnx.Module):
     def _weights(self) -> jax.Array | Packed:
         if hasattr(self, "packed"):
             return self.packed.matrix()
-        return pack_fields(self, self.format) if self.format else self.weight[...]
+        return pack_fields(self, self.format) if self.format else read(self, "weight")
 
     def takes_fp8(self, num_tokens: int) -> bool:
         return hasattr(self, "packed") and fp8.is_faster(self._weights(), num_tokens, self.backend)
@@ -136,7 +138,13 @@ class Matrix(nnx.Module):
             return finish(y[:, : self.out_size].reshape(*x.shape[:-1], -1), bias, gating, residual)
         raw, norm = x if isinstance(x, Normed) else (x, None)
         inputs = DenseInputs(raw, weights, norm, bias, residual, gating, out_dtype)
-        return dense_matmul(inputs, self.backend)
+        y = dense_matmul(inputs, self.backend)
+        if is_trained(self) and y.dtype != x.dtype == jnp.bfloat16:
+            # Or the backward pass would multiply in float32, on a float32 copy of the weights.
+            return with_derivative_of(
+                y, dense_matmul(replace(inputs, out_dtype=None), self.backend)
+            )
+        return y
 
     def _scales_last(self, x: Normed, weights: jax.Array | Packed) -> bool:
         """For one token XLA makes two kernels of a norm, for which the matmul need not wait."""
@@ -147,8 +155,16 @@ class Matrix(nnx.Module):
 
 
 class Linear(Matrix):
-    def __init__(self, in_size: int, out_size: int, dtype: DTypeLike, bias: bool = False) -> None:
+    def __init__(
+        self,
+        in_size: int,
+        out_size: int,
+        dtype: DTypeLike,
+        bias: bool = False,
+        out_dtype: DTypeLike | None = None,  # if not that of the input
+    ) -> None:
         super().__init__(in_size, out_size, dtype)
+        self.out_dtype = out_dtype
         self.bias = declare((out_size,), dtype) if bias else None
 
     def keep_rows(self, splitter: Splitter, rows: Indices) -> None:
@@ -156,7 +172,7 @@ class Linear(Matrix):
         splitter.keep(self, "bias", Split(0, rows))
 
     def __call__(self, x: Input, out_dtype: DTypeLike | None = None) -> jax.Array:
-        return self._multiply(x, out_dtype, self._bias())
+        return self._multiply(x, out_dtype or self.out_dtype, self._bias())
 
     def gated(self, x: Input, gating: Activation, reader: Matrix) -> jax.Array | fp8.Fp8Rows:
         """`gating` takes the two halves of the output, in float32. `reader` takes the result."""
@@ -165,11 +181,11 @@ class Linear(Matrix):
         return self._multiply(x, bias=self._bias(), gating=gating)
 
     def _bias(self) -> jax.Array | None:
-        return None if self.bias is None else self.bias[...]
+        return read(self, "bias")
 
 
 class OutputProjection(Linear):
-    """Split, its `end` takes a device's part of the input and gives that device's share."""
+    """Split, it takes a device's part of the input and gives that device's share."""
 
     num_shards, is_split_by_rows = 1, False
 
@@ -187,16 +203,24 @@ class OutputProjection(Linear):
         """One that gathers its input does so unquantized."""
         return not self.is_split_by_rows and super().takes_fp8(num_tokens)
 
-    def end(self, x: jax.Array | fp8.Fp8Rows, block_input: Input) -> Output:
-        product = Product(partial(self._share, x))
-        return product if isinstance(block_input, Normed) else value_of(product)
+    def __call__(self, x: Any) -> jax.Array:  # type: ignore[override]
+        return self.share(x, None)
 
-    def _share(self, x: Any, residual: jax.Array | None) -> jax.Array:
+    def share(self, x: Any, residual: jax.Array | None) -> jax.Array:
         bias = self._bias()
         if self.is_split_by_rows:  # at the cost of gathering the input
-            y = jnp.tile(self(splitting.gather_columns(x)), self.num_shards)
+            y = jnp.tile(super().__call__(splitting.gather_columns(x)), self.num_shards)
             _, is_own = splitting.own_ids(jnp.arange(y.shape[-1]), self.out_size)
             return finish(jnp.where(is_own, y, 0), None, None, residual)
         if bias is not None and self.num_shards > 1:
             bias = splitting.counted_once(bias)
         return self._multiply(x, bias=bias, residual=residual)
+
+
+def end_block(
+    projection: OutputProjection, x: jax.Array | fp8.Fp8Rows, block_input: Input
+) -> Output:
+    """A block's last matmul. A trainer's is simply called, since an adapter may have wrapped it."""
+    if isinstance(block_input, Normed):
+        return Product(partial(projection.share, x))
+    return projection(x).astype(block_input.dtype)

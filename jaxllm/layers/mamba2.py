@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.deferred import Input, Output
-from jaxllm.layers.linear import Linear, OutputProjection, declare, split_heads
+from jaxllm.layers.linear import Linear, OutputProjection, declare, end_block, split_heads
 from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.layers.recurrent import CausalConv, RecurrentConfig, RecurrentState, recur
 from jaxllm.layers.splitting import Split, Splitter, in_turn
@@ -52,11 +52,12 @@ class Mamba2(nnx.Module):
         return kernel_obstacle(self.config.key_dim, self.config.value_dim)
 
     def __call__(
-        self, x: Input, state: RecurrentState | None, batch: Batch | None
+        self, x: Input, state: RecurrentState | None, batch: AnyBatch
     ) -> tuple[Output, RecurrentState]:
         config, state = self.config, state or RecurrentState()
         size = config.value_size
-        gate, vkq, step = jnp.split(self.in_proj(x), [size, size + config.conv_size], axis=-1)
+        projected = self.in_proj(x).astype(x.dtype)
+        gate, vkq, step = jnp.split(projected, [size, size + config.conv_size], axis=-1)
         # Mamba's x, B and C.
         (v, k, q), tails = self.conv1d(vkq, state.tails, batch, size, size + config.key_size)
         step = jnp.clip(jax.nn.softplus(step + self.dt_bias[...]), *self.step_limits)
@@ -70,4 +71,4 @@ class Mamba2(nnx.Module):
         out, state = recur(inputs, state._replace(tails=tails), batch, delta_rule=False)
         out = (out + self.D[...][:, None] * inputs.v).reshape(gate.shape)
         out = self.norm(out * jax.nn.silu(gate.astype(jnp.float32)), config.num_groups)
-        return self.out_proj.end(out.astype(x.dtype), x), state
+        return end_block(self.out_proj, out.astype(x.dtype), x), state

@@ -7,9 +7,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.layers.activations import swiglu
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.deferred import Input
-from jaxllm.layers.linear import Linear, OutputProjection
+from jaxllm.layers.linear import Linear, OutputProjection, end_block
 from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.splitting import Splitter
 from pallas_kernels.dense_matmul import Activation
@@ -33,9 +33,9 @@ class GatedMLP(ParallelProjections):
         self.split_projections(splitter, gate_proj=channels, up_proj=channels)
         self.down_proj.keep_columns(splitter)
 
-    def __call__(self, x: Input, batch: Batch | None = None) -> Any:
+    def __call__(self, x: Input, batch: AnyBatch | None = None) -> Any:
         """An array, unless the input is deferred."""
-        return self.down_proj.end(self.project_gated(x, self.activation, self.down_proj), x)
+        return end_block(self.down_proj, self.project_gated(x, self.activation, self.down_proj), x)
 
 
 class UngatedMLP(nnx.Module):
@@ -53,6 +53,6 @@ class UngatedMLP(nnx.Module):
         self.up_proj.keep_rows(splitter, channels)
         self.down_proj.keep_columns(splitter)
 
-    def __call__(self, x: Input, batch: Batch | None = None) -> Any:
+    def __call__(self, x: Input, batch: AnyBatch | None = None) -> Any:
         hidden = self.activation(self.up_proj(x).astype(jnp.float32))
-        return self.down_proj.end(hidden.astype(x.dtype), x)
+        return end_block(self.down_proj, hidden.astype(x.dtype), x)

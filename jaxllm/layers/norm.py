@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.layers.deferred import Input, Normed
 from jaxllm.layers.linear import declare
+from jaxllm.layers.training import is_trained, read
 from pallas_kernels.dense_matmul import Norm
 
 _MANY_TOKENS = 1024  # with fewer, one more kernel costs more than those bytes
@@ -35,8 +36,8 @@ class RMSNorm(nnx.Module):
         self.weight = declare((size,), dtype) if config.has_weight else None
 
     def deferred(self, x: jax.Array) -> Input:
-        """For an input that only `Linear`s read."""
-        if self.weight is None:
+        """For an input that only `Linear`s read. A trainer's adapters need a plain array."""
+        if self.weight is None or is_trained(self):
             return self(x)
         return Normed(x, Norm(self.weight[...], self.config.eps, self.config.offset))
 
@@ -61,5 +62,5 @@ class RMSNorm(nnx.Module):
     def _weighted(self, normed: jax.Array) -> jax.Array:
         if self.weight is None:
             return normed
-        weight = self.weight[...].astype(jnp.float32)
+        weight = read(self, "weight").astype(jnp.float32)
         return normed * (weight + self.config.offset if self.config.offset else weight)

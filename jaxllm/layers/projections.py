@@ -47,7 +47,8 @@ class ParallelProjections(nnx.Module):
             results.update(zip(names, jnp.split(whole, splits, axis=-1), strict=True))
             if not (index or cuts_first):
                 results[names[0]] = whole
-        return [results[name] if results else getattr(self, name)(x) for name in sizes]
+        # An adapter around a projection may give a wider dtype.
+        return [results[n] if results else getattr(self, n)(x).astype(x.dtype) for n in sizes]
 
     def project_gated(self, x: Input, gating: Activation, reader: Linear) -> jax.Array | Fp8Rows:
         """For two projections of one size, which `gating` takes in float32, and then `reader`."""

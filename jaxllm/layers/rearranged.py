@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 
 from jaxllm.layers.linear import declare
+from jaxllm.layers.training import read
 
 Arrangement = Callable[[jax.Array], jax.Array]
 
@@ -23,7 +24,7 @@ class Rearranged(nnx.Module):
         raise NotImplementedError
 
     def arranged(self, name: str) -> jax.Array:
-        value = getattr(self, name)[...]
+        value = read(self, name)
         return value if self.is_rearranged else self.arrangements()[name](value)
 
     def rearrange(self) -> None:

@@ -7,12 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.linear import declare
 from jaxllm.layers.rearranged import Arrangement, Rearranged
+from jaxllm.layers.sequences import Sequences
 from jaxllm.layers.splitting import Indices, Split, Splitter, widen
 from jaxllm.layers.state import SlotSpec
+from jaxllm.layers.training import read
 from pallas_kernels import causal_conv, recurrence
+
+_FORGET = -1e4  # as a log of the decay, it leaves exactly nothing of the state
 
 
 class RecurrentState(NamedTuple):
@@ -90,14 +94,15 @@ class CausalConv(Rearranged):
         self,
         x: jax.Array,
         tails: Any,
-        batch: Batch | None,
+        batch: AnyBatch,
         *splits: int,
         heads: causal_conv.HeadLengths | None = None,
     ) -> tuple[list[jax.Array], Any]:
         """Takes the first channels of `x`, and cuts the result at `splits`."""
-        taps, bias = self.arranged("weight"), None if self.bias is None else self.bias[...]
-        if batch is None:
-            out = causal_conv.convolve_from_zero(x[..., : taps.shape[1]], taps, bias)
+        taps, bias = self.arranged("weight"), read(self, "bias")
+        if isinstance(batch, Sequences):
+            offsets = batch.segments.offsets if batch.segments else None
+            out = causal_conv.convolve_from_zero(x[..., : taps.shape[1]], taps, bias, offsets)
             return causal_conv.into_parts(out, splits, heads), None
         num_rejected = batch.rollback.num_rejected if batch.rollback else None
         inputs = causal_conv.ConvInputs(
@@ -107,9 +112,12 @@ class CausalConv(Rearranged):
 
 
 def recur(
-    by_token: recurrence.TokenInputs, state: RecurrentState, batch: Batch | None, delta_rule: bool
+    by_token: recurrence.TokenInputs, state: RecurrentState, batch: AnyBatch, delta_rule: bool
 ) -> tuple[jax.Array, RecurrentState]:
-    if batch is None:
+    if isinstance(batch, Sequences):
+        if batch.segments:
+            is_first = batch.segments.offsets[..., None] == 0
+            by_token = by_token._replace(log_decay=jnp.where(is_first, _FORGET, by_token.log_decay))
         return recurrence.recur_from_zero(by_token, delta_rule), state
     tails, matrices, saved = state
     inputs = recurrence.RecurrenceInputs(by_token, matrices, batch.slots, batch.ragged, delta_rule)

@@ -24,8 +24,8 @@ class Rope:
         return cls(tuple(theta ** (-channel / dim) for channel in range(0, dim, 2)))
 
     def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """`x` is `[..., token, head, dim]` and `positions` is `[token]`."""
-        angles = positions[:, None, None] * np.array(self.frequencies, np.float32)
+        """`x` is `[..., token, head, dim]` and `positions` is `[..., token]`."""
+        angles = positions[..., None, None] * np.array(self.frequencies, np.float32)
         cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
         num_pairs = len(self.frequencies)
         low, high, rest = jnp.split(x, [num_pairs, 2 * num_pairs], axis=-1)
@@ -76,4 +76,4 @@ class Temperature:
 
     def __call__(self, q: jax.Array, positions: jax.Array) -> jax.Array:
         growth = jnp.log1p(((positions + self.first_position) // self.step).astype(jnp.float32))
-        return (q * (1 + self.scale * growth[:, None, None])).astype(q.dtype)
+        return (q * (1 + self.scale * growth[..., None, None])).astype(q.dtype)

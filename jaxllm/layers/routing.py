@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from pallas_kernels.backend import Backend
+from jaxllm.layers.batch import AnyBatch
+from jaxllm.layers.sequences import Sequences
 from pallas_kernels.top_k import TopKInputs, top_k
 
 
@@ -14,15 +16,21 @@ class Route(NamedTuple):
 
 
 def softmax_route(
-    logits: jax.Array, num_choices: int, backend: Backend, renormalize: bool = True
+    logits: jax.Array, num_choices: int, batch: AnyBatch, renormalize: bool = True
 ) -> Route:
-    if renormalize:
-        return Route(*top_k(TopKInputs(logits, num_choices, softmax=True), backend))
-    return top_route(jax.nn.softmax(logits), num_choices, backend)
+    weights = logits if renormalize else jax.nn.softmax(logits)
+    return top_route(weights, num_choices, batch, softmax=renormalize)
 
 
 def top_route(
-    weights: jax.Array, num_choices: int, backend: Backend, scores: jax.Array | None = None
+    weights: jax.Array,
+    num_choices: int,
+    batch: AnyBatch,
+    scores: jax.Array | None = None,
+    softmax: bool = False,
 ) -> Route:
-    """The experts with the highest `scores`, or else `weights`."""
-    return Route(*top_k(TopKInputs(weights, num_choices, scores), backend))
+    """The experts with the highest `scores`, or else `weights`. Replayed ones come before all."""
+    if isinstance(batch, Sequences) and batch.routed_experts is not None:
+        is_replayed = (batch.routed_experts[..., None] == jnp.arange(weights.shape[-1])).any(-2)
+        scores = jnp.where(is_replayed, jnp.inf, weights if scores is None else scores)
+    return Route(*top_k(TopKInputs(weights, num_choices, scores, softmax), batch.backend))

@@ -14,7 +14,7 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.deferred import Output, Product, value_of
 from jaxllm.runtime.devices import AXIS
 
@@ -85,17 +85,17 @@ def in_turn(*parts: Indices) -> Indices:
     return np.concatenate([part + start for part, start in zip(parts, starts, strict=False)], 1)
 
 
-def add_up(batch: Batch | None, dtype: DTypeLike, *shares: Output) -> list[jax.Array]:
+def add_up(batch: AnyBatch, dtype: DTypeLike, *shares: Output) -> list[jax.Array]:
     """Sums each over the devices, in one all-reduce of `dtype`."""
     values = list(map(value_of, shares))
-    if batch is None or batch.num_shards == 1:
+    if batch.num_shards == 1:
         return values
     return list(lax.psum(jnp.stack([value.astype(dtype) for value in values]), AXIS))
 
 
-def add_onto(x: jax.Array, share: Output, batch: Batch | None) -> jax.Array:
+def add_onto(x: jax.Array, share: Output, batch: AnyBatch) -> jax.Array:
     """The residual stream, after a block."""
-    if isinstance(share, Product) and (batch is None or batch.num_shards == 1):
+    if isinstance(share, Product) and batch.num_shards == 1:
         return share.onto(x)
     return (x + add_up(batch, x.dtype, share)[0]).astype(x.dtype)
 

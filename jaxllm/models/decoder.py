@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch, Batch
 from jaxllm.layers.deferred import Input
 from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.ledger import Ledger
@@ -22,15 +22,17 @@ from jaxllm.layers.splitting import Splitter, add_onto, gather_columns
 from jaxllm.layers.state import StateTree
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.hf_config.rope import read_max_length
+from jaxllm.models.training import passes
+from jaxllm.models.training.inputs import read_inputs
 
 
 class Stateful(Protocol):
-    """A layer that may see earlier tokens. Without a batch it gets whole sequences, no state."""
+    """A layer that may see earlier tokens. A trainer gives it whole sequences, and no state."""
 
     def state_spec(self) -> StateTree: ...
 
     def __call__(
-        self, x: jax.Array, state: StateTree, batch: Batch | None, /
+        self, x: jax.Array, state: StateTree, batch: AnyBatch, /
     ) -> tuple[jax.Array, StateTree]: ...
 
 
@@ -50,7 +52,7 @@ class DecoderLayer(nnx.Module):
         return getattr(self, self._mixer_name).state_spec()
 
     def __call__(
-        self, x: jax.Array, state: StateTree, batch: Batch | None
+        self, x: jax.Array, state: StateTree, batch: AnyBatch
     ) -> tuple[jax.Array, StateTree]:
         mixer = getattr(self, self._mixer_name)
         feed_forward = getattr(self, self._feed_forward_name)
@@ -60,10 +62,8 @@ class DecoderLayer(nnx.Module):
         return add_onto(x, fed, batch), state
 
 
-def layer_runner(batch: Batch | None) -> Callable[[Any, jax.Array, StateTree], Any]:
-    """Calls layers. In a step, those that are built alike are traced and lowered only once."""
-    if batch is None:
-        return lambda layer, x, state: layer(x, state, None)
+def layer_runner(batch: Batch) -> Callable[[Any, jax.Array, StateTree], Any]:
+    """Calls layers in a step. Those that are built alike are traced and lowered only once."""
 
     @partial(jax.jit, static_argnums=0)
     def layer_step(graph: Any, weights: Any, x: jax.Array, state: StateTree, own: Batch) -> Any:
@@ -79,14 +79,12 @@ def layer_runner(batch: Batch | None) -> Callable[[Any, jax.Array, StateTree], A
     return run
 
 
-def _report_residual(x: jax.Array, batch: Batch | None) -> None:
-    if batch is not None:
-        batch.report(RESIDUALS_TAP, x)
-
-
 class Embedded(NamedTuple):
     rows: jax.Array  # [..., token, hidden]
     layer_inputs: jax.Array | None = None  # [..., token, layer, size], where each layer takes more
+
+    def input_of(self, index: int) -> jax.Array | None:
+        return None if self.layer_inputs is None else self.layer_inputs[..., index, :]
 
 
 class Decoder(nnx.Module):
@@ -116,47 +114,101 @@ class Decoder(nnx.Module):
         return Embedded(getattr(self, self.embedding_name)(token_ids))
 
     def run_layers(
-        self, embedded: Embedded, state: list[StateTree], batch: Batch | None
+        self, embedded: Embedded, state: list[StateTree], batch: Batch
     ) -> tuple[jax.Array, list[StateTree]]:
         """Stops before the last norm, which only rows that are sampled from need."""
         x, new_state, run = embedded.rows, list[StateTree](), layer_runner(batch)
         for index, (layer, own) in enumerate(zip(self.layers, state, strict=True)):
-            _report_residual(x, batch)
+            batch.report(RESIDUALS_TAP, x)
             lent = self.borrowed_state(index, new_state)
             x, changed = run(layer, x, own if lent is None else lent)
             new_state.append(changed if lent is None else own)
-            x = self.after_layer(index, x, embedded)
-        _report_residual(x, batch)
+            x = self.after_layer(layer, x, embedded.input_of(index))
+        batch.report(RESIDUALS_TAP, x)
         return x, new_state
 
     def borrowed_state(self, index: int, earlier: list[StateTree]) -> StateTree | None:
         """For a layer that reads an earlier one's new state, and has none of its own."""
         return None
 
-    def after_layer(self, index: int, x: jax.Array, embedded: Embedded) -> jax.Array:
+    @staticmethod
+    def after_layer(layer: Any, x: jax.Array, own_input: jax.Array | None) -> jax.Array:
         return x
 
 
 class CausalLM(nnx.Module):
-    """A language model. Calling it is public; the methods are the engine's."""
+    """A language model. Calling it, `token_logprobs` and `hidden_states` are public."""
 
     proposer_name = ""
+    may_use_cudnn = True
 
     def __init__(self, config: HFConfig, decoder: Decoder, logit_cap: float | None = None) -> None:
         self.vocab_size, self.hidden_size = config.size("vocab_size"), config.size("hidden_size")
         self.max_length, self.dtype = read_max_length(config), decoder.dtype
         self.model, self.logit_cap, self.num_shards = decoder, logit_cap, 1
-        tied = config.flag("tie_word_embeddings")
-        self.lm_head = None if tied else Linear(self.hidden_size, self.vocab_size, self.dtype)
+        head = Linear(self.hidden_size, self.vocab_size, self.dtype, out_dtype=jnp.float32)
+        self.lm_head = None if config.flag("tie_word_embeddings") else head
 
-    def __call__(self, token_ids: ArrayLike) -> jax.Array:
+    def __call__(
+        self,
+        token_ids: ArrayLike,
+        *,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        routed_experts: ArrayLike | None = None,
+        _read_out: passes.ReadOut = passes.logits,
+    ) -> Any:
         """Float32 logits `[..., position, vocab]` for `token_ids [..., position]`.
 
-        Differentiable, and uses no cache. Pad on the right.
+        Each run of one id in `segment_ids` is a sequence of its own, and 0 is padding. `positions`
+        are those of the position encoding, and by default start from 0 in each segment.
+        `routed_experts [..., position, layer, choice]` take the place of the routers' choices,
+        except where they are negative.
         """
-        no_state = [None] * len(self.model.layers)
-        hidden, _ = self.model.run_layers(self.model.embed(jnp.asarray(token_ids)), no_state, None)
-        return self.logits(hidden)
+        # The other methods come through here, since Qwix applies its adapters to this one alone.
+        inputs = read_inputs(self, token_ids, positions, segment_ids, routed_experts)
+        return _read_out(self, inputs, passes.run_decoder(self, inputs))
+
+    def token_logprobs(
+        self,
+        token_ids: ArrayLike,
+        *,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        routed_experts: ArrayLike | None = None,
+        temperature: ArrayLike = 1.0,
+        return_hidden_states: bool = False,
+    ) -> Any:
+        """Float32 `[..., position - 1]`: entry i is for token i + 1, given those before it.
+
+        It is 0 for padding and for a segment's first token. All the logits are never held at once.
+        `temperature` is one number, or one for each row.
+        """
+        read_out = passes.logprobs_at(temperature, return_hidden_states)
+        return self(
+            token_ids,
+            positions=positions,
+            segment_ids=segment_ids,
+            routed_experts=routed_experts,
+            _read_out=read_out,
+        )
+
+    def hidden_states(
+        self,
+        token_ids: ArrayLike,
+        *,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        routed_experts: ArrayLike | None = None,
+    ) -> jax.Array:
+        """`[..., position, hidden]`, after the last norm, in the model's dtype."""
+        return self(
+            token_ids,
+            positions=positions,
+            segment_ids=segment_ids,
+            routed_experts=routed_experts,
+            _read_out=passes.hidden_states,
+        )
 
     def shard(self, splitter: Splitter) -> None:
         self.num_shards = splitter.num_shards
@@ -199,8 +251,8 @@ class CausalLM(nnx.Module):
     def head(self, normed: Input) -> jax.Array:
         decoder, cap = self.model, self.logit_cap
         embedding = getattr(decoder, decoder.embedding_name)
-        head = embedding.attend if self.lm_head is None else self.lm_head
-        logits = head(normed, jnp.float32)
+        head = self.lm_head
+        logits = embedding.attend(normed, jnp.float32) if head is None else head(normed)
         if self.num_shards > 1:
             logits = gather_columns(logits)[..., : self.vocab_size]
         # The cap must not hide an infinite logit from the sampler's check.

@@ -31,10 +31,18 @@ def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
     return into_parts(out, inputs.splits, inputs.heads), tails.at[slots].set(new_tails)
 
 
-def convolve_from_zero(x: jax.Array, taps: jax.Array, bias: jax.Array | None) -> jax.Array:
-    """The output for whole sequences, `x [..., position, channel]`. Differentiable."""
+def convolve_from_zero(
+    x: jax.Array, taps: jax.Array, bias: jax.Array | None, offsets: jax.Array | None = None
+) -> jax.Array:
+    """The output for whole sequences, `x [..., position, channel]`. Differentiable.
+
+    Where they are packed, `offsets [..., position]` count from the start of each.
+    """
     padded = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(len(taps) - 1, 0), (0, 0)])
     window = [padded[..., start : start + x.shape[-2], :] for start in range(len(taps))]
+    if offsets is not None:
+        window = [jnp.where(offsets[..., None] >= lag, y, 0) for lag, y in enumerate(window[::-1])]
+        window.reverse()
     return _activate(window, taps, bias).astype(x.dtype)
 
 

@@ -68,7 +68,7 @@ def group_by_expert(
         expert_ids = jnp.where(is_token[:, None], expert_ids, num_experts)
     if are_few:
         return _by_first_pair(expert_ids, num_experts, tile_rows)
-    return _by_counts(expert_ids, num_experts, num_tiles, tile_rows)
+    return group_by_counts(expert_ids, num_experts, num_tiles, tile_rows)
 
 
 def _by_first_pair(expert_ids: jax.Array, num_experts: int, tile_rows: int) -> Groups:
@@ -85,7 +85,9 @@ def _by_first_pair(expert_ids: jax.Array, num_experts: int, tile_rows: int) -> G
     )
 
 
-def _by_counts(expert_ids: jax.Array, num_experts: int, num_tiles: int, tile_rows: int) -> Groups:
+def group_by_counts(
+    expert_ids: jax.Array, num_experts: int, num_tiles: int, tile_rows: int
+) -> Groups:
     chosen = (expert_ids[:, :, None] == jnp.arange(num_experts)).any(axis=1)
     num_so_far = jnp.cumsum(chosen, axis=0, dtype=jnp.int32)
     tile_counts = (num_so_far[-1] + tile_rows - 1) // tile_rows

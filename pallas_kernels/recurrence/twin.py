@@ -112,7 +112,7 @@ def recur_from_zero(by_token: TokenInputs, delta_rule: bool) -> jax.Array:
         return padded.reshape(-1, _CHUNK, *x.shape[1:])
 
     state = jnp.zeros((*head_shape, by_token.k.shape[-1]), jnp.float32)
-    advance = partial(_advance, delta_rule=delta_rule)
+    advance = jax.checkpoint(partial(_advance, delta_rule=delta_rule), prevent_cse=False)
     _, out = lax.scan(advance, state, TokenInputs(*map(in_chunks, by_token)))
     return out.reshape(-1, *head_shape)[:num_tokens]
 

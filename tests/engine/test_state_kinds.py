@@ -13,6 +13,7 @@ import jaxllm
 from jaxllm import models
 from jaxllm.layers.attention import Attention
 from jaxllm.layers.linear import Linear
+from jaxllm.layers.sequences import Sequences
 from jaxllm.layers.state import SlotSpec
 from jaxllm.models.decoder import CausalLM, Decoder, DecoderLayer
 from jaxllm.models.hf_config import readers
@@ -39,7 +40,7 @@ class RunningMean(nnx.Module):
         return {"total": SlotSpec((HIDDEN,), jnp.float32), "nested": (SlotSpec((1,), jnp.float32),)}
 
     def __call__(self, x, state, batch):
-        if batch is None:
+        if isinstance(batch, Sequences):
             counts = jnp.arange(1, x.shape[-2] + 1)[:, None]
             return self.out_proj(4 * x.cumsum(-2) / counts), None
 

@@ -10,7 +10,7 @@ import jaxllm._checks as check
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.layers.activations import geglu
 from jaxllm.layers.attention import Attention, AttentionConfig
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.mlp import GatedMLP
 from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.layers.splitting import add_up
@@ -50,13 +50,13 @@ class Layer(nnx.Module):
         return self.self_attn.state_spec()
 
     def __call__(
-        self, x: jax.Array, state: StateTree, batch: Batch | None
+        self, x: jax.Array, state: StateTree, batch: AnyBatch
     ) -> tuple[jax.Array, StateTree]:
         mixed, state = self.self_attn(self.input_layernorm.deferred(x), state, batch)
         x = x + self.post_attention_layernorm(add_up(batch, x.dtype, mixed)[0])
         return x + self.post_feedforward_layernorm(self.feed_forward(x, batch)), state
 
-    def feed_forward(self, x: jax.Array, batch: Batch | None) -> jax.Array:
+    def feed_forward(self, x: jax.Array, batch: AnyBatch) -> jax.Array:
         return add_up(batch, x.dtype, self.mlp(self.pre_feedforward_layernorm.deferred(x)))[0]
 
 

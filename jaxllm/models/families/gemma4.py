@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 import jaxllm._checks as check
 from jaxllm.layers.activations import geglu
 from jaxllm.layers.attention import AttentionConfig
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.experts import Experts, ExpertsConfig
 from jaxllm.layers.linear import Linear, declare, split_heads
@@ -20,6 +20,7 @@ from jaxllm.layers.norm import NormConfig, RMSNorm, rms_normalize
 from jaxllm.layers.routing import Route, softmax_route
 from jaxllm.layers.splitting import add_up
 from jaxllm.layers.state import StateTree
+from jaxllm.layers.training import read
 from jaxllm.models.decoder import CausalLM, Decoder, Embedded, Family, Parsers
 from jaxllm.models.families import gemma3
 from jaxllm.models.hf_config import readers
@@ -43,14 +44,16 @@ class Router(nnx.Module):
     def __init__(self, experts: ExpertsConfig, eps: float, dtype: DTypeLike) -> None:
         self.num_choices, self.eps = experts.num_choices, eps
         self.scale = declare((experts.hidden_size,), dtype)
-        self.proj = Linear(experts.hidden_size, experts.num_experts, dtype)
+        self.proj = Linear(experts.hidden_size, experts.num_experts, dtype, out_dtype=jnp.float32)
         self.per_expert_scale = declare((experts.num_experts,), dtype)
 
-    def __call__(self, x: jax.Array) -> Route:
-        scaled = rms_normalize(x, self.eps) * self.scale[...] * x.shape[-1] ** -0.5
-        logits = self.proj(scaled.astype(x.dtype), jnp.float32)
-        experts, weights = softmax_route(logits, self.num_choices, self.proj.backend)
-        return Route(experts, weights * jnp.take(self.per_expert_scale[...], experts, mode="clip"))
+    def __call__(self, x: jax.Array, batch: AnyBatch) -> Route:
+        scaled = rms_normalize(x, self.eps) * read(self, "scale") * x.shape[-1] ** -0.5
+        logits = self.proj(scaled.astype(x.dtype))
+        experts, weights = softmax_route(logits, self.num_choices, batch)
+        return Route(
+            experts, weights * jnp.take(read(self, "per_expert_scale"), experts, mode="clip")
+        )
 
 
 class Layer(gemma3.Layer):
@@ -72,11 +75,11 @@ class Layer(gemma3.Layer):
             self.per_layer_projection = Linear(input_size, size, dtype)
             self.post_per_layer_input_norm = RMSNorm(size, norm, dtype)
 
-    def feed_forward(self, x: jax.Array, batch: Batch | None) -> jax.Array:
+    def feed_forward(self, x: jax.Array, batch: AnyBatch) -> jax.Array:
         if not self.has_experts:
             return super().feed_forward(x, batch)
         dense = self.mlp(self.pre_feedforward_layernorm.deferred(x))
-        routed = self.experts(self.pre_feedforward_layernorm_2(x), self.router(x), batch)
+        routed = self.experts(self.pre_feedforward_layernorm_2(x), self.router(x, batch), batch)
         dense, routed = add_up(batch, x.dtype, dense, routed)
         both = self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(routed)
         return both.astype(x.dtype)
@@ -84,8 +87,9 @@ class Layer(gemma3.Layer):
     def finish(self, x: jax.Array, own_input: jax.Array | None) -> jax.Array:
         if own_input is not None:
             gated = geglu(self.per_layer_input_gate(x).astype(jnp.float32), own_input)
-            x += self.post_per_layer_input_norm(self.per_layer_projection(gated.astype(x.dtype)))
-        return x * self.layer_scalar[...]
+            projected = self.per_layer_projection(gated.astype(x.dtype)).astype(x.dtype)
+            x += self.post_per_layer_input_norm(projected)
+        return x * read(self, "layer_scalar")
 
 
 class Model(Decoder):
@@ -120,9 +124,9 @@ class Model(Decoder):
         donor = self.donors[index]
         return None if donor is None else self._layer(donor).self_attn.lend(earlier[donor])
 
-    def after_layer(self, index: int, x: jax.Array, embedded: Embedded) -> jax.Array:
-        inputs = embedded.layer_inputs
-        return self._layer(index).finish(x, None if inputs is None else inputs[..., index, :])
+    @staticmethod
+    def after_layer(layer: Layer, x: jax.Array, own_input: jax.Array | None) -> jax.Array:
+        return layer.finish(x, own_input)
 
     def _layer(self, index: int) -> Layer:
         return cast(Layer, self.layers[index])

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.deferred import Input, value_of
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
@@ -59,12 +59,14 @@ class ExpertBlock(nnx.Module):
             input_first=True,
             interleaved=True,
         )
-        self.router = Linear(experts.hidden_size, experts.num_experts, dtype, bias=True)
+        self.router = Linear(
+            experts.hidden_size, experts.num_experts, dtype, bias=True, out_dtype=jnp.float32
+        )
         self.experts = Experts(experts, dtype)
 
-    def __call__(self, x: Input, batch: Batch | None) -> jax.Array:
-        logits, num_choices = self.router(x, jnp.float32), self.experts.config.num_choices
-        route = softmax_route(logits, num_choices, self.router.backend)
+    def __call__(self, x: Input, batch: AnyBatch) -> jax.Array:
+        logits, num_choices = self.router(x), self.experts.config.num_choices
+        route = softmax_route(logits, num_choices, batch)
         return self.experts(value_of(x), route, batch)
 
 

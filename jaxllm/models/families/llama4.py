@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 import jaxllm._checks as check
 from jaxllm.layers.attention import AttentionConfig
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.deferred import Input, value_of
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
@@ -41,13 +41,13 @@ class ExpertBlock(nnx.Module):
         experts = readers.read_experts(
             config, width_name="intermediate_size", weighs_input=True, input_first=True
         )
-        self.router = Linear(experts.hidden_size, experts.num_experts, dtype)
+        self.router = Linear(experts.hidden_size, experts.num_experts, dtype, out_dtype=jnp.float32)
         self.experts = Experts(experts, dtype)
         self.shared_expert = readers.read_mlp(config, dtype)
 
-    def __call__(self, x: Input, batch: Batch | None) -> jax.Array:
-        logits, num_choices = self.router(x, jnp.float32), self.experts.config.num_choices
-        experts, logits = top_route(logits, num_choices, self.router.backend)
+    def __call__(self, x: Input, batch: AnyBatch) -> jax.Array:
+        logits, num_choices = self.router(x), self.experts.config.num_choices
+        experts, logits = top_route(logits, num_choices, batch)
         route, x = Route(experts, jax.nn.sigmoid(logits)), value_of(x)
         return self.experts(x, route, batch) + self.shared_expert(x)
 

@@ -12,7 +12,7 @@ import jaxllm._checks as check
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.layers.activations import squared_relu
 from jaxllm.layers.attention import Attention
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.deferred import Input, value_of
 from jaxllm.layers.experts import Experts, ExpertsConfig
 from jaxllm.layers.linear import Linear, declare
@@ -26,6 +26,7 @@ from jaxllm.layers.state import StateTree
 from jaxllm.models.decoder import CausalLM, Decoder, Family, Parsers
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
+from pallas_kernels.top_k import TopKInputs, top_k
 
 _SYMBOLS = {readers.LINEAR: "M", "mamba": "M", readers.FULL: "*", "attention": "*"}
 _SYMBOLS |= {"moe": "E", "mlp": "-"}
@@ -43,7 +44,7 @@ _INFINITIES = (None, "Infinity", "inf", {"__float__": "Infinity"})  # JSON has n
 
 class Router(Linear):
     def __init__(self, config: HFConfig, experts: ExpertsConfig, dtype: DTypeLike) -> None:
-        super().__init__(experts.hidden_size, experts.num_experts, dtype)
+        super().__init__(experts.hidden_size, experts.num_experts, dtype, out_dtype=jnp.float32)
         self.e_score_correction_bias = declare((experts.num_experts,), jnp.float32)
         self.num_choices = experts.num_choices
         self.renormalize = config.flag("norm_topk_prob", True)
@@ -56,12 +57,12 @@ class Router(Linear):
             expected = "a count of equal groups, of which topk_group have enough experts"
             check.refuse("n_group", expected, self.num_groups)
 
-    def route(self, x: Input) -> Route:
-        scores = jax.nn.sigmoid(self(x, jnp.float32))
+    def route(self, logits: jax.Array, batch: AnyBatch) -> Route:
+        scores = jax.nn.sigmoid(logits)
         corrected = scores + self.e_score_correction_bias[...]
         if self.num_best < self.num_groups:
             corrected = self._in_best_groups(corrected)
-        experts, weights = top_route(scores, self.num_choices, self.backend, corrected)
+        experts, weights = top_route(scores, self.num_choices, batch, corrected)
         if self.renormalize:
             weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
         return Route(experts, weights * self.scale)
@@ -69,8 +70,8 @@ class Router(Linear):
     def _in_best_groups(self, scores: jax.Array) -> jax.Array:
         """A group is as good as its two best experts together."""
         grouped = scores.reshape(*scores.shape[:-1], self.num_groups, -1)
-        merits = top_route(grouped, 2, self.backend).weights.sum(axis=-1)
-        best = top_route(merits, self.num_best, self.backend).experts
+        merits = top_k(TopKInputs(grouped, 2), self.backend)[1].sum(axis=-1)
+        best = top_k(TopKInputs(merits, self.num_best), self.backend)[0]
         is_best = (best[..., None] == jnp.arange(self.num_groups)).any(axis=-2)
         return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(scores.shape)
 
@@ -87,8 +88,10 @@ class ExpertBlock(nnx.Module):
         self.gate, self.experts = Router(config, experts, dtype), Experts(experts, dtype)
         self.shared_experts = _mlp(config, dtype, "moe_shared_expert_intermediate_size")
 
-    def __call__(self, x: Input, batch: Batch | None) -> jax.Array:
-        route, x = self.gate.route(x), value_of(x)
+    def __call__(self, x: Input, batch: AnyBatch) -> jax.Array:
+        # An adapter may have wrapped it.
+        router = next(m for _, m in nnx.iter_modules(self.gate) if isinstance(m, Router))
+        route, x = router.route(self.gate(x), batch), value_of(x)
         return self.experts(x, route, batch) + self.shared_experts(x)
 
 
@@ -100,7 +103,7 @@ class Layer(nnx.Module):
         return self.mixer.state_spec() if self.has_state else None
 
     def __call__(
-        self, x: jax.Array, state: StateTree, batch: Batch | None
+        self, x: jax.Array, state: StateTree, batch: AnyBatch
     ) -> tuple[jax.Array, StateTree]:
         normed = self.norm.before(self.mixer, x)
         if self.has_state:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxllm.layers.batch import Batch
+from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.deferred import Input, value_of
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear
@@ -26,19 +26,19 @@ class ExpertBlock(nnx.Module):
         readers.require_silu(config)
         experts = readers.read_experts(config)
         self.renormalize, self.has_shared = config.flag("norm_topk_prob"), has_shared
-        self.gate = Linear(experts.hidden_size, experts.num_experts, dtype)
+        self.gate = Linear(experts.hidden_size, experts.num_experts, dtype, out_dtype=jnp.float32)
         self.experts = Experts(experts, dtype)
         if has_shared:
             self.shared_expert = readers.read_mlp(config, dtype, "shared_expert_intermediate_size")
-            self.shared_expert_gate = Linear(experts.hidden_size, 1, dtype)
+            self.shared_expert_gate = Linear(experts.hidden_size, 1, dtype, out_dtype=jnp.float32)
 
-    def __call__(self, x: Input, batch: Batch | None) -> jax.Array:
-        logits, num_choices = self.gate(x, jnp.float32), self.experts.config.num_choices
-        route = softmax_route(logits, num_choices, self.gate.backend, self.renormalize)
+    def __call__(self, x: Input, batch: AnyBatch) -> jax.Array:
+        logits, num_choices = self.gate(x), self.experts.config.num_choices
+        route = softmax_route(logits, num_choices, batch, self.renormalize)
         x = value_of(x)
         out = self.experts(x, route, batch)
         if self.has_shared:
-            out += jax.nn.sigmoid(self.shared_expert_gate(x, jnp.float32)) * self.shared_expert(x)
+            out += jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)
         return out
 
 

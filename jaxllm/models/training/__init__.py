@@ -1,0 +1,1 @@
+"""Runs a model on whole sequences, for a trainer."""
