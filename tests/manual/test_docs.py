@@ -18,6 +18,7 @@ from tests.support.manual import PAGES, ROOT, blocks, command_lines, save_exampl
 from tests.support.servers import server_thread
 
 FAMILY_PAGE = ROOT / "docs/adding-a-family.md"
+TESTED_APART = FAMILY_PAGE, ROOT / "docs/trl.md", ROOT / "docs/tunix.md"
 SMOLLM2, ADDRESS = "HuggingFaceTB/SmolLM2-135M-Instruct", "localhost:8000"
 # As in other tests, so that their compiled programs serve here too.
 SMALL = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 32}
@@ -61,7 +62,7 @@ def small_engines(monkeypatch, tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_engines")
 @pytest.mark.parametrize(
-    "code", examples(lambda page: blocks(page, "python") if page != FAMILY_PAGE else [])
+    "code", examples(lambda page: [] if page in TESTED_APART else blocks(page, "python"))
 )
 def test_a_python_example_runs(code, tiny_folder, request):
     if ADDRESS in code:
