@@ -17,6 +17,23 @@ find_python() {
   return 1
 }
 
+# requirements_of EXTRA: prints those of an extra in pyproject.toml, one to a line.
+requirements_of() {
+  "$(find_python 11)" -c '
+import sys, tomllib
+project = tomllib.load(open(sys.argv[1], "rb"))["project"]
+print(*project["optional-dependencies"][sys.argv[2]], sep="\n")' "$root/pyproject.toml" "$1"
+}
+
+# extend_tests FOLDER EXTRA PIP_ARGUMENTS...: installs the extra, and takes all else from .venv-test.
+extend_tests() {
+  local base=$root/.venv-test/bin/python wanted
+  local packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+  mapfile -t wanted < <(requirements_of "$2")
+  install_into "$1" "$base" "${wanted[@]}" "${@:3}"
+  "$base" -c "$packages" >"$("$1/bin/python" -c "$packages")/test-tools.pth"
+}
+
 # install_into FOLDER PYTHON PIP_ARGUMENTS...: does nothing if that is what FOLDER already holds.
 install_into() {
   local folder=$1 python=$2 wanted
