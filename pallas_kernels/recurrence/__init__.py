@@ -18,7 +18,7 @@ from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, Backend
 from pallas_kernels.ragged import Ragged, Rollback
 from pallas_kernels.recurrence import twin
 from pallas_kernels.recurrence.inputs import RecurrenceInputs, SavedWrites, TokenInputs
-from pallas_kernels.recurrence.twin import recur_from_zero
+from pallas_kernels.recurrence.trained import recur_from_zero
 
 __all__ = [
     "RecurrenceInputs",

@@ -1,4 +1,4 @@
-"""The recurrences in plain JAX: the kernels' specification, and what CPUs and trainers run."""
+"""The recurrences in plain JAX: the kernels' specification, and what CPUs run."""
 
 from functools import partial
 
@@ -98,23 +98,6 @@ def recur_tentatively(
             saved.values.at[slots, offsets].set(v),
         ),
     )
-
-
-@partial(jax.jit, static_argnames="delta_rule")
-def recur_from_zero(by_token: TokenInputs, delta_rule: bool) -> jax.Array:
-    """The output for whole sequences, whose inputs may have leading axes. Differentiable."""
-    if by_token.v.ndim > 3:
-        return jax.vmap(partial(recur_from_zero, delta_rule=delta_rule))(by_token)
-    num_tokens, *head_shape = by_token.v.shape
-
-    def in_chunks(x: jax.Array) -> jax.Array:
-        padded = jnp.pad(x, [(0, -num_tokens % _CHUNK)] + [(0, 0)] * (x.ndim - 1))
-        return padded.reshape(-1, _CHUNK, *x.shape[1:])
-
-    state = jnp.zeros((*head_shape, by_token.k.shape[-1]), jnp.float32)
-    advance = jax.checkpoint(partial(_advance, delta_rule=delta_rule), prevent_cse=False)
-    _, out = lax.scan(advance, state, TokenInputs(*map(in_chunks, by_token)))
-    return out.reshape(-1, *head_shape)[:num_tokens]
 
 
 def _advance(state: jax.Array, chunk: TokenInputs, delta_rule: bool) -> tuple[jax.Array, jax.Array]:

@@ -43,9 +43,9 @@ def test_twin_takes_three_tokens_per_sequence(delta_rule):
 
 @both_rules
 def test_whole_sequences_match_numpy(delta_rule):
-    problem = Problem(((70, 0), (70, 0)), (2, 6, 12, 20, delta_rule), "float32")
-    inputs = jax.tree.map(lambda x: x[:140].reshape(2, 70, *x.shape[1:]), problem.by_token)
-    out = recur_from_zero(inputs, delta_rule).reshape(140, 6, 20)
+    problem = Problem(((200, 0), (200, 0)), (2, 6, 12, 20, delta_rule), "float32")
+    inputs = jax.tree.map(lambda x: x[:400].reshape(2, 200, *x.shape[1:]), problem.by_token)
+    out = recur_from_zero(inputs, delta_rule, max_span_chunks=2).reshape(400, 6, 20)
     assert_rows_close(out, problem.expected()[0], "float32")
 
 

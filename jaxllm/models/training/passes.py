@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
 
 import jaxllm._checks as check
@@ -92,7 +93,7 @@ def _logprobs(
     @partial(jax.checkpoint, prevent_cse=False)
     def of_chunk(chunk: tuple[jax.Array, ...]) -> jax.Array:
         x, targets, scale = chunk
-        scaled = model.head(x) * scale
+        scaled = nnx.clone(model).head(x) * scale  # an adapter may set attributes
         # Unlike a gather, this fuses with its neighbours in both passes.
         own = jnp.where(targets == jnp.arange(model.vocab_size), scaled, 0).sum(axis=-1)
         return own - jax.nn.logsumexp(scaled, axis=-1)

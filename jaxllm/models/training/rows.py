@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 
 @dataclass(frozen=True)
@@ -14,13 +14,13 @@ class Rows:
     """All leading axes as one, padded so that every device has as many rows."""
 
     shape: tuple[int, ...]  # of the caller's leading axes
-    mesh: AbstractMesh | None  # None on one device, and inside the caller's own `shard_map`
+    mesh: Mesh | AbstractMesh | None  # None on one device, and inside the caller's own `shard_map`
     spec: tuple[Any, ...]  # of the caller's tokens, on explicit axes. Results get the same.
 
     @staticmethod
     def of(token_ids: jax.Array, weights: list[Any]) -> "Rows":
         meshes = [jax.sharding.get_abstract_mesh()]
-        meshes += [jax.typeof(x).sharding.mesh for x in (token_ids, *weights)]
+        meshes += [_mesh_of(x) for x in (token_ids, *weights)]
         mesh = next((x for x in meshes if not x.empty), None)
         if mesh is not None and (mesh.manual_axes or (mesh.size == 1 and not mesh.explicit_axes)):
             mesh = None
@@ -61,8 +61,11 @@ class Rows:
         """The compiler sees to automatic axes."""
         if self.mesh is None or not self.mesh.explicit_axes:
             return tree
-        return _reshard(tree, NamedSharding(self.mesh, PartitionSpec(*spec)))
+        return jax.sharding.reshard(tree, NamedSharding(self.mesh, PartitionSpec(*spec)))
 
 
-# Outside `jit`, it would need a mesh with devices.
-_reshard = jax.jit(jax.sharding.reshard, static_argnums=1)
+def _mesh_of(x: Any) -> Mesh | AbstractMesh:
+    """With its devices if it is known to have them, so that `jax.set_mesh` is not needed."""
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    sharding = x.sharding if is_concrete else None
+    return (sharding if isinstance(sharding, NamedSharding) else jax.typeof(x).sharding).mesh

@@ -12,43 +12,44 @@ from jaxllm.models.training.rows import Rows
 _Function = Callable[..., Any]
 
 
-class _AddsVariablesError(Exception):
-    pass
-
-
 def run_stage(function: _Function, model: Any, part: nnx.Module, rows: Rows, *by_row: Any) -> Any:
     """`function(part, *by_row)`, checkpointed, and on each device for its own rows.
 
-    `nnx.remat` would write every variable back, which fails if `jit` has closed over the model.
+    Only what it changes is written back. `nnx.remat` writes all, which fails if `jit` has closed
+    over the model, and would replace sharded weights by gathered ones.
     """
-    graph, state = nnx.split(part)
-    try:
-        results, changed = _stage(function, type(model), graph, rows, state, by_row)
-    except _AddsVariablesError:  # as Qwix's first call does
-        return function(part, *by_row)
-    variables = dict(nnx.to_flat_state(nnx.state(part))) if changed else {}
-    for path, value in changed.items():  # such as the count of a dropout's keys
-        variables[path].set_value(value)
+    results, (values, added) = _stage(function, type(model), rows, *nnx.split(part), by_row)
+    nodes = dict(nnx.iter_graph(part)) if values or added else {}
+    for path, value in values.items():  # such as the count of a dropout's keys
+        nodes[path].set_value(value)
+    for (path, name), attribute in added.items():  # such as Qwix's adapters, in its first call
+        setattr(nodes[path], name, attribute)
     return results
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _stage(
-    function: _Function, model_type: type, graph: Any, rows: Rows, state: Any, by_row: Any
+    function: _Function, model_type: type, rows: Rows, graph: Any, state: Any, by_row: Any
 ) -> Any:
     """Layers that are alike share a trace. Qwix's rules are known only by the model's type."""
 
     def call(state: Any, by_row: Any) -> Any:
         part = nnx.merge(graph, state, copy=True)
-        before = _values(part)
+        nodes = dict(nnx.iter_graph(part))
+        values = {path: x.get_value() for path, x in nodes.items() if isinstance(x, nnx.Variable)}
+        attributes = {path: dict(vars(x)) for path, x in nodes.items() if isinstance(x, nnx.Module)}
         results = function(part, *by_row)
-        if (after := _values(part)).keys() != before.keys():
-            raise _AddsVariablesError
-        return results, {path: x for path, x in after.items() if x is not before[path]}
+        changed = {p: x for p in values if (x := nodes[p].get_value()) is not values[p]}
+        added = {
+            (path, name): x
+            for path, before in attributes.items()
+            for name, x in vars(nodes[path]).items()
+            if x is not before.get(name) and any(map(_is_array, jax.tree.leaves(x)))
+        }
+        return results, (changed, added)
 
     return jax.checkpoint(partial(rows.on_each_device, call))(state, by_row)
 
 
-def _values(part: nnx.Module) -> dict[Any, Any]:
-    nodes = nnx.iter_graph(part)
-    return {path: x.get_raw_value() for path, x in nodes if isinstance(x, nnx.Variable)}
+def _is_array(x: object) -> bool:
+    return isinstance(x, jax.Array)

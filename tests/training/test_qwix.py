@@ -1,0 +1,44 @@
+"""Qwix's LoRA, against weights into which it is merged. It runs where Qwix is installed."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+
+from tests.support.training import by_name, load, logprobs_and_gradients, relative_error
+
+qwix = pytest.importorskip("qwix")
+pytestmark = pytest.mark.slow
+
+CONFIG = {
+    **{"model_type": "qwen3_moe", "vocab_size": 64, "hidden_size": 32, "intermediate_size": 48},
+    **{"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8},
+    **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mlp_only_layers": [0],
+}
+TOKENS, WEIGHTS = np.arange(24).reshape(2, 12), np.ones((2, 11), np.float32)
+
+
+@pytest.mark.parametrize("axis_type", [None, AxisType.Auto, AxisType.Explicit], ids=str)
+def test_lora_on_every_projection(axis_type, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    mesh = axis_type and jax.make_mesh((2,), ("fsdp",), (axis_type,), devices=jax.devices("cpu"))
+    base, merged = (load(tmp_path, load_format="dummy", mesh=x) for x in (mesh, None))
+    small = nnx.initializers.normal(0.05)
+    provider = qwix.LoraProvider(module_path=".*", rank=2, alpha=2, lora_b_initializer=small)
+    model = qwix.apply_lora_to_model(base, provider, TOKENS, rngs=nnx.Rngs(0))
+    adapters = jax.device_get(by_name(nnx.state(model, nnx.LoRAParam)))
+    assert len(adapters) == 2 * (2 * 4 + 3 + 1 + 1)  # attention, an MLP, a router and the head
+    for path, weight in nnx.to_flat_state(nnx.state(merged)):
+        if (name := ".".join(map(str, path))) + "_lora_a" in adapters:
+            weight[...] += (adapters[f"{name}_lora_a"] @ adapters[f"{name}_lora_b"]).T
+    logprobs, gradients = logprobs_and_gradients(model, TOKENS, WEIGHTS)
+    expected, of_merged = logprobs_and_gradients(merged, TOKENS, WEIGHTS)
+    np.testing.assert_allclose(logprobs, expected, atol=1e-5)
+    assert relative_error(base.token_logprobs(TOKENS), expected) > 1e-4
+    for name in (x.removesuffix("_lora_a") for x in adapters if x.endswith("_lora_a")):
+        wanted = (of_merged[name] @ adapters[f"{name}_lora_a"]).T
+        assert relative_error(gradients[f"{name}_lora_b"], wanted) < 1e-3, name
