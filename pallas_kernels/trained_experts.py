@@ -39,7 +39,7 @@ def run_trained_experts(
     num_passes = min(_NUM_PASSES, num_tiles)
     num_tiles += -num_tiles % num_passes
     groups = group_by_counts(expert_ids, num_experts, num_tiles, tile_rows)
-    # Every index is different, so that no gradient needs atomic sums of 16 bits.
+    # Every index is different, so that the rows' gradients need no atomic sums.
     rows, spare = groups.rows.T, num_pairs + jnp.arange(num_tiles * tile_rows)
     pairs = spare.at[rows.ravel()].set(jnp.arange(num_pairs, dtype=spare.dtype))
     pairs = pairs.reshape(num_passes, -1, tile_rows)

@@ -37,19 +37,22 @@ class Embedding(Matrix):
         if isinstance(weights := self._weights(), Packed):
             rows = weights.take_rows(token_ids.ravel()).dequantize(self.dtype)
             return _nan_outside(rows.reshape(*token_ids.shape, -1), token_ids, self.out_size)
-        rows = _take_rows(weights, token_ids)
+        rows = jnp.asarray(weights).at[token_ids].get(mode="fill", wrap_negative_indices=False)
         if is_trained(self) and rows.dtype != jnp.float32:
-            # A frequent token's gradient has too many terms for a sum in 16 bits.
-            wide = self.weight[...].astype(jnp.float32)
-            return with_derivative_of(rows, _take_rows(wide, token_ids))
+            return with_derivative_of(rows, _take_each_once(self.weight[...], token_ids))
         return rows
 
     def attend(self, x: Input, out_dtype: DTypeLike | None = None) -> jax.Array:
         return self._multiply(x, out_dtype)
 
 
-def _take_rows(table: jax.Array, token_ids: jax.Array) -> jax.Array:
-    return jnp.asarray(table).at[token_ids].get(mode="fill", wrap_negative_indices=False)
+def _take_each_once(table: jax.Array, token_ids: jax.Array) -> jax.Array:
+    """Repeats are copied in float32: a frequent token's gradient has too many terms for 16 bits."""
+    ids, index = token_ids.ravel(), jnp.arange(token_ids.size, dtype=jnp.int32)
+    first = jnp.full_like(ids, len(ids), shape=len(table)).at[ids].min(index)[ids]
+    distinct = jnp.where(first == index, ids, len(table) + index)
+    rows = jnp.asarray(table).at[distinct].get(mode="fill", fill_value=0, unique_indices=True)
+    return rows.astype(jnp.float32)[first.reshape(token_ids.shape)]
 
 
 def _nan_outside(embedded: jax.Array, token_ids: jax.Array, vocab_size: int) -> jax.Array:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 def hand_to_trainer(model: nnx.Module, rounds_to: DTypeLike | None) -> None:
     """Parameters that were declared with the dtype `rounds_to` become float32 master weights."""
+    layer: Any
     for _, layer in list(nnx.iter_modules(model)):
         layer.is_trained = True
         for name, parameter in list(vars(layer).items()) if rounds_to else ():

@@ -140,7 +140,7 @@ class CausalLM(nnx.Module):
     """A language model. Calling it, `token_logprobs` and `hidden_states` are public."""
 
     proposer_name = ""
-    may_use_cudnn = True
+    may_use_cudnn, is_sharded = True, False  # as `load_model` was asked
 
     def __init__(self, config: HFConfig, decoder: Decoder, logit_cap: float | None = None) -> None:
         self.vocab_size, self.hidden_size = config.size("vocab_size"), config.size("hidden_size")

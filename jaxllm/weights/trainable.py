@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 import jaxllm._checks as check
 from jaxllm._reporting import progress_bar
@@ -15,6 +15,7 @@ from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.files.source import StoredTensor
 from jaxllm.layers.training import hand_to_trainer
 from jaxllm.models.decoder import CausalLM
+from jaxllm.models.training.rows import weight_sharding
 from jaxllm.runtime.compile_cache import replace_damaged_entries
 from jaxllm.runtime.devices import DefaultDevice, Devices, total_bytes
 from jaxllm.runtime.forks import refuse_forked_process
@@ -70,7 +71,7 @@ def load_model(
     if has_masters and checkpoint.scheme:
         raise InvalidArgumentError("param_dtype does not work with a quantized checkpoint")
     hand_to_trainer(model, model.dtype if has_masters and model.dtype != jnp.float32 else None)
-    model.may_use_cudnn = attention == "auto"
+    model.may_use_cudnn, model.is_sharded = attention == "auto", mesh is not None
     layout = WeightLayout(model, backend=None)
     loader = WeightLoader(layout, checkpoint.naming, devices, splits={})
     weights: list[Any] = [None] * len(layout.shapes)
@@ -109,10 +110,7 @@ def _write_sharded(
 
 
 def _spread(array: jax.Array, mesh: Mesh) -> jax.Array:
-    """A matrix is cut along its first axis that divides. Every device has all of a vector."""
-    even = [axis for axis, size in enumerate(array.shape) if size % mesh.size == 0]
-    spec = [*[None] * even[0], mesh.axis_names] if even and array.ndim > 1 else []
-    sharding = NamedSharding(mesh, PartitionSpec(*spec))
+    sharding = weight_sharding(array.shape, mesh)
     # `device_put` would compare the copies of all processes.
     indices = sharding.addressable_devices_indices_map(array.shape)
     parts = [jax.device_put(array[index], device) for device, index in indices.items()]

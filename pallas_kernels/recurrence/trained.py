@@ -5,6 +5,7 @@ matmuls for each step of the loop. The backward pass keeps only the state at eac
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,9 +54,7 @@ def _advance(delta_rule: bool, state: jax.Array, span: TokenInputs) -> tuple[jax
         inverse = _invert_unit_lower(strength * between * dot(k, k.mT))
         wanted, erased = dot(inverse, wanted), dot(inverse, strength * kept * k)
 
-    def step(
-        state: jax.Array, chunk: tuple[jax.Array, ...]
-    ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def step(state: jax.Array, chunk: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         wanted, erased, keys, decay = chunk
         written = wanted - dot(erased, state.mT) if delta_rule else wanted
         return state * decay + dot(written.mT, keys), (state, written)

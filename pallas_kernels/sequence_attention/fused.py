@@ -47,7 +47,7 @@ def attend(
     if segments is None and not chunk:
         return call(tuple(pad_positions(x, tile) for x in qkv), None)[:, :length]
     offsets, is_token = segments or Segments.whole(num_rows, length)
-    spans = _longest_first(offsets % chunk if chunk else offsets, is_token)
+    spans = *_longest_first(offsets % chunk if chunk else offsets, is_token), is_token
     return _attend_segments(call, _buckets(chunk or length, tile), qkv, spans)
 
 
@@ -95,7 +95,7 @@ def _map_segments(
     function: _Function, buckets: tuple[int, ...], arrays: _Arrays, spans: _Arrays, count: int
 ) -> _Arrays:
     """`function` gives `count` results, shaped like its first arrays. Padding gets zeros."""
-    (starts, lengths), (num_rows, length, *_) = spans, arrays[0].shape
+    (starts, lengths, is_token), (num_rows, length, *_) = spans, arrays[0].shape
 
     def visit(bucket: int, rank: jax.Array, results: _Arrays) -> _Arrays:
         offset = jnp.arange(bucket)
@@ -109,7 +109,9 @@ def _map_segments(
         pairs = zip(results, function(own, jnp.maximum(lengths[rank], 1)), strict=True)
         return tuple(x.at[at].set(new, mode="drop", unique_indices=True) for x, new in pairs)
 
-    results, longest = tuple(map(jnp.zeros_like, arrays[:count])), lengths.max(axis=1)
+    # XLA may make plain zeros, which wait for nothing, for all layers at once.
+    results = tuple(x * is_token[..., None, None] for x in arrays[:count])
+    longest = lengths.max(axis=1)
     for bucket, smaller in zip(buckets, (*buckets[1:], 0), strict=True):
         first, end = (longest > bucket).sum(), (longest > smaller).sum()
         results = lax.fori_loop(first, end, partial(visit, bucket), results)

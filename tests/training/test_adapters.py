@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jaxllm.errors import InvalidArgumentError
 from jaxllm.layers.linear import Linear
 from tests.support.families import VARIANTS, make_variant
+from tests.support.formats import PUBLISHED_FORMATS, save_in_format
 from tests.support.training import (
     IS_EXHAUSTIVE,
     by_name,
@@ -26,7 +28,7 @@ def wrap_all(model):
     """Returns the adapters by name."""
     adapters, rngs, small = {}, nnx.Rngs(0), nnx.initializers.normal(0.05)
     for path, layer in list(nnx.iter_modules(model)):
-        for name, base in list(vars(layer).items()):
+        for name, base in sorted(vars(layer).items()):
             if isinstance(base, Linear):
                 sizes = base.in_size, 2, base.out_size
                 adapter = nnx.LoRA(*sizes, base_module=base, b_initializer=small, rngs=rngs)
@@ -55,6 +57,21 @@ def test_float32_adapters_leave_a_bfloat16_model_in_bfloat16(variant, tmp_path):
     model = load_reference(make_variant(variant), tmp_path, dtype="bfloat16")
     wrap_all(model)
     assert jax.eval_shape(model.hidden_states, TOKENS).dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("name", PUBLISHED_FORMATS if IS_EXHAUSTIVE else ["fp8-channels"])
+def test_adapters_train_over_a_quantized_model(name, tmp_path):
+    reference, _ = save_in_format(tmp_path / "quantized", *PUBLISHED_FORMATS[name])
+    models = load(tmp_path / "quantized"), load_reference(reference, tmp_path / "plain")
+    gradient = nnx.grad(
+        lambda m: m.token_logprobs(TOKENS).sum(), argnums=nnx.DiffState(0, nnx.LoRAParam)
+    )
+    for model in models:
+        wrap_all(model)
+    actual, expected = (by_name(jax.jit(gradient)(model)) for model in models)
+    assert max(relative_error(actual[key], x) for key, x in expected.items()) < 1e-3
+    with pytest.raises(InvalidArgumentError, match="param_dtype does not work with a quantized"):
+        load(tmp_path / "quantized", param_dtype="float32")
 
 
 def test_a_dropout_draws_new_keys_in_each_call(tiny_folder):

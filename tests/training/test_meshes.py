@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from jaxllm.weights import trainable
 from jaxllm.weights.loader import WeightLoader
-from tests.support.families import VARIANTS, VOCAB_SIZE, make_variant
+from tests.support.families import VARIANTS, VOCAB_SIZE, make_reference, make_variant
 from tests.support.helpers import (
     assert_matches,
     generate,
@@ -55,7 +55,7 @@ def test_gradients_match_transformers_and_are_sharded_like_the_weights(variant, 
         tokens, weights, segment_ids = jax.device_put(batch, P("fsdp"))
         actual = logprobs_and_gradients(model, tokens, weights, segment_ids=segment_ids)
     assert_same_results(actual, reference_results(reference, *batch))
-    for name, weight in by_name(model).items() if kind == "explicit" else ():
+    for name, weight in by_name(model).items() if kind != "mixed" else ():
         assert actual[1][name].sharding.is_equivalent_to(weight.sharding, weight.ndim), name
 
 
@@ -89,7 +89,7 @@ def test_inside_the_callers_own_shard_map(tmp_path):
 
 def test_no_device_ever_holds_the_model_and_an_engine_takes_it(tmp_path, tiny_folder, monkeypatch):
     reference, mesh, peaks, write = (
-        make_variant("llama", 1),
+        make_reference("llama", seed=1),
         make_mesh("explicit"),
         [],
         WeightLoader.write,

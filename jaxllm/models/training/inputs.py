@@ -28,7 +28,7 @@ def read_inputs(
     token_ids = _integers("token_ids", token_ids)
     if not (token_ids.ndim and token_ids.size):
         check.refuse("the shape of token_ids", "[..., position], and not empty", token_ids.shape)
-    rows, shape = Rows.of(token_ids, jax.tree.leaves(model)), token_ids.shape
+    rows, shape = Rows.of(token_ids, model), token_ids.shape
     token_ids, segments = rows.flatten(token_ids), None
     if segment_ids is not None:
         segments = Segments.of(rows.flatten(_by_token("segment_ids", segment_ids, shape)))

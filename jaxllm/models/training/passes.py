@@ -28,7 +28,7 @@ def run_decoder(model: Any, inputs: Inputs) -> jax.Array:
     for index, layer in enumerate(decoder.layers):
         own = replace(inputs.sequences, routed_experts=inputs.routed_experts[index])
         lent, own_input = decoder.borrowed_state(index, states), embedded.input_of(index)
-        x, state = run_stage(run_layer, model, layer, rows, x, lent, own_input, own)
+        x, state = run_stage(run_layer, model, layer, rows, x, lent, own_input, own, is_layer=True)
         states.append(state)
     return run_stage(_last_norm, model, getattr(decoder, decoder.norm_name), rows, x, own)
 
