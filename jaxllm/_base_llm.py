@@ -2,9 +2,11 @@
 
 import os
 import weakref
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
+import jaxllm._checks as check
 from jaxllm._display import html_table
 from jaxllm._metrics import Metric, engine_metrics
 from jaxllm._reporting import format_bytes
@@ -59,7 +61,13 @@ class BaseLLM:
 
     def _state(self) -> str:
         now = self._engine.snapshot()
-        return now.health if now.health != "running" else "asleep" if now.is_sleeping else "awake"
+        if now.health != "running":
+            return now.health
+        return ("asleep" if now.is_sleeping else "awake") + " and paused" * now.is_paused
+
+    def _reset_cache(self, reset_running_requests: bool) -> Future[None]:
+        restarts = check.flag("reset_running_requests", reset_running_requests)
+        return self._engine.clear_cache() if restarts else self._engine.reset_prefix_cache()
 
 
 def handle_of(llm: BaseLLM) -> EngineHandle:

@@ -16,6 +16,8 @@ from jaxllm.engine.build import build_parts
 from jaxllm.engine.handle import (
     EngineHandle,
     EngineSnapshot,
+    SleepMode,
+    check_pause,
     check_sleep,
     check_tags,
     check_version,
@@ -125,9 +127,25 @@ class LocalEngine(EngineHandle):
     def reset_prefix_cache(self) -> Future[None]:
         return self._loop.call("reset_prefix_cache", self._parts.engine.reset_prefix_cache)
 
+    def clear_cache(self) -> Future[None]:
+        return self._loop.change("reset_prefix_cache", self._sleeper.clear_cache)
+
+    def pause(self, mode: str, clears_cache: bool) -> Future[None]:
+        mode, clears_cache = check_pause(mode, clears_cache)
+
+        def run(mode: SleepMode) -> None:
+            self._parts.engine.pause(mode == "abort", keeps_state=not clears_cache)
+            if clears_cache:
+                self._sleeper.clear_cache()
+
+        return self._loop.stop("pause", run, mode)
+
+    def resume(self) -> Future[None]:
+        return self._loop.change("resume", self._parts.engine.resume)
+
     def sleep(self, level: int | None, mode: str) -> Future[SleepReport]:
         level, mode = check_sleep(level, mode, self.info.sleep_level)
-        return self._loop.sleep(partial(self._sleeper.sleep, level), mode)
+        return self._loop.stop("sleep", partial(self._sleeper.sleep, level), mode)
 
     def sleep_without_loss(self) -> Future[SleepReport]:
         return self._loop.change(
@@ -173,6 +191,7 @@ class LocalEngine(EngineHandle):
             loop.has_requests,
             *engine.scheduler.load(),
             engine.stats,
+            is_paused=engine.is_paused,
         )
 
     def progress(self) -> dict[Hashable, int]:

@@ -6,9 +6,11 @@ from collections.abc import AsyncGenerator, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
+from weakref import WeakSet
 
 import jaxllm._checks as check
 from jaxllm._base_llm import BaseLLM
+from jaxllm._reporting import logger
 from jaxllm.engine.requests.delivery import AsyncSubmitter, OutputCollector, embedding_output
 from jaxllm.engine.requests.inputs import Prompt, check_priority
 from jaxllm.engine.requests.preparation import Preparation, prepare_chat, prepare_prompt
@@ -30,6 +32,7 @@ class AsyncLLM(BaseLLM):
         super().__init__(model, **keywords)
         self._ids_by_name: dict[str, set[int]] = {}
         self._is_aborted_early: dict[int, bool] = {}  # for requests that are being prepared
+        self._pausing_tasks = WeakSet[Any]()
         self._submit = AsyncSubmitter(self._engine.submit)
 
     def generate(
@@ -74,6 +77,7 @@ class AsyncLLM(BaseLLM):
         inbox: asyncio.Queue[list[SampleDelta] | JaxLLMError] = asyncio.Queue()
         try:
             await self._submit([request], inbox.put_nowait)
+            self._warn_of_own_pause()
             deltas = await inbox.get()
         except asyncio.CancelledError:
             self._engine.abort([request.id])
@@ -96,6 +100,18 @@ class AsyncLLM(BaseLLM):
 
     async def wake_up(self, tags: str | Iterable[str] | None = None) -> SleepReport:
         return await asyncio.wrap_future(self._engine.wake_up(tags))
+
+    async def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
+        """See `LLM.pause_generation`."""
+        await asyncio.wrap_future(self._engine.pause(mode, clear_cache))
+        self._pausing_tasks.add(asyncio.current_task())
+
+    async def resume_generation(self) -> None:
+        self._pausing_tasks.clear()
+        await asyncio.wrap_future(self._engine.resume())
+
+    async def is_paused(self) -> bool:
+        return self._engine.snapshot().is_paused
 
     async def update_weights(self, weights: Any, *, weight_version: str | int | None = None) -> str:
         """See `LLM.update_weights`. Cancelling withdraws it, or waits for it if it has begun."""
@@ -120,8 +136,8 @@ class AsyncLLM(BaseLLM):
     async def warm_up(self) -> None:
         await off_loop(self._engine.warm_up)
 
-    async def reset_prefix_cache(self) -> bool:
-        await asyncio.wrap_future(self._engine.reset_prefix_cache())
+    async def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        await asyncio.wrap_future(self._reset_cache(reset_running_requests))
         return True
 
     async def __aenter__(self) -> Self:
@@ -129,6 +145,10 @@ class AsyncLLM(BaseLLM):
 
     async def __aexit__(self, *exception: object) -> None:
         await off_loop(self.close)
+
+    def _warn_of_own_pause(self) -> None:
+        if asyncio.current_task() in self._pausing_tasks:
+            logger.warning("this call waits until another task calls resume_generation()")
 
     async def _run(
         self, request: Preparation, name: str | None, priority: int = 0
@@ -148,6 +168,8 @@ class AsyncLLM(BaseLLM):
             await added
             wants_deltas = request.params.output_kind is RequestOutputKind.DELTA
             while not collector.is_finished:
+                if self._pausing_tasks and inbox.empty():
+                    self._warn_of_own_pause()
                 if isinstance(deltas := await inbox.get(), JaxLLMError):
                     raise deltas
                 if sum(map(collector.count_logprobs, deltas)) > _MAX_QUICK_LOGPROBS:

@@ -36,6 +36,8 @@ class LLM(BaseLLM):
     any method.
     """
 
+    # The threads that last did so. If one waits for tokens, nobody may be left to undo it.
+    _put_to_sleep_by: int | None = None
     _paused_by: int | None = None
 
     def generate(
@@ -137,18 +139,34 @@ class LLM(BaseLLM):
         return [outputs[id_] for id_ in requests]
 
     def sleep(self, level: int | None = None, mode: str = "abort") -> SleepReport:
-        """Level 0 pauses. Level 1 frees the device and keeps the weights on the host; 2 drops them.
+        """Level 0 stops. Level 1 frees the device and keeps the weights on the host; 2 drops them.
 
         The default is `sleep_level`. Running requests are ended (`mode="abort"`), finished first
         ("wait"), or continued after waking ("keep").
         """
         report = self._engine.sleep(level, mode).result()
-        self._paused_by = threading.get_ident()
+        self._put_to_sleep_by = threading.get_ident()
         return report
 
     def wake_up(self, tags: str | Iterable[str] | None = None) -> SleepReport:
         """Brings back "weights", "kv_cache", or both. If that fails, nothing changes."""
         return self._engine.wake_up(tags).result()
+
+    def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
+        """Generates nothing until `resume_generation`. New requests wait, even through a sleep.
+
+        `mode` is as in `sleep`. With `clear_cache=False`, kept requests go on from their present
+        state, even if the weights are updated during the pause.
+        """
+        self._engine.pause(mode, clear_cache).result()
+        self._paused_by = threading.get_ident()
+
+    def resume_generation(self) -> None:
+        """Ends a pause, and not a sleep."""
+        self._engine.resume().result()
+
+    def is_paused(self) -> bool:
+        return self._engine.snapshot().is_paused
 
     def update_weights(self, weights: Any, *, weight_version: str | int | None = None) -> str:
         """Replaces some or all weights, awake or asleep, and returns their version.
@@ -177,8 +195,9 @@ class LLM(BaseLLM):
         """Compiles every program now. Otherwise each compiles when it is first needed."""
         self._engine.warm_up()
 
-    def reset_prefix_cache(self) -> bool:
-        self._engine.reset_prefix_cache().result()
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """With `reset_running_requests`, those compute their state again too."""
+        self._reset_cache(reset_running_requests).result()
         return True
 
     def __enter__(self) -> Self:
@@ -199,15 +218,20 @@ class LLM(BaseLLM):
                 if collector.is_finished or delta.request_id in streaming:
                     yield collector.take_delta()
 
+    def _warn_of_own_stop(self) -> None:
+        if self._paused_by == threading.get_ident() and self.is_paused():
+            logger.warning("this call waits until another thread calls resume_generation()")
+        if self._put_to_sleep_by == threading.get_ident() and self.is_sleeping():
+            logger.warning("this stream waits until another thread calls wake_up()")
+
     def _deltas(self, requests: list[Request]) -> Generator[SampleDelta, None, None]:
         inbox: queue.SimpleQueue[list[SampleDelta] | JaxLLMError] = queue.SimpleQueue()
         num_unfinished = {request.id: request.params.n for request in requests}
         try:
             self._engine.submit(requests, inbox.put).result()
             while num_unfinished:
-                is_own_sleep = self._paused_by == threading.get_ident()
-                if is_own_sleep and inbox.empty() and self.is_sleeping():
-                    logger.warning("this stream waits until another thread calls wake_up()")
+                if inbox.empty():
+                    self._warn_of_own_stop()
                 deltas = inbox.get()
                 if isinstance(deltas, JaxLLMError):
                     raise deltas

@@ -21,11 +21,16 @@ class Logprob:
 
 @dataclass
 class WeightVersionSpan:
-    """The generated tokens from `start` up to, but without, `end` came from this version."""
+    """The generated tokens from `start` up to, but without, `end` came from this version.
+
+    If they were computed on state that was kept through updates, `kept_from` is the version that
+    computed the oldest of that state.
+    """
 
     version: str
     start: int
     end: int
+    kept_from: str | None = None
 
 
 @dataclass

@@ -129,7 +129,7 @@ class SamplingParams:
 
     def _check_stopping(self) -> None:
         if self.max_tokens is not None:
-            self.max_tokens = check.integer("max_tokens", self.max_tokens, 1)
+            self.max_tokens = check.integer("max_tokens", self.max_tokens, 0)
         self.min_tokens = check.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             check.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)

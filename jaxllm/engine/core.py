@@ -38,26 +38,43 @@ class Engine:
         self._in_flight: tuple[Plan, StepResult] | None = None
         self.latest_plan, self.stats, self.weight_version = Plan(), Stats(), "default"
         self.is_sleeping = True  # a `Sleeper` loads the weights and makes the cache
-        self.is_draining = False
+        self.is_paused = False
+        self.keeps_state = False  # of running sequences through an update; only a pause asks that
+        self.draining_for: str | None = None  # a "sleep" or a "pause" that lets requests finish
         self.forget_requests()
 
     @property
     def has_work(self) -> bool:
-        """Requests that were kept through a sleep wait for the end of it."""
-        return self.scheduler.has_work and not self.is_sleeping
+        """Requests that were kept through a sleep or a pause wait for the end of it."""
+        return self.scheduler.has_work and not (self.is_sleeping or self.is_paused)
 
     def add(self, requests: list[Request]) -> None:
-        if self.is_sleeping:
-            raise EngineSleepingError("the engine is asleep; call wake_up() first")
-        if self.is_draining:
-            raise EngineSleepingError("the engine is finishing its requests in order to sleep")
-        self._weights.require_complete()
+        if not self.is_paused:
+            if self.is_sleeping:
+                raise EngineSleepingError("the engine is asleep; call wake_up() first")
+            if self.draining_for == "sleep":
+                raise EngineSleepingError("the engine is finishing its requests in order to sleep")
+            self._weights.require_complete()
+        queue = self._late.append if self.draining_for else self.scheduler.add
         # All are built before any is queued, so that a failure leaves nothing behind.
         for completion in [x for request in requests for x in self._make_completions(request)]:
             sequence = completion.sequence
             self._completions[sequence] = completion
             self._live_samples.setdefault(completion.request.id, {})[sequence] = completion
-            self.scheduler.add(sequence)
+            queue(sequence)
+
+    def pause(self, aborts: bool, keeps_state: bool) -> None:
+        """No step may be in flight."""
+        if aborts:
+            self.abort_all()
+        late, self._late = self._late, []
+        for sequence in late:
+            if not sequence.is_finished:
+                self.scheduler.add(sequence)
+        self.is_paused, self.keeps_state = True, keeps_state
+
+    def resume(self) -> None:
+        self.is_paused = self.keeps_state = False
 
     def abort(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
@@ -112,6 +129,17 @@ class Engine:
         for completion in self._completions.values():
             completion.forget_prompt_logprobs()
 
+    def keep_state(self) -> None:
+        """Before an update. Scores and embeddings still come from one version of the weights."""
+        for sequence in reversed(self.scheduler.running):
+            completion = self._completions[sequence]
+            if completion.needs_prompt_logprobs or completion.is_pooled:
+                self.scheduler.preempt(sequence)
+            else:
+                sequence.kept_from = sequence.kept_from or self.weight_version
+        for completion in self._completions.values():
+            completion.forget_prompt_logprobs()
+
     def running_slots(self) -> list[SlotFill]:
         """The page tables and sampler state that a new cache needs."""
         tables, running = self.scheduler.cache.page_tables, self.scheduler.running
@@ -125,6 +153,7 @@ class Engine:
         self.scheduler = self._make_scheduler()
         self._completions: dict[Sequence, Completion] = {}
         self._live_samples: dict[int, dict[Sequence, Completion]] = {}
+        self._late: list[Sequence] = []  # came while a pause waits for the others to finish
         self._deltas.clear()
         self._pacer = Pacer()
         self._in_flight = None
@@ -175,7 +204,7 @@ class Engine:
         for token_id in token_ids:
             completion.add_token(token_id, result.logprobs, row, self.weight_version)
             self.stats.note_token(completion.times, now, completion.sequence)
-            self.stats.generated_tokens += not completion.is_pooled
+            self.stats.generated_tokens += completion.gives_tokens
             row += 1
             if completion.is_finished:
                 self._retire(completion)

@@ -52,12 +52,14 @@ class EngineSnapshot(NamedTuple):
     stats: Stats  # these go on counting
     replicas: tuple["EngineSnapshot", ...] = ()  # of each, if it has replicas
     num_restarts: int = 0
+    is_paused: bool = False
 
 
 class EngineHandle(Protocol):
     """For any thread. Bad arguments raise at once, and every future gets an answer.
 
-    Sleeps, wakes, updates and saves run in the order given. Only an update can be cancelled.
+    Sleeps, wakes, pauses, updates and saves run in the order given. Only an update can be
+    cancelled.
     """
 
     info: EngineInfo
@@ -72,6 +74,14 @@ class EngineHandle(Protocol):
     def fail_requests(self, error: JaxLLMError) -> Future[None]: ...
 
     def reset_prefix_cache(self) -> Future[None]: ...
+
+    def clear_cache(self) -> Future[None]:
+        """Running requests also compute their state again."""
+
+    def pause(self, mode: str, clears_cache: bool) -> Future[None]:
+        """Until `resume`, requests wait, whether it is awake or asleep."""
+
+    def resume(self) -> Future[None]: ...
 
     def sleep(self, level: int | None, mode: str) -> Future[SleepReport]: ...
 
@@ -110,6 +120,10 @@ class EngineHandle(Protocol):
 def check_sleep(level: Any, mode: Any, default_level: int) -> tuple[int, SleepMode]:
     level = default_level if level is None else check.integer("level", level, 0, 2)
     return level, cast(SleepMode, check.choice("mode", mode, get_args(SleepMode)))
+
+
+def check_pause(mode: Any, clear_cache: Any) -> tuple[SleepMode, bool]:
+    return check_sleep(0, mode, 0)[1], check.flag("clear_cache", clear_cache)
 
 
 def check_version(version: Any) -> str | None:

@@ -49,7 +49,7 @@ class _Command:
     action: str  # for the message if it fails
     run: Callable[[], Any]
     is_change: bool = False
-    sleep_mode: SleepMode | None = None
+    sleep_mode: SleepMode | None = None  # also of a pause
     is_last: bool = False
     done: Future[Any] = field(default_factory=Future)
 
@@ -74,7 +74,7 @@ class EngineLoop:
     def __init__(self, parts: Parts, lifecycle: Lifecycle, step_timeout_s: float) -> None:
         self._parts, self._lifecycle = parts, lifecycle
         self._engine, self._team = parts.engine, parts.team
-        self._changes: deque[_Command] = deque()  # behind a sleep that waits for its requests
+        self._changes: deque[_Command] = deque()  # behind one that waits for its requests
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._listeners: dict[int, _Listener] = {}
         self._stopped, self._fewer_collections = threading.Event(), FewerCollections()
@@ -95,9 +95,11 @@ class EngineLoop:
         """Changes run in the order given, with no step in flight."""
         return self._send(_Command(action, run, is_change=True), can_withdraw)
 
-    def sleep(self, run: Callable[[SleepMode], _T], mode: SleepMode) -> Future[_T]:
-        """A change that in mode "wait" lets the requests finish, unless a later sleep aborts."""
-        command: _Command = _Command("sleep", lambda: run(command.sleep_mode or mode), True, mode)
+    def stop(
+        self, action: Literal["sleep", "pause"], run: Callable[[SleepMode], _T], mode: SleepMode
+    ) -> Future[_T]:
+        """A change that in mode "wait" lets the requests finish, unless a later one aborts."""
+        command: _Command = _Command(action, lambda: run(command.sleep_mode or mode), True, mode)
         return self._send(command)
 
     def add(self, requests: list[Request], sink: Sink) -> Future[None]:
@@ -234,11 +236,11 @@ class EngineLoop:
 
     def _apply_changes(self) -> None:
         while self._changes:
-            self._engine.is_draining = (
-                self._changes[0].sleep_mode == "wait" and self._engine.has_work
-            )
-            if self._engine.is_draining:
+            first, engine = self._changes[0], self._engine
+            engine.draining_for = first.action if first.sleep_mode == "wait" else None
+            if engine.draining_for and engine.has_work:
                 return
+            engine.draining_for = None
             self._advance(self._engine.flush)
             self._execute(self._changes.popleft())
 

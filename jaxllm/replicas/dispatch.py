@@ -67,6 +67,7 @@ class Dispatcher:
         self._make_completions = CompletionFactory(None, frozenset(), self._max_model_len, 0)
         self._tickets: dict[int, _Ticket] = {}
         self._unplaced: dict[_Ticket, None] = {}  # admitted, and on no replica
+        self.is_paused = False  # then they stay there
         self._fewer_collections = FewerCollections()
 
     @property
@@ -98,7 +99,9 @@ class Dispatcher:
 
     def place(self) -> None:
         """Sends off what is on no replica. If all lack weights, one of them says which."""
-        if not (self._unplaced and (able := self._members.complete or self._members.up)):
+        if self.is_paused or not self._unplaced:
+            return
+        if not (able := self._members.complete or self._members.up):
             return
         parts = defaultdict[tuple[Member, Submission], list[Request]](list)
         indices = [member.index for member in able]
@@ -174,7 +177,7 @@ class Dispatcher:
         """So that its result does not depend on its replica, or on a second attempt."""
         params = request.params
         room = self._max_model_len - len(request.prompt_token_ids)
-        if not request.pooling and (params.max_tokens or room + 1) > room:
+        if not request.pooling and (params.max_tokens is None or params.max_tokens > room):
             params = copy(params)  # some replicas may have had memory for a longer context
             params.max_tokens = room
         # Drawn as one engine would draw it.

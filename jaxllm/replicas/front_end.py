@@ -29,8 +29,11 @@ _TICK_S, _POLL_S = 0.1, 0.005
 
 
 @dataclass(eq=False)
-class _Sleep:
+class _Stop:
+    """A sleep or a pause."""
+
     mode: SleepMode
+    is_pause: bool = False
 
 
 class FrontEnd:
@@ -58,8 +61,9 @@ class FrontEnd:
         self._info, members.on_loss = info, self._note_loss
         self._turn, self._num_asked, self._num_done = asyncio.Lock(), 0, 0
         self._held: deque[tuple[int, Submission]] = deque()  # each after so many changes
-        self._sleeps: list[_Sleep] = []
-        self._is_draining = self.is_writing = False
+        self._stops: list[_Stop] = []
+        self._draining: _Stop | None = None
+        self.is_writing = False
 
     def snapshot(self) -> EngineSnapshot:
         """For any thread."""
@@ -78,11 +82,12 @@ class FrontEnd:
             live_sum([x.stats for x in each]),
             each,
             sum(x.num_restarts for x in each),
+            self.dispatcher.is_paused,
         )
 
     def submit(self, submission: Submission) -> None:
         self.dispatcher.register(submission)
-        if self._num_done < self._num_asked and not self._is_draining:
+        if self._num_done < self._num_asked and not self._drains_to_sleep:
             self._held.append((self._num_asked, submission))
         else:
             self._admit(submission)
@@ -106,21 +111,22 @@ class FrontEnd:
         return self._take_turn(run)
 
     def sleep(self, level: int, mode: SleepMode) -> Awaitable[SleepReport]:
-        for earlier in self._sleeps if mode == "abort" else ():  # the way out of a long wait
-            earlier.mode = "abort" if earlier.mode == "wait" else earlier.mode
-        self._sleeps.append(own := _Sleep(mode))
+        return self._stop(
+            _Stop(mode), partial(self._fall_asleep, ReplicaEngine.sleep, level, level)
+        )
 
-        async def run() -> SleepReport:
-            try:
-                await self._drain(own)
-                report = await self._fall_asleep(ReplicaEngine.sleep, level, level, own.mode)
-            finally:
-                self._sleeps.remove(own)
-            if own.mode == "abort":
-                self.dispatcher.abort_unplaced()
-            return report
+    def pause(self, mode: SleepMode, clears_cache: bool) -> Awaitable[None]:
+        async def run(mode: SleepMode) -> None:
+            await self._sleep.pause(mode, clears_cache)
+            self.dispatcher.is_paused = True
+            if clears_cache:
+                self.dispatcher.router.forget()
 
-        return self.change(run)
+        return self._stop(_Stop(mode, is_pause=True), run)
+
+    async def resume(self) -> None:
+        await self._sleep.resume()
+        self.dispatcher.is_paused = False
 
     async def sleep_without_loss(self) -> SleepReport:
         return await self._fall_asleep(ReplicaEngine.sleep_without_loss, self._info.sleep_level)
@@ -150,7 +156,7 @@ class FrontEnd:
                 given = await stack.enter_async_context(self.weights.shared(tensors_of(weights)))
 
             async def update() -> str:
-                async with self._sleep.paused():
+                async with self._sleep.standing_still():
                     self.dispatcher.router.forget()
                     return await self.weights.update(given, version)
 
@@ -170,6 +176,10 @@ class FrontEnd:
         self.dispatcher.router.forget()
         await self.ask_all(ReplicaEngine.reset_prefix_cache)
 
+    async def clear_cache(self) -> None:
+        self.dispatcher.router.forget()
+        await self.ask_all(ReplicaEngine.clear_cache)
+
     async def warm_up(self, programs: list[tuple[str, int]] | None) -> None:
         if programs is None:  # so that no request waits for a restarted replica's programs either
             self.restarter.launch = self.restarter.launch._replace(warms_up=True)
@@ -186,8 +196,29 @@ class FrontEnd:
     @property
     def _is_open(self) -> bool:
         """Whether a request may go to a replica now."""
-        is_changing = self._num_done < self._num_asked and not self._is_draining
+        is_changing = self._num_done < self._num_asked and not self._draining
         return not (is_changing or self._sleep.is_sleeping)
+
+    @property
+    def _drains_to_sleep(self) -> bool:
+        return self._draining is not None and not self._draining.is_pause
+
+    def _stop(self, own: _Stop, stop: Callable[[SleepMode], Awaitable[T]]) -> Awaitable[T]:
+        for earlier in self._stops if own.mode == "abort" else ():  # the way out of a long wait
+            earlier.mode = "abort" if earlier.mode == "wait" else earlier.mode
+        self._stops.append(own)
+
+        async def run() -> T:
+            try:
+                await self._drain(own)
+                result = await stop(own.mode)
+            finally:
+                self._stops.remove(own)
+            if own.mode == "abort":
+                self.dispatcher.abort_unplaced()
+            return result
+
+        return self.change(run)
 
     async def _with_a_replica(self, run: Callable[[], Awaitable[T]]) -> T:
         """Those that seem to be up may have died just now, so it gets a second attempt."""
@@ -209,28 +240,28 @@ class FrontEnd:
                     self._admit(self._held.popleft()[1])
 
     def _admit(self, submission: Submission) -> None:
-        if self._sleep.is_sleeping:
+        if self._sleep.is_sleeping and not self.dispatcher.is_paused:
             refusal = "the engine is asleep; call wake_up() first"
-        elif self._is_draining:
+        elif self._drains_to_sleep:
             refusal = "the engine is finishing its requests in order to sleep"
         else:
             return self.dispatcher.admit(submission)
         return self.dispatcher.fail(submission, EngineSleepingError(refusal))
 
-    async def _drain(self, sleep: _Sleep) -> None:
+    async def _drain(self, stop: _Stop) -> None:
         """The wait is here, and not in each replica, so that requests can still move."""
         try:
-            while sleep.mode == "wait" and self.dispatcher.has_admitted_requests:
-                if self._sleep.is_sleeping:
+            while stop.mode == "wait" and self.dispatcher.has_admitted_requests:
+                if self._sleep.is_sleeping or self.dispatcher.is_paused:
                     return
-                self._is_draining = True
-                while self._held:
+                self._draining = stop
+                while self._held and self._drains_to_sleep:
                     self._admit(self._held.popleft()[1])
                 await self.restarter.require_one()
                 self.dispatcher.place()
                 await asyncio.sleep(_POLL_S)
         finally:
-            self._is_draining = False
+            self._draining = None
 
     async def _fall_asleep(
         self, command: Command[..., SleepReport], level: int, *arguments: Any

@@ -19,6 +19,7 @@ from jaxllm.engine.handle import (
     EngineHandle,
     EngineInfo,
     EngineSnapshot,
+    check_pause,
     check_sleep,
     check_tags,
     check_version,
@@ -80,6 +81,15 @@ class ReplicaSet(EngineHandle):
 
     def reset_prefix_cache(self) -> Future[None]:
         return self._call("reset_prefix_cache", self._front.reset_prefix_cache)
+
+    def clear_cache(self) -> Future[None]:
+        return self._change("reset_prefix_cache", self._front.clear_cache)
+
+    def pause(self, mode: str, clears_cache: bool) -> Future[None]:
+        return self._call("pause", partial(self._front.pause, *check_pause(mode, clears_cache)))
+
+    def resume(self) -> Future[None]:
+        return self._change("resume", self._front.resume)
 
     def sleep(self, level: int | None, mode: str) -> Future[SleepReport]:
         checked = check_sleep(level, mode, self.info.sleep_level)

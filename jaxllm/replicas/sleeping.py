@@ -1,4 +1,4 @@
-"""Sleeps and wakes all replicas, and takes back a change that only some of them could make."""
+"""Sleeps, wakes and pauses all replicas, and takes back a change that only some could make."""
 
 import time
 from collections.abc import AsyncIterator, Collection, Iterable
@@ -25,6 +25,7 @@ class SharedSleep:
         self._members, self._weights = members, weights
         self.is_sleeping, self.level = False, 0
         self.freed: frozenset[str] = frozenset()
+        self._pause_clears_cache: bool | None = None  # None unless it is paused
 
     async def sleep(
         self, command: Command[..., SleepReport], level: int, *arguments: Any
@@ -60,8 +61,16 @@ class SharedSleep:
         missing = {name for x in outcomes.results.values() for name in x.missing_weights}
         return self._report(start, reports, () if members.complete else missing)
 
+    async def pause(self, mode: str, clears_cache: bool) -> None:
+        await self._members.insist(self._members.up, ReplicaEngine.pause, mode, clears_cache)
+        self._pause_clears_cache = clears_cache
+
+    async def resume(self) -> None:
+        self._pause_clears_cache = None
+        await self._members.insist(self._members.up, ReplicaEngine.resume)
+
     @asynccontextmanager
-    async def paused(self) -> AsyncIterator[None]:
+    async def standing_still(self) -> AsyncIterator[None]:
         """No replica takes a step inside it."""
         members = self._members
         if not self.is_sleeping:
@@ -74,6 +83,8 @@ class SharedSleep:
 
     async def align(self, replica: Replica) -> None:
         """Brings a replica from any state to that of the set, and loses nothing that it holds."""
+        if self._pause_clears_cache is not None and not replica.snapshot().is_paused:
+            await answer(replica.call(ReplicaEngine.pause, "keep", self._pause_clears_cache))
         if self.freed:
             await answer(replica.call(ReplicaEngine.sleep_without_loss))
         if held := _MEMORY - self.freed:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request
-from pydantic import Field, StrictInt, ValidationError
+from pydantic import AliasChoices, Field, StrictInt, ValidationError
 
 from jaxllm._reporting import subject
 from jaxllm.outputs import SleepReport
@@ -31,8 +31,13 @@ class WakeRequest(ForModel):
     tags: Annotated[list[str], Field(fail_fast=True)] | None = None
 
 
+class PauseRequest(ForModel):
+    mode: str = "abort"
+    clear_cache: bool = True
+
+
 class UpdateRequest(ForModel):
-    path: str
+    path: str = Field(validation_alias=AliasChoices("path", "weight_dir"))  # prime-rl's name
     weight_version: str | StrictInt | None = None
 
 
@@ -77,10 +82,36 @@ def admin_routes(service: Service) -> APIRouter:
         """A model that a request would wake is not sleeping, or routers would send it none."""
         return {"is_sleeping": all(each.is_held for each in fleet.select(model))}
 
+    @router.post("/pause", dependencies=[_limit_on_calls()])
+    async def pause(
+        request: Request,
+        mode: str | None = None,
+        clear_cache: bool | None = None,
+        model: str | None = None,
+    ) -> dict[str, Any]:
+        given = {"mode": mode, "clear_cache": clear_cache, "model": model}
+        body = await _with_body(request, PauseRequest, **given)
+        models = fleet.select(body.model)
+        await asyncio.gather(*(fleet.start_pause(x, body.mode, body.clear_cache) for x in models))
+        return {"status": "paused"}
+
+    @router.post("/resume", dependencies=[_limit_on_calls()])
+    async def resume(request: Request, model: str | None = None) -> dict[str, Any]:
+        body = await _with_body(request, ForModel, model=model)
+        await asyncio.gather(*map(fleet.start_resume, fleet.select(body.model)))
+        return {"status": "resumed"}
+
+    @router.get("/is_paused")
+    async def is_paused(model: str | None = None) -> dict[str, Any]:
+        return {"is_paused": all(each.is_paused for each in fleet.select(model))}
+
     @router.post("/reset_prefix_cache", dependencies=[_limit_on_calls()])
-    async def reset_prefix_cache(model: str | None = None) -> dict[str, Any]:
-        for each in fleet.select(model):
-            await asyncio.wrap_future(each.engine.reset_prefix_cache())
+    async def reset_prefix_cache(
+        reset_running_requests: bool = False, model: str | None = None
+    ) -> dict[str, Any]:
+        for engine in [each.engine for each in fleet.select(model)]:
+            reset = engine.clear_cache if reset_running_requests else engine.reset_prefix_cache
+            await asyncio.wrap_future(reset())
         return {"success": True}
 
     schema = {"content": {"application/json": {"schema": UpdateRequest.model_json_schema()}}}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxllm._reporting import logger, subject
-from jaxllm.engine.handle import check_sleep, check_tags
+from jaxllm.engine.handle import check_pause, check_sleep, check_tags
 from jaxllm.errors import (
     DeviceMemoryError,
     EngineError,
@@ -79,7 +79,7 @@ class Fleet:
 
         So a client who reads slowly cannot keep another model waiting.
         """
-        if model.is_held:
+        if model.is_held and not model.is_paused:
             raise model.held_error()
         model.last_used = time.monotonic()
         try:
@@ -104,6 +104,13 @@ class Fleet:
     def start_wake(self, model: Model, tags: list[str] | None) -> asyncio.Future[SleepReport]:
         check_tags(tags)  # before another model has made room in vain
         return asyncio.shield(self._start(self._wake(model, model.number_call(), tags)))
+
+    def start_pause(self, model: Model, mode: str, clears_cache: bool) -> asyncio.Future[None]:
+        pause = self._pause(model, model.number_call(), *check_pause(mode, clears_cache))
+        return asyncio.shield(self._start(pause))
+
+    def start_resume(self, model: Model) -> asyncio.Future[None]:
+        return asyncio.shield(self._start(self._resume(model, model.number_call())))
 
     def start_update(
         self, model: Model, find_path: Callable[[], Path], version: str | int | None
@@ -175,7 +182,7 @@ class Fleet:
     def _serve_queue(self, model: Model) -> None:
         """Called after every event that may let a model's requests go on."""
         # A wake looks for missing weights again.
-        if model.is_open and model.engine.snapshot().has_all_weights:
+        if model.is_paused or (model.is_open and model.engine.snapshot().has_all_weights):
             model.admit_queued()
         elif model.is_wanted() and not model.waking:
             model.waking = self._start(self._wake_on_demand(model))
@@ -185,10 +192,8 @@ class Fleet:
         try:
             if mode != "abort":
                 await model.until_sleeps_end(before=number)
-            if mode == "wait":  # also for requests that a switch keeps, which need another turn
-                await model.until_inside()
-                while model.is_leaving or model.has_kept_requests:
-                    await asyncio.sleep(_POLL_S)
+            if mode == "wait":
+                await _until_its_turn(model)
             model.num_sleeps_in_engine += 1
             try:
                 report = await wrap_future(model.engine.sleep(level, mode))
@@ -217,6 +222,27 @@ class Fleet:
                         self._serve_queue(model)
                         return report
         return SleepReport(0.0, 0, 0, model.is_sleeping, ())
+
+    async def _pause(self, model: Model, number: int, mode: str, clears_cache: bool) -> None:
+        async with model.in_order:
+            if mode != "abort":
+                await model.until_sleeps_end(before=number)
+            if mode == "wait":
+                await _until_its_turn(model)
+            paused = wrap_future(model.engine.pause(mode, clears_cache))
+        await paused  # outside the lock, so that mode "abort" can end a wait
+        self._serve_queue(model)
+
+    async def _resume(self, model: Model, number: int) -> None:
+        async with model.in_order:
+            await model.until_sleeps_end(before=number)
+            model.num_resumes += 1
+            try:
+                await model.until_inside()  # or a sleeping engine would refuse those let in
+                await wrap_future(model.engine.resume())
+            finally:
+                model.num_resumes -= 1
+                self._serve_queue(model)
 
     async def _update(
         self, model: Model, number: int, find_path: Callable[[], Path], version: str | int | None
@@ -309,6 +335,13 @@ class Fleet:
         return is_few and sum(x.engine.info.device_bytes for x in models) <= self._budget_bytes
 
 
+async def _until_its_turn(model: Model) -> None:
+    """Requests that a switch keeps need another turn before they can finish."""
+    await model.until_inside()
+    while model.is_leaving or model.has_kept_requests:
+        await asyncio.sleep(_POLL_S)
+
+
 async def _wake_engine(model: Model, tags: list[str] | None) -> SleepReport:
     held_memory = model.holds_memory
     report = await wrap_future(model.engine.wake_up(tags))
@@ -321,5 +354,5 @@ async def _wake_engine(model: Model, tags: list[str] | None) -> SleepReport:
 
 def _order_of_eviction(model: Model) -> tuple[bool, float]:
     """Idle ones first, the least recently used of them; then the one whose turn is the oldest."""
-    is_busy = bool(model.num_samples) and not model.is_sleeping
+    is_busy = bool(model.num_samples) and not (model.is_sleeping or model.is_paused)
     return is_busy, model.time_slice.began if is_busy else model.last_used

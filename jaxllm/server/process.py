@@ -135,19 +135,22 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("finishing requests, for at most %g s", self._settings.shutdown_timeout)
-        self._chores.append(asyncio.create_task(self._abort_late_requests()))
+        self._chores += map(asyncio.create_task, map(self._abort_late_requests, self._fleet.models))
         await super().shutdown(sockets)
         if self.force_exit and self.server_state.tasks:  # a second Ctrl-C; let their aborts go out
             await asyncio.wait(self.server_state.tasks, timeout=_ABORT_GRACE_S)
         if not is_healthy(self._fleet):
             exit_now(1)
 
-    async def _abort_late_requests(self) -> None:
+    async def _abort_late_requests(self, model: Model) -> None:
+        """Nobody can resume a paused model any more, so its requests are late already."""
         deadline = time.monotonic() + self._settings.shutdown_timeout
-        while time.monotonic() < deadline and not self.force_exit:
+        while time.monotonic() < deadline and not (self.force_exit or model.is_paused):
             await asyncio.sleep(0.1)
-        for model in self._fleet.models:
-            with suppress(JaxLLMError):
+        with suppress(JaxLLMError):
+            await self._fleet.start_sleep(model, 0, "abort")
+            if model.is_paused:  # or a request that is still being read would wait in it
+                await self._fleet.start_resume(model)
                 await self._fleet.start_sleep(model, 0, "abort")
 
     async def _exit_after_stall(self) -> None:

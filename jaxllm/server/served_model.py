@@ -43,6 +43,7 @@ class Model:
     sleeps: dict[int, asyncio.Task[SleepReport]] = field(default_factory=dict)  # under way
     last_sleep: int = 0  # the number of the last that succeeded
     num_sleeps_in_engine: int = 0
+    num_resumes: int = 0  # under way
     _last_success: int = 0
     _was_left_asleep: bool = False
 
@@ -52,6 +53,11 @@ class Model:
     @property
     def is_sleeping(self) -> bool:
         return self.engine.snapshot().is_sleeping
+
+    @property
+    def is_paused(self) -> bool:
+        """Its engine then takes requests in any state, and lets them wait."""
+        return self.engine.snapshot().is_paused and not self.num_resumes
 
     @property
     def holds_memory(self) -> bool:
@@ -71,13 +77,13 @@ class Model:
     @property
     def is_working(self) -> bool:
         now = self.engine.snapshot()
-        return (now.has_requests and not now.is_sleeping) or bool(self.entering)
+        return (now.has_requests and not (now.is_sleeping or now.is_paused)) or bool(self.entering)
 
     @property
     def has_kept_requests(self) -> bool:
         """That the server is to resume. Those that an operator's sleep kept wait for a wake."""
         now = self.engine.snapshot()
-        return now.is_sleeping and now.has_requests and not self._was_left_asleep
+        return now.is_sleeping and now.has_requests and not (self._was_left_asleep or now.is_paused)
 
     def sampling_params(self, given: dict[str, Any]) -> SamplingParams:
         """With the model's defaults. Without any `max_tokens`, the context is the limit."""

@@ -30,6 +30,7 @@ class FollowerLoop:
         self._changes: dict[str, Callable[..., Any]] = {
             "sleep": sleeper.sleep,
             "wake_up": sleeper.wake_up,
+            "clear_cache": sleeper.clear_cache,
             "tensor": self._receive,
             "update_weights": self._update,
             "saved": self._saved,
@@ -70,12 +71,13 @@ class FollowerLoop:
     def _receive(self, index: int, name: str, values: np.ndarray) -> None:
         self._received[index:] = [array_tensor(name, values, "the update")]
 
-    def _update(self, origin: str | int, version: str | None) -> None:
+    def _update(self, origin: str | int, version: str | None, keeps_state: bool) -> None:
         """`origin` is a path, or the number of tensors that came."""
         tensors, self._received, naming = self._received, [], self._parts.weights.loader.naming
         weights = (
             Path(origin) if isinstance(origin, str) else TensorSource(tensors[:origin], naming)
         )
+        self._parts.engine.keeps_state = keeps_state
         self._updater.update_weights(weights, version)
 
     def _saved(self, path: str, fingerprint: str | None) -> None:

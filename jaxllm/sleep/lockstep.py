@@ -41,6 +41,10 @@ class LockstepSleeper(Sleeper):
         with self.on_every_host("wake_up", sorted(tags)):
             return super().wake_up(tags)
 
+    def clear_cache(self) -> None:
+        with self.on_every_host("clear_cache"):
+            super().clear_cache()
+
     def step_aside(self) -> bool:
         return False
 
@@ -64,7 +68,8 @@ class LockstepUpdater(WeightUpdater):
             for index, (name, tensor) in enumerate(weights.tensors.items()):
                 self._team.tell("tensor", index, name, np.asarray(tensor.read(ALL_ROWS)))
         origin = str(weights) if isinstance(weights, Path) else len(weights.tensors)
-        with self._sleeper.on_every_host("update_weights", origin, version):
+        keeps_state = self._engine.keeps_state
+        with self._sleeper.on_every_host("update_weights", origin, version, keeps_state):
             return super().update_weights(weights, version)
 
     def save_checkpoint(self, target: Path, files: SmallFiles) -> None:

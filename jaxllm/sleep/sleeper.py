@@ -172,6 +172,10 @@ class Sleeper:
         self._engine.restart_requests()
         self._parked = []
 
+    def clear_cache(self) -> None:
+        self.restart_requests()
+        self._engine.reset_prefix_cache()
+
     def close(self) -> None:
         self.free_everything()
 

@@ -15,6 +15,8 @@ from jaxllm.runtime.memory.host_memory import release_host_memory
 from jaxllm.sleep.sleeper import Sleeper
 from jaxllm.weights.update_paths import open_path
 
+_PAGE_SCALES = ".k_scale", ".v_scale", ".kv_scale"
+
 
 class Written(NamedTuple):
     """What an update wrote, or had begun to write when it failed."""
@@ -28,6 +30,7 @@ class WeightUpdater:
         self._engine, self._weights, self._team = parts.engine, parts.weights, parts.team
         self._sleeper, self._naming = sleeper, parts.weights.loader.naming
         self._highest_version, self.latest = 0, Written()
+        self._has_fp8_pages = bool(parts.info.capacity.page_dtype)
 
     def update_weights(self, weights: TensorSource | Path, version: str | None) -> str:
         engine, memory = self._engine, self._sleeper.memory
@@ -43,7 +46,10 @@ class WeightUpdater:
                     self._weights.check_update(source, uses_host)
                 fingerprint = source.fingerprint() if source.is_rereadable else None
                 self.latest = Written(tuple(source.tensors), fingerprint)
-                self._sleeper.restart_requests()
+                if engine.keeps_state and not self._rescales_pages(source):
+                    engine.keep_state()
+                else:
+                    self._sleeper.restart_requests()
                 engine.reset_prefix_cache()
                 self._weights.update(source, uses_host)
         finally:
@@ -57,6 +63,10 @@ class WeightUpdater:
         if engine.weight_version.isdecimal():
             self._highest_version = max(self._highest_version, int(engine.weight_version))
         return engine.weight_version
+
+    def _rescales_pages(self, source: TensorSource) -> bool:
+        """FP8 keys and values mean something only with the scales that they were written with."""
+        return self._has_fp8_pages and any(x.endswith(_PAGE_SCALES) for x in source.tensors)
 
     def save_checkpoint(self, target: Path, files: SmallFiles) -> None:
         try:

@@ -350,7 +350,7 @@ def test_progress_bars_and_notices(tiny_folder, capsys, caplog):
         {"frequency_penalty": None},
         {"repetition_penalty": float("inf")},
         {"seed": 2**64},
-        {"max_tokens": 0},
+        {"max_tokens": -1},
         {"max_tokens": True},
         {"min_tokens": 17},
         {"stop": ""},

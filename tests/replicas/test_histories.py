@@ -1,6 +1,7 @@
 """Random histories of requests, changes, injected failures and deaths, against transformers."""
 
 import os
+import queue
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,15 @@ from tests.support.helpers import (
     reference_logprobs,
     small_engine,
 )
-from tests.support.replicas import PAIR, apart, assert_each_has, reference, wait_for_all, weights
+from tests.support.replicas import (
+    PAIR,
+    apart,
+    assert_each_has,
+    reference,
+    states,
+    wait_for_all,
+    weights,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -46,15 +55,16 @@ class History:
     def __init__(self, llm, folder, seed):
         self.llm, self.folder, self.rng = llm, folder, random.Random(seed)
         self.seeds, self.only_in_memory, self.may_lack = dict.fromkeys(HALVES, 0), set(), set()
-        self.has_files_for_all = True
+        self.has_files_for_all, self.is_paused = True, False
         self.threads, self.background = ThreadPoolExecutor(NUM_STEPS), []
 
     def play(self):
         moves = {self.check: 5, self.load: 3, self.sleep: 2, self.wake: 4, self.update: 3}
-        moves |= {self.save: 1, self.kill: 1}
+        moves |= {self.save: 1, self.kill: 1, self.pause: 2, self.resume: 3}
         for move in self.rng.choices(list(moves), list(moves.values()), k=NUM_STEPS):
             print(move.__name__, self.seeds, self.may_lack)  # shown if it fails
             move()
+            assert self.llm.is_paused() == self.is_paused
 
     def inject(self, *places):
         if self.rng.random() < 0.25:
@@ -77,6 +87,8 @@ class History:
         return True
 
     def check(self):
+        if self.is_paused:  # a request must then wait, whatever else has happened
+            return self.check_paused()
         is_sleeping, prompts = self.llm.is_sleeping(), random_prompts(20, 20, 9)
         try:
             outputs = generate(self.llm, apart(prompts), greedy(3))
@@ -87,6 +99,23 @@ class History:
         else:
             assert not is_sleeping
             assert_matches(outputs, partial(reference_logprobs, mixed(tuple(self.seeds.values()))))
+
+    def check_paused(self):
+        handle, deltas = engine.handle_of(self.llm), queue.SimpleQueue()
+        requests = handle.inputs.requests(random_prompts(9), greedy(1), streams=False)
+        handle.submit(requests, deltas.put).result()
+        assert all(x.is_paused for x in states(self.llm) if x.health == "running")
+        handle.abort([requests[0].id]).result()
+        assert deltas.get(timeout=200)[0].output.finish_reason == "abort"
+
+    def pause(self):
+        mode = self.rng.choice(["abort", "wait", "keep"])
+        self.llm.pause_generation(mode=mode, clear_cache=self.rng.random() < 0.5)
+        self.is_paused = True
+
+    def resume(self):
+        self.llm.resume_generation()
+        self.is_paused = False
 
     def load(self):
         prompts = apart(random_prompts(30, 5, 17))
@@ -146,6 +175,7 @@ class History:
 
     def finish(self):
         self.llm.wake_up()
+        self.resume()
         self.check()
         self.llm.update_weights(self.folder / "seed0")
         for request in self.background:

@@ -110,6 +110,18 @@ llm.save_checkpoint("../saved")
 llm.sleep(2)
 llm.wake_up()
 say("reloaded")
+
+def through_a_pause(label, *changes):
+    def start(count):
+        if count == 5:
+            handle.pause("keep", False), handle.sleep(1, "keep")
+            [change() for change in changes], handle.wake_up(None), handle.resume()
+
+    with engine.after_each_step(llm, start):
+        say(label)
+
+through_a_pause("cleared", handle.clear_cache)
+through_a_pause("state kept", lambda: handle.update_weights("../saved", None))
 """
 # A trainer in two processes, each with an engine of its own. They list the tensors differently.
 TRAINER = """
@@ -201,7 +213,7 @@ def test_one_script_on_two_hosts_sleeps_updates_and_saves(tmp_path):
     assert said["wake without one host's files"] is True
     assert said["incomplete"].startswith("WeightsMissingError")
     assert said["nothing there"].startswith("CheckpointError")
-    assert said["trained"] == said["reloaded"] == trained
+    assert said["trained"] == said["reloaded"] == said["cleared"] == said["state kept"] == trained
     assert expected_tokens(tmp_path / "saved", params) == trained
 
 

@@ -159,6 +159,21 @@ def test_a_sleep_or_a_shutdown_ends_the_requests_that_a_switch_keeps(run, mode, 
     run(scenario, switch_timeout=0)
 
 
+def test_a_paused_model_makes_way_at_once_and_wakes_only_when_it_is_resumed(run):
+    async def scenario(client, a, b):
+        with long_request(client, a) as long:
+            await until_running(a)
+            await client.http.post("/pause", params={"mode": "keep", "model": "a"})
+        assert await client.tokens("b", PROMPT, 1) == expected(client, 1)
+        late = asyncio.create_task(client.tokens("a", PROMPT, 1))
+        await until(lambda: num_sequences(a.engine) == 2)
+        assert (a.waking, a.holds_memory, long.done()) == (None, False, False)
+        await client.http.post("/resume")
+        assert (await late, tokens_of(await long)) == (expected(client, 1), expected(client))
+
+    run(scenario, switch_timeout=1000)
+
+
 def test_a_sleep_wins_over_a_wake_that_is_making_room(run):
     async def scenario(client, a, b):
         with long_request(client, a) as long:

@@ -250,7 +250,7 @@ def test_a_failure_in_a_stream_is_an_event_that_the_client_raises(agent_server, 
         ({"include": ["message.output_text.logprobs"]}, 400, "logprobs"),
         ({"background": True}, 400, "background is not supported"),
         ({"conversation": "conv_1"}, 400, "conversation is not supported"),
-        ({"max_output_tokens": 0}, 400, "max_tokens"),
+        ({"max_output_tokens": 0}, 400, "max_output_tokens"),
     ],
     ids=lambda value: ascii(value)[:25],
 )

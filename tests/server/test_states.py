@@ -38,6 +38,7 @@ class Expected:
     calls: list = field(default_factory=list)  # each with what it asks for, in the order made
     seed: int = 0
     is_held: bool = False
+    is_paused: bool = False
 
 
 class History:
@@ -92,6 +93,7 @@ class History:
 
     async def burst(self):
         actions = [self.request] * 6 + [self.sleep, self.wake] * 2 + [self.update, self.leave]
+        actions += [self.pause, self.resume]
         for _ in range(self.rng.randrange(2, 14)):
             self.rng.choice(actions)(self.rng.choice(self.names))
             await asyncio.sleep(self.rng.choice([0, 0, 0.002, 0.02]))
@@ -120,6 +122,12 @@ class History:
         tags = self.rng.choice([None] * 4 + ["weights", "kv_cache"])
         self.call("wake_up", name, **{"tags": tags} if tags else {})
 
+    def pause(self, name):
+        self.call("pause", name, mode=self.rng.choice(["abort", "wait", "keep"]))
+
+    def resume(self, name):
+        self.call("resume", name)
+
     def call(self, route, name, **query):
         names = self.names if "tags" not in query and self.rng.random() < 0.2 else name
         query |= {"model": name} if names == name else {}
@@ -144,6 +152,8 @@ class History:
                 assert reply.is_success or "injected" in reply.text, reply.text
                 if route == "update":
                     expected.seed = query["seed"]
+                elif route in ("pause", "resume"):
+                    expected.is_paused = route == "pause"
                 elif not reply.is_success:  # a call to all may have failed for another model
                     possible |= set() if "model" in query else {route == "sleep"}
                 elif "tags" in query:  # it depends on the tags that came before
@@ -153,7 +163,13 @@ class History:
             expected.calls.clear()
             expected.is_held = await self.client.is_sleeping(name)
             assert expected.is_held in possible, f"the last call to {name} did not win"
-            if expected.is_held:
+            paused = await self.client.http.get("/is_paused", params={"model": name})
+            assert paused.json() == {"is_paused": expected.is_paused}
+            if expected.is_paused:
+                self.request(name)
+                await asyncio.sleep(0.02)
+                assert not self.requests[-1][0].done(), f"a request to {name} did not wait"
+            elif expected.is_held:
                 await asyncio.sleep(0.02)  # for a wake that is still to come
                 assert self.client.fleet.find(name).is_sleeping, f"{name} is awake"
                 assert (await self.client.complete(name, PROMPTS[0], 1)).status_code == 503
@@ -167,6 +183,7 @@ class History:
 
     async def finish(self):
         self.failure_rate = 0
+        assert (await self.client.http.post("/resume")).is_success
         for name, expected in self.expected.items():
             if expected.is_held:
                 assert (await self.client.http.post("/wake_up", json={"model": name})).is_success
@@ -193,7 +210,7 @@ class History:
         [choice] = reply.json()["choices"]
         tokens = choice["token_ids"]
         if choice["finish_reason"] == "abort":
-            assert any(x[0] == "sleep" and x[1]["mode"] == "abort" for x in self.log)
+            assert any(x[0] in ("sleep", "pause") and x[1]["mode"] == "abort" for x in self.log)
         else:
             assert len(tokens) == length
         for span in choice["weight_versions"]:

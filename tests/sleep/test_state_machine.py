@@ -1,4 +1,4 @@
-"""Random histories of sleep, waking, updates, requests and failures, against fresh engines."""
+"""Random histories of sleeps, pauses, updates, requests and failures, against fresh engines."""
 
 import os
 import queue
@@ -106,6 +106,7 @@ class Machine(RuleBasedStateMachine):
         self.seeds_of_version = {"default": tuple(self.seeds)}
         self.in_memory, self.in_origin, self.on_disk = set(GROUPS), set(GROUPS), set()
         self.asleep, self.is_spoilt = set(), False
+        self.is_paused, self.keeps_state, self.kept_versions = False, False, set()
         self.requests, self.inbox = {}, queue.SimpleQueue()
         self.steps_left, self.is_integrated, self.patches = 0, False, ExitStack()
         self.patches.enter_context(stepping_while(self.llm, self.may_step))
@@ -135,7 +136,7 @@ class Machine(RuleBasedStateMachine):
     def generate(self, prompt, num_steps):
         [request] = self.handle.inputs.requests(prompt, greedy(8, logprobs=0), streams=False)
         error = self.handle.submit([request], self.inbox.put).exception()
-        if self.asleep or self.in_memory != GROUPS:
+        if not self.is_paused and (self.asleep or self.in_memory != GROUPS):
             assert isinstance(error, EngineSleepingError if self.asleep else WeightsMissingError)
             return
         assert error is None
@@ -158,7 +159,7 @@ class Machine(RuleBasedStateMachine):
         self.handle.abort([min(self.requests)]).result()
         self.check_outputs(may_abort=True)
 
-    @precondition(lambda self: self.requests and not self.asleep)
+    @precondition(lambda self: self.requests and not (self.asleep or self.is_paused))
     @rule()
     def fail_a_step(self):
         with failing_steps(self.llm, RuntimeError("injected")):
@@ -182,9 +183,21 @@ class Machine(RuleBasedStateMachine):
             )
             return
         assert not at_risk & self.in_memory
-        assert mode == "keep" or (mode == "wait" and self.asleep) or not self.requests
+        assert mode == "keep" or (mode == "wait" and self.is_stopped) or not self.requests
         self.asleep = set(MEMORY)
         self.in_memory = set() if level == 2 else self.in_memory
+
+    @rule(mode=st.sampled_from(["abort", "wait", "keep", "keep"]), clears_cache=st.booleans())
+    def pause(self, mode, clears_cache):
+        self.handle.pause(mode, clears_cache).result()
+        self.check_outputs(may_abort=mode == "abort")
+        assert mode == "keep" or (mode == "wait" and self.is_stopped) or not self.requests
+        self.is_paused, self.keeps_state = True, not clears_cache
+
+    @rule()
+    def resume(self):
+        self.llm.resume_generation()
+        self.is_paused = self.keeps_state = False
 
     @rule(tags=st.sampled_from([MEMORY] * 3 + [{"weights"}, {"kv_cache"}]), failure=FAILURES)
     def wake(self, tags, failure):
@@ -206,6 +219,8 @@ class Machine(RuleBasedStateMachine):
             save_file(tensors, update := Path(mkdtemp(dir=self.folder)) / "update.safetensors")
         else:
             update = {name: FORMS[form](tensor) for name, tensor in tensors.items()}
+        if self.keeps_state:
+            self.kept_versions.add(self.llm.get_weight_version())
         succeeded = self.attempt(partial(self.llm.update_weights, update), failure)
         for place in (self.in_memory, self.in_origin, self.on_disk):
             place -= groups
@@ -245,6 +260,8 @@ class Machine(RuleBasedStateMachine):
                 self.update, {rng.choice([*GROUPS])}, rng.randrange(2), rng.choice([*FORMS]), None
             ),
         ]
+        if rng.random() < 0.5:
+            self.pause("keep", clears_cache=rng.random() < 0.2)
         for action in rng.sample(actions, rng.choice([1, 2])):
             action()
         self.make_usable()
@@ -253,6 +270,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def agrees_on_being_asleep(self):
         assert self.llm.is_sleeping() == bool(self.asleep)
+        assert self.llm.is_paused() == self.is_paused
         while not self.asleep and self.in_memory != GROUPS and has_work(self.llm):
             on_engine_thread(self.llm).result()
         on_engine_thread(self.llm).result()
@@ -275,6 +293,11 @@ class Machine(RuleBasedStateMachine):
         self.agrees_on_being_asleep()
         for group in GROUPS - self.in_memory:
             self.update({group}, self.seeds[group], "numpy", None)
+        self.resume()
+
+    @property
+    def is_stopped(self):
+        return self.asleep or self.is_paused
 
     def readable(self):
         return self.on_disk | (set() if self.is_spoilt else self.in_origin)
@@ -309,6 +332,11 @@ class Machine(RuleBasedStateMachine):
         assert order == sorted(order, key=versions.index)
         whole, checked = {"prompt_token_ids": output.prompt_token_ids + sample.token_ids}, []
         for span in sample.weight_versions:
+            if span.kept_from:  # no fresh engine has such state; test_pause.py has an oracle
+                assert span.kept_from in self.kept_versions
+                assert versions.index(span.kept_from) < versions.index(span.version)
+                checked += range(span.start, span.end)
+                continue
             fresh = self.world.fresh_engine(self.seeds_of_version[span.version])
             [scored] = generate(fresh, whole, greedy(1, prompt_logprobs=1))
             for index in range(span.start, span.end):

@@ -79,8 +79,8 @@ def has_work(llm):
 
 
 def is_draining(llm):
-    """Whether a sleep is waiting for the requests to finish."""
-    return _parts_of(llm).engine.is_draining
+    """Whether a sleep or a pause is waiting for the requests to finish."""
+    return bool(_parts_of(llm).engine.draining_for)
 
 
 def wait_until_idle(llm):

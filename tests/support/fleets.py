@@ -103,6 +103,7 @@ class Bench(ExitStack):
             self._engines[key] = llm
         llm = self._engines[key]
         await llm.sleep(0)
+        await llm.resume_generation()
         if has_updates(llm):
             await llm.update_weights(self.root / "seed0", weight_version=0)
         await llm.wake_up()

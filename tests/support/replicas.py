@@ -24,6 +24,7 @@ from tests.support.helpers import (
     reference_logprobs,
     tokens_of,
 )
+from tests.support.trainers import assert_follows_spans
 
 # Two buckets of each kind, so that little is compiled.
 PAIR = {"data_parallel_size": 2, "max_num_seqs": 2, "max_num_batched_tokens": 32}
@@ -124,6 +125,7 @@ class ReplicaChecks:
     @pytest.fixture
     def llm(self, pair, tiny_folder):
         pair.wake_up()
+        pair.resume_generation()
         wait_for_all(pair)
         pair.update_weights(tiny_folder)
         yield pair
@@ -178,6 +180,23 @@ class ReplicaChecks:
         assert llm.wake_up(["kv_cache"])
         assert_each_has(llm, 1, "last")
 
+    def test_a_pause_keeps_the_state_of_both_through_an_update(self, llm):
+        old, prompts = llm.get_weight_version(), random_prompts(20, 25)
+        with ThreadPoolExecutor(1) as thread:
+            with under_way(llm, prompts, greedy(20)) as outputs:
+                llm.pause_generation(mode="keep", clear_cache=False)
+            llm.sleep(1, "keep")
+            late = thread.submit(generate, llm, prompts)
+            eventually(lambda: handle_of(llm).snapshot().num_waiting == 2)
+            new = llm.update_weights(weights(1))
+            llm.wake_up()
+            assert llm.is_paused()
+            llm.resume_generation()
+        assert_from(1, late.result())
+        for output in outputs.result():
+            assert [x.kept_from for x in output.outputs[0].weight_versions] == [None, old]
+            assert_follows_spans(output, {old: reference(0), new: reference(1)})
+
     def test_both_wake_from_what_one_has_saved(self, llm, tmp_path):
         version = llm.update_weights(weights(1))
         llm.save_checkpoint(tmp_path / "saved")
@@ -231,6 +250,18 @@ class RestartChecks(ReplicaChecks):
         assert 0 < len(tokens_of([joined(by_id[failed])])[0]) < 30
         wait_for_all(llm, restarts + 1)
         assert_each_has(llm, 1, version)  # which no file holds
+
+    def test_a_replica_that_restarts_during_a_pause_joins_it(self, llm):
+        restarts = handle_of(llm).snapshot().num_restarts
+        with under_way(llm, random_prompts(20, 25), greedy(20)) as outputs:
+            llm.pause_generation(mode="keep")
+            kill(llm, 1)
+            wait_for_all(llm, restarts + 1)
+            assert [x.is_paused for x in states(llm)] == [True, True]
+            assert handle_of(llm).snapshot().num_waiting == 2
+            llm.resume_generation()
+        assert_from(0, outputs.result())
+        assert_each_has(llm, 0)
 
 
 def joined(deltas):

@@ -21,6 +21,7 @@ _MAX_SILENT_TOKENS = 256
 
 class Completion:
     is_pooled = False  # whether it takes hidden rows, and gives no tokens
+    gives_tokens = True
 
     def __init__(
         self,
@@ -40,6 +41,7 @@ class Completion:
         self.needs_prompt_logprobs = params.prompt_logprobs is not None and index == 0
         self._prompt_logprobs = self._no_logprobs(params.prompt_logprobs if index == 0 else None)
         max_length = min(num_prompt + (params.max_tokens or max_model_len), max_model_len)
+        max_length = max_length if self.gives_tokens else num_prompt + 1
         self._max_tokens = max_length - num_prompt
         self.sequence = Sequence(
             prompt, max_length, not self.needs_prompt_logprobs, request.priority
@@ -56,7 +58,7 @@ class Completion:
         self._error: JaxLLMError | None = None
         self.times = Timeline(arrived=time.monotonic())
         self.num_generated = self._num_silent_tokens = 0
-        self._version_starts: list[tuple[str, int]] = []
+        self._version_starts: list[tuple[str, str | None, int]] = []
         self._start_output(cumulative_logprob=None if params.logprobs is None else 0.0)
 
     @property
@@ -70,8 +72,9 @@ class Completion:
             return
         output.token_ids.append(token_id)
         self.num_generated += 1
-        if not self._version_starts or self._version_starts[-1][0] != version:
-            self._version_starts.append((version, self.num_generated - 1))
+        starts, kept_from = self._version_starts, self.sequence.kept_from
+        if not starts or starts[-1][0] != version or starts[-1][1] != kept_from:
+            starts.append((version, kept_from, self.num_generated - 1))
         if logprobs and self._logprobs is not None:
             logprob = self._logprobs.add_row(token_id, logprobs, row)
             output.cumulative_logprob = (output.cumulative_logprob or 0) + logprob
@@ -134,8 +137,8 @@ class Completion:
         if output.finish_reason is None:
             self._start_output(output.cumulative_logprob)
         end = self.num_generated
-        for version, start in reversed(self._version_starts):
-            output.weight_versions.insert(0, WeightVersionSpan(version, start, end))
+        for version, kept_from, start in reversed(self._version_starts):
+            output.weight_versions.insert(0, WeightVersionSpan(version, start, end, kept_from))
             end = start
         num_cached = self.sequence.num_cached_tokens or 0
         return SampleDelta(
@@ -167,3 +170,12 @@ class Completion:
             return None
         text_of = self._detokenizer.tokenizer.text_of if self._detokenizer else None
         return PackedLogprobs(num_top, text_of, listed_ids)
+
+
+class PromptOnly(Completion):
+    """For `max_tokens=0`. To the scheduler it is a sample of one token, which is dropped."""
+
+    gives_tokens = False
+
+    def add_token(self, token_id: int, logprobs: Logprobs | None, row: int, version: str) -> None:
+        self.finish("length")

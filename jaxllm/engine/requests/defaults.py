@@ -77,6 +77,8 @@ def read_generation_defaults(
         logger.warning("override_generation_config: %s will not be applied", ", ".join(unknown))
     fields = {ours: whole(generation.get(theirs)) for theirs, ours in _SAMPLING_FIELDS.items()}
     try:
+        if fields["max_tokens"] is not None:
+            check.integer("max_tokens", fields["max_tokens"], 1)
         params = SamplingParams(**{name: x for name, x in fields.items() if x is not None})
     except InvalidArgumentError as error:
         raise CheckpointError(f"{origin}: {error}") from None

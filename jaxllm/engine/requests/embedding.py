@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxllm.engine.requests.completion import Completion
+from jaxllm.engine.requests.completion import PromptOnly
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.engine.sampling.settings import Logprobs
 from jaxllm.engine.scheduling.scheduler import Chunk
@@ -12,9 +12,7 @@ from jaxllm.files.pooling_files import Pooling
 _MIN_NORM = 1e-12
 
 
-class Embedding(Completion):
-    """To the scheduler it is a sample of one token. That token is dropped."""
-
+class Embedding(PromptOnly):
     is_pooled = True
 
     def __init__(self, request: Request, pooling: Pooling) -> None:

@@ -2,7 +2,7 @@
 
 import random
 
-from jaxllm.engine.requests.completion import Completion
+from jaxllm.engine.requests.completion import Completion, PromptOnly
 from jaxllm.engine.requests.embedding import Embedding
 from jaxllm.engine.requests.request import Request
 from jaxllm.engine.scheduling.sequence import SharedPrompt
@@ -27,7 +27,8 @@ class CompletionFactory:
         prompt = SharedPrompt(request.prompt_token_ids, request.salts)
         if self._tokenizer and params.detokenize:
             detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, params.skip_special_tokens)
+        kind = PromptOnly if params.max_tokens == 0 else Completion
         return [
-            Completion(request, prompt, i, seed, self._max_model_len, self._eos_ids, detokenizer)
+            kind(request, prompt, i, seed, self._max_model_len, self._eos_ids, detokenizer)
             for i in range(params.n)
         ]

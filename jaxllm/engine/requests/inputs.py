@@ -79,7 +79,7 @@ class InputProcessor:
         rules = {key: self._token_rules(x) for key, x in checked.items()}
         requests = []
         for prompt, key, own_priority in zip(prompts, map(id, given), priorities, strict=True):
-            text, token_ids, salts = self.check_prompt(prompt)
+            text, token_ids, salts = self.check_prompt(prompt, checked[key].max_tokens != 0)
             request = Request(
                 self.new_id(),
                 text,
@@ -208,13 +208,15 @@ class InputProcessor:
             )
         return self.chat_templates[name]
 
-    def check_prompt(self, prompt: Any) -> tuple[str | None, list[int], Salts]:
+    def check_prompt(
+        self, prompt: Any, has_output: bool = True
+    ) -> tuple[str | None, list[int], Salts]:
         text, given_ids, salts = self.split_prompt(prompt)
         if given_ids is None:
             given_ids = self.encode(text, add_special_tokens=True)
-        self.require_room(given_ids)
+        self.require_room(given_ids, has_output)
         token_ids = self._shared_ids(given_ids)
-        self.require_room(token_ids)
+        self.require_room(token_ids, has_output)
         return text, token_ids, salts
 
     def _shared_ids(self, given_ids: Any) -> list[int]:
@@ -258,17 +260,18 @@ class InputProcessor:
             raise self._too_long(f"{len(text)} characters")
         return self.require_tokenizer("a text prompt")
 
-    def require_room(self, token_ids: Any) -> None:
+    def require_room(self, token_ids: Any, has_output: bool = True) -> None:
         """Without looking at each of them, which need not have been checked."""
         if isinstance(token_ids, LazyTokens):
             raise self._too_long(f"at least {token_ids.count_up_to(self.max_model_len)} tokens")
-        if isinstance(token_ids, list | tuple | array) and len(token_ids) >= self.max_model_len:
-            raise self._too_long(f"{len(token_ids)} tokens")
+        longest = self.max_model_len - has_output
+        if isinstance(token_ids, list | tuple | array) and len(token_ids) > longest:
+            raise self._too_long(f"{len(token_ids)} tokens", has_output)
 
-    def _too_long(self, size: str) -> PromptTooLongError:
+    def _too_long(self, size: str, has_output: bool = True) -> PromptTooLongError:
         # Agents look for OpenAI's or Anthropic's words, and then shorten their history.
         return PromptTooLongError(
-            f"prompt is too long: {size} > {self.max_model_len - 1} maximum. "
+            f"prompt is too long: {size} > {self.max_model_len - has_output} maximum. "
             f"A prompt of {size} leaves no room for output. This model's maximum context length "
             f"is {self.max_model_len} tokens (max_model_len={self.max_model_len})"
         )

@@ -39,7 +39,7 @@ class CacheManager:
         end = sequence.length - 1
         if self._capacity.is_recurrent:
             end = max(sequence.anchors, default=0)
-        if not self.prefix_caching or sequence.num_computed >= end:
+        if not self.prefix_caching or sequence.num_computed >= end or sequence.kept_from:
             return []
         size = self._page_size
         return sequence.page_keys(sequence.num_computed // size, end // size, size)
@@ -112,7 +112,8 @@ class CacheManager:
         if start == stop and not self._has_windows:  # most decode steps
             return
         keys = []
-        if self.prefix_caching and start < stop:
+        # Even the new pages of a sequence that outlived an update depend on the old weights.
+        if self.prefix_caching and start < stop and not sequence.kept_from:
             keys = sequence.page_keys(start, stop, self._page_size)
             if snapshot is not None:
                 self.snapshots.publish(snapshot, keys[-1])
@@ -135,6 +136,7 @@ class CacheManager:
             self._release_pages(window, sequence.slot, first, self._table_ends[sequence.slot])
         self.free_slots.append(sequence.slot)
         sequence.slot = sequence.num_computed = sequence.num_scheduled = 0
+        sequence.kept_from = None
 
     def used_slots(self) -> list[int]:
         return sorted(set(range(1, len(self._table_ends))).difference(self.free_slots))

@@ -100,6 +100,12 @@ class Scheduler:
             del self._running[sequence]
             self.cache.release(sequence)
 
+    def preempt(self, sequence: Sequence) -> None:
+        """No step may be in flight."""
+        del self._running[sequence]
+        self.cache.release(sequence)
+        self._waiting.add(sequence, goes_first=True)
+
     def preempt_all(self) -> None:
         """No step may be in flight."""
         while self._running:
@@ -179,9 +185,7 @@ class Scheduler:
                 chunk.num_drafts, plan.width = count, 1 + self._capacity.num_drafts
 
     def _preempt_last(self) -> None:
-        sequence, _ = self._running.popitem()
-        self.cache.release(sequence)
-        self._waiting.add(sequence, goes_first=True)
+        self.preempt(next(reversed(self._running)))
 
     def _admit_waiting(self, plan: Plan) -> None:
         seats = len(self.cache.free_slots)

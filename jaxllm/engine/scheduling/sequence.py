@@ -40,6 +40,7 @@ class Sequence:
     slot: int = 0  # 0 unless running
     is_finished: bool = False
     may_draft: bool = True
+    kept_from: str | None = None  # the oldest weights behind its state, if those are replaced
     anchors: tuple[int, ...] = ()  # lengths from which a later request is likely to resume
     passing_snapshot: bytes = b""  # the key of its latest snapshot that is not at an anchor
     _page_keys: list[bytes] = field(default_factory=list)  # of pages that hold some output

@@ -90,7 +90,7 @@ class Host:
         if self._engine is None:
             return None
         now, self._state_time = self._engine.snapshot(), time.monotonic()
-        self._was_busy = now.has_requests and not now.is_sleeping
+        self._was_busy = now.has_requests and not (now.is_sleeping or now.is_paused)
         return now, {id(sequence): count for sequence, count in self._engine.progress().items()}
 
     def _answer(self, id_: int, done: Future[Any]) -> None:

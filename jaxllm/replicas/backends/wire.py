@@ -84,7 +84,7 @@ def flatten(delta: SampleDelta) -> tuple[Any, ...]:
         *(delta.request_id, delta.logprobs, delta.num_cached_tokens, delta.prompt_logprobs),
         *(delta.error, delta.embedding, output.index, output.text, output.token_ids),
         *(output.cumulative_logprob, output.finish_reason, output.stop_reason),
-        [(span.version, span.start, span.end) for span in output.weight_versions],
+        [(span.version, span.start, span.end, span.kept_from) for span in output.weight_versions],
     )
 
 

@@ -58,7 +58,7 @@ class CountTokensRequest(ForModel):
 
 
 class MessagesRequest(Sampling, CountTokensRequest):
-    max_tokens: int
+    max_tokens: Annotated[int, Field(ge=1)]
     stop_sequences: SkipValidation[list[str] | None] = None
     include_reasoning: bool | None = None
 

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import AsyncGenerator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import chain, repeat
 from typing import Any
@@ -45,10 +45,8 @@ def _prepare(
     job: OpenAIJob, body: CompletionRequest, given: list[Any]
 ) -> tuple[list[Any], SamplingParams]:
     overrides: dict[str, Any] = {"max_tokens": body.max_tokens}
-    if job.only_echoes and body.logprob_token_ids:
+    if body.max_tokens == 0 and body.logprob_token_ids:
         raise ApiError(400, "logprob_token_ids needs max_tokens above 0", "logprob_token_ids")
-    if job.only_echoes:
-        overrides["max_tokens"] = 1
     if body.echo and body.prompt_logprobs is None:
         overrides["prompt_logprobs"] = body.logprobs
     overrides["structured_outputs"] = requested_structure(body)
@@ -63,7 +61,7 @@ def _prepare(
         is_text = isinstance(prompt, str)
         whole: Any = inputs.encode(prompt, body.add_special_tokens) if is_text else prompt
         kept = kept_tokens(body, job.model)
-        inputs.require_room(token_ids := whole[kept] if kept else whole)
+        inputs.require_room(token_ids := whole[kept] if kept else whole, body.max_tokens != 0)
         token_ids = check.token_ids("prompt", token_ids, inputs.vocab_size)
         text = prompt if is_text and len(token_ids) == len(whole) else None
         prompts.append({"prompt": text, "prompt_token_ids": array("i", token_ids)})
@@ -108,9 +106,6 @@ class _ChoiceWriter:
 
     def write(self, part: Part) -> dict[str, Any]:
         job, body = self._job, self._body
-        if job.only_echoes:
-            sample = replace(part.sample, text="", token_ids=[], finish_reason="length")
-            part = replace(part, sample=sample, logprobs=None)
         index = part.prompt.index * (body.n or 1) + part.sample.index
         echo = self._echo_of(part.prompt) if body.echo and part.is_first else None
         text = Text([echo.text, part.sample.text]) if echo else part.sample.text

@@ -3,7 +3,6 @@
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, closing
-from dataclasses import asdict
 from typing import Any
 
 from jaxllm.outputs import CompletionOutput, Logprob
@@ -28,7 +27,7 @@ class OpenAIJob(Job):
         if self._names_by_id is None:
             self._names_by_id = model.settings.return_tokens_as_token_ids
         self._head = {"id": id_, "object": kind, "created": created, "model": model.names[0]}
-        self._body, self.only_echoes = body, bool(body.echo) and body.max_tokens == 0
+        self._body = body
 
     async def replies(
         self, num_samples: int, prepare: Prepare, write: Callable[[Part], Any], tells_prompt: bool
@@ -72,7 +71,10 @@ class OpenAIJob(Job):
         if self._body.return_token_ids:
             extras["token_ids"] = sample.token_ids
         if self._body.return_weight_versions and sample.finished():
-            extras["weight_versions"] = list(map(asdict, sample.weight_versions))
+            extras["weight_versions"] = [
+                {name: x for name, x in vars(span).items() if x is not None}
+                for span in sample.weight_versions
+            ]
         return extras
 
     def token_name(self, token_id: int, entry: Logprob | None = None) -> str:
@@ -83,11 +85,10 @@ class OpenAIJob(Job):
         return self.model.engine.inputs.require_tokenizer("logprobs").decode([token_id])
 
     def _usage(self) -> dict[str, Any]:
-        num_generated = 0 if self.only_echoes else self.num_generated
         return {
             "prompt_tokens": self.num_prompt_tokens,
-            "completion_tokens": num_generated,
-            "total_tokens": self.num_prompt_tokens + num_generated,
+            "completion_tokens": self.num_generated,
+            "total_tokens": self.num_prompt_tokens + self.num_generated,
             "prompt_tokens_details": {"cached_tokens": self.num_cached_tokens},
         }
 

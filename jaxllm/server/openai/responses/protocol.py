@@ -32,7 +32,7 @@ class InputTokensRequest(ForModel):
 
 
 class ResponsesRequest(Sampling, InputTokensRequest):
-    max_output_tokens: int | None = None
+    max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     truncation: Literal["auto", "disabled"] | None = None
