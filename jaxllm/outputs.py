@@ -4,6 +4,8 @@ import reprlib
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from jaxllm._display import html_table, shorten
 from jaxllm._reporting import format_bytes
 
@@ -40,6 +42,8 @@ class CompletionOutput:
     `finish_reason` is None until the end, then "stop", "length", "abort" or "error".
     `stop_reason` is the stop string or stop token id that matched, or the error's message.
     `weight_versions` covers all of the sample's tokens so far, in a delta too.
+    With `enable_return_routed_experts`, the last output has `routed_experts`: the experts
+    `[position, layer, choice]` of the prompt, and of every generated token but the last.
     """
 
     index: int
@@ -50,6 +54,7 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     weight_versions: list[WeightVersionSpan] = field(default_factory=list)
+    routed_experts: np.ndarray | None = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

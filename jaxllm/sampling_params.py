@@ -90,6 +90,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] | None = None
+    routed_experts_prompt_start: int = 0
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -101,6 +102,8 @@ class SamplingParams:
         self._check_stopping()
         self._check_restrictions()
         self._check_logprobs()
+        name = "routed_experts_prompt_start"
+        setattr(self, name, check.integer(name, getattr(self, name), 0))
         for name in ("ignore_eos", "detokenize", "skip_special_tokens"):
             setattr(self, name, check.flag(name, getattr(self, name)))
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):

@@ -15,6 +15,7 @@ from jaxllm.engine.planning.kernel_check import without_failing_kernels
 from jaxllm.engine.planning.memory import Usable, plan_memory, usable_bytes
 from jaxllm.engine.requests.factory import CompletionFactory
 from jaxllm.engine.requests.inputs import InputProcessor
+from jaxllm.engine.routed_experts import RouteRecorder, route_spec
 from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.engine.speculation.kinds import StepKinds, speculating
 from jaxllm.engine.step import pooling
@@ -58,6 +59,7 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     """The engine is asleep: nothing is loaded or allocated yet."""
     checkpoint, device, show_progress = files.checkpoint, devices.local[0], options.use_tqdm_on_load
     model, splits = split_model(checkpoint.model, devices.count)  # one device's part
+    route = route_spec(model) if options.enable_return_routed_experts else None
     backend = choose_backend(device, checkpoint.dtype)
     backend = replace(backend, fp8_activations=backend.fp8_activations and options.fp8_activations)
     if backend.mosaic and (fallbacks := describe_fallbacks(model)):
@@ -81,7 +83,8 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     steps = StepKinds()
     if model.proposer:
         steps = speculating(model, files.draft_rules, capacity, backend, weights)
-    programs = steps.programs(model, layout, capacity, backend, options._taps, options.max_logprobs)
+    reported = options._taps, options.max_logprobs, route
+    programs = steps.programs(model, layout, capacity, backend, *reported)
     table = without_generation(programs.table) if files.generation_obstacle else programs.table
     compiler = Compiler(table, devices, store, team, show_progress)
     if not files.pooling.obstacle:
@@ -105,6 +108,7 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         partial(scheduler, steps.draft_policy(packer.by_sequences)),
         CompletionFactory(files.tokenizer, files.eos_ids, capacity.max_model_len, options.seed),
         checkpoint.dtype,
+        None if route is None else RouteRecorder(route, capacity, options.enable_prefix_caching),
     )
     sizes = total_bytes(layout.shapes), total_bytes(programs.state_shapes.layers)
     info = EngineInfo(

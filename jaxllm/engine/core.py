@@ -12,6 +12,7 @@ from jaxllm.engine.requests.completion import Completion
 from jaxllm.engine.requests.delivery import Pacer
 from jaxllm.engine.requests.embedding import Embedding
 from jaxllm.engine.requests.request import Request, SampleDelta
+from jaxllm.engine.routed_experts import RouteRecorder
 from jaxllm.engine.sampling.settings import NO_TOKEN, NOT_FINITE, REJECTED
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan, Scheduler
 from jaxllm.engine.scheduling.sequence import Sequence
@@ -31,10 +32,13 @@ class Engine:
         make_scheduler: Callable[[], Scheduler],
         make_completions: Callable[[Request], list[Completion]],
         dtype: np.dtype,
+        routes: RouteRecorder | None = None,
     ) -> None:
+        self._routes = routes
         self._weights, self._packer, self._runner, self._dtype = weights, packer, runner, dtype
         self._make_scheduler, self._make_completions = make_scheduler, make_completions
         self._deltas: list[SampleDelta] = []
+        self._late: list[Sequence] = []  # came while a pause waits for the others to finish
         self._in_flight: tuple[Plan, StepResult] | None = None
         self.latest_plan, self.stats, self.weight_version = Plan(), Stats(), "default"
         self.is_sleeping = True  # a `Sleeper` loads the weights and makes the cache
@@ -153,7 +157,7 @@ class Engine:
         self.scheduler = self._make_scheduler()
         self._completions: dict[Sequence, Completion] = {}
         self._live_samples: dict[int, dict[Sequence, Completion]] = {}
-        self._late: list[Sequence] = []  # came while a pause waits for the others to finish
+        self._late.clear()
         self._deltas.clear()
         self._pacer = Pacer()
         self._in_flight = None
@@ -163,6 +167,8 @@ class Engine:
         rows, width = result.token_ids.reshape(-1, plan.width).tolist(), plan.width
         if width > 1:
             rows = list(map(self._count_drafts, plan.chunks, rows))
+        if self._routes:
+            self._routes.record(plan, rows, result.routes, self._completions, self.scheduler.cache)
         if result.logprobs:  # lists are quicker to read by the entry
             result = result._replace(
                 logprobs=result.logprobs._replace(own=result.logprobs.own.tolist())
@@ -230,6 +236,8 @@ class Engine:
         if not self._live_samples[request_id]:
             del self._live_samples[request_id]
         delta = completion.take_delta()
+        if self._routes:
+            delta.output.routed_experts = self._routes.result(completion)
         sizes = len(sequence.prompt.token_ids), completion.num_generated
         self.stats.note_end(completion.times, str(delta.output.finish_reason), *sizes)
         if delta.output.finish_reason == "error":

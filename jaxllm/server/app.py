@@ -33,6 +33,7 @@ from jaxllm.server.openai.embeddings import embed
 from jaxllm.server.openai.responses.protocol import InputTokensRequest, ResponsesRequest
 from jaxllm.server.openai.responses.response import Responses
 from jaxllm.server.openai.responses.store import ResponseStore
+from jaxllm.server.openai.tokens import generate_tokens
 from jaxllm.server.settings import Settings
 from jaxllm.server.transport.bodies import json_route, not_an_object
 from jaxllm.server.transport.encoding import Text
@@ -113,6 +114,11 @@ def _text_routes(service: Service) -> APIRouter:
     @router.post("/v1/completions")
     async def completions(body: protocol.CompletionRequest, request: Request) -> Response:
         replies = complete(service, body, request.scope["upload"])
+        return Generated(replies, bool(body.stream), service.writers)
+
+    @router.post("/inference/v1/generate")
+    async def tokens(body: protocol.TokensRequest, request: Request) -> Response:
+        replies = generate_tokens(service, body, request.scope["upload"])
         return Generated(replies, bool(body.stream), service.writers)
 
     @router.post("/v1/embeddings")

@@ -165,6 +165,7 @@ class Job:
         cost = 8 + cost_of_text(len(sample.text)) + len(sample.token_ids) // 32
         cost += delta.logprobs.num_entries if delta.logprobs else 0
         cost += 0 if delta.embedding is None else delta.embedding.size // 8
+        cost += 0 if sample.routed_experts is None else sample.routed_experts.nbytes // 512
         if is_first := sample.index not in prompt.started:
             prompt.started.add(sample.index)
             cost += prompt.logprobs.num_entries if prompt.logprobs else 0

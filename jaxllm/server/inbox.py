@@ -69,6 +69,7 @@ class Inbox:
         size = _BYTES_PER_TOKEN * len(sample.token_ids) + len(sample.text)
         size += BYTES_PER_LOGPROB * logprobs.num_entries if logprobs else 0
         size += 0 if delta.embedding is None else delta.embedding.nbytes
+        size += 0 if sample.routed_experts is None else sample.routed_experts.nbytes
         self._held_bytes, self._unread_bytes = self._held_bytes + size, self._unread_bytes + size
         if delta.prompt_logprobs is not None and delta.request_id in self._unscored:
             self._unscored.remove(delta.request_id)

@@ -28,6 +28,7 @@ class ModelSettings:
     default_chat_template_kwargs: dict[str, Any] | None = None
     enable_force_include_usage: bool = False
     return_tokens_as_token_ids: bool = False
+    routed_experts_format: str = "vllm"
     warm_up: bool | None = None  # by default, on a GPU
 
 

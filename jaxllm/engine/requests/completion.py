@@ -22,6 +22,7 @@ _MAX_SILENT_TOKENS = 256
 class Completion:
     is_pooled = False  # whether it takes hidden rows, and gives no tokens
     gives_tokens = True
+    routes: bytearray  # only a `RouteRecorder` sets it
 
     def __init__(
         self,

@@ -80,6 +80,9 @@ class InputProcessor:
         requests = []
         for prompt, key, own_priority in zip(prompts, map(id, given), priorities, strict=True):
             text, token_ids, salts = self.check_prompt(prompt, checked[key].max_tokens != 0)
+            if (start := checked[key].routed_experts_prompt_start) > len(token_ids):
+                limit = f"at most the prompt's length ({len(token_ids)})"
+                check.refuse("routed_experts_prompt_start", limit, start)
             request = Request(
                 self.new_id(),
                 text,

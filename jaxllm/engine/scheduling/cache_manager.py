@@ -138,6 +138,9 @@ class CacheManager:
         sequence.slot = sequence.num_computed = sequence.num_scheduled = 0
         sequence.kept_from = None
 
+    def global_pages(self, sequence: Sequence) -> np.ndarray:
+        return self._tables[NO_WINDOW][sequence.slot]
+
     def used_slots(self) -> list[int]:
         return sorted(set(range(1, len(self._table_ends))).difference(self.free_slots))
 

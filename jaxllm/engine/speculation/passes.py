@@ -10,7 +10,7 @@ from jax import Array
 from jaxllm.engine.sampling import stages
 from jaxllm.engine.speculation.batches import SettledBatch, moved_back
 from jaxllm.engine.step.inputs import BatchLayout
-from jaxllm.engine.step.programs import StepOutputs, Weights, padded
+from jaxllm.engine.step.programs import StepOutputs, Weights, empty_taps, padded, stacked_routes
 from jaxllm.layers.proposer import NO_DRAFT, RESIDUALS_TAP, Cursor
 from jaxllm.layers.state import StateTree
 from jaxllm.weights.layout import WeightLayout
@@ -77,10 +77,11 @@ def forward(
     last_tokens: Array,
     packed: Array,
     taps: Collection[str] = (),
+    route_dtype: str = "",
     **_donated: Any,
 ) -> StepOutputs:
     model, (*of_target, own, ledger) = weight_layout.bind(weights), layers
-    proposer, asked = model.proposer, {name: list[Array]() for name in (*taps, RESIDUALS_TAP)}
+    proposer, asked = model.proposer, empty_taps([*taps, RESIDUALS_TAP], route_dtype)
     assert proposer is not None
     planned, page_tables, settings = layout.unpack(
         packed, page_tables, last_tokens, num_shards=model.num_shards, taps=asked
@@ -96,9 +97,11 @@ def forward(
     if settings is not None:
         if (width := len(settings) // len(shifts)) > 1:
             hidden = hidden[settled.sampled_tokens(width)]
-        reported = {name: jnp.stack(values) for name, values in asked.items()}
+        reported = {name: jnp.stack(asked[name]) for name in taps}
+        routes = stacked_routes(asked, route_dtype, len(settings))
         settings = moved_back(settings, shifts)
-        return StepOutputs(layers, page_tables, model.logits(hidden), settings, reported)
+        values = model.logits(hidden)
+        return StepOutputs(layers, page_tables, values, settings, reported, routes=routes)
     width = 1 + proposer.num_drafts
     rows = padded(settled.sampled_tokens(width), max_num_seqs * width)[: max_draft_seqs * width]
     return StepOutputs(
@@ -107,6 +110,7 @@ def forward(
         last_hidden=padded(hidden[batch.query_starts[1:] - 1], max_num_seqs),
         hidden=hidden,
         for_drafts=(hidden[rows], padded(shifts, max_num_seqs)),
+        routes=stacked_routes(asked, route_dtype),
     )
 
 

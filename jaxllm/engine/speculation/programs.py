@@ -41,7 +41,7 @@ class SpeculativePrograms(Programs):
         num_tokens = num_rows + (-num_rows % _TOKEN_MULTIPLE if num_rows > _TOKEN_MULTIPLE else 0)
         own, declared = self._buffers(num_rows), self._step_inputs(num_tokens, size, num_rows)
         key = "verify", num_rows
-        yield self._forward_program(key, declared, width, logits=own.logits, settings=own.settings)
+        yield self._forward_program(key, declared, width, **self._results(own))
         layout = self.batch_layouts[key]
         draft = partial(passes.draft, self._layout, layout, rules.draws)
         yield ("draft", size), Program(draft, self._pass_inputs(layout), (True, False, False))

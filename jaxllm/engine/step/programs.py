@@ -20,6 +20,7 @@ from jaxllm.engine.sampling.settings import DRAWS, NUM_SETTINGS, SamplerState
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.step.compiler import Key
 from jaxllm.engine.step.inputs import BatchLayout, StepInput, step_inputs
+from jaxllm.layers.experts import EXPERTS_TAP
 from jaxllm.layers.state import SlotSpec, StateTree
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import tap_shape
@@ -53,6 +54,7 @@ class StepOutputs(NamedTuple):
     last_hidden: Any = None  # of a mixed step: a row for each sequence
     hidden: Any = None  # and one for each token
     for_drafts: Any = None  # what its logits also need, in an engine that speculates
+    routes: Any = None  # `[token, layer, choice]`, in an engine that returns routed experts
 
 
 @jax.tree_util.register_dataclass
@@ -69,6 +71,7 @@ class StepBuffers:
     taps: dict[str, Any]
     token_ids: list[Any]  # two: the host reads one while the next step writes the other
     own_logprobs: list[Any]  # two as well
+    spare_routes: list[Any]  # two as well, or none
 
 
 class Programs:
@@ -80,7 +83,10 @@ class Programs:
         backend: Backend,
         taps: Collection[str] = (),
         max_logprobs: int = 20,
+        route: jax.ShapeDtypeStruct | None = None,
     ) -> None:
+        """With one token's `route`, every step also gives the experts that it chose."""
+        self._route = route
         self._model, self._layout, self._capacity, self._taps = model, layout, capacity, taps
         self._backend, self.batch_layouts = backend, dict[Key, BatchLayout]()
         self.top_widths = logprobs.top_widths(max_logprobs, model.vocab_size)
@@ -146,7 +152,7 @@ class Programs:
 
     def _sequence_programs(self, size: int) -> Table:
         own, inputs = self._buffers(size), self._step_inputs(size, size, size)
-        results = {"logits": own.logits, "settings": own.settings, "taps": own.taps}
+        results = self._results(own) | {"taps": own.taps}
         yield self._forward_program(("decode", size), inputs, 1, **results)
         yield ("logits", size), self._logits_program(size)
         yield from self._row_programs(size)
@@ -170,7 +176,13 @@ class Programs:
         model, token_ids, own = self._model, _ints(size, 1), _floats(size, 3)
         taps = {x: shape for x in self._taps if (shape := tap_shape(model, x, size)) is not None}
         logits, settings = _floats(size, model.vocab_size), _ints(size, NUM_SETTINGS)
-        return StepBuffers(logits, settings, taps, [token_ids, token_ids], [own, own])
+        routes = [] if (x := self._route) is None else [x.update(shape=(size, *x.shape))] * 2
+        return StepBuffers(logits, settings, taps, [token_ids, token_ids], [own, own], routes)
+
+    def _results(self, own: StepBuffers) -> dict[str, Any]:
+        """What a step that ends in logits writes over."""
+        routes = {"routes": own.spare_routes[0]} if own.spare_routes else {}
+        return {"logits": own.logits, "settings": own.settings} | routes
 
     def _stage_inputs(self, size: int) -> dict[str, Input]:
         logits, sampler = _floats(size, self._model.vocab_size), self.state_shapes.sampler
@@ -195,7 +207,10 @@ class Programs:
         layout = BatchLayout(self._capacity, self._backend, declared, width)
         self.batch_layouts[key], inputs = layout, self._pass_inputs(layout) | _donated(**buffers)
         sharded = StepOutputs(*(name == "layers" for name in StepOutputs._fields))
-        return key, Program(self._forward_function(layout), inputs, sharded)
+        function = self._forward_function(layout)
+        if self._route is not None:
+            function = partial(function, route_dtype=self._route.dtype.name)
+        return key, Program(function, inputs, sharded)
 
     def _forward_function(self, layout: BatchLayout) -> Callable[..., StepOutputs]:
         return partial(_forward, self._layout, layout, self._capacity.max_num_seqs)
@@ -219,18 +234,30 @@ def _forward(
     last_tokens: Array,
     packed: Array,
     taps: Collection[str] = (),
+    route_dtype: str = "",
     **_donated: Any,
 ) -> StepOutputs:
-    model, asked = weight_layout.bind(weights), {name: list[Array]() for name in taps}
+    model, asked = weight_layout.bind(weights), empty_taps(taps, route_dtype)
     batch, page_tables, settings = layout.unpack(
         packed, page_tables, last_tokens, num_shards=model.num_shards, taps=asked
     )
     hidden, layers = model.model.run_layers(model.model.embed(batch.token_ids), layers, batch)
+    routes = stacked_routes(asked, route_dtype)
     if settings is not None:  # it goes on to the logits, to spare the host a call
-        reported = {name: jnp.stack(values) for name, values in batch.taps.items()}
-        return StepOutputs(layers, page_tables, model.logits(hidden), settings, reported)
+        reported = {name: jnp.stack(asked[name]) for name in taps}
+        logits = model.logits(hidden)
+        return StepOutputs(layers, page_tables, logits, settings, reported, routes=routes)
     last = padded(hidden[batch.query_starts[1:] - 1], max_num_seqs)
-    return StepOutputs(layers, page_tables, last_hidden=last, hidden=hidden)
+    return StepOutputs(layers, page_tables, last_hidden=last, hidden=hidden, routes=routes)
+
+
+def empty_taps(names: Collection[str], route_dtype: str) -> dict[str, list[Array]]:
+    return {name: [] for name in (*names, *[EXPERTS_TAP] * bool(route_dtype))}
+
+
+def stacked_routes(taps: dict[str, list[Array]], dtype: str, count: int | None = None) -> Any:
+    """Of the first `count` tokens. None without a `dtype`."""
+    return jnp.stack(taps[EXPERTS_TAP], axis=1)[:count].astype(dtype) if dtype else None
 
 
 def padded(rows: Array, count: int) -> Array:

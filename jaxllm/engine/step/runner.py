@@ -51,6 +51,7 @@ class StepResult(NamedTuple):
     logprobs: Logprobs | None  # a row for each entry of `token_ids`
     prompt_logprobs: list[Logprobs] | None  # in blocks, from the batch's first token on
     pooled: Any = None  # a row for each chunk
+    routes: Any = None  # a row for each of the batch's tokens
 
 
 class Runner:
@@ -63,6 +64,7 @@ class Runner:
         self.state: Any = None  # a `DeviceState` unless it is freed
         self._buffers: Any = None
         self._unsampled: Any = None
+        self._routes: Any = None
 
     def allocate(self) -> None:
         numbers, tree = jax.tree.flatten(self._allocation)
@@ -79,7 +81,7 @@ class Runner:
 
     def free(self) -> None:
         delete_arrays((self.state, self._buffers))
-        self.state = self._buffers = self._unsampled = None
+        self.state = self._buffers = self._unsampled = self._routes = None
 
     def read_taps(self) -> dict[str, np.ndarray]:
         """Of the latest decode step."""
@@ -102,21 +104,25 @@ class Runner:
         if self._buffers is None or self._buffers.logits.shape[0] != num_rows:
             self._buffers = run("buffers", num_rows)
         buffers: StepBuffers = self._buffers
+        spare = buffers.spare_routes
         outputs: StepOutputs = run(
             step.kind,
             step.num_tokens,
             weights=self._weights,
             last_tokens=state.sampler.last_token,
             packed=step.packed,
+            routes=spare and spare[0],
             **vars(state),
             **vars(buffers),
         )
         state.layers, state.page_tables = outputs.layers, outputs.page_tables
+        self._routes = outputs.routes
         if outputs.logits is None:
             self._unsampled = *self._logits(step, outputs), outputs.hidden, outputs.last_hidden
         else:
             buffers.logits, buffers.settings = outputs.logits, outputs.settings
             buffers.taps = outputs.taps or buffers.taps
+            buffers.spare_routes = spare and [spare[1], outputs.routes]
             self._unsampled = outputs.logits, outputs.settings, None, None
         for source, target in step.snapshots:
             self._copy_slot(source, target)
@@ -144,7 +150,7 @@ class Runner:
             bucket, token_rows = step.pooling
             inputs = {"hidden": hidden, "last_hidden": last_hidden, "token_rows": token_rows}
             pooled = run("pool", bucket, weights=self._weights, **inputs)
-        return StepResult(token_ids, logprobs, of_prompts, pooled)
+        return StepResult(token_ids, logprobs, of_prompts, pooled, self._routes)
 
     def _logits(self, step: Forward, outputs: StepOutputs) -> tuple[Any, Any]:
         """Of a mixed step, with their rows' settings."""

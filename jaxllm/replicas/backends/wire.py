@@ -84,16 +84,16 @@ def flatten(delta: SampleDelta) -> tuple[Any, ...]:
         *(delta.request_id, delta.logprobs, delta.num_cached_tokens, delta.prompt_logprobs),
         *(delta.error, delta.embedding, output.index, output.text, output.token_ids),
         *(output.cumulative_logprob, output.finish_reason, output.stop_reason),
+        output.routed_experts,
         [(span.version, span.start, span.end, span.kept_from) for span in output.weight_versions],
     )
 
 
 def unflatten(row: tuple[Any, ...]) -> SampleDelta:
-    id_, logprobs, cached, of_prompt, error, vector, index, text, tokens, total, why, at, spans = (
-        row
-    )
+    id_, logprobs, cached, of_prompt, error, vector = row[:6]
+    index, text, tokens, total, why, at, routes, spans = row[6:]
     versions = [WeightVersionSpan(*span) for span in spans]
-    output = CompletionOutput(index, text, tokens, total, None, why, at, versions)
+    output = CompletionOutput(index, text, tokens, total, None, why, at, versions, routes)
     return SampleDelta(id_, output, logprobs, cached, of_prompt, error, vector)
 
 

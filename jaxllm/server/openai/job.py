@@ -1,14 +1,18 @@
-"""What the two generating routes share: a job from their body, and all of a reply but choices."""
+"""What the generating routes share: a job from their body, and all of a reply but choices."""
 
+import base64
+import io
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, closing
 from typing import Any
 
+import numpy as np
+
 from jaxllm.outputs import CompletionOutput, Logprob
 from jaxllm.server.generation import Job, Part, Prepare, PromptView, Service
 from jaxllm.server.openai.protocol import Generation, StreamOptions
-from jaxllm.server.transport.encoding import Each
+from jaxllm.server.transport.encoding import BLOCK_BYTES, Each, Text
 from jaxllm.server.transport.exchange import request_id
 from jaxllm.server.transport.guard import Upload
 from jaxllm.server.transport.replies import Reply
@@ -18,15 +22,17 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 class OpenAIJob(Job):
     def __init__(
-        self, service: Service, body: Generation, upload: Upload, id_prefix: str, kind: str
+        self, service: Service, body: Generation, upload: Upload, id_prefix: str, kind: str | None
     ) -> None:
+        """Without a `kind` of object, replies have the head of vLLM's own route."""
         id_, created = f"{id_prefix}-{body.request_id or request_id()}", int(time.time())
         model, repeats = service.fleet.find(body.model), bool(body.echo or body.return_token_ids)
         super().__init__(service, upload, model, id_, bool(body.stream), body, repeats)
         self._names_by_id = body.return_tokens_as_token_ids
         if self._names_by_id is None:
             self._names_by_id = model.settings.return_tokens_as_token_ids
-        self._head = {"id": id_, "object": kind, "created": created, "model": model.names[0]}
+        names = {"id": id_, "object": kind} if kind else {"request_id": id_}
+        self._head = names | {"created": created, "model": model.names[0]}
         self._body = body
 
     async def replies(
@@ -75,6 +81,8 @@ class OpenAIJob(Job):
                 {name: x for name, x in vars(span).items() if x is not None}
                 for span in sample.weight_versions
             ]
+        if sample.routed_experts is not None:
+            extras["routed_experts"] = self._encoded_routes(sample.routed_experts)
         return extras
 
     def token_name(self, token_id: int, entry: Logprob | None = None) -> str:
@@ -83,6 +91,15 @@ class OpenAIJob(Job):
         if entry and entry.decoded_token is not None:
             return entry.decoded_token
         return self.model.engine.inputs.require_tokenizer("logprobs").decode([token_id])
+
+    def _encoded_routes(self, routes: np.ndarray) -> Text | dict[str, Any]:
+        if self.model.settings.routed_experts_format == "vllm":
+            np.save(file := io.BytesIO(), routes)
+            return _base64(file.getbuffer())
+        # prime-rl's client looks for `data` as the first key.
+        layout = {"shape": list(routes.shape), "dtype": routes.dtype.name}
+        start = self._body.routed_experts_prompt_start or 0
+        return {"data": _base64(routes.reshape(-1).view(np.uint8).data), **layout, "start": start}
 
     def _usage(self) -> dict[str, Any]:
         return {
@@ -97,6 +114,12 @@ def _prompt_logprobs(prompt: PromptView) -> Iterator[Any]:
     yield None
     for row in prompt.logprobs or ():
         yield {id_: vars(x) | {"logprob": finite(x.logprob)} for id_, x in row.items()}
+
+
+def _base64(data: memoryview) -> Text:
+    """In blocks, since encoding holds the GIL."""
+    size = BLOCK_BYTES // 4 * 3
+    return Text(base64.b64encode(data[x : x + size]).decode() for x in range(0, len(data), size))
 
 
 def finite(logprob: float) -> float:

@@ -38,6 +38,7 @@ class Generation(Sampling):
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     return_weight_versions: bool | None = None
+    routed_experts_prompt_start: int | None = None
 
 
 class CompletionRequest(Generation):
@@ -45,6 +46,20 @@ class CompletionRequest(Generation):
     max_tokens: int | None = 16
     logprobs: int | None = None
     add_special_tokens: bool = True
+
+
+class TokenSampling(Generation):
+    logprobs: int | None = None
+    detokenize: bool | None = None  # it has no effect, since the reply has no text
+
+
+class TokensRequest(Queued):
+    token_ids: SkipValidation[list[int]]
+    sampling_params: TokenSampling
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    request_id: Annotated[str, Field(max_length=256)] | None = None
+    return_token_ids: bool | None = None
 
 
 class Function(Body):

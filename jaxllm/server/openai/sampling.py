@@ -1,4 +1,4 @@
-"""Turns the fields that the two generating routes share into the engine's settings."""
+"""Turns the fields that the generating routes share into the engine's settings."""
 
 from dataclasses import fields
 from typing import Any
@@ -23,7 +23,9 @@ def sampling_fields(body: protocol.Generation, logprobs: int | None) -> dict[str
     if (listed := body.logprob_token_ids) and logprobs is None:
         raise ApiError(400, "logprob_token_ids needs logprobs to be set", "logprob_token_ids")
     scores = {"logprob_token_ids": listed} if listed else {"logprobs": logprobs}
-    return body.sampling() | scores | {"n": body.n or 1, "prompt_logprobs": body.prompt_logprobs}
+    start = body.routed_experts_prompt_start or 0
+    of_prompt = {"prompt_logprobs": body.prompt_logprobs, "routed_experts_prompt_start": start}
+    return body.sampling() | scores | of_prompt | {"n": body.n or 1}
 
 
 def requested_structure(body: protocol.Generation) -> StructuredOutputsParams | None:

@@ -17,7 +17,7 @@ _VLLM: Defaults = {
     **dict.fromkeys(("trace_decode_token_ids", "use_beam_search", "watermarking"), OFF),
     **dict.fromkeys(("ec_transfer_params", "kv_transfer_params", "lora_request"), EMPTY),
     **dict.fromkeys(("extra_args", "vllm_xargs"), EMPTY),
-    **dict.fromkeys(("prompt_logprob_start", "routed_experts_prompt_start"), (0,)),
+    "prompt_logprob_start": (0,),
     "detokenize": (True,),
     "logits_processors": OFF,
 }
@@ -39,8 +39,13 @@ FOR_RESPONSES: Defaults = {
     **dict.fromkeys(("enable_response_messages", "previous_input_messages", "prompt"), OFF),
     "structured_outputs": EMPTY,
     "logprob_token_ids": OFF,
-    "top_logprobs": (0,),
+    **dict.fromkeys(("routed_experts_prompt_start", "top_logprobs"), (0,)),
     "n": (1,),
+}
+FOR_TOKENS: Defaults = {
+    **dict.fromkeys(("content_parts", "ec_transfer_params", "features"), EMPTY),
+    **dict.fromkeys(("kv_transfer_params", "lora_request"), EMPTY),
+    "output_mode": ("tokens",),
 }
 FOR_EMBEDDINGS: Defaults = {
     **dict.fromkeys(("additional_data", "messages"), OFF),
