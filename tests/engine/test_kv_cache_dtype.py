@@ -97,16 +97,6 @@ def assert_wakes_the_same(llm):
 
 
 @pytest.mark.slow
-def test_new_scales_make_kept_sequences_start_again(llm, reference, oracle):
-    name, handle = "model.layers.0.self_attn.k_scale", handle_of(llm)
-    llm.update_weights({name: 2 * reference.state_dict()[name]})
-    update = partial(handle.update_weights, {name: reference.state_dict()[name]}, None)
-    changes = partial(handle.pause, "keep", False), update, handle.resume
-    with interrupted(llm, PROMPTS[0], greedy(), 1, *changes) as (outputs, *_):
-        assert_matches(outputs.result(), oracle)
-
-
-@pytest.mark.slow
 def test_scales_and_every_other_weight_wake_bit_for_bit(llm, oracle):
     assert_wakes_the_same(llm)
     assert_matches(generate(llm, PROMPTS), oracle)
@@ -129,6 +119,16 @@ def test_saturation_does_not_hide_bad_weights(llm, reference, name, value):
     [output] = generate(llm, PROMPTS[1:])
     llm.update_weights({name: good})
     assert "non-finite logits" in output.outputs[0].stop_reason
+
+
+@pytest.mark.slow
+def test_new_scales_make_kept_sequences_start_again(llm, reference, oracle):
+    name, handle = "model.layers.0.self_attn.k_scale", handle_of(llm)
+    llm.update_weights({name: 2 * reference.state_dict()[name]})
+    update = partial(handle.update_weights, {name: reference.state_dict()[name]}, None)
+    changes = partial(handle.pause, "keep", False), update, handle.resume
+    with interrupted(llm, PROMPTS[0], greedy(), 1, *changes) as (outputs, *_):
+        assert_matches(outputs.result(), oracle)
 
 
 @pytest.mark.slow

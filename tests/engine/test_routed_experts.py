@@ -3,13 +3,14 @@
 import os
 from functools import partial
 
+import jax
 import numpy as np
 import pytest
 
-from jaxllm import InvalidArgumentError, SamplingParams
+from jaxllm import InvalidArgumentError, SamplingParams, load_model
 from tests.support.engine import counted_tokens, handle_of, interrupted, squeezed
 from tests.support.families import VARIANTS, make_reference, make_variant
-from tests.support.helpers import generate, greedy, random_prompts, small_engine
+from tests.support.helpers import TOLERANCE, generate, greedy, random_prompts, small_engine
 from tests.support.proposers import ALWAYS, proposing
 from tests.support.trainers import assert_routes_match, reference_routes
 
@@ -59,6 +60,23 @@ def test_chunked_prompts_and_their_samples_have_every_read_token(llm, model):
     assert_routes_match(outputs, model)
     routes = outputs[0].outputs[2].routed_experts
     assert (routes.shape, routes.dtype) == ((70 + 19, 2, 2), np.uint8)
+
+
+def assert_module_replays(folder, output):
+    """It agrees with the engine on the engine's routes, and not on others."""
+    [sample], module = output.outputs, load_model(folder, dtype="float32", use_tqdm_on_load=False)
+    token_ids = np.array(output.prompt_token_ids + sample.token_ids)
+    score = jax.jit(lambda module, x: module.token_logprobs(token_ids, routed_experts=x))
+    sampled = [row[id_].logprob for id_, row in zip(sample.token_ids, sample.logprobs, strict=True)]
+    own, shifted = (
+        np.abs(score(module, routes)[-len(sampled) :] - np.array(sampled)).max()
+        for routes in (sample.routed_experts, np.roll(sample.routed_experts, 1, axis=0))
+    )
+    assert own < TOLERANCE < shifted / 10
+
+
+def test_the_module_replays_them(llm, folder):
+    assert_module_replays(folder, *generate(llm, PROMPTS[2]))
 
 
 @pytest.mark.parametrize("start", [0, 21, 80, 83, 100])
@@ -141,6 +159,7 @@ def test_each_family_on_one_device_or_split(variant, num_devices, tmp_path):
         outputs = generate(llm, PROMPTS[:1] * 2, greedy(4))
     assert outputs[1].num_cached_tokens
     assert_routes_match(outputs, model)
+    assert_module_replays(tmp_path, outputs[1])
 
 
 def test_replicas_in_other_processes_send_them_with_numbers_above_255(tmp_path):

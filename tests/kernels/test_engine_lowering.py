@@ -7,6 +7,7 @@ import jax
 import pytest
 
 from jaxllm.engine.planning.cache import StateCosts
+from jaxllm.engine.routed_experts import route_spec
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.speculation.programs import SpeculativePrograms
 from jaxllm.engine.speculative_config import DraftRules
@@ -22,12 +23,12 @@ from tests.support.real_widths import cut_down_config
 pytestmark = needs_mosaic
 
 
-def lower_step(model, key, size=1, backend=HOPPER):
+def lower_step(model, key, size=1, backend=HOPPER, route=None):
     pools = dict.fromkeys(StateCosts(model, backend).page_bytes, 6000)
     num_drafts = model.proposer.num_drafts if model.proposer else 0
     capacity = Capacity(131_072, 256, 8192, backend.page_size, pools, num_drafts=num_drafts)
     programs = partial(SpeculativePrograms, DraftRules()) if num_drafts else Programs
-    table = programs(model, WeightLayout(model, backend), capacity, backend).table
+    table = programs(model, WeightLayout(model, backend), capacity, backend, (), 20, route).table
     return Devices(jax.devices()[:size]).lower(table[key], "step", "cuda").as_text()
 
 
@@ -55,6 +56,13 @@ def lower(family, key, folder, size=1, num_drafts=0, backend=HOPPER):
 def test_layers_share_one_copy_of_a_kernel(key, num_matmuls, tmp_path):
     """Or lowering would take a second for each."""
     assert lower("llama", key, tmp_path).count("custom_call @mosaic_gpu") == 1 + num_matmuls
+
+
+def test_a_decode_step_writes_its_routed_experts_in_place(tmp_path):
+    model = abstract_model(cut_down_config("gpt_oss"), tmp_path)
+    route = route_spec(model)
+    text = lower_step(model, ("decode", 8), route=route)
+    assert re.search(rf"tensor<8x{route.shape[0]}x4xui8> {{[^%]*tf.aliasing_output", text)
 
 
 @pytest.mark.parametrize("key", [("decode", 1), ("mixed", 512)], ids=str)

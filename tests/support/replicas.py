@@ -182,9 +182,8 @@ class ReplicaChecks:
 
     def test_a_pause_keeps_the_state_of_both_through_an_update(self, llm):
         old, prompts = llm.get_weight_version(), random_prompts(20, 25)
-        with ThreadPoolExecutor(1) as thread:
-            with under_way(llm, prompts, greedy(20)) as outputs:
-                llm.pause_generation(mode="keep", clear_cache=False)
+        with ThreadPoolExecutor(1) as thread, under_way(llm, prompts, greedy(20)) as outputs:
+            llm.pause_generation(mode="keep", clear_cache=False)
             llm.sleep(1, "keep")
             late = thread.submit(generate, llm, prompts)
             eventually(lambda: handle_of(llm).snapshot().num_waiting == 2)
