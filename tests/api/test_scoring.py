@@ -7,10 +7,12 @@ from tests.support.engine import assert_nothing_held, counted_tokens, stats_of
 from tests.support.helpers import generate, greedy, random_prompts
 from tests.support.replicas import assert_from
 
+SCORING = greedy(0, prompt_logprobs=2)
+
 
 def test_prompts_up_to_the_whole_context_are_scored_beside_one_that_generates(shared_llm):
-    scoring, before = greedy(0, prompt_logprobs=2), stats_of(shared_llm).generated_tokens
-    outputs = generate(shared_llm, random_prompts(512, 1, 40, 9), [scoring] * 3 + [greedy(5)])
+    before = stats_of(shared_llm).generated_tokens
+    outputs = generate(shared_llm, random_prompts(512, 1, 40, 9), [SCORING] * 3 + [greedy(5)])
     assert_from(0, outputs)
     assert [len(x.prompt_logprobs) for x in outputs[:3]] == [512, 1, 40]
     assert [(x.outputs[0].token_ids, x.outputs[0].text) for x in outputs[:3]] == [([], "")] * 3

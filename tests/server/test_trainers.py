@@ -40,6 +40,7 @@ def root(models, tmp_path_factory):
     for step, model in models.items():
         model.save_pretrained(folder := root / f"step_{step}")
         (folder / "STABLE").touch()
+    (root / "step_1/config.json").unlink()  # a broadcast has only the weights
     save_tokenizer(root / "step_0")
     edit_json(root / "step_0/generation_config.json", top_k=1)
     return root
