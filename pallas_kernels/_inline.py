@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith, gpu, llvm, vector
 
 from pallas_kernels._mosaic import MATRIX, Ref
 from pallas_kernels._portable import PANEL, swizzled
@@ -80,8 +80,17 @@ def barrier() -> None:
 
 
 def block_barrier() -> None:
-    """For all of a block's warpgroups."""
-    plgpu.inline_mgpu()(lambda _: _ptx("bar.sync 0;"))()
+    """For all of a block's warpgroups.
+
+    Not as PTX, which LLVM may copy into both arms of a branch. A warp that the branch divides
+    would then arrive twice, and the kernel would never end.
+    """
+
+    @plgpu.inline_mgpu()
+    def emit(_: Any) -> None:
+        gpu.barrier()
+
+    emit()
 
 
 def thread_index() -> jax.Array:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +28,8 @@ SIZES = [
     (512, 512, 8),
     (1500, 128, 10),
 ]
+# The pairs end inside a warp, and every thread has an expert, so no branch parts two barriers.
+DIVIDED_WARPS = [(tokens, experts + 1, 6) for tokens in (2, 7, 21) for experts in (128, 256, 512)]
 
 
 @each_way
@@ -63,8 +66,21 @@ def test_kernels_lower_for_cuda(sizes):
     assert_lowers(partial(problem.apply, HOPPER), *problem.arrays)
 
 
+@needs_mosaic
+def test_grouping_has_no_barrier_that_llvm_could_copy(monkeypatch):
+    from jaxlib.mlir.dialects import gpu, llvm
+
+    barrier, inline_asm = (mock.Mock(wraps=x) for x in (gpu.barrier, llvm.inline_asm))
+    monkeypatch.setattr(gpu, "barrier", barrier)
+    monkeypatch.setattr(llvm, "inline_asm", inline_asm)
+    problem = Problem(*DIVIDED_WARPS[0])
+    assert_lowers(partial(problem.apply, HOPPER), *problem.arrays)
+    assert barrier.call_count >= 3
+    assert not [call for call in inline_asm.call_args_list if "bar.sync" in call.args[2]]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.parametrize("sizes", SIZES + DIVIDED_WARPS, ids=str)
 def test_kernels_match_numpy(sizes):
     for seed in range(3):
         Problem(*sizes, seed).check(HOPPER)
