@@ -29,13 +29,12 @@ QUANTIZERS = {
 }
 
 
-def compare(title, path, reference, token_ids):
+def compare(title, path, reference, token_ids, **keywords):
     with torch.no_grad():
         inputs = torch.tensor([token_ids])
         theirs = math.exp(reference(inputs, labels=inputs).loss)
-    with LLM(
-        path, max_model_len=NUM_TOKENS + 1, use_tqdm_on_load=False, max_num_batched_tokens=512
-    ) as llm:
+    sizes = {"max_model_len": NUM_TOKENS + 1, "max_num_batched_tokens": 512}
+    with LLM(path, use_tqdm_on_load=False, **sizes, **keywords) as llm:
         scoring = SamplingParams(max_tokens=1, prompt_logprobs=0)
         [scored] = llm.generate({"prompt_token_ids": token_ids}, scoring, use_tqdm=False)
         [answer] = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=24), use_tqdm=False)
@@ -71,6 +70,8 @@ if __name__ == "__main__":
             quantizers.save_quantized(model := load(MODEL), Path(folder), quantize, quantize.config)
             tokenizer.save_pretrained(folder)
             compare(title, folder, model, token_ids)
+        if title == "FP8, per channel":
+            compare('quantization="fp8"', MODEL, model, token_ids, quantization="fp8")
     with tempfile.TemporaryDirectory() as folder:
         quantize, model = partial(quantizers.fp8_blocks, block=(128, 128)), widened(load(MODEL))
         scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}

@@ -74,6 +74,7 @@ def open_dummy(arguments: argparse.Namespace) -> Checkpoint:
         revision=arguments.revision,
         hf_overrides=arguments.hf_overrides,
         load_format="dummy",
+        quantization=arguments.quantization,
     )
 
 

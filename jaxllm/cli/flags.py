@@ -55,7 +55,10 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
     "tokenizer": (str, "a hub id or folder to take the tokenizer from"),
     "revision": (str, "a branch, tag or commit on the hub"),
     "dtype": (str, "auto, bfloat16, float16 or float32"),
-    "quantization": (str, "vLLM's name for the checkpoint's scheme, to check it against"),
+    "quantization": (
+        str,
+        "fp8 to quantize while loading, or vLLM's name for the checkpoint's scheme",
+    ),
     "fp8_activations": (bool, "use the FP8 activations that a checkpoint declares (default: on)"),
     "seed": (int, "seeds sampling and dummy weights"),
     "max_model_len": (

@@ -63,18 +63,11 @@ class ModelFit:
         jax.config.update("jax_platforms", "cpu")  # shapes need no GPU, and it may be full
         self._name, self._machine = name, machine
         self._options = options = EngineOptions.from_keywords(keywords)
-        checkpoint = Checkpoint(
-            name,
-            dtype="bfloat16" if machine.is_gpu and options.dtype == "auto" else options.dtype,
-            revision=options.revision,
-            hf_overrides=options.hf_overrides,
-            load_format="dummy",
-            quantization=options.quantization,
-        )
-        checkpoint, _ = attach_draft(checkpoint, replace(options, load_format="dummy"), None, 1)
+        opened = cache(self._open)
+        checkpoint = opened(options.quantization)
         self._model, self._is_quantized = checkpoint.model, bool(checkpoint.scheme)
         self._backend = Backend(mosaic=machine.has_kernels and self._model.dtype.itemsize == 2)
-        self._part = cache(lambda count: split_model(checkpoint.model, count).model)
+        self._part = cache(lambda count, scheme: split_model(opened(scheme).model, count).model)
         self._planner = self._make_planner(options)
         self._plan: MemoryPlan | None = None
         self.refusal: str | None = None
@@ -83,13 +76,26 @@ class ModelFit:
         except JaxLLMError as error:
             self.refusal = str(error).partition(". ")[0]  # its advice is for those who lack ours
 
+    def _open(self, quantization: str | None) -> Checkpoint:
+        options = self._options
+        checkpoint = Checkpoint(
+            self._name,
+            dtype="bfloat16" if self._machine.is_gpu and options.dtype == "auto" else options.dtype,
+            revision=options.revision,
+            hf_overrides=options.hf_overrides,
+            load_format="dummy",
+            quantization=quantization,
+        )
+        return attach_draft(checkpoint, replace(options, load_format="dummy"), None, 1)[0]
+
     def findings(self) -> Iterator[Finding]:
         count, plan = self._options.tensor_parallel_size or 1, self._plan
         each = f" on each of {count}" if count > 1 else ""
         yield Finding("Model", f"{self._name}, {self._model.dtype}")
         yield Finding("Planned for", self._machine.name)
         if self._backend.mosaic:
-            yield Finding("Plain JAX for", describe_fallbacks(self._part(count)))
+            part = self._part(count, self._options.quantization)
+            yield Finding("Plain JAX for", describe_fallbacks(part))
         yield Finding("Weights", format_bytes(self._planner.weight_bytes) + each)
         if plan:
             capacity = plan.capacity
@@ -117,6 +123,8 @@ class ModelFit:
         if len(given) > 1:
             trials[f"Without {', '.join(map(_flag, given))}"] = given
         trials["With --kv-cache-dtype fp8"] = {"kv_cache_dtype": "fp8"}
+        if self._machine.is_gpu and not self._is_quantized:
+            trials["With --quantization fp8"] = {"quantization": "fp8"}
         for words, changes in trials.items():
             if (length := self._length_with(**changes)) > now:
                 yield f"{words}, it has a context of {length} tokens."
@@ -155,7 +163,7 @@ class ModelFit:
         return 0
 
     def _make_planner(self, options: EngineOptions) -> Planner:
-        part = self._part(options.tensor_parallel_size or 1)
+        part = self._part(options.tensor_parallel_size or 1, options.quantization)
         return Planner(part, options, self._backend, self._machine.is_gpu)
 
     @staticmethod

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,7 +26,13 @@ from jaxllm.files.local_files import check_name
 from jaxllm.files.naming import HEAD, DraftNaming, Naming, without_wrapper
 from jaxllm.files.pooling_files import has_pooling_files
 from jaxllm.files.quantization.detection import quantize_model
-from jaxllm.files.quantization.scheme import Scheme, check_requested, read_scheme, zero_offset
+from jaxllm.files.quantization.scheme import (
+    ONLINE_FP8_CONFIG,
+    Scheme,
+    check_requested,
+    read_scheme,
+    zero_offset,
+)
 from jaxllm.files.source import (
     Stamps,
     StoredTensor,
@@ -99,6 +106,11 @@ class Checkpoint:
         self.scheme = scheme_of(self.folder, self.config)
         if quantization is not None:
             check_requested(quantization, self.scheme)
+        self._is_online = quantization is not None and self.scheme is None
+        if self._is_online:
+            self.config = self.config.with_fields(quantization_config=ONLINE_FP8_CONFIG)
+            scheme = read_scheme(self.config, HFConfig({}))
+            self.scheme = scheme and replace(scheme, is_online=True)
         self._constants: dict[str, np.ndarray] = {}
         self._stored: Stored | None = None
         self._ties_are_checked = False
@@ -152,7 +164,7 @@ class Checkpoint:
             return TensorSource(random_tensors(self.model, naming, seed, of_draft=True), naming, {})
         if not (draft and draft.stored):
             return None
-        source = TensorSource(draft.stored[0], naming, draft.stored[1])
+        source = TensorSource(draft.stored[0], naming, draft.stored[1], self._is_online)
         source.require_all(of_draft=True)
         return source
 
@@ -165,7 +177,7 @@ class Checkpoint:
             tensors = [
                 x for x in tensors if not without_wrapper(x.name).startswith(naming.draft.prefix)
             ]
-        source = TensorSource(tensors, naming, stamps)
+        source = TensorSource(tensors, naming, stamps, self._is_online)
         source.require_all()
         if not self._ties_are_checked:
             source.check_ties(equal_on_host)

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxllm.files.quantization.unquantized import UNQUANTIZED, unquantized_tensors
 from jaxllm.layers.experts import Piece
 from jaxllm.layers.quantized.formats import UNUSED_ROLE, QuantTensor
+from jaxllm.layers.quantized.rounding import can_round
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import expert_layers, named_shapes, quantized_formats
 
@@ -22,6 +24,7 @@ _RENAMED_PREFIXES = {
 }
 # A table that follows from the config, and scales for attention that computes in FP8.
 _UNUSED_SUFFIXES = (".rotary_emb.inv_freq", ".q_scale", ".prob_scale")
+_KV_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 _KV_SCALE_OWNER = re.compile(r"\.(?:[kv]_proj|attn)(?=\.(?:k|v|kv)_scale$)")
 _KV_OUTPUT_SCALE = re.compile(r"\.([kv])_proj\.output_scale$")
 
@@ -59,6 +62,12 @@ class Naming:
         self.shapes, self.tied = named_shapes(model), model.tied_weights()
         if draft:
             self.tied |= {draft.prefix + a: draft.prefix + b for a, b in draft.tied.items()}
+        self.dtype = model.dtype
+        self.unquantized = dict(unquantized_tensors(model)) if self.fields else {}
+        for pair in list(self.tied.items()):
+            second, original = (f"{x.rpartition('.')[0]}.weight{UNQUANTIZED}" for x in pair)
+            if original in self.unquantized:
+                self.tied[second] = original
         self._skipped = skipped + model.model.unused_tensors()
         self.pieces: dict[str, Piece] = {}
         self.pieces_of: dict[str, list[str]] = {}
@@ -90,7 +99,8 @@ class Naming:
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         """None if the model has no place for the tensor."""
-        entry = self.pieces.get(name) or self.shapes.get(self.tied.get(name, name))
+        name = self.tied.get(name, name)
+        entry = self.pieces.get(name) or self.unquantized.get(name) or self.shapes.get(name)
         return None if entry is None else entry.shape
 
     def field_of(self, name: str) -> QuantTensor | None:
@@ -100,7 +110,18 @@ class Naming:
     def parameter_of(self, name: str) -> str:
         return self.pieces[name].parameter if name in self.pieces else name
 
+    def stored_names(self, name: str) -> tuple[str, ...]:
+        """What a tensor is written to: itself, unless it is still to be quantized."""
+        return self.unquantized[name].names if name in self.unquantized else (name,)
+
+    def calibrated_units(self) -> set[str]:
+        """An unquantized model lacks them, and they do not follow from its weights."""
+        kept = (name for name, x in self.fields.items() if x.role in (UNUSED_ROLE, "order"))
+        return self.units([*kept, *(name for name in self.shapes if name.endswith(_KV_SCALES))])
+
     def units(self, names: Iterable[str]) -> set[str]:
+        if self.unquantized:
+            names = (stored for name in names for stored in self.stored_names(name))
         return {unit for name in names for unit in self.pieces_of.get(name, (name,))}
 
     def summarise(self, units: set[str]) -> list[str]:
@@ -118,7 +139,12 @@ class Naming:
         if not (format_ := self._formats.get(module) or self._formats.get(name.rpartition(".")[0])):
             return ""
         names = ", ".join(re.sub(r"^\w+_proj_", "", field.name) for field in format_.fields)
-        return f"; that module is in {format_.title}, and takes only that format ({names})"
+        stacking = format_.fields[0].stacking
+        floats = (
+            "stacked unquantized experts" if stacking and stacking.joined else "unquantized weights"
+        )
+        floats = f" or {floats}" * can_round(format_)
+        return f"; that module is in {format_.title}, and takes only that format ({names}){floats}"
 
     def hint_for(self, unknown_name: str) -> str:
         if hint := self.format_hint(unknown_name):

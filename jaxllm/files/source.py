@@ -16,6 +16,8 @@ import numpy as np
 from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.files.local_files import open_regular
 from jaxllm.files.naming import HEAD, Naming
+from jaxllm.files.quantization.unquantized import UNQUANTIZED, Unquantized
+from jaxllm.layers.quantized.rounding import can_round
 
 ALL_ROWS = slice(None)
 Stamps = Mapping[Path, tuple[int, int, bytes] | None]
@@ -36,6 +38,7 @@ class StoredTensor:
     origin: str  # for messages
     reads_in_parts: bool = True  # false if a few rows would cost as much as all
     on_device: bool = False
+    unquantized: Unquantized | None = None  # in `TensorSource.writes`, if it is to be quantized
 
     @property
     def num_bytes(self) -> int:
@@ -46,15 +49,22 @@ class TensorSource:
     """Checked `tensors` by plain name: whole parameters, or single experts' matrices."""
 
     def __init__(
-        self, stored: Iterable[StoredTensor], naming: Naming, stamps: Stamps | None = None
+        self,
+        stored: Iterable[StoredTensor],
+        naming: Naming,
+        stamps: Stamps | None = None,
+        quantizes: bool = True,
     ) -> None:
-        """`stamps` is None for a caller's arrays, which cannot be read again later."""
+        """`stamps` is None for a caller's arrays, which cannot be read again later.
+
+        With `quantizes`, floats may stand in for a matrix's codes and scales.
+        """
         self._naming, self.is_rereadable = naming, stamps is not None
         self._error = CheckpointError if self.is_rereadable else InvalidArgumentError
         self.stamps = stamps or {}
         self._parts: tuple[TensorSource, ...] = ()
         self.tensors: dict[str, StoredTensor] = {}
-        self._index(stored)
+        self._index(stored, quantizes and bool(naming.unquantized))
         # Tensors that the config ties together, and that came under both names.
         self.tied_pairs: list[tuple[StoredTensor, StoredTensor]] = []
         for second, original in naming.tied.items():
@@ -62,8 +72,12 @@ class TensorSource:
                 if original in self.tensors:
                     self.tied_pairs.append((tensor, self.tensors[original]))
                 self.tensors.setdefault(original, tensor)
+        # What to write to each place. A tensor that is to be quantized has several places.
+        self.writes = self.tensors
+        if unquantized := [name for name in self.tensors if name in naming.unquantized]:
+            self._plan_quantizing(unquantized)
         for name, pieces in naming.pieces_of.items():
-            if name in self.tensors and (found := self.tensors.keys() & pieces):
+            if name in self.writes and (found := self.writes.keys() & pieces):
                 raise self._error(f"the input has both {name!r} and {some_of(found)}")
 
     @property
@@ -75,13 +89,14 @@ class TensorSource:
         """Both are in files, and no tensor is in both."""
         both = copy.copy(self)
         both.tensors, both.stamps = self.tensors | other.tensors, {**self.stamps, **other.stamps}
+        both.writes = self.writes | other.writes
         both.tied_pairs, both._parts = self.tied_pairs + other.tied_pairs, (self, other)
         return both
 
     def require_all(self, of_draft: bool = False) -> None:
         """Of the language model's tensors, or of the draft's."""
         naming = self._naming
-        if missing := naming.units(naming.parameters(of_draft)) - naming.units(self.tensors):
+        if missing := self._missing_units(of_draft):
             hint = ""
             if all(name.startswith(HEAD) for name in missing):
                 hint = ". If its embedding is its head too, load it with "
@@ -113,9 +128,45 @@ class TensorSource:
         stamps = sorted((stamp[0], stamp[2]) for stamp in self.stamps.values() if stamp)
         return hashlib.sha256(repr(stamps).encode()).hexdigest()[:12]
 
-    def _index(self, stored: Iterable[StoredTensor]) -> None:
+    def _missing_units(self, of_draft: bool) -> set[str]:
+        naming = self._naming
+        missing = naming.units(naming.parameters(of_draft)) - naming.units(self.writes)
+        if missing and any(tensor.unquantized for tensor in self.writes.values()):
+            return missing - naming.calibrated_units()
+        return missing
+
+    def _plan_quantizing(self, names: list[str]) -> None:
+        naming, folded = self._naming, dict[bool, str]()
+        self.writes = {k: x for k, x in self.tensors.items() if k not in naming.unquantized}
+        for name in names:
+            whole = naming.unquantized[name]
+            tensor = replace(self.tensors[name], unquantized=whole)
+            if not can_round(whole.format):
+                raise self._error(
+                    f"tensor {tensor.name!r} is {tensor.dtype}, but that module is in "
+                    f"{whole.format.title}, which jaxllm cannot quantize to. Give it in that format"
+                )
+            if both := [x for x in whole.names if x in self.writes]:
+                raise self._error(
+                    f"{tensor.name!r} is {tensor.dtype} and so is to be quantized, but the input "
+                    f"also has {some_of(both)}{naming.format_hint(both[0])}"
+                )
+            self.writes |= dict.fromkeys(whole.names, tensor)
+            if whole.format.title == "AWQ":
+                folded.setdefault(naming.is_draft(name), tensor.name)
+        for of_draft, name in folded.items():
+            if missing := self._missing_units(of_draft):
+                raise self._error(
+                    f"{name!r} is unquantized, but AWQ folds scales into the tensors around a "
+                    "matrix, so such an update must hold the whole model. It lacks "
+                    + some_of(naming.summarise(missing))
+                )
+
+    def _index(self, stored: Iterable[StoredTensor], quantizes: bool) -> None:
         naming = self._naming
         named = [(name, x) for x in stored if (name := naming.plain_name(x.name)) is not None]
+        if quantizes:
+            named = [(self._name_if_unquantized(name, x), x) for name, x in named]
         for name, tensor in named:
             if name in naming.constants:
                 self._check_constant(name, tensor)
@@ -148,8 +199,16 @@ class TensorSource:
                 )
             if other := self.tensors.get(name):
                 places = " and ".join(dict.fromkeys([other.origin, tensor.origin]))
-                raise self._error(f"tensor {name!r} comes twice, in {places}")
+                raise self._error(
+                    f"tensor {name.removesuffix(UNQUANTIZED)!r} comes twice, in {places}"
+                )
             self.tensors[name] = tensor
+
+    def _name_if_unquantized(self, name: str, tensor: StoredTensor) -> str:
+        is_float = isinstance(tensor.dtype, np.dtype) and tensor.dtype in _FLOAT_TYPES
+        return (
+            name + UNQUANTIZED if is_float and self._naming.shape_of(name + UNQUANTIZED) else name
+        )
 
     def _as_table(self, tensor: StoredTensor) -> StoredTensor:
         """torch saves token ids in 64 bits."""

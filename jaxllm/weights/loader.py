@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
@@ -16,6 +16,7 @@ from jax.sharding import Sharding
 
 from jaxllm._reporting import progress_bar
 from jaxllm.files.naming import Naming
+from jaxllm.files.quantization.unquantized import UNQUANTIZED, Unquantized
 from jaxllm.files.source import (
     ALL_ROWS,
     StoredTensor,
@@ -25,12 +26,14 @@ from jaxllm.files.source import (
     stack_experts,
 )
 from jaxllm.layers.quantized.formats import QuantTensor
+from jaxllm.layers.quantized.rounding import can_round
 from jaxllm.layers.splitting import Split
 from jaxllm.runtime.devices import UNTUNED, Devices, Input, Program
 from jaxllm.runtime.program_store import ProgramStore
 from jaxllm.runtime.threads import Workers
 from jaxllm.weights import device_writes
 from jaxllm.weights.layout import Place, WeightLayout
+from jaxllm.weights.quantizing import QuantizingPlan, quantize
 from jaxllm.weights.splitting import join_parts, put_parts
 
 _BYTES_IN_TRANSIT = 2**29
@@ -41,18 +44,19 @@ _INDEX = _Spec((2,), np.int32)
 
 
 class _ProgramKey(NamedTuple):
-    """A function of `device_writes`, and all else that decides its compiled program."""
+    """A function that runs on each device, and all else that decides its compiled program."""
 
     function: Callable[..., Any]
     options: tuple[Any, ...]
     inputs: tuple[tuple[str, Input], ...]
-    has_result_part: bool = True  # false for a scalar, which every device has
+    has_result_part: bool | tuple[bool, ...] = True  # false for a scalar, which every device has
     is_for_one_device: bool = False
 
 
 class _Block(NamedTuple):
-    name: str
+    names: list[str]  # several only for a tensor that is to be quantized
     tensor: StoredTensor
+    split: Split | None
     rows: slice  # of each device's part
     num_bytes: int  # for all of this process's devices
 
@@ -83,8 +87,11 @@ class WeightLoader:
         self, arrays: list[Any], tensors: Mapping[str, StoredTensor], show_progress: bool = False
     ) -> int:
         """Replaces the entries of `arrays`, making those that are None. Returns the bytes sent."""
-        stacked = self._with_experts_stacked(tensors)
-        blocks = [block for named in stacked.items() for block in self._blocks(*named)]
+        stacked, places = self._with_experts_stacked(tensors), dict[str, list[str]]()
+        for name, tensor in stacked.items():  # codes and scales share one transfer
+            first = tensor.unquantized.names[0] if tensor.unquantized else name
+            places.setdefault(first, []).append(name)
+        blocks = [x for names in places.values() for x in self._blocks(names, stacked[names[0]])]
         total, written, unwaited_bytes = sum(block.num_bytes for block in blocks), set(), 0
         if not self._has_written:
             self._has_written = True
@@ -95,22 +102,26 @@ class WeightLoader:
         bar = progress_bar("Loading weights", total, "B", show=show_progress and bool(total))
         with bar, closing(self._fetch(blocks)) as fetched:
             for block, parts in zip(blocks, fetched, strict=True):
-                index = self.array_index(block.name)
-                if arrays[index] is None:
-                    arrays[index] = self.zeros(index)
+                indices = {name: self.array_index(name) for name in block.names}
+                for index in indices.values():
+                    if arrays[index] is None:
+                        arrays[index] = self.zeros(index)
                 if parts:
                     spec, targets = _spec(next(iter(parts.values()))), self.devices.targets
                     values = [
                         parts[x] if x in parts else make_blank(spec, to)
                         for x, to in targets.items()
                     ]
-                    arrays[index] = self._program(self._writer_key(block.name, spec))(
-                        arrays[index],
-                        self.devices.stack(values),
-                        put_positions(*self._position(block), self._owner(block.name)),
-                        *self._order(block.name),
-                    )
-                written.add(index)
+                    stored = self._stored(block, self.devices.stack(values), spec, put_positions)
+                    for name, first_row, own, own_spec in stored:
+                        index = indices[name]
+                        arrays[index] = self._program(self._writer_key(name, own_spec))(
+                            arrays[index],
+                            own,
+                            put_positions(*self._position(name, first_row), self._owner(name)),
+                            *self._order(name),
+                        )
+                written.update(indices.values())
                 bar.update(block.num_bytes)
                 unwaited_bytes += block.num_bytes
                 if unwaited_bytes > self._bytes_in_transit:
@@ -167,18 +178,36 @@ class WeightLoader:
                 if name in naming.tied.values():
                     keys.add(_equality_key(_Spec(shape, dtype), _Spec(shape, dtype)))
             keys.add(self._zeros_key(self.array_index(name)))
-        self._compile_all(keys, stop)
+        self._compile_all(keys.union(self._keys_for_unquantized()), stop)
+
+    def _keys_for_unquantized(self) -> Iterator[_ProgramKey]:
+        naming = self.naming
+        for name, whole in naming.unquantized.items():
+            piece = naming.pieces.get(whole.names[0])
+            if (piece and piece.expert) or not can_round(whole.format):
+                continue
+            plan = self._plan(whole)
+            for dtype in {naming.dtype, np.dtype(np.float32), np.dtype(jnp.bfloat16)}:
+                for shape in {plan.shape, plan.of_block(plan.shape)}:
+                    yield from self._quantizing_keys(whole, _Spec(shape, dtype))
+                if name in naming.tied.values():
+                    split = self._splits.get(name.removesuffix(UNQUANTIZED))
+                    spec = _Spec(split.shard_shape(whole.shape) if split else whole.shape, dtype)
+                    yield _equality_key(spec, spec)
 
     def _likely_keys(self, blocks: list[_Block]) -> set[_ProgramKey]:
         """Or the first load would compile them one at a time."""
         keys, pieces = set(), self.naming.pieces
-        for name, tensor, rows, _ in blocks:
-            if name in pieces and pieces[name].expert:
+        for names, tensor, split, rows, _ in blocks:
+            if names[0] in pieces and pieces[names[0]].expert:
                 continue
-            shape = self._part_shape(name)
-            shape = (len(range(shape[0])[rows]), *shape[1:]) if shape else ()
-            keys.add(self._writer_key(name, _Spec(shape, tensor.dtype)))
-            keys.add(self._zeros_key(self.array_index(name)))
+            shape = split.shard_shape(tensor.shape) if split else tensor.shape
+            spec = _Spec((len(range(shape[0])[rows]), *shape[1:]) if shape else (), tensor.dtype)
+            if tensor.unquantized:
+                keys.update(self._quantizing_keys(tensor.unquantized, spec))
+            else:
+                keys.add(self._writer_key(names[0], spec))
+            keys.update(self._zeros_key(self.array_index(name)) for name in names)
         return keys
 
     def _compile_all(
@@ -197,13 +226,43 @@ class WeightLoader:
     def _program(self, key: _ProgramKey) -> Callable[..., Any]:
         return self.devices.program(_compile, key, self.devices, self._store)
 
-    def _blocks(self, name: str, tensor: StoredTensor) -> list[_Block]:
-        shape, spans = self._part_shape(name), [ALL_ROWS]
-        if tensor.reads_in_parts and self._takes_blocks(name):
-            spans = row_spans(shape, tensor.dtype)
+    def _blocks(self, names: list[str], tensor: StoredTensor) -> list[_Block]:
+        name, spans = names[0], [ALL_ROWS]
+        if tensor.unquantized:
+            plan = self._plan(tensor.unquantized)
+            shape, split = plan.shape, plan.split
+            spans = plan.spans if tensor.reads_in_parts else spans
+        else:
+            shape, split = self._part_shape(name), self._split(name)
+            if tensor.reads_in_parts and self._takes_blocks(name):
+                spans = row_spans(shape, tensor.dtype)
         num_rows = len(range(math.prod(shape[:1]))[spans[0]])
         size = num_rows * math.prod(shape[1:]) * tensor.dtype.itemsize * len(self._targets(name))
-        return [_Block(name, tensor, rows, size) for rows in spans]
+        return [_Block(names, tensor, split, rows, size) for rows in spans]
+
+    def _stored(
+        self, block: _Block, values: jax.Array, spec: _Spec, put_positions: Callable[..., jax.Array]
+    ) -> Iterator[tuple[str, int, jax.Array, _Spec]]:
+        """What to write for a block: a name, the first row, the values, and the spec of a part."""
+        first_row = block.rows.start or 0
+        if not (whole := block.tensor.unquantized):
+            yield block.names[0], first_row, values, spec
+            return
+        plan, order = self._plan(whole), self._order(whole.names[0])
+        program = self._program(self._quantizer_key(whole, plan, spec))
+        for span in plan.spans if block.rows == ALL_ROWS else [ALL_ROWS]:
+            start = span.start or 0
+            stored = program(values, put_positions(start, 0, None), plan.indices, *order)
+            for name, own in zip(whole.names, stored, strict=True):
+                if name in block.names:
+                    yield name, first_row + start, own, self._stored_spec(name, plan)
+
+    def _plan(self, whole: Unquantized) -> QuantizingPlan:
+        return QuantizingPlan(whole, list(map(self._split, whole.names)))
+
+    def _stored_spec(self, name: str, plan: QuantizingPlan) -> _Spec:
+        dtype = self.naming.shapes[self.naming.parameter_of(name)].dtype
+        return _Spec(plan.of_block(self._part_shape(name)), dtype)
 
     def _fetch(self, blocks: list[_Block]) -> Generator[dict[int, jax.Array], None, None]:
         """Yields each block's parts on their devices, while threads read those to come."""
@@ -222,9 +281,9 @@ class WeightLoader:
                 yield ahead.popleft()[1]()
 
     def _put(self, block: _Block) -> dict[int, jax.Array]:
-        if not (targets := self._targets(block.name)):
+        if not (targets := self._targets(block.names[0])):
             return {}
-        parts = put_parts(block.tensor, block.rows, self._split(block.name), targets, self.devices)
+        parts = put_parts(block.tensor, block.rows, block.split, targets, self.devices)
         return dict(zip(targets, parts, strict=True))
 
     def _put_positions(self, first: int, second: int, owner: int | None) -> jax.Array:
@@ -262,7 +321,7 @@ class WeightLoader:
         naming, merged = self.naming, dict(tensors)
         for parameter in dict.fromkeys(map(naming.parameter_of, tensors)):
             pieces = naming.pieces_of.get(parameter) if parameter in naming.fields else None
-            if pieces and all(x in tensors and not tensors[x].on_device for x in pieces):
+            if pieces and all(x in tensors and _is_stackable(tensors[x]) for x in pieces):
                 merged[parameter] = stack_experts(parameter, tensors, naming)
                 for piece in pieces:
                     del merged[piece]
@@ -282,11 +341,11 @@ class WeightLoader:
             return ()
         return (np.argsort(self.naming.constants[order_name], stable=True).astype(np.int32),)
 
-    def _position(self, block: _Block) -> tuple[int, int]:
-        if piece := self.naming.pieces.get(block.name):
+    def _position(self, name: str, first_row: int) -> tuple[int, int]:
+        if piece := self.naming.pieces.get(name):
             num_own_experts = self.layout.logical[piece.parameter].shape[0]
-            return piece.expert % num_own_experts, block.rows.start or 0
-        return self._place(block.name).first_row + (block.rows.start or 0), 0
+            return piece.expert % num_own_experts, first_row
+        return self._place(name).first_row + first_row, 0
 
     def _zeros_key(self, index: int) -> _ProgramKey:
         shape = self.layout.shapes[index]
@@ -308,6 +367,23 @@ class WeightLoader:
         inputs = donated, *_inputs(self._order(name), values=values, position=_INDEX)
         is_for_one_device = self._owner(name) is not None
         return _ProgramKey(writer, options, inputs, bool(target.shape), is_for_one_device)
+
+    def _quantizer_key(
+        self, whole: Unquantized, plan: QuantizingPlan, values: _Spec
+    ) -> _ProgramKey:
+        given = _inputs(self._order(whole.names[0]), values=values, position=_INDEX)
+        inputs = *given[:2], ("indices", Input(jax.tree.map(_spec, plan.indices))), *given[2:]
+        has_parts = tuple(bool(self.naming.shape_of(name)) for name in whole.names)
+        return _ProgramKey(quantize, plan.options, inputs, has_parts)
+
+    def _quantizing_keys(self, whole: Unquantized, values: _Spec) -> list[_ProgramKey]:
+        plan = self._plan(whole)
+        writers = (self._writer_key(name, self._stored_spec(name, plan)) for name in whole.names)
+        return [self._quantizer_key(whole, plan, values), *writers]
+
+
+def _is_stackable(tensor: StoredTensor) -> bool:
+    return not (tensor.on_device or tensor.unquantized)
 
 
 def _spec(array: jax.Array | np.ndarray) -> _Spec:

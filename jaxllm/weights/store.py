@@ -179,7 +179,7 @@ class WeightStore:
 
     def update(self, source: TensorSource, uses_host: bool) -> None:
         """Call `check_update` first. If it fails, all that it was to supply counts as missing."""
-        units, by_array = self._naming.units(source.tensors), self._by_array(source.tensors)
+        units, by_array = self._naming.units(source.writes), self._by_array(source.writes)
         self.forget(units)
         try:
             with self._team.together("updating"):
@@ -208,7 +208,7 @@ class WeightStore:
 
     def check_update(self, source: TensorSource, uses_host: bool) -> None:
         source.check_ties(self.loader.are_equal)
-        to_host = self._bound_for_host(self._by_array(source.tensors)) if uses_host else []
+        to_host = self._bound_for_host(self._by_array(source.writes)) if uses_host else []
         needed = self._new_host_bytes(to_host)
         advice = '. After wake_up(["weights"]) it needs none'
         moves.require_host_memory(needed, "updating a sleeping engine from the host", advice)
@@ -245,7 +245,7 @@ class WeightStore:
     def _add_backup(self, source: TensorSource) -> None:
         self._backups = [backup for backup in self._backups if backup.units]
         if source.is_rereadable:
-            self._backups += [_Backup(x, self._naming.units(x.tensors)) for x in source.parts]
+            self._backups += [_Backup(x, self._naming.units(x.writes)) for x in source.parts]
 
     def _units_in_files(self) -> list[set[str]]:
         return [backup.units for backup in self._backups if not backup.source.changed_file()]
@@ -289,7 +289,7 @@ class WeightStore:
             if not useful or backup.source.changed_file():
                 continue
             tensors = {}
-            for name, tensor in backup.source.tensors.items():
+            for name, tensor in backup.source.writes.items():
                 units = self._naming.units([name])
                 # Stacked experts are written whole, and must not cover one that is current.
                 if not units.isdisjoint(useful) and units <= self._absent:

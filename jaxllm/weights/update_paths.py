@@ -12,6 +12,7 @@ from jaxllm.files.folder import CONFIG_FILE, ModelFolder
 from jaxllm.files.gguf.folder import GGUFFolder, is_gguf
 from jaxllm.files.local_files import unreadable
 from jaxllm.files.naming import Naming, without_variable_suffix
+from jaxllm.files.quantization.unquantized import UNQUANTIZED
 from jaxllm.files.source import StoredTensor, TensorSource, some_of, stamp_files
 
 _Keys = tuple[str, ...]
@@ -101,7 +102,7 @@ def _model_root(keys: _Keys, naming: Naming) -> _Keys | None:
     """The shortest start of a path after which it names a parameter."""
     for depth in range(len(keys)):
         name = naming.plain_name(".".join(keys[depth:]))
-        if name and naming.shape_of(name) is not None:
+        if name and (naming.shape_of(name) is not None or naming.shape_of(name + UNQUANTIZED)):
             return keys[:depth]
     return None
 

@@ -60,7 +60,7 @@ def test_each_remedy_makes_the_model_fit(ask):
     assert "Without --max-model-len" in report
     changes = re.findall(r"[Ww]ith (--[\w-]+) (\w+), it has", report)
     changes.append(("--gpu-memory-gib", re.search(r"GPU of (\d+) GiB gives", report)[1]))
-    assert len(changes) == 3
+    assert len(changes) == 4
     for change in changes:
         assert length_in(ask(*asked, *change)) == 60_000
 
@@ -70,7 +70,10 @@ def test_weights_beyond_the_card_are_named(ask):
     report = ask(LLAMA, "--gpu-memory-gib", 12, status=1)
     assert re.search(r"Does not fit +the engine needs 14\.96 GiB for weights", report)
     assert "--tensor-parallel-size 2" in report
-    assert "fp8," not in report
+    assert "--kv-cache-dtype fp8" not in report
+    assert "With --quantization fp8, it has" in report
+    # A byte for each of the layers' 6.98e9 weights, and two for the embedding's and the head's.
+    assert re.search(r"Weights +8\.46 GiB", ask(LLAMA, "--gpu-memory-gib", 12, "-q", "fp8"))
 
 
 def test_it_plans_for_what_is_free_of_this_gpu(ask, monkeypatch):

@@ -162,7 +162,7 @@ def test_the_quantization_argument_is_checked_against_the_checkpoint(tmp_path, t
         (tmp_path, "modelopt_fp4", "'modelopt' in FP8"),
         (tmp_path, "awq", "the checkpoint's is 'modelopt'"),
         (tmp_path, "hqq", "must be one of compressed-tensors"),
-        (tiny_folder, "fp8", "is not quantized"),
+        (tiny_folder, "awq", "is not quantized, and only 'fp8'"),
     ]:
         with pytest.raises(InvalidArgumentError, match=problem):
             jaxllm.LLM(folder, quantization=name)

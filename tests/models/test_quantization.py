@@ -157,7 +157,7 @@ def test_updates_take_the_checkpoints_own_format_and_refuse_others(tmp_path):
         before = held_bytes(llm)
         for name in ("0.self_attn.q_proj.weight", "1.mlp.experts.2.up_proj.weight"):
             with pytest.raises(InvalidArgumentError, match=r"in W4A16.*weight_packed"):
-                llm.update_weights({f"model.layers.{name}": torch.zeros(96, 96)})
+                llm.update_weights({f"model.layers.{name}": torch.zeros(96, 96, dtype=q.FP8)})
         module = "model.layers.0.self_attn.q_proj"
         with pytest.raises(InvalidArgumentError, match="is float32, but must be bfloat16"):
             llm.update_weights({f"{module}.weight_scale": first[f"{module}.weight_scale"].float()})

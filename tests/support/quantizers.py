@@ -172,6 +172,12 @@ def awq(weight):
     return {"qweight": words, "qzeros": zeros, "scales": scales}, exact
 
 
+def quantizer_for(name, by_pattern):
+    if _NEVER.search(name) or name.endswith("bias"):
+        return None
+    return next((x for pattern, x in by_pattern.items() if re.search(pattern, name)), None)
+
+
 def save_quantized(model, folder, quantize, config, *, only="", stacked=False, seed=0):
     """Also gives `model` the exact values. Returns the tensors of the file.
 
@@ -184,8 +190,7 @@ def save_quantized(model, folder, quantize, config, *, only="", stacked=False, s
     if model.config.get_text_config().tie_word_embeddings:
         state = {name: x for name, x in state.items() if "lm_head" not in name}
     for name, tensor in (state if stacked else split_experts(state)).items():
-        own = next((x for pattern, x in by_pattern.items() if re.search(pattern, name)), None)
-        if not own or tensor.ndim < 2 or _NEVER.search(name) or name.endswith("bias"):
+        if not (own := quantizer_for(name, by_pattern)) or tensor.ndim < 2:
             stored[name] = tensor
         elif tensor.ndim == 3:  # input first
             tensors, exact = own(tensor.mT)

@@ -39,6 +39,7 @@ def quantize_model(
 
     Only modules whose names start with `prefix` are changed.
     """
+    stored = None if scheme.is_online else stored
     detector = _Detector(scheme, naming, stored)
     for path, layer in list(nnx.iter_modules(model)):
         if not (name := name_of(path)).startswith(prefix):

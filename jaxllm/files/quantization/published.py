@@ -43,7 +43,7 @@ class Builder:
         for name in self.found.keys() & names if self.found else [self.rule.input_scale_name]:
             if name and all(field.role != UNUSED_ROLE for field in self._fields):
                 self.add_scalar(name, UNUSED_ROLE)
-        return Format(title, tuple(self._fields), self.rule.has_fp8_inputs)
+        return Format(title, tuple(self._fields), self.rule.has_fp8_inputs, not self.rule.has_zeros)
 
     def encode_as(self, kind: str, group_size: int, zero: int = 0) -> None:
         self._encoding = Encoding(kind, self.columns, group_size, zero)

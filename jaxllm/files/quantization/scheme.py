@@ -23,6 +23,27 @@ _METHODS_OF = {
     "gguf": ("gguf",),
 }
 _WRAPPED = ("model.", "model.language_model.", "backbone.")
+# What `quantization="fp8"` makes of an unquantized checkpoint, and declares when it is saved. A
+# scale for each row suits every shape and every split among devices.
+_FP8_ARGUMENTS = {"num_bits": 8, "type": "float", "symmetric": True}
+ONLINE_FP8_CONFIG = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "quantization_status": "compressed",
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": _FP8_ARGUMENTS | {"strategy": "channel", "dynamic": False},
+            "input_activations": _FP8_ARGUMENTS | {"strategy": "token", "dynamic": True},
+        }
+    },
+    "ignore": [
+        "lm_head",
+        r"re:.*\.(gate|router|router\.proj|shared_expert_gate)$",
+        r"re:.*\.in_proj_(a|b|ba)$",  # DeltaNet's gates
+        r"re:.*\.(fc|eh_proj|per_layer_model_projection)$",  # they project embeddings
+    ],
+}
 
 
 class Rule(NamedTuple):
@@ -33,7 +54,7 @@ class Rule(NamedTuple):
     bits: int = 4
     group_size: int = 0  # columns with one scale; 0 for all
     block_rows: int = 1  # rows with one scale; 0 for all
-    has_zeros: bool = False
+    has_zeros: bool = False  # other than the middle code
     zero_offset: int = 0
     scale_name: str = "weight_scale"
     input_scale_name: str | None = None
@@ -48,6 +69,7 @@ class Scheme:
     method: str
     rules: tuple[Rule, ...]
     ignored: tuple[str, ...] = ()
+    is_online: bool = False  # the files are unquantized, and loading quantizes them
 
     def rule_for(self, module: str, class_name: str) -> Rule | None:
         """Dummy weights go by this. Real files say for themselves what is quantized."""
@@ -84,13 +106,15 @@ def read_scheme(config: HFConfig, modelopt_file: HFConfig) -> Scheme | None:
 
 
 def check_requested(name: object, scheme: Scheme | None) -> None:
-    """`name` is the `quantization` argument."""
+    """`name` is the `quantization` argument. Only "fp8" can be made of an unquantized model."""
     lowered = name.lower() if isinstance(name, str) else name
     methods = _METHODS_OF[check.choice("quantization", lowered, _METHODS_OF)]
+    if lowered == "fp8" and (scheme is None or {x.layout for x in scheme.rules} == {"fp8"}):
+        return
     if scheme is None:
         raise InvalidArgumentError(
-            f"quantization={name!r}, but the checkpoint is not quantized, and jaxllm does not "
-            "quantize as it loads. Leave it unset, or use a quantized checkpoint"
+            f"quantization={name!r}, but the checkpoint is not quantized, and only 'fp8' quantizes "
+            "as it loads. Use that, leave it unset, or use a quantized checkpoint"
         )
     lacks_fp4 = lowered == "modelopt_fp4" and all(rule.bits != 4 for rule in scheme.rules)
     if scheme.method not in methods or lacks_fp4:
@@ -196,7 +220,11 @@ def _gptq(fields: HFConfig) -> Scheme:
     overridden = [fields.with_fields(**changes.section(name).fields) for name in changes.fields]
     rule = Rule("gptq", zero_offset=int(version == "gptq"))
     rules = tuple(
-        rule._replace(bits=_bits(own, 4, 8), group_size=_group_size(own.get("group_size", 128)))
+        rule._replace(
+            bits=_bits(own, 4, 8),
+            group_size=_group_size(own.get("group_size", 128)),
+            has_zeros=not own.get("sym", True),
+        )
         for own in (fields, *overridden)
     )
     ignored = [f"re:{name[2:]}" for name in changes.fields if name.startswith("-:")]
@@ -208,7 +236,7 @@ def _awq(fields: HFConfig) -> Scheme:
     if not fields.flag("zero_point", True):
         check.refuse("zero_point", "true", False)
     group_size = _group_size(fields.get("group_size", fields.get("q_group_size", 128)))
-    rule = Rule("awq", bits=_bits(fields, 4), group_size=group_size)
+    rule = Rule("awq", bits=_bits(fields, 4), group_size=group_size, has_zeros=True)
     return Scheme("awq", (rule,), _ignored(fields, "modules_to_not_convert"))
 
 

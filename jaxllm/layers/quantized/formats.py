@@ -154,6 +154,7 @@ class Format:
     title: str
     fields: tuple[QuantTensor, ...]
     has_fp8_inputs: bool = False  # as its checkpoint declares
+    is_symmetric: bool = True  # for integers: whether each zero point is the middle code
 
     @property
     def takes_fp8(self) -> bool:
