@@ -188,7 +188,10 @@ class WeightLoader:
                 continue
             plan = self._plan(whole)
             for dtype in {naming.dtype, np.dtype(np.float32), np.dtype(jnp.bfloat16)}:
-                for shape in {plan.shape, plan.of_block(plan.shape)}:
+                for shape in {
+                    plan.shape,
+                    plan.of_block(plan.shape) if plan.takes_blocks else plan.shape,
+                }:
                     yield from self._quantizing_keys(whole, _Spec(shape, dtype))
                 if name in naming.tied.values():
                     split = self._splits.get(name.removesuffix(UNQUANTIZED))
@@ -231,7 +234,7 @@ class WeightLoader:
         if tensor.unquantized:
             plan = self._plan(tensor.unquantized)
             shape, split = plan.shape, plan.split
-            spans = plan.spans if tensor.reads_in_parts else spans
+            spans = plan.spans if tensor.reads_in_parts and plan.takes_blocks else spans
         else:
             shape, split = self._part_shape(name), self._split(name)
             if tensor.reads_in_parts and self._takes_blocks(name):
@@ -262,7 +265,8 @@ class WeightLoader:
 
     def _stored_spec(self, name: str, plan: QuantizingPlan) -> _Spec:
         dtype = self.naming.shapes[self.naming.parameter_of(name)].dtype
-        return _Spec(plan.of_block(self._part_shape(name)), dtype)
+        shape = self._part_shape(name)
+        return _Spec(plan.of_block(shape) if self._takes_blocks(name) else shape, dtype)
 
     def _fetch(self, blocks: list[_Block]) -> Generator[dict[int, jax.Array], None, None]:
         """Yields each block's parts on their devices, while threads read those to come."""

@@ -22,22 +22,24 @@ from jaxllm.runtime.devices import AXIS
 
 
 class QuantizingPlan:
-    """A stack is quantized a few experts at a time, unless all of them share a scale."""
+    """A stack is quantized a block of experts at a time."""
 
     def __init__(self, whole: Unquantized, splits: Sequence[Split | None]) -> None:
         """`splits` are those of the tensors that it becomes."""
-        stackings = [field.stacking for field in rounding.rounded_fields(whole.format)]
-        is_in_blocks, first = all(x and not x.shared for x in stackings), splits[0]
-        # A device that has only some experts is sent only those.
-        self.split = first if is_in_blocks and first and first.axis == 0 else None
-        self.shape = self.split.shard_shape(whole.shape) if self.split else whole.shape
+        is_stack, first = whole.arrangement is not None, splits[0]
+        by_expert = first if is_stack and first and first.axis == 0 else None
+        own = by_expert.shard_shape(whole.shape) if by_expert else whole.shape
+        # Whether a device can be sent its own experts alone, and a block at a time.
+        self.takes_blocks = is_stack and not _shares_scale(whole.format)
+        self.split, self.shape = (by_expert, own) if self.takes_blocks else (None, whole.shape)
         # They are the same for every dtype, so that fewer programs are compiled.
-        self.spans = row_spans(self.shape, np.dtype(jnp.bfloat16)) if is_in_blocks else [ALL_ROWS]
-        self.num_experts = self.spans[0].stop  # in a block; None for all
-        cuts = [None if self.split else split for split in splits]
+        self.spans = row_spans(own, np.dtype(jnp.bfloat16)) if is_stack else [ALL_ROWS]
+        self.num_experts = len(range(own[0])[self.spans[0]]) if is_stack else None  # in a block
+        cuts = [None if by_expert else split for split in splits]
         self.indices = tuple(cut and cut.indices.astype(np.int32) for cut in cuts)
         axes = tuple(cut and cut.axis for cut in cuts)
-        self.options = whole.format, whole.arrangement, self.num_experts, axes
+        stride = own[0] if by_expert and not self.split else 0
+        self.options = whole.format, whole.arrangement, self.num_experts, stride, axes
 
     def of_block(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (self.num_experts, *shape[1:]) if self.num_experts else shape
@@ -46,23 +48,32 @@ class QuantizingPlan:
 def quantize(
     format_: Format,
     arrangement: Arrangement | None,
-    num_experts: int | None,
+    num_experts: int,
+    stride: int,
     axes: tuple[int | None, ...],
     values: jax.Array,
     position: jax.Array,
     indices: tuple[Any, ...],
     order: jax.Array | None = None,
 ) -> tuple[jax.Array, ...]:
-    """The program for a plan's `options`. `position` has the block's first expert in `values`."""
-    if num_experts:
-        values = lax.dynamic_slice_in_dim(values, position[0], num_experts)
+    """The program for a plan's `options`.
+
+    In `values`, a device's block begins at `position[0]`, plus `stride` for each device before it.
+    """
+    overall = rounding.largest_magnitude(values) if _shares_scale(format_) else None
+    shard = lax.axis_index(AXIS)
     if arrangement and (stacking := format_.fields[0].stacking):
-        values = arrangement(values)
+        block = lax.dynamic_slice_in_dim(values, position[0] + shard * stride, num_experts)
+        values = arrangement(block)
         if stacking.joined:
             values = values.swapaxes(1, 2) if stacking.interleaved else values
-            values = values.reshape(len(values), -1, values.shape[-1])
-    stored = rounding.quantize(format_, values, order)
+            values = values.reshape(num_experts, -1, values.shape[-1])
+    stored = rounding.quantize(format_, values, order, overall)
     return tuple(
-        x if axis is None else jnp.take(x, own[lax.axis_index(AXIS)], axis, mode="clip")
+        x if axis is None else jnp.take(x, own[shard], axis, mode="clip")
         for x, axis, own in zip(stored, axes, indices, strict=True)
     )
+
+
+def _shares_scale(format_: Format) -> bool:
+    return any(x.stacking and x.stacking.shared for x in rounding.rounded_fields(format_))

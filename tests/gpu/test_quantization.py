@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from jaxllm import load_model
-from tests.support.engine import backend_of, handle_of, held_bytes, interrupted
+from tests.support.engine import backend_of, handle_of, held_bytes, held_tensors, interrupted
 from tests.support.families import make_reference
+from tests.support.formats import ROUNDED, save_in_format, wide_reference
 from tests.support.fp8_oracle import prompt_logprobs, save_fp8
 from tests.support.helpers import generate, greedy, random_prompts, small_engine
 from tests.support.real_widths import QUANTIZED, cut_down_config
@@ -93,6 +94,36 @@ def test_fp8_activations_are_as_close_to_float32_as_their_oracle(family, tmp_pat
     ours, theirs = (np.median(np.abs(x - plain)) for x in (ours, rounded))
     print(f"median error {ours:.4f}, the oracle's {theirs:.4f}")
     assert ours <= 1.5 * theirs
+
+
+@pytest.mark.parametrize("family", [*(f"{x}-quantized" for x in QUANTIZED), "llama", "qwen3_moe"])
+def test_unquantized_updates_never_leave_the_gpu(family, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(cut_down_config(family)))
+    plain = load_model(tmp_path, load_format="dummy", hf_overrides={"quantization_config": None})
+    keywords = {"quantization": None if "quantized" in family else "fp8", "fp8_activations": False}
+    with small_engine(tmp_path, load_format="dummy", **ONE_SEQUENCE | keywords) as llm:
+        before = held_bytes(llm)
+        with jax.transfer_guard_device_to_host("disallow"):
+            llm.update_weights(plain)
+        assert held_bytes(llm) != before
+        output = run_through_sleep(llm, tmp_path / "saved")
+    assert_as_close_to_float32_as_the_twins(output, tmp_path / "saved")
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_the_gpu_rounds_as_the_libraries_do(name, tmp_path):
+    """Its division is not exact, so a scale may differ in its last bits, and a rare code by one."""
+    save_in_format(tmp_path, *ROUNDED[name])
+    with small_engine(tmp_path) as llm:
+        theirs = held_tensors(llm)
+    with small_engine(tmp_path, load_format="dummy") as llm:
+        llm.update_weights(wide_reference(ROUNDED[name][0]))
+        ours = held_tensors(llm, lambda x: not x.endswith(("input_scale", "input_global_scale")))
+    for key, values in ours.items():
+        if values.dtype == np.float32:
+            np.testing.assert_allclose(values, theirs[key], rtol=1e-6, err_msg=key)
+        else:
+            assert (values != theirs[key]).sum() <= 1 + values.size // 100, key
 
 
 def test_mamba_with_time_step_limits(tmp_path):

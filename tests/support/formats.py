@@ -69,10 +69,20 @@ OTHER_FORMATS = {
         {"only": "layers"},
     ),
 }
+# Those whose quantizer rounds just as jaxllm does.
+ROUNDED = {
+    name: case
+    for name, case in PUBLISHED_FORMATS.items()
+    if not any(part in name for part in ("gptq", "awq", "mxfp4", "static", "blocks"))
+} | {name: ("qwen3_moe", *x) for name, x in OTHER_FORMATS.items() if "gptq" not in name}
+
+
+def wide_reference(variant, seed=0, **more):
+    model_type, fields = VARIANTS[variant]
+    return make_reference(model_type, seed=seed, **fields | WIDER | more)
 
 
 def save_in_format(folder, variant, quantize, config, options, seed=0, **more):
-    model_type, fields = VARIANTS[variant]
-    reference = make_reference(model_type, seed=seed, **fields | WIDER | more)
+    reference = wide_reference(variant, seed, **more)
     tensors = q.save_quantized(reference, folder, quantize, config, seed=seed, **options)
     return reference, tensors

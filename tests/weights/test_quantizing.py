@@ -19,13 +19,13 @@ from jaxllm.files.convert import convert
 from tests.support import quantizers as q
 from tests.support.drafts import make_head
 from tests.support.engine import draft_tensors, handle_of, has_draft, held_tensors
-from tests.support.families import SAMPLED, VARIANTS, make_reference, make_variant
+from tests.support.families import SAMPLED, make_reference, make_variant
 from tests.support.formats import (
-    OTHER_FORMATS,
     PUBLISHED_FORMATS,
+    ROUNDED,
     W4A16,
-    WIDER,
     save_in_format,
+    wide_reference,
 )
 from tests.support.gguf_files import write_gguf
 from tests.support.helpers import (
@@ -46,25 +46,14 @@ IS_EXHAUSTIVE = bool(os.environ.get("JAXLLM_EXHAUSTIVE"))
 PROMPTS = random_prompts(30)
 # What `quantization="fp8"` does, by compressed-tensors.
 ONLINE = {
-    "_proj_(a|b|ba)\\.|lm_head|per_layer_model": None,
+    "_proj_(a|b|ba)\\.|lm_head|per_layer_": None,
     "": q.compressed_fp8(strategy="channel"),
 }
-# Those whose quantizer in the tests rounds as we do, and does not draw random codes.
-ROUNDED = {
-    name: case
-    for name, case in PUBLISHED_FORMATS.items()
-    if not any(part in name for part in ("gptq", "awq", "mxfp4", "static", "blocks"))
-} | {name: ("qwen3_moe", *x) for name, x in OTHER_FORMATS.items() if "gptq" not in name}
 CASES = [("modelopt-scout", 2), ("fp8-partial-blocks", 2)]
 FAMILIES = [("qwen3_next", 2), ("gpt_oss", 1)]
 if IS_EXHAUSTIVE:
     CASES = sorted({*CASES, *((name, size) for name in ROUNDED for size in (1, 2))})
     FAMILIES = sorted({*FAMILIES, *((name, 1) for name in SAMPLED)})
-
-
-def wide_reference(variant, seed, **more):
-    model_type, fields = VARIANTS[variant]
-    return make_reference(model_type, seed=seed, **fields | WIDER | more)
 
 
 def weights_of(llm):

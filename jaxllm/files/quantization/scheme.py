@@ -41,7 +41,7 @@ ONLINE_FP8_CONFIG = {
         "lm_head",
         r"re:.*\.(gate|router|router\.proj|shared_expert_gate)$",
         r"re:.*\.in_proj_(a|b|ba)$",  # DeltaNet's gates
-        r"re:.*\.(fc|eh_proj|per_layer_model_projection)$",  # they project embeddings
+        r"re:.*\.(fc|eh_proj|per_layer_\w+)$",  # they bring in embeddings
     ],
 }
 

@@ -28,17 +28,34 @@ def rounded_fields(format_: Format) -> list[QuantTensor]:
     return [field for field in format_.fields if field.role not in (UNUSED_ROLE, "order")]
 
 
-def quantize(format_: Format, values: jax.Array, order: jax.Array | None = None) -> list[jax.Array]:
+def largest_magnitude(values: jax.Array) -> jax.Array:
+    """Magnitudes sort as their bits do, for which XLA needs no widened copy."""
+    bits = lax.bitcast_convert_type(values, jnp.dtype(f"u{values.dtype.itemsize}"))
+    return _as_float32(lax.bitcast_convert_type((bits << 1 >> 1).max(), values.dtype))
+
+
+def quantize(
+    format_: Format,
+    values: jax.Array,
+    order: jax.Array | None = None,
+    overall: jax.Array | None = None,
+) -> list[jax.Array]:
     """From `[..., row, column]` to the stored form of each of `rounded_fields`.
 
+    Where experts share a scale, `overall` is the `largest_magnitude` of them all.
     A value that is not finite makes its scale so, and thus still shows in the logits.
     """
     x = values if order is None else jnp.take(values, order, axis=-1, mode="clip")
-    x = jnp.where(jnp.isnan(x), jnp.inf, x).astype(jnp.float32)  # XLA's maximum may pass over NaN
-    plain = _ROUNDINGS[format_.title](format_, x)
+    shared = () if overall is None else (overall,)
+    plain = _ROUNDINGS[format_.title](format_, _as_float32(x), *shared)
     if order is not None:
         plain["words"] = jnp.take(plain["words"], jnp.argsort(order), axis=-1, mode="clip")
     return [_encode(field, plain[field.role]) for field in rounded_fields(format_)]
+
+
+def _as_float32(x: jax.Array) -> jax.Array:
+    """XLA's maximum may pass over NaN."""
+    return jnp.where(jnp.isnan(x), jnp.inf, x).astype(jnp.float32)
 
 
 def _encode(field: QuantTensor, plain: jax.Array) -> jax.Array:
@@ -49,18 +66,18 @@ def _encode(field: QuantTensor, plain: jax.Array) -> jax.Array:
     return jax.vmap(partial(_encode, field))(plain)
 
 
-def _fp8(format_: Format, x: jax.Array) -> _Plain:
+def _fp8(format_: Format, x: jax.Array, overall: jax.Array | None = None) -> _Plain:
     field = rounded_fields(format_)[1]
-    scales = _as_stored(field, _divide(_largest(field, x), _E4M3_MAX))
+    scales = _as_stored(field, _divide(_largest(field, x, overall), _E4M3_MAX))
     codes = jnp.clip(_divide(x, _by_column(field, scales)), -_E4M3_MAX, _E4M3_MAX)
     bits = lax.bitcast_convert_type(codes.astype(jnp.float8_e4m3fn), jnp.uint8)
     return {"words": bits, field.role: scales}
 
 
-def _nvfp4(format_: Format, x: jax.Array) -> _Plain:
+def _nvfp4(format_: Format, x: jax.Array, overall: jax.Array | None = None) -> _Plain:
     """The matrix's scale takes the largest of the groups' scales to 448."""
     _, inner, outer = rounded_fields(format_)
-    largest, overall = _largest(inner, x), _largest(outer, x)
+    largest, overall = _largest(inner, x), _largest(outer, x, overall)
     if outer.role == "row_divisors":  # compressed-tensors
         whole = 1 / overall * (_E4M3_MAX * _E2M1_MAX)
         whole = jnp.where(jnp.isinf(overall), jnp.nan, jnp.where(jnp.isinf(whole), 1, whole))
@@ -130,7 +147,7 @@ def _ggml_nibbles(bits: int, format_: Format, x: jax.Array) -> _Plain:
     return {"words": codes & 15, "high_words": codes >> 4, "scales": scales, OFFSETS_ROLE: low}
 
 
-_ROUNDINGS: dict[str, Callable[[Format, jax.Array], _Plain]] = {
+_ROUNDINGS: dict[str, Callable[..., _Plain]] = {
     "FP8": _fp8,
     "NVFP4": _nvfp4,
     "MXFP4": _mxfp4,
@@ -170,11 +187,11 @@ def _by_column(field: QuantTensor, by_group: jax.Array) -> jax.Array:
     return jnp.repeat(by_group, _group_size(field), axis=-1)[..., : field.encoding.in_size]
 
 
-def _largest(field: QuantTensor, x: jax.Array) -> jax.Array:
+def _largest(field: QuantTensor, x: jax.Array, overall: jax.Array | None = None) -> jax.Array:
     """`[..., row, group]`: the largest magnitude among all values that share that scale."""
+    if overall is not None:
+        return jnp.full((*x.shape[:-1], 1), overall)
     by_row, size = jnp.abs(_groups(field, x)).max(-1), getattr(field.codec, "block_rows", 1)
-    if field.stacking and field.stacking.shared:
-        return jnp.full_like(by_row, by_row.max())
     *leading, num_rows, num_groups = by_row.shape
     padded = jnp.pad(by_row, [(0, 0)] * len(leading) + [(0, -num_rows % size), (0, 0)])
     by_block = padded.reshape(*leading, -1, size, num_groups).max(-2)
