@@ -139,12 +139,10 @@ class Naming:
         if not (format_ := self._formats.get(module) or self._formats.get(name.rpartition(".")[0])):
             return ""
         names = ", ".join(re.sub(r"^\w+_proj_", "", field.name) for field in format_.fields)
+        hint = f"; that module is in {format_.title}, and takes only that format ({names})"
         stacking = format_.fields[0].stacking
-        floats = (
-            "stacked unquantized experts" if stacking and stacking.joined else "unquantized weights"
-        )
-        floats = f" or {floats}" * can_round(format_)
-        return f"; that module is in {format_.title}, and takes only that format ({names}){floats}"
+        what = "stacked experts" if stacking and stacking.joined else "weights"
+        return hint + f", or in an update unquantized {what}" * can_round(format_)
 
     def hint_for(self, unknown_name: str) -> str:
         if hint := self.format_hint(unknown_name):

@@ -28,11 +28,19 @@ from jaxllm.files.source import (
 from jaxllm.layers.quantized.formats import QuantTensor
 from jaxllm.layers.quantized.rounding import can_round
 from jaxllm.layers.splitting import Split
-from jaxllm.runtime.devices import UNTUNED, Devices, Input, Program
+from jaxllm.runtime.devices import Devices, Input
 from jaxllm.runtime.program_store import ProgramStore
 from jaxllm.runtime.threads import Workers
 from jaxllm.weights import device_writes
 from jaxllm.weights.layout import Place, WeightLayout
+from jaxllm.weights.program_keys import (
+    ProgramKey,
+    blank_maker,
+    compile_program,
+    equality_key,
+    inputs_of,
+    spec_of,
+)
 from jaxllm.weights.quantizing import QuantizingPlan, quantize
 from jaxllm.weights.splitting import join_parts, put_parts
 
@@ -41,16 +49,6 @@ _MAX_THREADS = 8
 
 _Spec = jax.ShapeDtypeStruct
 _INDEX = _Spec((2,), np.int32)
-
-
-class _ProgramKey(NamedTuple):
-    """A function that runs on each device, and all else that decides its compiled program."""
-
-    function: Callable[..., Any]
-    options: tuple[Any, ...]
-    inputs: tuple[tuple[str, Input], ...]
-    has_result_part: bool | tuple[bool, ...] = True  # false for a scalar, which every device has
-    is_for_one_device: bool = False
 
 
 class _Block(NamedTuple):
@@ -92,13 +90,13 @@ class WeightLoader:
             first = tensor.unquantized.names[0] if tensor.unquantized else name
             places.setdefault(first, []).append(name)
         blocks = [x for names in places.values() for x in self._blocks(names, stacked[names[0]])]
-        total, written, unwaited_bytes = sum(block.num_bytes for block in blocks), set(), 0
+        total, written, unwaited_bytes = sum(block.num_bytes for block in blocks), set[int](), 0
         if not self._has_written:
             self._has_written = True
             self._compile_all(self._likely_keys(blocks))
         # Few are different, and each transfer costs as much as a write.
         put_positions = cache(self._put_positions)
-        make_blank = cache(lambda *key: self.devices.program(_blank_maker, *key)())
+        make_blank = cache(lambda *key: self.devices.program(blank_maker, *key)())
         bar = progress_bar("Loading weights", total, "B", show=show_progress and bool(total))
         with bar, closing(self._fetch(blocks)) as fetched:
             for block, parts in zip(blocks, fetched, strict=True):
@@ -107,7 +105,7 @@ class WeightLoader:
                     if arrays[index] is None:
                         arrays[index] = self.zeros(index)
                 if parts:
-                    spec, targets = _spec(next(iter(parts.values()))), self.devices.targets
+                    spec, targets = spec_of(next(iter(parts.values()))), self.devices.targets
                     values = [
                         parts[x] if x in parts else make_blank(spec, to)
                         for x, to in targets.items()
@@ -141,8 +139,8 @@ class WeightLoader:
         if place.field or place.arrangement or logical.shape != shape.shape:
             reader = device_writes.read_packed if place.field else device_writes.read_rows
             how = (place.field,) if place.field else (logical, place.arrangement)
-            inputs = _inputs(order, array=shape)
-            key = _ProgramKey(reader, (place.first_row, *how), inputs, bool(logical.shape))
+            inputs = inputs_of(order, array=shape)
+            key = ProgramKey(reader, (place.first_row, *how), inputs, bool(logical.shape))
             array = self._program(key)(array, *order)
         parts = self.devices.unstack(array)
         return parts if name in self._splits else parts[:1]
@@ -160,12 +158,12 @@ class WeightLoader:
             put_parts(x, ALL_ROWS, split, self.devices.targets, self.devices)
             for x in (first, second)
         ]
-        key = _equality_key(*(_spec(parts[0]) for parts in pair))
+        key = equality_key(*(spec_of(parts[0]) for parts in pair))
         return all(self.devices.unstack(self._program(key)(*map(self.devices.stack, pair))))
 
     def warm_up(self, stop: threading.Event | None = None) -> None:
         """Compiles what an update needs, for tensors in float32, bfloat16 or the model's dtype."""
-        naming, keys = self.naming, set[_ProgramKey]()
+        naming, keys = self.naming, set[ProgramKey]()
         pieces = [name for name, piece in naming.pieces.items() if not piece.expert]
         for name in [*naming.shapes, *pieces]:
             shape, parameter = self._part_shape(name), naming.shapes[naming.parameter_of(name)]
@@ -176,11 +174,11 @@ class WeightLoader:
                 block = (rows_in_block(shape, dtype), *shape[1:]) if is_in_blocks else shape
                 keys |= {self._writer_key(name, _Spec(x, dtype)) for x in (shape, block)}
                 if name in naming.tied.values():
-                    keys.add(_equality_key(_Spec(shape, dtype), _Spec(shape, dtype)))
+                    keys.add(equality_key(_Spec(shape, dtype), _Spec(shape, dtype)))
             keys.add(self._zeros_key(self.array_index(name)))
         self._compile_all(keys.union(self._keys_for_unquantized()), stop)
 
-    def _keys_for_unquantized(self) -> Iterator[_ProgramKey]:
+    def _keys_for_unquantized(self) -> Iterator[ProgramKey]:
         naming = self.naming
         for name, whole in naming.unquantized.items():
             piece = naming.pieces.get(whole.names[0])
@@ -196,9 +194,9 @@ class WeightLoader:
                 if name in naming.tied.values():
                     split = self._splits.get(name.removesuffix(UNQUANTIZED))
                     spec = _Spec(split.shard_shape(whole.shape) if split else whole.shape, dtype)
-                    yield _equality_key(spec, spec)
+                    yield equality_key(spec, spec)
 
-    def _likely_keys(self, blocks: list[_Block]) -> set[_ProgramKey]:
+    def _likely_keys(self, blocks: list[_Block]) -> set[ProgramKey]:
         """Or the first load would compile them one at a time."""
         keys, pieces = set(), self.naming.pieces
         for names, tensor, split, rows, _ in blocks:
@@ -213,10 +211,8 @@ class WeightLoader:
             keys.update(self._zeros_key(self.array_index(name)) for name in names)
         return keys
 
-    def _compile_all(
-        self, keys: Iterable[_ProgramKey], stop: threading.Event | None = None
-    ) -> None:
-        def compile_one(key: _ProgramKey) -> None:
+    def _compile_all(self, keys: Iterable[ProgramKey], stop: threading.Event | None = None) -> None:
+        def compile_one(key: ProgramKey) -> None:
             if not (stop and stop.is_set()):
                 self._program(key)
 
@@ -226,8 +222,8 @@ class WeightLoader:
         if self._store:
             self._store.trim()
 
-    def _program(self, key: _ProgramKey) -> Callable[..., Any]:
-        return self.devices.program(_compile, key, self.devices, self._store)
+    def _program(self, key: ProgramKey) -> Callable[..., Any]:
+        return self.devices.program(compile_program, key, self.devices, self._store)
 
     def _blocks(self, names: list[str], tensor: StoredTensor) -> list[_Block]:
         name, spans = names[0], [ALL_ROWS]
@@ -351,11 +347,11 @@ class WeightLoader:
             return piece.expert % num_own_experts, first_row
         return self._place(name).first_row + first_row, 0
 
-    def _zeros_key(self, index: int) -> _ProgramKey:
+    def _zeros_key(self, index: int) -> ProgramKey:
         shape = self.layout.shapes[index]
-        return _ProgramKey(device_writes.zeros, (shape,), (), bool(shape.shape))
+        return ProgramKey(device_writes.zeros, (shape,), (), bool(shape.shape))
 
-    def _writer_key(self, name: str, values: _Spec) -> _ProgramKey:
+    def _writer_key(self, name: str, values: _Spec) -> ProgramKey:
         place, piece = self._place(name), self.naming.pieces.get(name)
         writer: Callable[..., Any]
         options: tuple[Any, ...]
@@ -368,19 +364,17 @@ class WeightLoader:
             writer, options = device_writes.write_rows, (place.arrangement,)
         target = self.layout.shapes[place.array_index]
         donated = "target", Input(target, is_sharded=True, is_donated=True)
-        inputs = donated, *_inputs(self._order(name), values=values, position=_INDEX)
+        inputs = donated, *inputs_of(self._order(name), values=values, position=_INDEX)
         is_for_one_device = self._owner(name) is not None
-        return _ProgramKey(writer, options, inputs, bool(target.shape), is_for_one_device)
+        return ProgramKey(writer, options, inputs, bool(target.shape), is_for_one_device)
 
-    def _quantizer_key(
-        self, whole: Unquantized, plan: QuantizingPlan, values: _Spec
-    ) -> _ProgramKey:
-        given = _inputs(self._order(whole.names[0]), values=values, position=_INDEX)
-        inputs = *given[:2], ("indices", Input(jax.tree.map(_spec, plan.indices))), *given[2:]
+    def _quantizer_key(self, whole: Unquantized, plan: QuantizingPlan, values: _Spec) -> ProgramKey:
+        given = inputs_of(self._order(whole.names[0]), values=values, position=_INDEX)
+        inputs = *given[:2], ("indices", Input(jax.tree.map(spec_of, plan.indices))), *given[2:]
         has_parts = tuple(bool(self.naming.shape_of(name)) for name in whole.names)
-        return _ProgramKey(quantize, plan.options, inputs, has_parts)
+        return ProgramKey(quantize, plan.options, inputs, has_parts)
 
-    def _quantizing_keys(self, whole: Unquantized, values: _Spec) -> list[_ProgramKey]:
+    def _quantizing_keys(self, whole: Unquantized, values: _Spec) -> list[ProgramKey]:
         plan = self._plan(whole)
         writers = (self._writer_key(name, self._stored_spec(name, plan)) for name in whole.names)
         return [self._quantizer_key(whole, plan, values), *writers]
@@ -388,35 +382,3 @@ class WeightLoader:
 
 def _is_stackable(tensor: StoredTensor) -> bool:
     return not (tensor.on_device or tensor.unquantized)
-
-
-def _spec(array: jax.Array | np.ndarray) -> _Spec:
-    return _Spec(array.shape, array.dtype)
-
-
-def _inputs(order: tuple[np.ndarray, ...], **sharded: _Spec) -> tuple[tuple[str, Input], ...]:
-    """The order of shuffled columns comes last, and is the same on every device."""
-    inputs = {name: Input(spec, is_sharded=True) for name, spec in sharded.items()}
-    return *inputs.items(), *(("order", Input(_spec(x))) for x in order)
-
-
-def _equality_key(first: _Spec, second: _Spec) -> _ProgramKey:
-    return _ProgramKey(device_writes.equal, (), _inputs((), first=first, second=second))
-
-
-def _blank_maker(spec: _Spec, target: Sharding | None) -> Callable[[], jax.Array]:
-    """Makes zeros, for a device that is to ignore what it is given."""
-    return jax.jit(partial(device_writes.zeros, spec), out_shardings=target)
-
-
-def _compile(key: _ProgramKey, devices: Devices, store: ProgramStore | None) -> Callable[..., Any]:
-    """Compiles ahead of time, since warm-up has no memory to spare for running programs."""
-    function: Callable[..., Any] = partial(key.function, *key.options)
-    function = partial(device_writes.write_if_own, function) if key.is_for_one_device else function
-    program = Program(function, dict(key.inputs), sharded_outputs=key.has_result_part)
-    options = devices.compiler_options | UNTUNED if devices.local[0].platform == "gpu" else None
-    name = key.function.__name__
-    if store is None:
-        return devices.lower(program, name).compile(options)
-    stored = store.key(program, name, options)
-    return store.load(stored) or store.compile(stored, devices.lower(program, name), options)

@@ -154,6 +154,17 @@ def test_a_scheme_that_we_lack_is_refused_by_name(config, problem, tmp_path):
         open_model(tmp_path)
 
 
+def test_fp8_at_load_leaves_gates_alone_and_suits_fp8_activations(tmp_path):
+    config = full_config("qwen3.6-35b-a3b") | {"num_hidden_layers": 4, "layer_types": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    checkpoint = open_model(tmp_path, quantization="fp8")
+    assert all(format_.takes_fp8 for _, format_ in quantized_formats(checkpoint.model))
+    shapes = named_shapes(checkpoint.model).items()
+    plain = {name.split(".")[-2] for name, x in shapes if x.ndim == 2 and x.dtype == "bfloat16"}
+    gates = {"gate", "shared_expert_gate", "in_proj_a", "in_proj_b"}
+    assert plain == {"embed_tokens", "lm_head", *gates}
+
+
 @pytest.mark.slow
 def test_the_quantization_argument_is_checked_against_the_checkpoint(tmp_path, tiny_folder):
     save_in_format(tmp_path, *PUBLISHED_FORMATS["fp8-tensors"])

@@ -248,7 +248,7 @@ def test_gguf_is_quantized_as_ggml_does_unless_its_type_needs_a_search(tmp_path)
     ("case", "shapes", "problem"),
     [
         ("awq", {"0.mlp.up_proj.weight": (96, 96)}, "AWQ folds scales.*whole model. It lacks"),
-        ("mxfp4", {"0.mlp.experts.1.up_proj.weight": (96, 96)}, "or stacked unquantized experts"),
+        ("mxfp4", {"0.mlp.experts.1.up_proj.weight": (96, 96)}, "unquantized stacked experts"),
         ("fp8-tensors", {"0.mlp.up_proj.weight": (96, 48)}, r"implies \(96, 96\)"),
         (
             "fp8-tensors",
