@@ -59,6 +59,8 @@ class Completion:
         self._error: JaxLLMError | None = None
         self.times = Timeline(arrived=time.monotonic())
         self.num_generated = self._num_silent_tokens = 0
+        self._version: str | None = None  # of its latest token, like the next
+        self._kept_from: str | None = None
         self._version_starts: list[tuple[str, str | None, int]] = []
         self._start_output(cumulative_logprob=None if params.logprobs is None else 0.0)
 
@@ -73,9 +75,9 @@ class Completion:
             return
         output.token_ids.append(token_id)
         self.num_generated += 1
-        starts, kept_from = self._version_starts, self.sequence.kept_from
-        if not starts or starts[-1][0] != version or starts[-1][1] != kept_from:
-            starts.append((version, kept_from, self.num_generated - 1))
+        if version != self._version or self.sequence.kept_from != self._kept_from:
+            self._version, self._kept_from = version, self.sequence.kept_from
+            self._version_starts.append((version, self._kept_from, self.num_generated - 1))
         if logprobs and self._logprobs is not None:
             logprob = self._logprobs.add_row(token_id, logprobs, row)
             output.cumulative_logprob = (output.cumulative_logprob or 0) + logprob
