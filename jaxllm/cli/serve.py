@@ -45,6 +45,7 @@ _MODEL_FLAGS: dict[str, tuple[Kind, str]] = {
     "default_chat_template_kwargs": (json_value, "a JSON object of the chat template's variables"),
     "enable_force_include_usage": (bool, "put the usage into each event of a completion"),
     "return_tokens_as_token_ids": (bool, "name tokens by their ids in logprobs"),
+    "routed_experts_format": (str, "whose encoding of routed experts replies have"),
     "warm_up": (bool, "compile ahead, so that no request waits for it (default: on a GPU)"),
     "skip_tokenizer_init": (bool, "work with token ids only (default: off)"),
     "use_tqdm_on_load": (bool, "progress bars for loading and compiling (default: on a terminal)"),
@@ -107,6 +108,7 @@ _PARSING: dict[str, dict[str, Any]] = {
     "hf_token": {"nargs": "?"},  # alone, vLLM's flag asks for what is the default here
     "reasoning_parser": {"choices": list(REASONING_NAMES)},
     "tool_call_parser": {"choices": list(TOOL_NAMES)},
+    "routed_experts_format": {"choices": ("vllm", "prime-rl")},
     "log_level": {"choices": _LEVELS},
     "uvicorn_log_level": {"choices": (*_LEVELS, "trace")},
     "ssl_cert_reqs": {"choices": (0, 1, 2)},

@@ -4,7 +4,6 @@ import base64
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -107,11 +106,15 @@ def test_prime_rl_updates_the_policy_under_running_rollouts(server, root, models
     assert_sampled_from(models, late)
 
 
-def test_prime_rl_reads_routed_experts_in_its_own_format(server, models):
-    model = server.fleet.models[0]
-    settings = replace(model.settings, routed_experts_format="prime-rl")
-    with mock.patch.object(model, "settings", settings):
-        reply = post(server, PRIME_RL | {"routed_experts_prompt_start": 9})
+def flags_for(root, *others):
+    return [str(root / "step_0"), *SMALL, "--served-model-name", "m", *others]
+
+
+def test_prime_rl_reads_routed_experts_in_its_own_format(root, models):
+    flags = flags_for(root, "--enable-return-routed-experts", "--routed-experts-format", "prime-rl")
+    replies, sampling = [], PRIME_RL | {"routed_experts_prompt_start": 9}
+    run_serve_command(flags, lambda server: replies.append(post(server, sampling)))
+    [reply] = replies
     assert b'"routed_experts":{"data":"' in reply.content  # its client cuts the data out as bytes
     [choice] = choices_of(reply)
     packed, read = choice["routed_experts"], PROMPT + choice["token_ids"][:-1]
@@ -229,8 +232,7 @@ def test_a_bad_body_is_refused_by_name(shared_server, sampling, fields, status, 
 
 
 def test_a_shutdown_does_not_wait_for_the_requests_of_a_paused_model(root):
-    flags = [str(root / "step_0"), *SMALL, "--served-model-name", "m", "--enable-sleep-mode"]
-    replies = []
+    flags, replies = flags_for(root, "--enable-sleep-mode", "--shutdown-timeout", "1000"), []
 
     def pause_with_a_request(server):
         server.http.post("/pause")
@@ -238,7 +240,7 @@ def test_a_shutdown_does_not_wait_for_the_requests_of_a_paused_model(root):
         wait_until(lambda: server.metric("num_requests_waiting"))
 
     with ThreadPoolExecutor(1) as thread:
-        run_serve_command([*flags, "--shutdown-timeout", "1000"], pause_with_a_request)
+        run_serve_command(flags, pause_with_a_request)
     assert [x["finish_reason"] for x in choices_of(replies[0].result())] == ["abort"]
 
 
