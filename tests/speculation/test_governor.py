@@ -5,15 +5,18 @@ from functools import partial
 
 import pytest
 
+from jaxllm.engine.drafting import attach_draft
+from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.scheduling.capacity import Capacity, pick_bucket
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan
 from jaxllm.engine.speculation.costs import StepCosts
 from jaxllm.engine.speculation.governor import Governor
 from jaxllm.engine.speculative_config import DraftRules
+from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.models.drafts.ngram import NGram
 from jaxllm.models.drafts.small_model import SmallModel
 from tests.kernels.common import HOPPER, abstract_model
-from tests.support.real_widths import full_config
+from tests.support.real_widths import SHAPES, full_config
 
 NUM_DRAFTS, LENGTH = 3, 1000
 CAPACITY = Capacity(8192, 256, 8192, HOPPER.page_size, {}, num_drafts=NUM_DRAFTS)
@@ -54,6 +57,37 @@ def speed_up(governor, costs, size, chance, num_steps=1000):
 def test_the_estimate_is_near_the_measured_step(costs):
     """Of Llama-3.1-8B on an H100."""
     assert costs.step(1, 1, 128) == pytest.approx(5.6e-3, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "method", "size", "slowdown"),
+    [
+        ("qwen3-8b-eagle3", "eagle3", 1, 3 * 2.30 / 5.88),
+        ("qwen3.6-27b-fp8", "mtp", 1, 3 * 5.02 / 11.25),
+        ("qwen3.6-27b-fp8", "mtp", 64, 3 * 12.64 / 23.71),
+    ],
+)
+def test_the_estimate_of_a_heads_drafts_is_near_an_h100s(shape, method, size, slowdown):
+    config = {"method": method, "num_speculative_tokens": NUM_DRAFTS}
+    options = EngineOptions.from_keywords({"speculative_config": config, "load_format": "dummy"})
+    folder = SHAPES / f"{shape}-shape"
+    target = Checkpoint(
+        folder, dtype="bfloat16", revision=None, hf_overrides=None, load_format="dummy"
+    )
+    costs = StepCosts(attach_draft(target, options, None, 1)[0].model, CAPACITY, HOPPER, True)
+    sizes = size, size, LENGTH
+    assert 1 + costs.drafts(*sizes) / costs.step(*sizes) == pytest.approx(slowdown, rel=0.1)
+
+
+def test_a_small_model_pays_for_drafts_with_the_hosts_time(tmp_path):
+    """SmolLM2-360M took 2.0 ms a step on an H100, where its weights need a quarter of one."""
+    sizes = {"hidden_size": 960, "intermediate_size": 2560, "vocab_size": 49152}
+    heads = {"num_attention_heads": 15, "num_key_value_heads": 5, "head_dim": 64}
+    model = abstract_model(full_config("llama-3.1-8b") | sizes | heads, tmp_path)
+    model.attach(NGram(NUM_DRAFTS, 2, 4, 8192))
+    costs = StepCosts(model, CAPACITY, HOPPER, is_gpu=True)
+    assert costs.step(1, 1, 128) == pytest.approx(2.0e-3, rel=0.1)
+    assert costs.drafts(1, 1, 128) > 0.25 * costs.step(1, 1, 128)
 
 
 @pytest.mark.parametrize("size", [1, 8, 64, 128])

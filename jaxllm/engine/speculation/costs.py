@@ -28,9 +28,13 @@ class _Machine(NamedTuple):
     products_per_second: float
     seconds_per_layer: float  # for its small kernels
     seconds_per_draft_step: float  # for the further programs
+    # The host works beside a GPU, and sets the pace of a small model.
+    host_seconds: float = 0
+    host_seconds_per_layer: float = 0
+    host_seconds_per_draft_step: float = 0
 
 
-_GPU = _Machine(2.9e12, 1.0, 325e12, 25e-6, 150e-6)  # an H100
+_GPU = _Machine(2.9e12, 1.0, 325e12, 25e-6, 150e-6, 900e-6, 35e-6, 600e-6)  # an H100
 _CPU = _Machine(32e9, 1.9, 60e9, 100e-6, 500e-6)  # two cores
 _OVERLAP = 0.5  # of the shorter of reading and arithmetic, which hides behind the longer
 _RAGGED_LOSS = 0.05  # an allowance, since the kernels for one token a sequence are the best tuned
@@ -40,10 +44,10 @@ class _Pass:
     """What some layers and a head read and multiply."""
 
     def __init__(self, module: nnx.Module) -> None:
-        self._dense_bytes = self._products = self._num_layers = 0.0
+        self._dense_bytes = self._products = self.num_layers = 0.0
         self._expert_bytes = defaultdict[float, int](int)  # by the share that one token uses
         for _, layer in nnx.iter_modules(module):
-            self._num_layers += isinstance(layer, Attention | CausalConv)
+            self.num_layers += isinstance(layer, Attention | CausalConv)
             if isinstance(layer, Linear):
                 self.add_matrix(layer)
             elif isinstance(layer, Experts):
@@ -67,7 +71,7 @@ class _Pass:
         reading = (of_weights + state_bytes) / machine.bytes_per_second
         arithmetic = self._products * num_tokens / machine.products_per_second
         hidden = _OVERLAP * min(reading, arithmetic)
-        return reading + arithmetic - hidden + self._num_layers * machine.seconds_per_layer
+        return reading + arithmetic - hidden + self.num_layers * machine.seconds_per_layer
 
 
 class StepCosts:
@@ -84,9 +88,24 @@ class StepCosts:
         elif isinstance(proposer, GemmaAssistant) and proposer.masked_embedding is None:
             self._draft.add_matrix(proposer.model.embed_tokens)
         self._is_parallel, self._follows_dearly = proposer.is_parallel, not proposer.always_follows
+        machine, num_passes = self._machine, 1 if self._is_parallel else capacity.num_drafts
+        self._host = machine.host_seconds + machine.host_seconds_per_layer * self._target.num_layers
+        self._host_with_drafts = (
+            self._host
+            + machine.host_seconds_per_draft_step
+            + machine.host_seconds_per_layer * self._draft.num_layers * (1 + num_passes)
+        )
 
     def step(self, num_tokens: int, num_seqs: int, length: int) -> float:
         """Without drafts, for sequences of that mean length."""
+        return max(self._host, self._on_device(num_tokens, num_seqs, length))
+
+    def drafts(self, num_tokens: int, num_seqs: int, length: int) -> float:
+        """What they add to such a step."""
+        seconds = max(self._host_with_drafts, self._with_drafts(num_tokens, num_seqs, length))
+        return seconds - self.step(num_tokens, num_seqs, length)
+
+    def _on_device(self, num_tokens: int, num_seqs: int, length: int) -> float:
         capacity, state = self._capacity, self._state
         state_bytes = 2 * state.slot_bytes * state.is_recurrent + sum(
             size * min(window.size or length, length) / capacity.page_size
@@ -94,14 +113,11 @@ class StepCosts:
         )
         return self._target.seconds(self._machine, num_tokens, num_seqs * state_bytes)
 
-    def drafts(self, num_tokens: int, num_seqs: int, length: int) -> float:
-        """What they add to such a step."""
+    def _with_drafts(self, num_tokens: int, num_seqs: int, length: int) -> float:
         machine, count = self._machine, self._capacity.num_drafts
-        plain = self.step(num_tokens, num_seqs, length)
-        seconds = self.step(num_tokens + num_seqs * count, num_seqs, length) - plain
-        seconds += machine.seconds_per_draft_step + _RAGGED_LOSS * self.step(
-            num_seqs, num_seqs, length
-        )
+        seconds = self._on_device(num_tokens + num_seqs * count, num_seqs, length)
+        seconds += _RAGGED_LOSS * self._on_device(num_seqs, num_seqs, length)
+        seconds += machine.seconds_per_draft_step
         whole = self._draft.seconds(machine, num_seqs * (1 + count))
         passes = whole if self._is_parallel else count * self._draft.seconds(machine, num_seqs)
         return seconds + passes + whole * self._follows_dearly

@@ -6,6 +6,7 @@ whatever the text. While they pay, it stays full and carries them through runs o
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.scheduling.scheduler import Plan
@@ -15,6 +16,7 @@ from jaxllm.engine.speculative_config import DraftRules
 _MARGIN = 1.1  # on the price, which is only an estimate
 _INCOME = 0.02  # of each step's time, which pays for trying drafts again
 _TRIAL_STEPS, _MAX_STEPS = 4, 10  # what the balance covers when drafts resume, and at most
+_LENGTH_MULTIPLE = 64  # so that most steps reuse the estimates of the one before
 
 
 class Governor:
@@ -28,7 +30,8 @@ class Governor:
         pick_bucket: Callable[[int], int],
         has_draft: Callable[[], bool],
     ) -> None:
-        self._rules, self._capacity, self._costs = rules, capacity, costs
+        self._rules, self._capacity = rules, capacity
+        self._step_cost, self._drafts_cost = lru_cache(costs.step), lru_cache(costs.drafts)
         self._pick_bucket, self._has_draft = pick_bucket, has_draft
         self._balance, self._token_seconds, self._is_on = math.inf, 0.0, False
 
@@ -47,12 +50,13 @@ class Governor:
     def _pay(self, plan: Plan, bucket: int, num_able: int) -> bool:
         size = len(plan.chunks)
         length = sum(chunk.end for chunk in plan.chunks) // size
-        decode = self._costs.step(bucket, size, length)
-        price = _MARGIN * self._costs.drafts(bucket, bucket, length)
+        length += -length % _LENGTH_MULTIPLE
+        decode = self._step_cost(bucket, size, length)
+        price = _MARGIN * self._drafts_cost(bucket, bucket, length)
         self._token_seconds = decode / size
         self._balance = min(self._balance + _INCOME * decode, _MAX_STEPS * price)
         if plan.num_tokens > bucket:  # beside a prompt, which must not shrink the account
-            price = _MARGIN * self._costs.drafts(plan.num_tokens, bucket, length)
+            price = _MARGIN * self._drafts_cost(plan.num_tokens, bucket, length)
         if self._capacity.num_drafts * num_able * self._token_seconds <= price:
             return False  # not even if all were accepted
         self._is_on = self._balance >= price * (1 if self._is_on else _TRIAL_STEPS)
