@@ -46,7 +46,7 @@ class Cursor:
     last_tokens: Batch  # a decode batch of those
     features: Any  # [sequence, feature_size], of the token before the last; or None
     limits: Array  # [sequence]: positions from here on have no pages
-    target_state: list[StateTree]  # by layer, for reading
+    target_state: list[StateTree]  # by layer, for reading; None but for the `donors`
     choose: Chooser
 
     @property
@@ -90,6 +90,7 @@ class Proposer(nnx.Module):
     always_follows = True
     is_parallel = False  # one pass gives all drafts
     uses_target_head = False
+    donors: tuple[int, ...] = ()  # the target's layers that a draft may read, weights and state
 
     def __init__(self, num_drafts: int) -> None:
         self.num_drafts = num_drafts

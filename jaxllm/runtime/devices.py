@@ -1,6 +1,6 @@
 """The devices that share a model, and arrays of which each has a part."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +20,17 @@ class Input(NamedTuple):
     shapes: Any  # of one device's part
     is_sharded: bool = False  # each device has its own part; otherwise all have the same
     is_donated: bool = False
+    is_partial: bool = False  # `shapes` is a list, with None for the entries that stay behind
+
+    def only(self, is_taken: Iterable[bool]) -> "Input":
+        """Of a list's entries. Each array of a launch costs the host some microseconds."""
+        shapes = [x if flag else None for x, flag in zip(self.shapes, is_taken, strict=True)]
+        return self._replace(shapes=shapes, is_partial=True)
+
+    def select(self, values: Any) -> Any:
+        if not self.is_partial:
+            return values
+        return [None if shape is None else x for shape, x in zip(self.shapes, values, strict=True)]
 
 
 class Program(NamedTuple):

@@ -38,7 +38,7 @@ class WeightLayout:
         packed = _pack(model, backend) if backend else {}
         arrangements = _rearrange(model) if backend else {}
         shapes = named_shapes(model)
-        self.shapes = list(shapes.values())
+        self.names, self.shapes = list(shapes), list(shapes.values())
         self.places: dict[str, Place] = {}
         for index, name in enumerate(shapes):
             first_row = 0
@@ -52,8 +52,12 @@ class WeightLayout:
         self._tree = jax.tree.structure(state)
 
     def bind(self, weights: list[jax.Array]) -> CausalLM:
-        """Steps take the flat list and call this while tracing, which keeps dispatch cheap."""
-        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, weights))
+        """Steps take the flat list and call this while tracing, which keeps dispatch cheap.
+
+        An entry may be None if the step does not use it.
+        """
+        leaves = [shape if x is None else x for x, shape in zip(weights, self.shapes, strict=True)]
+        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, leaves))
 
 
 def _fuse_projections(model: CausalLM) -> dict[str, list[str]]:

@@ -6,7 +6,7 @@ import pytest
 
 from jaxllm import SamplingParams
 from tests.support import quantizers
-from tests.support.engine import assert_nothing_held, poison_state, without_drafts
+from tests.support.engine import assert_nothing_held, num_arrays_taken, poison_state, without_drafts
 from tests.support.families import make_reference, make_variant
 from tests.support.helpers import (
     assert_matches,
@@ -48,6 +48,29 @@ def test_a_hybrid_on_two_devices_is_always_right_about_itself(tmp_path):
             assert tokens_of(generate(llm, prompts, [sampled, greedy(40)])) == tokens_of(outputs)
         assert_nothing_held(llm)
     assert_matches([*outputs, resumed], partial(reference_logprobs, reference), is_greedy=False)
+
+
+def test_a_launch_takes_no_layers_that_it_does_not_run(tiny_folder):
+    """Each array costs the host time, and the host sets the pace of a small model on a GPU."""
+
+    def count(config, *names):
+        with small_engine(tiny_folder, speculative_config=config, **SIZES) as llm:
+            return [num_arrays_taken(llm, name, 1) for name in names]
+
+    [plain], small_model = (
+        count(None, "decode"),
+        {"method": "draft_model", "model": str(tiny_folder)},
+    )
+    ledger, ring, drafts, results = 2, 1, 1, 2
+    shared, inputs = 3, 3  # the embedding, last norm and head; page tables, last tokens and batch
+    assert count(ALWAYS, "decode", "draft") == [
+        plain + ledger + ring,
+        shared + inputs + ledger + ring + drafts,
+    ]
+    assert count(ALWAYS | small_model, "decode", "draft") == [
+        plain + ledger,
+        plain - results + shared + ledger + drafts,
+    ]
 
 
 def test_quantized_weights_and_fp8_pages(tmp_path):

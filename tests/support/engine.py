@@ -224,6 +224,11 @@ def scripted_drafts(llm, script):
         yield
 
 
+def num_arrays_taken(llm, name, bucket):
+    """By one launch of a program."""
+    return len(jax.tree.leaves(_parts_of(llm).compiler.lower((name, bucket)).args_info))
+
+
 def without_drafts(llm):
     """A context in which the governor allows none."""
     return mock.patch.object(scheduler_of(llm).draft_policy, "num_drafts", return_value=0)

@@ -25,6 +25,7 @@ def draft(
     page_tables: Array,
     last_tokens: Array,
     packed: Array,
+    **_donated: Any,
 ) -> tuple[StateTree, Array, Array]:
     """Writes the drafts into the ledger, and also gives them for the host's masks."""
     model, (*of_target, own, ledger) = weight_layout.bind(weights), layers

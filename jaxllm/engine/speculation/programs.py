@@ -44,7 +44,10 @@ class SpeculativePrograms(Programs):
         yield self._forward_program(key, declared, width, **self._results(own))
         layout = self.batch_layouts[key]
         draft = partial(passes.draft, self._layout, layout, rules.draws)
-        yield ("draft", size), Program(draft, self._pass_inputs(layout), (True, False, False))
+        yield (
+            ("draft", size),
+            Program(draft, self._draft_inputs(layout, size), (True, False, False)),
+        )
         yield ("draft_logits", num_rows), self._logits_program(size, width)
 
         yield from self._row_programs(num_rows)
@@ -56,6 +59,29 @@ class SpeculativePrograms(Programs):
         for name in DRAWS:
             accept = partial(acceptance.accept, name, rules.synthetic_rates)
             yield (f"draft_{name}", num_rows), Program(accept, inputs, (False, True, False))
+
+    def _pass_inputs(self, layout: BatchLayout) -> dict[str, Input]:
+        inputs, proposer = super()._pass_inputs(layout), self._model.proposer
+        assert proposer is not None
+        if proposer.always_follows or layout.tokens_per_sequence != 1:
+            return inputs
+        is_own = [name.startswith(f"{proposer.prefix}.") for name in self._layout.names]
+        of_target = [True] * len(self._model.model.layers)
+        return inputs | {
+            "weights": self._weights.only(not x for x in is_own),
+            "layers": self._layers.only([*of_target, False, True]),
+        }
+
+    def _draft_inputs(self, layout: BatchLayout, size: int) -> dict[str, Input]:
+        """Of the target's layers, it takes only the proposer's donors."""
+        proposer, numbers = self._model.proposer, range(len(self._model.model.layers))
+        assert proposer is not None
+        others = tuple(f"model.layers.{n}." for n in numbers if n not in proposer.donors)
+        return self._pass_inputs(layout) | {
+            "weights": self._weights.only(not x.startswith(others) for x in self._layout.names),
+            "layers": self._layers.only([*(n in proposer.donors for n in numbers), True, True]),
+            "drafts": _ints(size, proposer.num_drafts)._replace(is_donated=True),
+        }
 
     def _logits_program(self, size: int, width: int = 1) -> Program:
         capacity = self._capacity

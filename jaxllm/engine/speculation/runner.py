@@ -11,7 +11,7 @@ from jaxllm.layers.ledger import Ledger
 
 
 class SpeculativeRunner(Runner):
-    _drafts: Any = None
+    _drafts: Any = None  # the next are written over them, for the reason that `StepBuffers` gives
 
     def free(self) -> None:
         super().free()
@@ -29,14 +29,19 @@ class SpeculativeRunner(Runner):
     def forward(self, step: Forward) -> None:
         if step.for_drafts is not None:
             state, width = self.state, self.state.layers[-1].tokens.shape[1]
-            state.layers, state.page_tables, self._drafts = self._compiler.run(
+            size, spare, self._drafts = len(step.settings) // width, self._drafts, None
+            if spare is None or len(spare) != size:
+                spare = np.zeros((size, width - 1), np.int32)
+            layers, page_tables, self._drafts = self._compiler.run(
                 "draft",
-                len(step.settings) // width,
+                size,
                 weights=self._weights,
                 last_tokens=state.sampler.last_token,
                 packed=step.for_drafts,
+                drafts=spare,
                 **vars(state),
             )
+            self._keep_state(layers, page_tables)
         super().forward(step)
 
     def read_drafts(self) -> list[list[int]]:
@@ -49,6 +54,11 @@ class SpeculativeRunner(Runner):
             name, rows = "logits", outputs.last_hidden
         inputs = {"rows": rows, "shifts": shifts, "settings": step.settings}
         return self._compiler.run(name, len(step.settings), weights=self._weights, **inputs)
+
+    def _keep_state(self, layers: list[Any], page_tables: Any) -> None:
+        """A program gives None for the entries that it did not take."""
+        pairs = zip(self.state.layers, layers, strict=True)
+        super()._keep_state([old if new is None else new for old, new in pairs], page_tables)
 
     def _sampler_state(self) -> dict[str, Any]:
         return super()._sampler_state() | {"ledger": self.state.layers[-1]}

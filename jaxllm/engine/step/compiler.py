@@ -56,7 +56,8 @@ class Compiler:
         """The program takes those of `inputs` that it declares."""
         if (key := (name, bucket)) not in self._compiled:
             self.compile([key])
-        return self._compiled[key](*map(inputs.__getitem__, self._programs[key].inputs))
+        declared = self._programs[key].inputs.items()
+        return self._compiled[key](*[own.select(inputs[name]) for name, own in declared])
 
     def missing(self, keys: Iterable[Key] | None = None) -> list[Key]:
         """Those of `keys` that this engine has, and has not compiled yet. None means all."""

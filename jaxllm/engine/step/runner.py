@@ -115,7 +115,7 @@ class Runner:
             **vars(state),
             **vars(buffers),
         )
-        state.layers, state.page_tables = outputs.layers, outputs.page_tables
+        self._keep_state(outputs.layers, outputs.page_tables)
         self._routes = outputs.routes
         if outputs.logits is None:
             self._unsampled = *self._logits(step, outputs), outputs.hidden, outputs.last_hidden
@@ -156,6 +156,9 @@ class Runner:
         """Of a mixed step, with their rows' settings."""
         inputs = {"weights": self._weights, "last_hidden": outputs.last_hidden}
         return self._compiler.run("logits", len(step.settings), **inputs), step.settings
+
+    def _keep_state(self, layers: list[Any], page_tables: Any) -> None:
+        self.state.layers, self.state.page_tables = layers, page_tables
 
     def _sampler_state(self) -> dict[str, Any]:
         return {"sampler": self.state.sampler}
