@@ -15,7 +15,7 @@ from jaxllm.engine.planning.kernel_check import without_failing_kernels
 from jaxllm.engine.planning.memory import Usable, plan_memory, usable_bytes
 from jaxllm.engine.requests.factory import CompletionFactory
 from jaxllm.engine.requests.inputs import InputProcessor
-from jaxllm.engine.routed_experts import RouteRecorder, route_spec
+from jaxllm.engine.requests.routed_experts import RouteRecorder, route_spec
 from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.engine.speculation.kinds import StepKinds, speculating
 from jaxllm.engine.step import pooling

@@ -12,7 +12,7 @@ from jaxllm.engine.requests.completion import Completion
 from jaxllm.engine.requests.delivery import Pacer
 from jaxllm.engine.requests.embedding import Embedding
 from jaxllm.engine.requests.request import Request, SampleDelta
-from jaxllm.engine.routed_experts import RouteRecorder
+from jaxllm.engine.requests.routed_experts import RouteRecorder
 from jaxllm.engine.sampling.settings import NO_TOKEN, NOT_FINITE, REJECTED
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan, Scheduler
 from jaxllm.engine.scheduling.sequence import Sequence

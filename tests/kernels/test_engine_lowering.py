@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jaxllm.engine.planning.cache import StateCosts
-from jaxllm.engine.routed_experts import route_spec
+from jaxllm.engine.requests.routed_experts import route_spec
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.speculation.programs import SpeculativePrograms
 from jaxllm.engine.speculative_config import DraftRules
