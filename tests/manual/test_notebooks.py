@@ -1,25 +1,40 @@
 """The notebooks run, in a real kernel, and so inside its event loop."""
 
 import os
-from pathlib import Path
+import re
+import subprocess
+import sys
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
 from jaxllm import CompletionOutput, RequestOutput
+from tests.support.manual import ROOT
 
 pytestmark = pytest.mark.slow
 
-NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 CHECKS = {
     "quick-start": "assert 'Peru' in output.outputs[0].text",
     "sleep-and-wake": """
 used = [memory.get("GPU", memory["host"]) for _, memory in samples]
 assert used[0] - min(used) > 0.7 < used[-1] - min(used)
 """,
-    "grpo": "assert np.mean(mean_rewards[:3]) < 0.25 and np.mean(mean_rewards[-3:]) > 0.8",
 }
+GRPO = ROOT / "notebooks/grpo.ipynb"
+# A random model cannot add, but it soon learns to keep to half of its vocabulary.
+TINY_GRPO = """
+MODEL, MAX_PROMPT_TOKENS, LEARNING_RATE = {folder!r}, 64, 1e-2
+NUM_STEPS, NUM_PROMPTS, GROUP_SIZE, NUM_HELD_OUT = 12, 2, 8, 3
+"""
+TINY_REWARD = "def reward_of(sample, _): return np.mean(np.array(sample.token_ids) < 150)"
+REAL_GRPO = "NUM_STEPS, NUM_PROMPTS, GROUP_SIZE, NUM_HELD_OUT = 2, 2, 8, 3"
+GRPO_CHECK = """
+assert max(gaps) < (0.05 if has_gpu else 1e-4)
+assert all(jax.tree.leaves(jax.tree.map(np.array_equal, resumed, trainer)))
+assert train_step._cache_size() == 1
+assert len(memory) == 3 * min(3, NUM_STEPS) and any(mean_rewards)
+"""
 START = """
 import jaxllm
 llm = jaxllm.LLM({folder!r}, max_model_len=64, use_tqdm_on_load=False)
@@ -38,7 +53,9 @@ def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted({*ROOT.glob("notebooks/*.ipynb")} - {GRPO}), ids=lambda path: path.stem
+)
 def test_a_notebook_is_stored_with_its_outputs_and_still_runs(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
@@ -50,6 +67,39 @@ def test_a_notebook_is_stored_with_its_outputs_and_still_runs(path, tmp_path):
     assert stored & {"image/png", "text/html"}
     assert stored <= {kind for output in outputs for kind in output.get("data", ())}
     assert not any("Warning" in output.get("text", "") for output in outputs)
+
+
+def run_grpo(tmp_path, settings, reward="", check=""):
+    """The notebook's own cells, with other settings."""
+    notebook, cell = nbformat.read(GRPO, as_version=4), nbformat.v4.new_code_cell
+    for marker, code in {"NUM_STEPS, ": settings, "def reward_of": reward}.items():
+        index = next(i for i, x in enumerate(notebook.cells) if marker in x.source)
+        notebook.cells.insert(index + 1, cell(code))
+    notebook.cells.append(cell(GRPO_CHECK + check))
+    outputs = outputs_of(execute(notebook, tmp_path))
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "Warning" not in printed
+    assert any(low != high for low, high in re.findall(r"(\d+) to (\d+) tokens", printed))
+
+
+def test_grpo_raises_a_tiny_models_reward(tiny_folder, tmp_path):
+    check = "assert mean_rewards[0] < 0.65 and mean_rewards[-1] > 0.85, mean_rewards"
+    run_grpo(tmp_path, TINY_GRPO.format(folder=str(tiny_folder)), TINY_REWARD, check)
+
+
+@pytest.mark.skipif(not os.environ.get("JAXLLM_EXHAUSTIVE"), reason="takes minutes on a CPU")
+def test_grpo_takes_two_steps_with_its_own_model(tmp_path):
+    run_grpo(tmp_path, REAL_GRPO)
+
+
+def test_a_notebook_is_stored_only_if_it_runs(tmp_path):
+    paths = {tmp_path / "good.ipynb": "print(6 * 7)", tmp_path / "bad.ipynb": "1 / 0"}
+    for path, code in paths.items():
+        nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)]), path)
+    assert subprocess.run([sys.executable, ROOT / "scripts/store-notebook", *paths]).returncode
+    good, bad = (outputs_of(nbformat.read(path, as_version=4)) for path in paths)
+    assert ([output.text for output in good], bad) == (["42\n"], [])
 
 
 def test_running_a_cell_again_puts_its_old_engine_to_sleep_without_loss(tiny_folder, tmp_path):
