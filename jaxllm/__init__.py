@@ -1,6 +1,7 @@
 """An LLM inference engine in JAX, with vLLM's interface.
 
-The names in `__all__` are the public API. Every submodule is private and may change.
+The names in `__all__` are the public API, with `jaxllm.trl.Rollout` and `jaxllm.tunix.Rollout`.
+All else in the submodules is private and may change.
 """
 
 # First, so that it imports tqdm before a library that would let its warning through.
