@@ -41,7 +41,8 @@ def find_adapters(model: nnx.Module) -> dict[str, Adapter]:
             raise InvalidArgumentError(
                 f"the adapter {dotted(path)} cannot be merged; only Qwix's LoRA on a projection can"
             )
-        scale = own[0].alpha / own[0].rank
+        # Gemma 4 scales one weight as it runs, but not that weight's adapter.
+        scale = own[0].alpha / own[0].rank / (getattr(modules[path[:-1]], "w_scale", None) or 1)
         adapters[name] = Adapter(f"{name}_lora_a", f"{name}_lora_b", scale, product)
     return adapters
 

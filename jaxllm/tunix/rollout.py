@@ -78,7 +78,7 @@ class Rollout(BaseRollout):
         tokens = np.concatenate([prompt_tokens, completion_tokens], axis=1)
         is_real = tokens != self.pad_id()
         requests: list[Any] = [{"prompt_token_ids": x[x != self.pad_id()].tolist()} for x in tokens]
-        params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        params = SamplingParams(max_tokens=0, prompt_logprobs=0)
         logprobs = np.zeros(tokens.shape, np.float32)
         for index, output in enumerate(self.llm.generate(requests, params, use_tqdm=False)):
             rows = zip(output.prompt_logprobs or (), output.prompt_token_ids, strict=True)
@@ -140,5 +140,5 @@ def _engine_keywords(config: RolloutConfig, mesh: jax.sharding.Mesh) -> dict[str
         "mesh": None if mesh.empty else mesh,
         "dtype": config.data_type,
         "seed": seed,  # the engine's, since a request's would make a group's samples equal
-        "max_model_len": max(length + 1, config.kv_cache_size),  # scoring samples one token
+        "max_model_len": max(length, config.kv_cache_size),
     } | {name: size for name, size in sizes.items() if size > 0}

@@ -139,6 +139,13 @@ def test_a_model_trains_on_policy(case, batches, tmp_path):
     assert all(torch.equal(x, before) for x, before in frozen.items())
 
 
+def test_an_fp8_engine_follows_the_trainer(folder, batches):
+    trainer = make_trainer(folder, Rollout(folder, quantization="fp8", **SMALL))
+    trainer.train()
+    assert len(batches) == 3
+    assert max(batch["gap"] for batch in batches) < gap_to(trainer, batches[0]) / 4
+
+
 def test_evaluation_and_reused_rollouts_stay_on_policy(folder, batches):
     evaluation = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 4}
     trainer = make_trainer(folder, num_iterations=2, max_steps=4, **evaluation)

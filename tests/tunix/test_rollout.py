@@ -236,8 +236,8 @@ def test_adapters_keep_their_own_scales_and_go_alone_to_an_engine_that_is_awake(
 
 
 def test_scores_for_ppo_are_the_actors(actor, start, mesh):
-    with start(actor) as rollout:
-        output = rollout.generate(PROMPTS, CONFIG)
+    with start(actor, max_model_len=32) as rollout:
+        output = rollout.generate([*PROMPTS, "a" * 16], CONFIG)
         tokens = output.left_padded_prompt_tokens, padded(output.tokens, END)
         expected = actor_logprobs(actor, mesh, output, temperature=1.0)
         np.testing.assert_allclose(rollout.get_per_token_logps(*tokens), expected, atol=TOLERANCE)
