@@ -146,7 +146,7 @@ FAMILY_CASES = [
     (name, has_lora)
     for name in MODELS
     for has_lora in (False, True)
-    if IS_EXHAUSTIVE or (has_lora and name in ("qwen3-moe", "qwen3p5", "gemma4-shared"))
+    if IS_EXHAUSTIVE or (has_lora and name in ("qwen3-moe", "gemma4-shared"))
 ]
 
 
