@@ -1,6 +1,7 @@
 """The devices that share a model, and arrays of which each has a part."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -20,17 +21,22 @@ class Input(NamedTuple):
     shapes: Any  # of one device's part
     is_sharded: bool = False  # each device has its own part; otherwise all have the same
     is_donated: bool = False
-    is_partial: bool = False  # `shapes` is a list, with None for the entries that stay behind
+    is_taken: tuple[bool, ...] = ()  # for each entry of a list, if `shapes` has only some
 
     def only(self, is_taken: Iterable[bool]) -> "Input":
         """Of a list's entries. Each array of a launch costs the host some microseconds."""
-        shapes = [x if flag else None for x, flag in zip(self.shapes, is_taken, strict=True)]
-        return self._replace(shapes=shapes, is_partial=True)
+        flags = tuple(is_taken)
+        return self._replace(shapes=list(compress(self.shapes, flags)), is_taken=flags)
 
     def select(self, values: Any) -> Any:
-        if not self.is_partial:
-            return values
-        return [None if shape is None else x for shape, x in zip(self.shapes, values, strict=True)]
+        return list(compress(values, self.is_taken)) if self.is_taken else values
+
+    def expand(self, selected: Any) -> Any:
+        """What the program's function gets: the whole list, with None for each other entry."""
+        if not self.is_taken:
+            return selected
+        entries = iter(selected)
+        return [next(entries) if flag else None for flag in self.is_taken]
 
 
 class Program(NamedTuple):
@@ -78,7 +84,8 @@ class Devices:
         """Lowers a program to run on every device. The name shows in profiles."""
 
         def by_position(*values: Any) -> Any:  # JAX dispatches these sooner than keywords
-            return program.function(**dict(zip(program.inputs, values, strict=True)))
+            pairs = zip(program.inputs.items(), values, strict=True)
+            return program.function(**{name: own.expand(x) for (name, own), x in pairs})
 
         function, arguments, results = self._spread(by_position, program)
         function.__name__ = name

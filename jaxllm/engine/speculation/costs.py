@@ -34,7 +34,7 @@ class _Machine(NamedTuple):
     host_seconds_per_draft_step: float = 0
 
 
-_GPU = _Machine(2.9e12, 1.0, 325e12, 25e-6, 150e-6, 900e-6, 35e-6, 600e-6)  # an H100
+_GPU = _Machine(2.9e12, 1.0, 325e12, 25e-6, 150e-6, 900e-6, 35e-6, 800e-6)  # an H100
 _CPU = _Machine(32e9, 1.9, 60e9, 100e-6, 500e-6)  # two cores
 _OVERLAP = 0.5  # of the shorter of reading and arithmetic, which hides behind the longer
 _RAGGED_LOSS = 0.05  # an allowance, since the kernels for one token a sequence are the best tuned
