@@ -54,13 +54,14 @@ def _advance(delta_rule: bool, state: jax.Array, span: TokenInputs) -> tuple[jax
         inverse = _invert_unit_lower(strength * between * dot(k, k.mT))
         wanted, erased = dot(inverse, wanted), dot(inverse, strength * kept * k)
 
-    def step(state: jax.Array, chunk: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def step(state: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
         wanted, erased, keys, decay = chunk
         written = wanted - dot(erased, state.mT) if delta_rule else wanted
         return state * decay + dot(written.mT, keys), (state, written)
 
     by_chunk = wanted, erased, k * between[..., -1, :, None], kept[..., -1:, :]
-    state, (incoming, written) = lax.scan(step, state, by_chunk)
+    state, stacked = lax.scan(step, state, by_chunk)
+    incoming, written = stacked
     out = kept * dot(q, incoming.mT) + dot(between * dot(q, k.mT), written)
     return state, out.astype(span.v.dtype)
 

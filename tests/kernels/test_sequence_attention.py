@@ -70,11 +70,13 @@ def check(attend, window, is_packed, length=150, dim=8, dtype="float32", has_sin
             assert relative_error(actual, expected) < (1e-5 if dtype == "float32" else 1e-2)
 
 
+@pytest.mark.slow
 @WINDOWS
 def test_twin_in_blocks(window):
     check(partial(blockwise.attend, block=16), window, is_packed=True, has_sinks=window.size == 21)
 
 
+@pytest.mark.slow
 @WINDOWS
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_twin_of_cudnn_takes_each_segment(window, is_packed):
@@ -107,6 +109,7 @@ def test_a_window_reaches_cudnn_in_both_passes():
     assert all(re.search(r"sliding_window_length\\22: 100\b", call) for call in calls)
 
 
+@pytest.mark.slow
 def test_what_cudnn_cannot_take_runs_in_blocks():
     assert cudnn_calls("cuda", 9.0, dim=256)
     assert not cudnn_calls("cpu", 9.0)

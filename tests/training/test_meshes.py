@@ -35,7 +35,7 @@ pytestmark = pytest.mark.slow
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = {"explicit": (EXPLICIT, EXPLICIT), "automatic": (AUTO, AUTO), "mixed": (EXPLICIT, AUTO)}
-CASES = [("qwen3_5_moe", "explicit"), ("qwen3", "automatic")]
+CASES = [("qwen3_moe", "explicit"), ("qwen3", "automatic")]
 CASES = (
     [(x, kind) for x in VARIANTS for kind in KINDS if "wrap" not in x] if IS_EXHAUSTIVE else CASES
 )
@@ -59,7 +59,7 @@ def test_gradients_match_transformers_and_are_sharded_like_the_weights(variant, 
         assert actual[1][name].sharding.is_equivalent_to(weight.sharding, weight.ndim), name
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS if IS_EXHAUSTIVE else ["explicit"])
 @pytest.mark.parametrize("is_set", [False, True])
 def test_rows_that_do_not_divide_outside_jit(kind, is_set, tiny_folder):
     mesh, tokens = make_mesh(kind), np.arange(27).reshape(3, 1, 9)
@@ -78,7 +78,7 @@ def test_a_module_that_the_caller_has_sharded(tiny_folder):
 
 
 def test_inside_the_callers_own_shard_map(tmp_path):
-    model = load_reference(make_variant("qwen3_5_moe"), tmp_path)
+    model = load_reference(make_variant("nemotron_h"), tmp_path)
     tokens, call = np.arange(36).reshape(4, 9), lambda model, x: model.token_logprobs(x)
     specs = {"in_specs": (P(), P("fsdp")), "out_specs": P("fsdp")}
     spread = jax.shard_map(call, mesh=make_mesh("automatic"), **specs)

@@ -18,10 +18,10 @@ from tests.support.training import (
 
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 # Their expert layers, experts and choices.
-SIZES = {"qwen3_moe": (2, 6, 2), "nemotron_h": (1, 6, 2)}
+SIZES = {"qwen3_moe": (2, 6, 2)}
 if IS_EXHAUSTIVE:
-    SIZES |= dict.fromkeys(("qwen3_5_moe", "qwen3_next", "gemma4", "gpt_oss"), (2, 6, 2))
-    SIZES["llama4"] = (1, 4, 1)
+    SIZES |= dict.fromkeys(("qwen3_5_moe", "qwen3_next", "gemma4"), (2, 6, 2))
+    SIZES |= {"nemotron_h": (1, 6, 2), "gpt_oss": (2, 6, 4), "llama4": (1, 4, 1)}
 
 
 def make(variant):

@@ -100,7 +100,7 @@ def test_a_last_token_outside_the_vocabulary_gives_nan(pair):
 
 @pytest.mark.slow
 def test_a_closure_vmap_and_forward_mode(tmp_path):
-    model = load_reference(make_variant("qwen3_5_moe"), tmp_path)
+    model = load_reference(make_variant("qwen3_5_moe" if IS_EXHAUSTIVE else "qwen3_moe"), tmp_path)
     weights = np.ones((2, 11), np.float32)
     logprobs, gradients = logprobs_and_gradients(model, TOKENS, weights)
     np.testing.assert_allclose(jax.jit(jax.vmap(model.token_logprobs))(TOKENS), logprobs, atol=1e-4)
