@@ -1,5 +1,7 @@
 """The module from `load_model` on the GPU, where cuDNN runs most of its attention."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from tests.support.training import (
     random_segment_ids,
     reference_results,
     relative_error,
+    segments_of,
 )
 
 pytestmark = pytest.mark.gpu
@@ -23,6 +26,34 @@ LENGTH = 2100  # in two of cuDNN's buckets, and three spans of a recurrence
 # Whether cuDNN takes some of its layers.
 FAMILIES = dict.fromkeys(("qwen3", "qwen3_5_moe", "nemotron_h", "gemma4-small", "llama4"), True)
 FAMILIES["gpt_oss"] = False
+
+
+class SameRoutes:
+    """Gives bfloat16 the experts of float32, or the few that differ would decide the errors."""
+
+    def __init__(self):
+        self.calls, self.top_k = [], torch.topk
+
+    def record(self, scores, k, *arguments, **keywords):
+        result = self.top_k(scores, k, *arguments, **keywords)
+        if scores.shape[-1] > 1:  # and not Nemotron's one group
+            self.calls.append(result[1])
+        return result
+
+    def replay(self, scores, k, *arguments, **keywords):
+        if scores.shape[-1] == 1:
+            return self.top_k(scores, k, *arguments, **keywords)
+        indices = self.calls.pop(0)
+        return scores.gather(-1, indices), indices
+
+    def by_token(self, segment_ids):
+        segments = list(segments_of(segment_ids))
+        num_layers, num_choices = len(self.calls) // len(segments), self.calls[0].shape[-1]
+        routed = np.full((*segment_ids.shape, num_layers, num_choices), -1)
+        for index, indices in enumerate(self.calls):
+            row, own = segments[index // num_layers]
+            routed[row, own, index % num_layers] = indices.reshape(-1, num_choices).cpu().numpy()
+        return routed
 
 
 def random_batch(length, vocab_size):
@@ -38,12 +69,15 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own(family, is_packed, 
     read = save_at_real_widths(family, tmp_path).from_pretrained
     tokens, weights, segment_ids = random_batch(LENGTH, 4096)
     separate = tokens, weights, segment_ids if is_packed else np.ones_like(segment_ids)
-    exact, theirs = (
-        reference_results(read(tmp_path, dtype=dtype).cuda(), *separate)
-        for dtype in (torch.float32, torch.bfloat16)
-    )
+    routes = SameRoutes()
+    with mock.patch.object(torch, "topk", routes.record):
+        exact = reference_results(read(tmp_path, dtype=torch.float32).cuda(), *separate)
+    options = {"segment_ids": segment_ids} if is_packed else {}
+    options |= {"routed_experts": routes.by_token(separate[2])} if routes.calls else {}
+    with mock.patch.object(torch, "topk", routes.replay):
+        theirs = reference_results(read(tmp_path, dtype=torch.bfloat16).cuda(), *separate)
     torch.cuda.empty_cache()
-    model, options = load(tmp_path, "bfloat16"), {"segment_ids": segment_ids} if is_packed else {}
+    model = load(tmp_path, "bfloat16")
     lowered = logprobs_and_gradients.lower(model, tokens, weights, **options)
     assert ("__cudnn$fmhaSoftmaxBackward" in lowered.as_text()) == FAMILIES[family]
     ours = jax.device_get(lowered.compile()(model, tokens, weights, **options))
