@@ -166,7 +166,10 @@ class CausalLM(nnx.Module):
         except where they are negative.
         """
         # The other methods come through here, since Qwix applies its adapters to this one alone.
-        inputs = read_inputs(self, token_ids, positions, segment_ids, routed_experts)
+        options = positions, segment_ids, routed_experts
+        # A bare call keeps its forward-mode derivative, which cuDNN lacks.
+        is_bare = _read_out is passes.logits and all(x is None for x in options)
+        inputs = read_inputs(self, token_ids, *options, self.may_use_cudnn and not is_bare)
         return _read_out(self, inputs, passes.run_decoder(self, inputs))
 
     def token_logprobs(

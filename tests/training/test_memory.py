@@ -58,3 +58,13 @@ def test_a_gradient_lowers_to_cudnn(is_packed, num_devices, tmp_path):
     jax.clear_caches()
     assert text.count("__cudnn$fmhaSoftmaxBackward") == (3 if is_packed else 1)  # one a bucket
     assert "CustomSPMDPartitioning" not in text  # it would refuse most shardings
+
+
+def test_a_bare_call_has_a_forward_mode_derivative_on_a_gpu(tmp_path):
+    def slope(model, tokens):
+        return jax.jvp(lambda model: model(tokens), (model,), (model,))[1]
+
+    hand_to_trainer(model := abstract_model(cut_down_config("qwen3"), tmp_path), None)
+    with pretend_cudnn():
+        traced = jax.jit(slope).trace(model, jax.ShapeDtypeStruct((1, 256), "int32"))
+        assert "cudnn" not in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -23,7 +23,12 @@ class Inputs(NamedTuple):
 
 
 def read_inputs(
-    model: Any, token_ids: Any, positions: Any, segment_ids: Any, routed_experts: Any
+    model: Any,
+    token_ids: Any,
+    positions: Any,
+    segment_ids: Any,
+    routed_experts: Any,
+    may_use_cudnn: bool,
 ) -> Inputs:
     token_ids = _integers("token_ids", token_ids)
     if not (token_ids.ndim and token_ids.size):
@@ -37,7 +42,7 @@ def read_inputs(
         positions = (segments or Segments.whole(*token_ids.shape)).offsets
     else:
         positions = rows.flatten(_by_token("positions", positions, shape))
-    sequences = Sequences(positions, segments, None, model.may_use_cudnn)
+    sequences = Sequences(positions, segments, None, may_use_cudnn)
     return Inputs(rows, token_ids, sequences, _by_layer(model, routed_experts, rows, shape[-1]))
 
 
