@@ -1,6 +1,5 @@
 """Each head in a running engine: the text is the target's, and the drafts are the oracle's."""
 
-import os
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,6 +16,7 @@ from jaxllm.models.drafts.head import ChainedHead
 from tests.drafts.common import assert_logits_match, by_token_id
 from tests.support import quantizers as q
 from tests.support.drafts import HEADS, NUM_DRAFTS, make_head
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.formats import BLOCKS, MIXED, WIDER
 from tests.support.helpers import (
     generate,
@@ -36,7 +36,7 @@ PROMPTS, MAX_TOKENS = random_prompts(41, 5, seed=1), 24
 TOKENS = [7, 8]
 # The head, the number of devices, and the pages' type. The quantized cases stand for MTP.
 CASES = [("assistant-unified", 2, "fp8"), ("eagle3-speculators", 2, "auto"), ("dflash", 2, "auto")]
-if os.environ.get("JAXLLM_EXHAUSTIVE"):
+if IS_EXHAUSTIVE:
     CASES = sorted({*CASES, *((name, 2, "auto") for name in HEADS)})
 
 

@@ -1,6 +1,5 @@
 """FP8 pages, against transformers with its keys and values rounded through FP8."""
 
-import os
 from functools import partial
 
 import numpy as np
@@ -20,6 +19,7 @@ from tests.support.engine import (
     interrupted,
     poison_state,
 )
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import FULL, SLIDING, VARIANTS, make_reference, make_variant
 from tests.support.helpers import (
     assert_matches,
@@ -104,7 +104,7 @@ def test_scales_and_every_other_weight_wake_bit_for_bit(llm, oracle):
 
 # Each takes seconds, and sleep treats all state alike.
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", VARIANTS if os.getenv("JAXLLM_EXHAUSTIVE") else ["nemotron_h"])
+@pytest.mark.parametrize("variant", VARIANTS if IS_EXHAUSTIVE else ["nemotron_h"])
 def test_every_family_wakes_the_same_with_fp8_pages(variant, tmp_path):
     make_variant(variant).save_pretrained(tmp_path)
     with small_engine(tmp_path, **ONE_SEQUENCE) as llm:

@@ -1,6 +1,5 @@
 """What can corrupt recurrent state, against transformers."""
 
-import os
 import random
 from functools import partial
 
@@ -18,6 +17,7 @@ from tests.support.engine import (
     scheduled_by,
     squeezed,
 )
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import make_variant
 from tests.support.helpers import (
     assert_matches,
@@ -29,7 +29,7 @@ from tests.support.helpers import (
 )
 
 # They share the code that these tests are about, and each takes seconds.
-FAMILIES = ["qwen3_5", "nemotron_h"] if os.getenv("JAXLLM_EXHAUSTIVE") else ["qwen3_5"]
+FAMILIES = ["qwen3_5", "nemotron_h"] if IS_EXHAUSTIVE else ["qwen3_5"]
 BUDGET = 13  # tokens in a step, and so the only bucket for a prefill
 
 

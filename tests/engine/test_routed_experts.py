@@ -1,6 +1,5 @@
 """The experts that an engine reports, against transformers' routers."""
 
-import os
 from functools import partial
 
 import jax
@@ -9,6 +8,7 @@ import pytest
 
 from jaxllm import InvalidArgumentError, SamplingParams, load_model
 from tests.support.engine import counted_tokens, handle_of, interrupted, squeezed
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import VARIANTS, make_reference, make_variant
 from tests.support.helpers import TOLERANCE, generate, greedy, random_prompts, small_engine
 from tests.support.proposers import ALWAYS, proposing
@@ -22,7 +22,7 @@ PROMPTS = random_prompts(70, 5, 33)
 FAMILIES = ["nemotron_h", "gpt_oss", "llama4", "gemma4", "qwen3_next", "qwen3_5_moe"]
 # With the number of devices.
 CASES = [("nemotron_h", 1), ("gpt_oss", 2)]
-if os.environ.get("JAXLLM_EXHAUSTIVE"):
+if IS_EXHAUSTIVE:
     CASES = [(name, count) for name in FAMILIES for count in (1, 2)]
 
 

@@ -10,6 +10,7 @@ import pytest
 from nbclient import NotebookClient
 
 from jaxllm import CompletionOutput, RequestOutput
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.manual import ROOT
 
 pytestmark = pytest.mark.slow
@@ -88,7 +89,7 @@ def test_grpo_raises_a_tiny_models_reward(tiny_folder, tmp_path):
     run_grpo(tmp_path, TINY_GRPO.format(folder=str(tiny_folder)), TINY_REWARD, check)
 
 
-@pytest.mark.skipif(not os.environ.get("JAXLLM_EXHAUSTIVE"), reason="takes minutes on a CPU")
+@pytest.mark.skipif(not IS_EXHAUSTIVE, reason="takes minutes on a CPU")
 def test_grpo_takes_two_steps_with_its_own_model(tmp_path):
     run_grpo(tmp_path, REAL_GRPO)
 

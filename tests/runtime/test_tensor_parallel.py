@@ -1,7 +1,6 @@
 """Engines on 2 and 4 virtual devices, against transformers and against one device."""
 
 import math
-import os
 import re
 from collections import Counter
 from functools import cache, partial
@@ -37,6 +36,7 @@ from tests.support.engine import (
     model_part_of,
     weights_on_device,
 )
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import SAMPLED, VARIANTS, make_reference
 from tests.support.formats import OTHER_FORMATS, PUBLISHED_FORMATS, save_in_format
 from tests.support.gguf_files import write_gguf
@@ -55,7 +55,6 @@ from tests.support.real_widths import SHAPES, full_config
 
 pytestmark = pytest.mark.slow
 
-IS_EXHAUSTIVE = bool(os.environ.get("JAXLLM_EXHAUSTIVE"))
 PROMPTS = random_prompts(30)
 # With 6 experts, 2 devices split them by expert and 4 by width. 4 devices share 2 KV heads.
 DIVISIBLE = {

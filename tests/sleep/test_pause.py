@@ -1,7 +1,6 @@
 """Pauses, and updates that keep the state of running sequences."""
 
 import asyncio
-import os
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,7 @@ from tests.support.engine import (
     preempt_within_step,
     stepping_while,
 )
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import SAMPLED, make_variant
 from tests.support.helpers import (
     collect,
@@ -35,7 +35,7 @@ from tests.support.trainers import assert_follows_spans
 
 PROMPTS = random_prompts(40, 5)
 KEPT = [("gemma3", None), ("nemotron_h", None), ("qwen3_5", ALWAYS)]
-if os.environ.get("JAXLLM_EXHAUSTIVE"):
+if IS_EXHAUSTIVE:
     KEPT = [(name, None) for name in SAMPLED] + [("qwen3_5", ALWAYS), ("nemotron_h", ALWAYS)]
 
 

@@ -1,6 +1,5 @@
 """Every kind of state gives transformers' text and log-probabilities, whatever is drafted."""
 
-import os
 from functools import partial
 
 import pytest
@@ -14,6 +13,7 @@ from tests.support.engine import (
     squeezed,
     without_drafts,
 )
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import VARIANTS, make_variant
 from tests.support.helpers import (
     assert_matches,
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 
 # DeltaNet, Mamba-2, windows with borrowed pages, and chunked attention.
 KINDS = ("qwen3_5_moe", "nemotron_h", "gemma4-small", "llama4")
-FAMILIES = VARIANTS if os.environ.get("JAXLLM_EXHAUSTIVE") else KINDS
+FAMILIES = VARIANTS if IS_EXHAUSTIVE else KINDS
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

@@ -1,10 +1,11 @@
 """Small random models of every family, built by transformers, which is also the oracle."""
 
 import json
-import os
 
 import torch
 import transformers
+
+from tests.support.exhaustive import IS_EXHAUSTIVE
 
 VOCAB_SIZE = 300
 
@@ -169,7 +170,7 @@ LOOKALIKES = (
     *("mistral-wrapped", "mistral-window-wrapped"),
     *("ministral", "ministral3", "gemma4_unified"),
 )
-SAMPLED = [x for x in VARIANTS if x not in LOOKALIKES or os.environ.get("JAXLLM_EXHAUSTIVE")]
+SAMPLED = [x for x in VARIANTS if x not in LOOKALIKES or IS_EXHAUSTIVE]
 
 
 def make_variant(name, seed=0):

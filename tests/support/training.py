@@ -1,14 +1,10 @@
 """Packed rows, and the comparison of a trainer's module with transformers."""
 
-import os
-
 import jax
 import numpy as np
 from flax import nnx
 
 import jaxllm
-
-IS_EXHAUSTIVE = bool(os.environ.get("JAXLLM_EXHAUSTIVE"))
 
 
 def load(folder, dtype="float32", **options):

@@ -8,10 +8,10 @@ from flax import nnx
 
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.layers.linear import Linear
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import VARIANTS, make_variant
 from tests.support.formats import PUBLISHED_FORMATS, save_in_format
 from tests.support.training import (
-    IS_EXHAUSTIVE,
     by_name,
     load,
     load_reference,

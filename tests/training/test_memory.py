@@ -8,9 +8,9 @@ from jax.sharding import NamedSharding
 
 from jaxllm.layers.training import hand_to_trainer
 from tests.kernels.common import abstract_model
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.pretend_cudnn import pretend_cudnn
 from tests.support.real_widths import CUT_DOWN, cut_down_config, full_config
-from tests.support.training import IS_EXHAUSTIVE
 
 pytestmark = pytest.mark.slow
 

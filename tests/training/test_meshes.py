@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from jaxllm.weights import trainable
 from jaxllm.weights.loader import WeightLoader
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import VARIANTS, VOCAB_SIZE, make_reference, make_variant
 from tests.support.helpers import (
     assert_matches,
@@ -21,7 +22,6 @@ from tests.support.helpers import (
     small_engine,
 )
 from tests.support.training import (
-    IS_EXHAUSTIVE,
     assert_same_results,
     by_name,
     load,

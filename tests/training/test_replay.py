@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from jaxllm.errors import InvalidArgumentError
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import VOCAB_SIZE, make_reference, make_variant
 from tests.support.training import (
-    IS_EXHAUSTIVE,
     assert_same_results,
     load_reference,
     logprobs_and_gradients,

@@ -9,9 +9,9 @@ from flax import nnx
 
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.models.training import passes
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import VARIANTS, VOCAB_SIZE, make_variant
 from tests.support.training import (
-    IS_EXHAUSTIVE,
     assert_same_results,
     by_name,
     load,

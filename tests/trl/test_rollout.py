@@ -1,7 +1,6 @@
 """TRL drives the engine, and its trainer is the oracle. `scripts/test-trl` runs these."""
 
 import importlib.util
-import os
 from functools import partialmethod
 
 import pytest
@@ -17,6 +16,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from jaxllm import InvalidArgumentError
 from jaxllm.trl import Rollout
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import make_variant
 from tests.support.manual import ROOT, blocks
 from tests.support.scripted import TEMPLATE, TOKENIZER
@@ -123,7 +123,7 @@ CASES = {
     "experts": ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
     "hybrid": ("qwen3_5", None),
 }
-if os.environ.get("JAXLLM_EXHAUSTIVE"):
+if IS_EXHAUSTIVE:
     others = "qwen2", "mistral", "qwen3_moe", "gemma3", "gemma4", "gpt_oss", "nemotron_h"
     CASES |= {name: (name, None) for name in others}
 

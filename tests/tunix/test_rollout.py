@@ -1,7 +1,6 @@
 """Tunix drives the engine, and its own models are the oracle. `scripts/test-tunix` runs these."""
 
 import importlib.util
-import os
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
@@ -25,13 +24,13 @@ from tunix.rl.rollout.base_rollout import RolloutConfig
 from jaxllm import LLM, EngineError, InvalidArgumentError
 from jaxllm.tunix import Rollout
 from tests.support import tunix_models
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.manual import ROOT, blocks
 from tests.support.tunix_models import END, MODELS, load_actor, make_mesh, tunix_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 TOLERANCE = 1e-4
-IS_EXHAUSTIVE = os.environ.get("JAXLLM_EXHAUSTIVE")
 CONFIG = RolloutConfig(
     max_prompt_length=16, max_tokens_to_generate=16, temperature=0.9, return_logprobs=True
 )

@@ -1,6 +1,5 @@
 """Engines that quantize what they are given, against tensors from each format's own library."""
 
-import os
 from functools import partial
 
 import jax
@@ -19,6 +18,7 @@ from jaxllm.files.convert import convert
 from tests.support import quantizers as q
 from tests.support.drafts import make_head
 from tests.support.engine import draft_tensors, handle_of, has_draft, held_tensors
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import SAMPLED, make_reference, make_variant
 from tests.support.formats import (
     PUBLISHED_FORMATS,
@@ -42,7 +42,6 @@ from tests.support.replicas import PAIR, generate_on_each
 
 pytestmark = pytest.mark.slow
 
-IS_EXHAUSTIVE = bool(os.environ.get("JAXLLM_EXHAUSTIVE"))
 PROMPTS = random_prompts(30)
 # What `quantization="fp8"` does, by compressed-tensors.
 ONLINE = {
