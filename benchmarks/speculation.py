@@ -3,14 +3,17 @@
     python benchmarks/speculation.py [--sizes 1 8] [--runs 3] [--model FOLDER --draft FOLDER]
 
 Each set of prompts is answered greedily without drafts, with drafts in every step, and with drafts
-where the engine chooses them. A time is the median of whole calls, so it includes the prompts.
+where the engine chooses them. A time is that of whole calls, so it includes the prompts. The
+engines take turns, because the host's speed drifts, and a speed-up is the median over those rounds.
 """
 
 import argparse
 import inspect
+import itertools
 import statistics
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import jax
@@ -30,16 +33,23 @@ PROMPTS = {
     "chat": [f"Explain {topic} to a curious child, in three paragraphs." for topic in TOPICS],
 }
 PARAMS = SamplingParams(temperature=0, max_tokens=160)
+KEYWORDS = {
+    "max_model_len": 1024,
+    "max_num_batched_tokens": 128,
+    "kv_cache_memory_bytes": 2**29,
+    "enable_prefix_caching": False,
+    "use_tqdm_on_load": False,
+}
 COUNTERS = "vllm:spec_decode_num_drafts", "vllm:spec_decode_num_accepted_tokens"
 
 
-class Result(NamedTuple):
+class Run(NamedTuple):
     tokens_per_second: float
     texts: list[str]
     length: float  # the tokens that a step gave a sequence, when it had drafts
 
 
-def measure(llm: LLM, prompts: list[str], size: int, num_runs: int) -> Result:
+def measure(llm: LLM, prompts: list[str], size: int) -> Run:
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     calls = [[chat] for chat in chats] if size == 1 else [(chats * size)[:size]]
 
@@ -47,14 +57,21 @@ def measure(llm: LLM, prompts: list[str], size: int, num_runs: int) -> Result:
         values = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
         return [values.get(name, 0) for name in COUNTERS]
 
-    before, rates = counts(), []
-    for _ in range(num_runs):
-        start = time.perf_counter()
-        samples = [x.outputs[0] for call in calls for x in llm.chat(call, PARAMS, use_tqdm=False)]
-        rates.append(sum(len(x.token_ids) for x in samples) / (time.perf_counter() - start))
+    before, start = counts(), time.perf_counter()
+    samples = [x.outputs[0] for call in calls for x in llm.chat(call, PARAMS, use_tqdm=False)]
+    rate = sum(len(x.token_ids) for x in samples) / (time.perf_counter() - start)
     num_drafts, num_accepted = (new - old for new, old in zip(counts(), before, strict=True))
-    texts = [sample.text for sample in samples]
-    return Result(statistics.median(rates), texts, 1 + num_accepted / max(1, num_drafts))
+    return Run(rate, [sample.text for sample in samples], 1 + num_accepted / max(1, num_drafts))
+
+
+def describe(runs: tuple[Run, ...], plain: tuple[Run, ...]) -> str:
+    gains = [x.tokens_per_second / y.tokens_per_second for x, y in zip(runs, plain, strict=True)]
+    rate = statistics.median(run.tokens_per_second for run in runs)
+    num_same = sum(map(str.__eq__, runs[-1].texts, plain[-1].texts))
+    return (
+        f"{rate:9.1f} {statistics.median(gains):5.2f} ({min(gains):.2f} to {max(gains):.2f})"
+        f" {runs[-1].length:7.2f}  {num_same} of {len(plain[-1].texts)}"
+    )
 
 
 def configs(draft: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
@@ -73,23 +90,25 @@ def main() -> None:
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 8], help="sequences at once")
     parser.add_argument("--runs", type=int, default=3)
-    options, plain = parser.parse_args(), dict[tuple[str, int], Result]()
-    limits = {"max_num_seqs": max(options.sizes), "max_num_batched_tokens": 128}
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
-    print("drafts                  prompts  sequences  tokens/s  speed-up  length  same texts")
-    for title, config in configs(options.draft):
-        keywords = {"enable_prefix_caching": False, "use_tqdm_on_load": False} | limits
-        with LLM(options.model, speculative_config=config, max_model_len=1024, **keywords) as llm:
+    options = parser.parse_args()
+    keywords = KEYWORDS | {"max_num_seqs": max(options.sizes)}
+    with ExitStack() as stack:
+        engines = {
+            title: stack.enter_context(LLM(options.model, speculative_config=config, **keywords))
+            for title, config in configs(options.draft)
+        }
+        for llm in engines.values():
             llm.warm_up()
-            for name, size in ((name, size) for size in options.sizes for name in PROMPTS):
-                result = measure(llm, PROMPTS[name], size, options.runs)
-                base, rate = plain.setdefault((name, size), result), result.tokens_per_second
-                num_same = sum(map(str.__eq__, result.texts, base.texts))
-                print(
-                    f"{title:23} {name:8} {size:9} {rate:9.1f} {rate / base.tokens_per_second:9.2f}"
-                    f" {result.length:7.2f}  {num_same} of {len(base.texts)}",
-                    flush=True,
-                )
+        print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+        print(f"{'drafts':23} prompts  sequences  tokens/s {'speed-up':21} length  same texts")
+        for size, name in itertools.product(options.sizes, PROMPTS):
+            rounds = [
+                [measure(llm, PROMPTS[name], size) for llm in engines.values()]
+                for _ in range(options.runs)
+            ]
+            by_engine = list(zip(*rounds, strict=True))
+            for title, runs in zip(engines, by_engine, strict=True):
+                print(f"{title:23} {name:8} {size:9} {describe(runs, by_engine[0])}", flush=True)
 
 
 if __name__ == "__main__":
