@@ -76,6 +76,7 @@ def describe(runs: tuple[Run, ...], plain: tuple[Run, ...]) -> str:
 
 def configs(draft: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
     yield "no drafts", None
+    yield "no drafts, again", None  # shows how much two equal engines differ
     ngram = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 5}
     for name, fields, count in ("ngram", ngram, 7), ("draft_model", {"model": draft}, 3):
         config = fields | {"num_speculative_tokens": count}

@@ -95,7 +95,8 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own(family, is_packed, 
 
 @pytest.mark.parametrize("variant", ["qwen3_5_moe", "gpt_oss"])
 def test_float32_is_not_rounded_to_tf32(variant, tmp_path):
-    reference, (tokens, weights, segment_ids) = make_variant(variant), random_batch(600, VOCAB_SIZE)
+    reference = make_variant(variant, swiglu_limit=7.0)  # transformers 5.17 ignores any other
+    tokens, weights, segment_ids = random_batch(600, VOCAB_SIZE)
     model = load_reference(reference, tmp_path)
     actual = logprobs_and_gradients(model, tokens, weights, segment_ids=segment_ids)
     assert_same_results(actual, reference_results(reference, tokens, weights, segment_ids))

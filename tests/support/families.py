@@ -173,9 +173,9 @@ LOOKALIKES = (
 SAMPLED = [x for x in VARIANTS if x not in LOOKALIKES or IS_EXHAUSTIVE]
 
 
-def make_variant(name, seed=0):
+def make_variant(name, seed=0, **changes):
     model_type, fields = VARIANTS[name]
-    return make_reference(model_type, seed=seed, **fields)
+    return make_reference(model_type, seed=seed, **fields | changes)
 
 
 def make_reference(model_type, wrapped=False, seed=0, **fields):
