@@ -3,6 +3,9 @@
 Pairs of a token and an expert are ordered into tiles that have one expert each. A batched matmul
 then takes some tiles and a copy of their experts. `lax.ragged_dot` would need no copy, but a CPU
 expands it over all experts, and a GPU's is slow.
+
+No array of all tiles starts as zeros, as a scan's result or a gather's gradient would. For a GPU,
+XLA makes those zeros for every layer in one kernel, and so holds them all at once.
 """
 
 from collections.abc import Sequence
@@ -13,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.derivatives import move_rows, with_derivative_of
 from pallas_kernels.experts import Stage
 from pallas_kernels.grouped_matmul.groups import group_by_counts
 from pallas_kernels.packed_matmul import Packed
@@ -39,27 +43,28 @@ def run_trained_experts(
     num_passes = min(_NUM_PASSES, num_tiles)
     num_tiles += -num_tiles % num_passes
     groups = group_by_counts(expert_ids, num_experts, num_tiles, tile_rows)
-    # Every index is different, so that the rows' gradients need no atomic sums.
-    rows, spare = groups.rows.T, num_pairs + jnp.arange(num_tiles * tile_rows)
-    pairs = spare.at[rows.ravel()].set(jnp.arange(num_pairs, dtype=spare.dtype))
-    pairs = pairs.reshape(num_passes, -1, tile_rows)
+    rows, spare = groups.rows.T.ravel(), num_pairs + jnp.arange(num_tiles * tile_rows)
+    pairs = spare.at[rows].set(jnp.arange(num_pairs, dtype=spare.dtype))
+
+    def in_tiles(by_pair: jax.Array) -> jax.Array:
+        return move_rows(by_pair, pairs, rows).reshape(num_passes, -1, tile_rows, by_pair.shape[1])
 
     @partial(jax.checkpoint, prevent_cse=False)
-    def run_tiles(tiles: tuple[jax.Array, ...]) -> jax.Array:
-        y, share, experts = tiles
+    def run_pass(tiles: jax.Array, own: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        index, y, share, experts = own
+        y = with_derivative_of(y, tiles[index])  # so that no copy of `tiles` is kept for each pass
         y = (y * share).astype(x.dtype) if weighs_input else y
         for stage in stages:
             y = _multiply(y, stage, jnp.minimum(experts, num_experts - 1))
-        return y if weighs_input else (y * share).astype(x.dtype)
+        y = y if weighs_input else (y * share).astype(x.dtype)
+        tiles, y = lax.optimization_barrier((tiles, y))  # or the backward pass would copy `tiles`
+        return tiles.at[index].set(y), None
 
-    by_pair = jnp.tile(x, (num_choices, 1)), shares.T.reshape(-1, 1)
-    tiles = *(_take(y, pairs) for y in by_pair), groups.tile_experts.reshape(num_passes, -1)
-    out = _take(lax.map(run_tiles, tiles).reshape(len(spare), -1), rows)
+    tiles, tile_shares = in_tiles(jnp.tile(x, (num_choices, 1))), in_tiles(shares.T.reshape(-1, 1))
+    experts = groups.tile_experts.reshape(num_passes, -1)
+    by_pass = jnp.arange(num_passes), lax.stop_gradient(tiles), tile_shares, experts
+    out = move_rows(lax.scan(run_pass, tiles, by_pass)[0].reshape(len(spare), -1), rows, pairs)
     return out.reshape(num_choices, num_tokens, -1).sum(axis=0, dtype=jnp.float32)
-
-
-def _take(x: jax.Array, index: jax.Array) -> jax.Array:
-    return x.at[index].get(mode="fill", fill_value=0, unique_indices=True)
 
 
 def _multiply(tiles: jax.Array, stage: Stage, experts: jax.Array) -> jax.Array:

@@ -9,7 +9,8 @@ from jaxllm.layers import splitting
 from jaxllm.layers.deferred import Input
 from jaxllm.layers.linear import Matrix
 from jaxllm.layers.splitting import Splitter
-from jaxllm.layers.training import is_trained, with_derivative_of
+from jaxllm.layers.training import is_trained
+from pallas_kernels.derivatives import with_derivative_of
 from pallas_kernels.packed_matmul import Packed
 
 

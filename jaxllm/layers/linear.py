@@ -25,7 +25,7 @@ from jaxllm.layers.quantized.splitting import (
     split_format,
 )
 from jaxllm.layers.splitting import Indices, Split, Splitter
-from jaxllm.layers.training import is_trained, read, with_derivative_of
+from jaxllm.layers.training import is_trained, read
 from pallas_kernels import fp8_matmul as fp8
 from pallas_kernels.backend import Backend
 from pallas_kernels.dense_matmul import (
@@ -35,6 +35,7 @@ from pallas_kernels.dense_matmul import (
     dense_matmul,
     finish,
 )
+from pallas_kernels.derivatives import with_derivative_of
 from pallas_kernels.packed_matmul import ROW_MULTIPLE, Packed, PackedInputs
 
 _VOCAB_MULTIPLE = 8  # of a device's rows: cuBLAS prefers it, and AWQ packs as many in a word

@@ -29,14 +29,3 @@ def read(layer: Any, name: str) -> Any:
         return None
     is_master = name in getattr(layer, "masters", ())
     return parameter[...].astype(layer.rounds_to) if is_master else parameter[...]
-
-
-@jax.custom_jvp
-def with_derivative_of(value: jax.Array, proxy: jax.Array) -> jax.Array:
-    """`value`, differentiated as `proxy` is. Under `jit`, the proxy itself is never computed."""
-    return value
-
-
-@with_derivative_of.defjvp
-def _take_proxys_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return with_derivative_of(*primals), tangents[1].astype(primals[0].dtype)
