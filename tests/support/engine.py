@@ -204,7 +204,7 @@ def scripted_drafts(llm, script):
     def run_with_script(name, *bucket, **inputs):
         if name != "draft":
             return run(name, *bucket, **inputs)
-        (*layers, ledger), tables, drafts = run(name, *bucket, **inputs)
+        (*layers, ledger), tables, drafts, packed = run(name, *bucket, **inputs)
         drafts, tokens = np.array(drafts), np.array(ledger.tokens)
         by_device = tokens.reshape(parts.compiler.devices.count, -1, tokens.shape[1])
         for chunk, row in zip(engine.latest_plan.chunks, drafts, strict=False):
@@ -218,7 +218,7 @@ def scripted_drafts(llm, script):
                     length - sequence.length,
                 )
         tokens = jnp.copy(jax.device_put(tokens, ledger.tokens.sharding))
-        return [*layers, ledger._replace(tokens=tokens)], tables, drafts
+        return [*layers, ledger._replace(tokens=tokens)], tables, drafts, packed
 
     with mock.patch.object(parts.compiler, "run", run_with_script):
         yield

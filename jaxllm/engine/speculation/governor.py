@@ -16,6 +16,7 @@ from jaxllm.engine.speculative_config import DraftRules
 _MARGIN = 1.1  # on the price, which is only an estimate
 _INCOME = 0.02  # of each step's time, which pays for trying drafts again
 _TRIAL_STEPS, _MAX_STEPS = 4, 10  # what the balance covers when drafts resume, and at most
+_BEST_ACCEPTANCE = 0.85  # drafts that need more to pay would not earn the cost of their trials
 _LENGTH_MULTIPLE = 64  # so that most steps reuse the estimates of the one before
 
 
@@ -57,8 +58,8 @@ class Governor:
         self._balance = min(self._balance + _INCOME * decode, _MAX_STEPS * price)
         if plan.num_tokens > bucket:  # beside a prompt, which must not shrink the account
             price = _MARGIN * self._drafts_cost(plan.num_tokens, bucket, length)
-        if self._capacity.num_drafts * num_able * self._token_seconds <= price:
-            return False  # not even if all were accepted
+        if _BEST_ACCEPTANCE * self._capacity.num_drafts * num_able * self._token_seconds <= price:
+            return False
         self._is_on = self._balance >= price * (1 if self._is_on else _TRIAL_STEPS)
         self._balance -= price * self._is_on
         return self._is_on

@@ -26,8 +26,8 @@ def draft(
     last_tokens: Array,
     packed: Array,
     **_donated: Any,
-) -> tuple[StateTree, Array, Array]:
-    """Writes the drafts into the ledger, and also gives them for the host's masks."""
+) -> tuple[StateTree, Array, Array, Array]:
+    """Writes the drafts into the ledger. It gives them for masks, and `packed` for the target."""
     model, (*of_target, own, ledger) = weight_layout.bind(weights), layers
     assert model.proposer is not None
     planned, page_tables, settings = layout.unpack(
@@ -46,7 +46,7 @@ def draft(
     drafts = jnp.where((drafts >= 0) & (drafts < model.vocab_size), drafts, NO_DRAFT)
     tokens = jnp.concatenate([last.token_ids[:, None], drafts], axis=1)
     ledger = ledger._replace(tokens=ledger.tokens.at[last.slots].set(tokens))
-    return [*of_target, own, ledger], page_tables, drafts
+    return [*of_target, own, ledger], page_tables, drafts, packed
 
 
 def _likeliest(logits: Array, index: int, ids: Array | None = None) -> Array:

@@ -46,7 +46,7 @@ class SpeculativePrograms(Programs):
         draft = partial(passes.draft, self._layout, layout, rules.draws)
         yield (
             ("draft", size),
-            Program(draft, self._draft_inputs(layout, size), (True, False, False)),
+            Program(draft, self._draft_inputs(layout, size), (True, False, False, False)),
         )
         yield ("draft_logits", num_rows), self._logits_program(size, width)
 
@@ -77,7 +77,9 @@ class SpeculativePrograms(Programs):
         proposer, numbers = self._model.proposer, range(len(self._model.model.layers))
         assert proposer is not None
         others = tuple(f"model.layers.{n}." for n in numbers if n not in proposer.donors)
-        return self._pass_inputs(layout) | {
+        inputs = self._pass_inputs(layout)
+        return inputs | {
+            "packed": inputs["packed"]._replace(is_donated=True),
             "weights": self._weights.only(not x.startswith(others) for x in self._layout.names),
             "layers": self._layers.only([*(n in proposer.donors for n in numbers), True, True]),
             "drafts": _ints(size, proposer.num_drafts)._replace(is_donated=True),

@@ -8,14 +8,17 @@ from jaxllm.engine.sampling.settings import SamplerState
 from jaxllm.engine.step.programs import StepOutputs
 from jaxllm.engine.step.runner import Forward, Runner, SlotFill
 from jaxllm.layers.ledger import Ledger
+from jaxllm.runtime.memory.moves import delete_arrays
 
 
 class SpeculativeRunner(Runner):
     _drafts: Any = None  # the next are written over them, for the reason that `StepBuffers` gives
+    _other_buffers: Any = None  # of the same bucket, with drafts if this step has none
 
     def free(self) -> None:
         super().free()
-        self._drafts = None
+        delete_arrays(self._other_buffers)
+        self._drafts = self._other_buffers = None
 
     def fill_slot(self, fill: SlotFill) -> None:
         super().fill_slot(fill)
@@ -27,12 +30,13 @@ class SpeculativeRunner(Runner):
             layers[-2] = self._compiler.run("fill_history", rings=layers[-2], **inputs)
 
     def forward(self, step: Forward) -> None:
+        state, width = self.state, self.state.layers[-1].tokens.shape[1]
+        self._switch_buffers(len(step.settings), width)
         if step.for_drafts is not None:
-            state, width = self.state, self.state.layers[-1].tokens.shape[1]
             size, spare, self._drafts = len(step.settings) // width, self._drafts, None
             if spare is None or len(spare) != size:
                 spare = np.zeros((size, width - 1), np.int32)
-            layers, page_tables, self._drafts = self._compiler.run(
+            layers, page_tables, self._drafts, packed = self._compiler.run(
                 "draft",
                 size,
                 weights=self._weights,
@@ -42,11 +46,20 @@ class SpeculativeRunner(Runner):
                 **vars(state),
             )
             self._keep_state(layers, page_tables)
+            # A second transfer would find the first freed or not by chance, and so move buffers.
+            step = step._replace(packed=packed) if step.kind == "verify" else step
         super().forward(step)
 
     def read_drafts(self) -> list[list[int]]:
         """Of the latest step that had any, by chunk. It waits for them, but not for the target."""
         return np.asarray(self._drafts).tolist()
+
+    def _switch_buffers(self, num_rows: int, width: int) -> None:
+        """Drafts go on and off often, and new buffers would have both graphs patched each time."""
+        if (own := self._buffers) is None or (own_rows := own.logits.shape[0]) == num_rows:
+            return
+        is_same_bucket = min(own_rows, num_rows) * width == max(own_rows, num_rows)
+        self._buffers, self._other_buffers = self._other_buffers, own if is_same_bucket else None
 
     def _logits(self, step: Forward, outputs: StepOutputs) -> tuple[Any, Any]:
         name, (rows, shifts) = "draft_logits", outputs.for_drafts
