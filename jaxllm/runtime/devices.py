@@ -24,7 +24,7 @@ class Input(NamedTuple):
     is_taken: tuple[bool, ...] = ()  # for each entry of a list, if `shapes` has only some
 
     def only(self, is_taken: Iterable[bool]) -> "Input":
-        """Of a list's entries. Each array of a launch costs the host some microseconds."""
+        """Of a list's entries. Each array of a launch costs the host time."""
         flags = tuple(is_taken)
         return self._replace(shapes=list(compress(self.shapes, flags)), is_taken=flags)
 

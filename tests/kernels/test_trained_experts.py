@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -74,3 +75,27 @@ def test_both_passes_cost_only_the_experts_in_use(num_tokens):
     ids = jax.ShapeDtypeStruct((num_tokens, 8), "int32")
     forward = 2 * num_tokens * 8 * 3 * 2048 * 768
     assert 3 * forward <= flops(with_gradients.trace(in_tiles, ids, *arrays).jaxpr) <= 8 * forward
+
+
+def test_no_array_of_all_tiles_starts_as_zeros():
+    """For a GPU, XLA would make those of every layer at once: 0.75 GiB each at these sizes."""
+
+    def from_zeros(jaxpr):
+        for equation in jaxpr.eqns:
+            name, sizes = equation.primitive.name, [x.aval.size for x in equation.outvars]
+            if name == "scan":  # whose stacked results have one more axis than the body's
+                inner = equation.params["jaxpr"].jaxpr.outvars
+                yield from (n for n, x in zip(sizes, inner, strict=True) if n != x.aval.size)
+            elif name.startswith("scatter"):
+                yield from sizes
+            else:
+                for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                    yield from from_zeros(inner)
+
+    arrays = [jax.ShapeDtypeStruct(x, "float32") for x in shapes(8192, 128, 8, 2048, 768)]
+    ids = jax.ShapeDtypeStruct((8192, 8), "int32")
+    traced = with_gradients.trace(in_tiles, ids, *arrays)
+    of_pairs, of_tiles = 8192 * 8 * 2048, 2 * 8192 * 8 * 2048
+    assert not {of_pairs, of_tiles} & set(from_zeros(traced.jaxpr))
+    # Only XLA drops the copy of all tiles that JAX would keep for each of the eight passes.
+    assert "[8,8,32,512,2048]" not in traced.lower().compile().as_text()

@@ -2,11 +2,18 @@
 
 from functools import partial
 
+import jax
 import pytest
 
 from jaxllm import SamplingParams
 from tests.support import quantizers
-from tests.support.engine import assert_nothing_held, num_arrays_taken, poison_state, without_drafts
+from tests.support.engine import (
+    assert_nothing_held,
+    num_arrays_taken,
+    poison_state,
+    recorded_runs,
+    without_drafts,
+)
 from tests.support.families import make_reference, make_variant
 from tests.support.helpers import (
     assert_matches,
@@ -71,6 +78,21 @@ def test_a_launch_takes_no_layers_that_it_does_not_run(tiny_folder):
         plain + ledger,
         plain - results + shared + ledger + drafts,
     ]
+
+
+def test_nothing_is_allocated_that_would_move_a_graphs_buffers(tiny_folder):
+    """Neither when drafts go on and off, nor between a draft and its check."""
+    prompt, params = random_prompts(5), greedy(9)
+    with small_engine(tiny_folder, speculative_config=ALWAYS, **SIZES) as llm:
+        with recorded_runs(llm) as runs:
+            for _ in range(2):
+                with_drafts = generate(llm, prompt, params)
+                with without_drafts(llm):
+                    assert tokens_of(generate(llm, prompt, params)) == tokens_of(with_drafts)
+        llm.sleep()
+        assert all(x["raw_logits"].is_deleted() for name, x in runs if name == "draft_greedy")
+    assert [name for name, _ in runs].count("buffers") == 2
+    assert {isinstance(x["packed"], jax.Array) for name, x in runs if name == "verify"} == {True}
 
 
 def test_quantized_weights_and_fp8_pages(tmp_path):

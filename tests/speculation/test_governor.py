@@ -90,6 +90,16 @@ def test_a_small_model_pays_for_drafts_with_the_hosts_time(tmp_path):
     assert costs.drafts(1, 1, 128) > 0.25 * costs.step(1, 1, 128)
 
 
+def test_a_draft_that_must_be_nearly_always_right_is_not_tried(tmp_path):
+    """As with SmolLM2, where the host sets the pace and the draft has nearly as many layers."""
+    narrow = full_config("llama-3.1-8b") | {"hidden_size": 256, "intermediate_size": 256}
+    model, small = (abstract_model(narrow | {"num_hidden_layers": n}, tmp_path) for n in (32, 30))
+    model.attach(SmallModel(NUM_DRAFTS, small))
+    costs = StepCosts(model, CAPACITY, HOPPER, is_gpu=True)
+    assert costs.drafts(1, 1, LENGTH) < 0.9 * NUM_DRAFTS * costs.step(1, 1, LENGTH)
+    assert start(costs).num_drafts(decoding(1), 1) == 0
+
+
 @pytest.mark.parametrize("size", [1, 8, 64, 128])
 @pytest.mark.parametrize("chance", [0, 0.1, 0.3, 0.5, 0.8, 1])
 def test_it_loses_little_to_the_better_of_always_and_never(costs, size, chance):

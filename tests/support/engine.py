@@ -229,6 +229,20 @@ def num_arrays_taken(llm, name, bucket):
     return len(jax.tree.leaves(_parts_of(llm).compiler.lower((name, bucket)).args_info))
 
 
+@contextmanager
+def recorded_runs(llm):
+    """Gives a list that gets each launched program's name, and the inputs that it was offered."""
+    compiler, runs = _parts_of(llm).compiler, []
+    run = compiler.run
+
+    def record(name, *bucket, **inputs):
+        runs.append((name, inputs))
+        return run(name, *bucket, **inputs)
+
+    with mock.patch.object(compiler, "run", record):
+        yield runs
+
+
 def without_drafts(llm):
     """A context in which the governor allows none."""
     return mock.patch.object(scheduler_of(llm).draft_policy, "num_drafts", return_value=0)
