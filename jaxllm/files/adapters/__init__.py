@@ -1,0 +1,1 @@
+"""LoRA adapters, read from PEFT's folders or from a trainer's memory."""
