@@ -19,6 +19,7 @@ from jaxllm.errors import (
     WeightsMissingError,
 )
 from jaxllm.llm import LLM
+from jaxllm.lora_request import LoRARequest
 from jaxllm.outputs import (
     CompletionOutput,
     EmbeddingOutput,
@@ -47,6 +48,7 @@ __all__ = [
     "EngineStalledError",
     "InvalidArgumentError",
     "JaxLLMError",
+    "LoRARequest",
     "Logprob",
     "PoolingParams",
     "RequestOutput",

@@ -12,6 +12,7 @@ from jaxllm._metrics import Metric, engine_metrics
 from jaxllm._reporting import format_bytes
 from jaxllm._start import start_engine
 from jaxllm.engine.handle import EngineHandle
+from jaxllm.engine.requests.request import Request
 from jaxllm.sampling_params import SamplingParams
 
 
@@ -64,6 +65,16 @@ class BaseLLM:
         if now.health != "running":
             return now.health
         return ("asleep" if now.is_sleeping else "awake") + " and paused" * now.is_paused
+
+    def _add_lora(self, lora_request: Any, weights: Any) -> bool:
+        adapters = self._engine.adapters
+        adapters.load(adapters.check(lora_request), weights)
+        return True
+
+    def _with_adapters(self, requests: list[Request], lora_request: Any) -> list[Request]:
+        if lora_request is None:
+            return requests
+        return self._engine.adapters.attach(requests, lora_request)
 
     def _reset_cache(self, reset_running_requests: bool) -> Future[None]:
         restarts = check.flag("reset_running_requests", reset_running_requests)

@@ -25,6 +25,7 @@ from jaxllm.engine.handle import (
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.model_files import ModelFiles
 from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.requests.adapter_library import AdapterLibrary
 from jaxllm.engine.requests.request import Request, Sink
 from jaxllm.errors import JaxLLMError, as_jaxllm_error
 from jaxllm.files.safetensors_files import write_tensors
@@ -104,6 +105,7 @@ class LocalEngine(EngineHandle):
             follower.run()
         self.info, self.inputs, self._small_files = parts.info, parts.inputs, files.small_files
         self._parts, self._sleeper, self._updater = parts, sleeper, updater
+        self.adapters = AdapterLibrary(parts.weights.loader.naming, options)
         self._loop = EngineLoop(parts, sleeper, options.step_timeout)
         self.background_warm_up = parts.background.done
         try:
@@ -209,4 +211,5 @@ class LocalEngine(EngineHandle):
             self.inputs.grammars.warm_up()
 
     def close(self) -> None:
+        self.adapters.close()
         self._loop.close()

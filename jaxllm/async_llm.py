@@ -16,6 +16,7 @@ from jaxllm.engine.requests.inputs import Prompt, check_priority
 from jaxllm.engine.requests.preparation import Preparation, prepare_chat, prepare_prompt
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
+from jaxllm.lora_request import LoRARequest
 from jaxllm.outputs import EmbeddingRequestOutput, RequestOutput, SleepReport
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.runtime.threads import off_loop
@@ -41,16 +42,19 @@ class AsyncLLM(BaseLLM):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Streams one prompt's outputs, in the form that `sampling_params.output_kind` asks for.
 
-        Cancelling the task, or closing the stream, aborts the request. A long text or schema is
-        prepared on a worker thread, so its errors come at the first iteration.
+        Cancelling the task, or closing the stream, aborts the request. A long text, a schema and an
+        adapter's files are read on a worker thread, so their errors come at the first iteration.
         """
         _check_arguments(sampling_params, request_id)
         preparation = prepare_prompt(self._engine.inputs, prompt, sampling_params)
-        return self._run(preparation, request_id, check_priority(priority))
+        return self._run(
+            self._adapted(preparation, lora_request), request_id, check_priority(priority)
+        )
 
     def chat(
         self,
@@ -58,6 +62,7 @@ class AsyncLLM(BaseLLM):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
@@ -66,14 +71,24 @@ class AsyncLLM(BaseLLM):
             check.refuse("messages", "one conversation", messages)
         _check_arguments(sampling_params, request_id)
         preparation = prepare_chat(self._engine.inputs, messages, sampling_params, template_options)
-        return self._run(preparation, request_id, check_priority(priority))
+        return self._run(
+            self._adapted(preparation, lora_request), request_id, check_priority(priority)
+        )
 
     async def embed(
-        self, prompt: Prompt, pooling_params: PoolingParams | None = None, *, priority: int = 0
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
     ) -> EmbeddingRequestOutput:
         """`LLM.embed` for one prompt. Cancelling the task aborts the request."""
         prepare = self._engine.inputs.embedding_requests
-        [request] = await off_loop(partial(prepare, [prompt], pooling_params, priority))
+        adapted = self._adapted(
+            lambda: prepare([prompt], pooling_params, priority)[0], lora_request
+        )
+        request = adapted if isinstance(adapted, Request) else await off_loop(adapted)
         inbox: asyncio.Queue[list[SampleDelta] | JaxLLMError] = asyncio.Queue()
         try:
             await self._submit([request], inbox.put_nowait)
@@ -93,6 +108,21 @@ class AsyncLLM(BaseLLM):
         ids = [id_ for name in names for id_ in self._ids_by_name.get(name, ())]
         self._is_aborted_early |= {id_: True for id_ in ids if id_ in self._is_aborted_early}
         await asyncio.wrap_future(self._engine.abort(ids))
+
+    async def add_lora(self, lora_request: LoRARequest, weights: Any = None) -> bool:
+        """See `LLM.add_lora`. Cancelling waits for it, since it may be reading `weights`."""
+        done = asyncio.ensure_future(off_loop(partial(self._add_lora, lora_request, weights)))
+        try:
+            return await asyncio.shield(done)
+        except asyncio.CancelledError:
+            await asyncio.wait([done])
+            raise
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return await off_loop(partial(self._engine.adapters.remove, lora_id))
+
+    async def list_loras(self) -> set[int]:
+        return self._engine.adapters.ids()
 
     async def sleep(self, level: int | None = None, mode: str = "abort") -> SleepReport:
         """See `LLM.sleep`."""
@@ -145,6 +175,19 @@ class AsyncLLM(BaseLLM):
 
     async def __aexit__(self, *exception: object) -> None:
         await off_loop(self.close)
+
+    def _adapted(self, request: Preparation, lora_request: Any) -> Preparation:
+        """An adapter that is loaded is taken as it is now, whenever the request is submitted."""
+        if lora_request is None:
+            return request
+        adapters = self._engine.adapters
+        found = adapters.find(own := adapters.check(lora_request))
+
+        def prepare() -> Request:
+            plain = request if isinstance(request, Request) else request()
+            return plain.with_adapter(found or adapters.load(own), own)
+
+        return prepare() if found and isinstance(request, Request) else prepare
 
     def _warn_of_own_pause(self) -> None:
         if asyncio.current_task() in self._pausing_tasks:

@@ -10,10 +10,12 @@ from typing import Any, Self
 
 from jaxllm._base_llm import BaseLLM
 from jaxllm._reporting import logger, progress_bar
+from jaxllm.engine.requests.adapter_library import LoRARequests
 from jaxllm.engine.requests.delivery import OutputCollector, embedding_output
 from jaxllm.engine.requests.inputs import Params, PoolingSettings, Priorities, Prompt
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
+from jaxllm.lora_request import LoRARequest
 from jaxllm.outputs import EmbeddingRequestOutput, RequestOutput, SleepReport
 from jaxllm.runtime.garbage import FewerCollections
 from jaxllm.text.chat_template import Conversation
@@ -32,8 +34,9 @@ class LLM(BaseLLM):
     `use_tqdm_on_load`. For embeddings, see `docs/embeddings.md`: `runner`, `convert`, `task` and
     `pooler_config`. For several GPUs, see `docs/scaling.md`: `tensor_parallel_size`, `mesh`,
     `data_parallel_size`, `distributed_executor_backend`, `nnodes`, `node_rank`, `master_addr` and
-    `master_port`. For `speculative_config`, see `docs/speculative-settings.md`. Any thread may call
-    any method.
+    `master_port`. For `speculative_config`, see `docs/speculative-settings.md`. For `enable_lora`,
+    `max_loras`, `max_lora_rank` and their like, see `docs/adapters.md`. Any thread may call any
+    method.
     """
 
     # The threads that last did so. If one waits for tokens, nobody may be left to undo it.
@@ -46,17 +49,19 @@ class LLM(BaseLLM):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         priority: Priorities = None,
     ) -> list[RequestOutput]:
         """Completes text or `{"prompt_token_ids": ...}` prompts; the outputs are in their order.
 
         A prompt that is a dict may have a `"cache_salt"`. It then shares cached prefixes only with
         prompts that have the same one. `priority` is one number or one for each prompt, and
-        lower is sooner.
+        lower is sooner. `lora_request` too is one for all, or one or None for each.
         """
         requests = self._engine.inputs.requests(
             prompts, sampling_params, streams=False, priority=priority
         )
+        requests = self._with_adapters(requests, lora_request)
         outputs, num_tokens, start = {}, 0, time.perf_counter()
         bar = progress_bar("Generating", len(requests), "prompt", show=bool(use_tqdm))
         with bar, FewerCollections(), closing(self._run(requests)) as finished:
@@ -73,6 +78,7 @@ class LLM(BaseLLM):
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         *,
         chat_template: str | os.PathLike[str] | None = None,
         add_generation_prompt: bool = True,
@@ -90,13 +96,20 @@ class LLM(BaseLLM):
             tools,
             chat_template_kwargs,
         )
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, priority=priority)
+        return self.generate(
+            prompts,
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+        )
 
     def stream(
         self,
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
         *,
+        lora_request: LoRARequests = None,
         priority: Priorities = None,
     ) -> _Stream:
         """Like `generate`, but yields each new token as an output that holds only what is new.
@@ -104,19 +117,21 @@ class LLM(BaseLLM):
         Closing or dropping the iterator aborts its requests.
         """
         inputs = self._engine.inputs
-        return self._run(inputs.requests(prompts, sampling_params, streams=True, priority=priority))
+        requests = inputs.requests(prompts, sampling_params, streams=True, priority=priority)
+        return self._run(self._with_adapters(requests, lora_request))
 
     def stream_chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
+        lora_request: LoRARequests = None,
         priority: Priorities = None,
         **template_options: Any,
     ) -> _Stream:
         """`stream` for conversations. Takes the template keywords of `chat`."""
         prompts = self._engine.inputs.chat_prompts(messages, **template_options)
-        return self.stream(prompts, sampling_params, priority=priority)
+        return self.stream(prompts, sampling_params, lora_request=lora_request, priority=priority)
 
     def embed(
         self,
@@ -124,11 +139,11 @@ class LLM(BaseLLM):
         pooling_params: PoolingSettings = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
     ) -> list[EmbeddingRequestOutput]:
         """One vector for each prompt, in their order. If one of them fails, the call raises."""
-        requests = {
-            x.id: x for x in self._engine.inputs.embedding_requests(prompts, pooling_params)
-        }
+        listed = self._engine.inputs.embedding_requests(prompts, pooling_params)
+        requests = {x.id: x for x in self._with_adapters(listed, lora_request)}
         outputs = {}
         bar = progress_bar("Embedding", len(requests), "prompt", show=bool(use_tqdm))
         with bar, closing(self._deltas(list(requests.values()))) as deltas:
@@ -137,6 +152,27 @@ class LLM(BaseLLM):
                 outputs[id_] = embedding_output(requests[id_], delta, str(id_))
                 bar.update()
         return [outputs[id_] for id_ in requests]
+
+    def add_lora(self, lora_request: LoRARequest, weights: Any = None) -> bool:
+        """Loads an adapter before its first request, awake or asleep.
+
+        `weights` take the place of its files: a PEFT model, an NNX module or state with LoRA or
+        Qwix parameters, or a pair of tensors and their config. They are copied, and replace what
+        the id had. Requests that were made earlier keep the adapter that they began with.
+        """
+        return self._add_lora(lora_request, weights)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """False if it was not loaded. Requests that use it still finish."""
+        return self._engine.adapters.remove(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self._engine.adapters.ids()
+
+    @property
+    def llm_engine(self) -> Self:
+        """This object, for programs that look for the three methods above where vLLM has them."""
+        return self
 
     def sleep(self, level: int | None = None, mode: str = "abort") -> SleepReport:
         """Level 0 stops. Level 1 frees the device and keeps the weights on the host; 2 drops them.

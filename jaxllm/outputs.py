@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxllm._display import html_table, shorten
 from jaxllm._reporting import format_bytes
+from jaxllm.lora_request import LoRARequest
 
 _BRIEF = 200  # characters of a text in a list of outputs
 
@@ -80,6 +81,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0
+    lora_request: LoRARequest | None = None
 
     def _rows(self) -> list[tuple[str, str]]:
         label = f"prompt ({len(self.prompt_token_ids)} tokens)"

@@ -122,6 +122,7 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         options.sleep_level,
         *sizes,
         sum(sizes) + memory.working_bytes if gpu else sum(sizes) * len(devices.local),
+        max_loras=options.max_loras * options.enable_lora,
     )
     _report_start(info, options, backend, StateCosts(model, backend, capacity.page_dtype), gpu)
     inputs = files.input_processor(capacity.max_model_len, options.max_logprobs)

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, cast, get_args
 import numpy as np
 
 import jaxllm._checks as check
+from jaxllm.engine.requests.adapter_library import AdapterLibrary
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.requests.request import Request, Sink
 from jaxllm.engine.scheduling.capacity import Capacity
@@ -37,6 +38,7 @@ class EngineInfo(NamedTuple):
     cache_bytes: int
     device_bytes: int  # all that it takes when awake; a CPU's devices count as one
     num_replicas: int = 1
+    max_loras: int = 0  # without `enable_lora`
 
 
 class EngineSnapshot(NamedTuple):
@@ -53,6 +55,8 @@ class EngineSnapshot(NamedTuple):
     replicas: tuple["EngineSnapshot", ...] = ()  # of each, if it has replicas
     num_restarts: int = 0
     is_paused: bool = False
+    running_adapters: tuple[str, ...] = ()  # by `lora_name`, like the next
+    waiting_adapters: tuple[str, ...] = ()
 
 
 class EngineHandle(Protocol):
@@ -64,6 +68,7 @@ class EngineHandle(Protocol):
 
     info: EngineInfo
     inputs: InputProcessor
+    adapters: AdapterLibrary
     background_warm_up: Future[None] | None  # if it was started with one
 
     def submit(self, requests: list[Request], sink: Sink) -> Future[None]:

@@ -3,7 +3,7 @@
 import difflib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -23,6 +23,17 @@ _IGNORED = {
     "model_impl": ("auto", "each model has one implementation"),
     "async_scheduling": (False, "a step is always scheduled ahead"),
     "mm_encoder_tp_mode": (None, "only text models run"),
+    "fully_sharded_loras": (False, "an adapter is split as its base's matrices are"),
+    "specialize_active_lora": (False, "one program serves any number of adapters"),
+    "enable_mixed_moe_lora_format": (False, "the layout of experts is read from each adapter"),
+}
+# vLLM keywords that would change a result, and are refused unless they are unset.
+_UNSUPPORTED = {
+    "default_mm_loras": "only text models run",
+    "enable_tower_connector_lora": "only text models run",
+    "enable_moe_shared_loras": "each expert needs factors of its own",
+    "lora_extra_vocab_size": "an adapter cannot add tokens",
+    "long_lora_scaling_factors": "an adapter cannot change the rope",
 }
 _POOLING_TYPES = ("LAST", "MEAN", "CLS")
 # vLLM's keywords for what an engine does, and whether each of their values means embeddings.
@@ -38,6 +49,8 @@ _MAX_REPLICAS = 256
 _BACKENDS = ("mp", "ray", "uni")
 _MAX_SEQS = 2**16
 _MAX_BATCHED_TOKENS = 2**20
+_MAX_LORAS, _MAX_LORA_RANK = 256, 512
+_USUAL_CPU_LORAS = 8
 
 
 @dataclass(kw_only=True)
@@ -74,6 +87,14 @@ class EngineOptions:
     task: str = "auto"
     pooler_config: Mapping[str, Any] | None = None
     speculative_config: Mapping[str, Any] | None = None
+    enable_lora: bool = False
+    max_loras: int = 1
+    max_lora_rank: int = 16
+    max_expert_lora_rank: int | None = None
+    max_cpu_loras: int | None = None
+    lora_dtype: Any = "auto"
+    lora_target_modules: Sequence[str] | None = None
+    enable_lora_embedding_modules: bool = False
     use_tqdm_on_load: bool = True
     tensor_parallel_size: int | None = None
     data_parallel_size: int = 1
@@ -94,6 +115,9 @@ class EngineOptions:
                 default, reason = _IGNORED[name]
                 if warns and value != default:
                     logger.warning("%s=%r has no effect: %s", name, value, reason)
+            elif name in _UNSUPPORTED:
+                if value:
+                    raise InvalidArgumentError(f"{name} is not supported: {_UNSUPPORTED[name]}")
             elif name not in known:
                 close = difflib.get_close_matches(name, [x for x in known if x[0] != "_"], n=1)
                 hint = f"; did you mean {close[0]!r}?" if close else ""
@@ -112,6 +136,10 @@ class EngineOptions:
             "max_logprobs": (-1, None),
             "sleep_level": (1, 2),
             "seed": (0, 2**64 - 1),
+            "max_loras": (1, _MAX_LORAS),
+            "max_lora_rank": (1, _MAX_LORA_RANK),
+            "max_expert_lora_rank": (1, _MAX_LORA_RANK),
+            "max_cpu_loras": (1, None),
             "tensor_parallel_size": (1, None),
             "data_parallel_size": (1, _MAX_REPLICAS),
             "nnodes": (1, _MAX_NODES),
@@ -132,6 +160,7 @@ class EngineOptions:
         if not isinstance(self.tokenizer, str | os.PathLike | None):
             check.refuse("tokenizer", "a hub id or a folder", self.tokenizer)
         self._check_generation()
+        self._check_adapters()
         self._check_topology()
         self._check_replicas()
         if len(purposes := self._purposes()) > 1 or (
@@ -149,6 +178,10 @@ class EngineOptions:
     def speculation(self) -> SpeculativeConfig | None:
         given = self.speculative_config
         return None if given is None else read_speculative_config(given)
+
+    @property
+    def adapters_on_host(self) -> int:
+        return self.max_cpu_loras or max(self.max_loras, _USUAL_CPU_LORAS)
 
     @property
     def has_replicas(self) -> bool:
@@ -200,6 +233,16 @@ class EngineOptions:
         ):
             self.hf_overrides = {**(self.hf_overrides or {}), name: given[name]}
             self.override_generation_config = {key: given[key] for key in given.keys() - {name}}
+
+    def _check_adapters(self) -> None:
+        if self.adapters_on_host < self.max_loras:
+            limit = f"at least max_loras ({self.max_loras})"
+            check.refuse("max_cpu_loras", limit, self.max_cpu_loras)
+        if (names := self.lora_target_modules) is not None:
+            is_list = isinstance(names, list | tuple | set | frozenset)
+            if not (is_list and names and all(isinstance(x, str) and x for x in names)):
+                check.refuse("lora_target_modules", "a list of names like 'q_proj'", names)
+            self.lora_target_modules = tuple(sorted(set(names)))
 
     def _check_topology(self) -> None:
         self.node_rank = check.integer("node_rank", self.node_rank, 0, self.nnodes - 1)

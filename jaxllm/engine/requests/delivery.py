@@ -156,6 +156,7 @@ class OutputCollector:
             outputs=[self._samples[index] for index in sorted(self._samples)],
             finished=self.is_finished,
             num_cached_tokens=self._num_cached_tokens,
+            lora_request=self._request.lora_request,
         )
 
     def take_delta(self) -> RequestOutput:

@@ -1,7 +1,8 @@
 """What goes into an engine and what comes out. It is already checked."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from jaxllm.engine.sampling.settings import Lookups
 from jaxllm.engine.scheduling.sequence import Salts
 from jaxllm.errors import JaxLLMError
 from jaxllm.files.pooling_files import Pooling
+from jaxllm.lora_request import LoRARequest
 from jaxllm.outputs import CompletionOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.parsers.answer_start import AnswerStart
 from jaxllm.text.thinking_budget import ThinkingBudget
+
+_ADAPTER_SALT = b"\xff"  # no `cache_salt` begins so, since it is UTF-8
 
 
 @dataclass(kw_only=True)
@@ -24,6 +28,14 @@ class ReasoningParams(SamplingParams):
 
     find_answer: Callable[[], AnswerStart]
     reasoning_format: str  # in which `thinking_token_budget` finds and closes a thought
+
+
+@dataclass(eq=False)
+class LoadedAdapter:
+    """One version of an adapter. Its arrays may move, but their values never change."""
+
+    digest: bytes
+    content: Any  # an `Adapter` on the host, or an engine's own form of it
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,12 @@ class Request:
     thinking_budget: ThinkingBudget | None = None
     pooling: Pooling | None = None  # if it asks for an embedding, and not for tokens
     seed: int | None = None  # drawn for it before it reached an engine, if `params` has none
+    adapter: LoadedAdapter | None = None
+    lora_request: LoRARequest | None = None  # only to name the adapter in outputs and metrics
+
+    def with_adapter(self, adapter: LoadedAdapter, lora_request: LoRARequest) -> "Request":
+        salts = (*self.salts, (0, _ADAPTER_SALT + adapter.digest))
+        return replace(self, salts=salts, adapter=adapter, lora_request=lora_request)
 
 
 @dataclass(slots=True)
