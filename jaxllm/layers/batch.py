@@ -41,6 +41,7 @@ class Batch:
     num_shards: int = field(default=1, metadata=_STATIC)  # devices, each with a part of the model
     taps: dict[str, list[Array]] = field(default_factory=dict)  # what layers are asked to report
     rollback: Rollback | None = None  # in an engine that speculates
+    adapter_ids: Array | None = None  # [token], in an engine with adapters; 0 is none
 
     @property
     def ragged(self) -> Ragged:

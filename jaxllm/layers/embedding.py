@@ -11,7 +11,10 @@ from jaxllm.layers.linear import Matrix
 from jaxllm.layers.splitting import Splitter
 from jaxllm.layers.training import is_trained
 from pallas_kernels.derivatives import with_derivative_of
+from pallas_kernels.low_rank import adapt_rows
 from pallas_kernels.packed_matmul import Packed
+
+LOOK_UP = "look_up"  # among its `adapters`. Those of a tied head are for the product
 
 
 class Embedding(Matrix):
@@ -35,7 +38,13 @@ class Embedding(Matrix):
         return embedded if self.scale == 1 else embedded * jnp.asarray(self.scale, embedded.dtype)
 
     def _look_up(self, token_ids: jax.Array) -> jax.Array:
-        if isinstance(weights := self._weights(), Packed):
+        rows = self._base_rows(token_ids)
+        if LOOK_UP not in self.adapters:
+            return rows
+        return adapt_rows(rows, token_ids, self.adapters[LOOK_UP]).astype(rows.dtype)
+
+    def _base_rows(self, token_ids: jax.Array) -> jax.Array:
+        if isinstance(weights := self.matrix(), Packed):
             rows = weights.take_rows(token_ids.ravel()).dequantize(self.dtype)
             return _nan_outside(rows.reshape(*token_ids.shape, -1), token_ids, self.out_size)
         rows = jnp.asarray(weights).at[token_ids].get(mode="fill", wrap_negative_indices=False)

@@ -1,6 +1,6 @@
 """A set of small MLPs, of which each token uses a few."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -26,10 +26,11 @@ from jaxllm.layers.quantized.splitting import (
 from jaxllm.layers.rearranged import Arrangement, Rearranged
 from jaxllm.layers.routing import Route
 from jaxllm.layers.sequences import Sequences
-from jaxllm.layers.splitting import CannotSplitError, Split, Splitter
+from jaxllm.layers.splitting import COLUMNS, EXPERTS, ROWS, CannotSplitError, Split, Splitter
 from pallas_kernels import grouped_matmul as kernel
 from pallas_kernels.dense_matmul import Activation
 from pallas_kernels.experts import Stage, run_experts
+from pallas_kernels.low_rank import Adapters
 from pallas_kernels.packed_matmul import Packed
 from pallas_kernels.packed_matmul.packed import padded_width
 from pallas_kernels.trained_experts import run_trained_experts
@@ -65,6 +66,8 @@ class Piece(NamedTuple):
 
 
 class Experts(Rearranged):
+    adapters: Mapping[str, Adapters] = {}  # by projection; only while an engine's step is traced
+
     def __init__(self, config: ExpertsConfig, dtype: DTypeLike) -> None:
         self.config = config  # of a device's part, once it is split
         self.whole = config
@@ -161,6 +164,8 @@ class Experts(Rearranged):
         experts = splitting.even_indices(self.config.num_experts, splitter.num_shards)
         for name in self.arrangements():
             splitter.keep(self, name, Split(0, experts))
+        for name, *_ in self.projections():
+            splitter.note(self, EXPERTS, experts, f"{name}.")
         self._split_formats(splitter, by_experts(experts), None)
         self.config = replace(self.config, num_experts=experts.shape[1])
 
@@ -178,6 +183,8 @@ class Experts(Rearranged):
         }
         for name in self.arrangements():
             splitter.keep(self, name, splits.get(name))
+        splitter.note(self, ROWS, rows, f"{first}.")
+        splitter.note(self, COLUMNS, channels, "down_proj.")
 
         def cut_first(field: QuantTensor) -> tuple[QuantTensor, Split | None]:
             is_joined = field.stacking and field.stacking.joined
@@ -199,13 +206,13 @@ class Experts(Rearranged):
             bias = self.arranged(f"{name}_bias") if self.config.bias else None
             if bias is not None and name == "down_proj" and self.config.width < self.whole.width:
                 bias = splitting.counted_once(bias)
-            yield Stage(self._matrices(name), bias, activation)
+            yield Stage(self.matrices(name), bias, activation)
 
     def tap_specs(self) -> dict[str, jax.ShapeDtypeStruct]:
         """For one token."""
         return {EXPERTS_TAP: jax.ShapeDtypeStruct((self.config.num_choices,), jnp.int32)}
 
-    def _matrices(self, name: str) -> _Matrices:
+    def matrices(self, name: str) -> _Matrices:
         if not (format_ := dict(self.formats).get(name)):
             return self.arranged(name)
         packed = getattr(self, f"{name}_packed", None)
@@ -221,11 +228,19 @@ class Experts(Rearranged):
             experts, is_own = splitting.own_ids(experts, num_experts)
             experts = jnp.where(is_own, experts, num_experts)
         run = partial(run_experts, stages=list(self._stages()), backend=backend, out_of=total)
+        adapters = [self.adapters.get(name) for name, *_ in self.projections()]
         if not self.config.weighs_input:
-            return run(x, experts, weights, is_token=is_token)
+            return run(x, experts, weights, is_token=is_token, adapters=adapters)
+        adapters = [own and replace(own, ids=own.ids.repeat(weights.shape[1])) for own in adapters]
         pairs = (x[:, None] * weights[..., None]).astype(x.dtype).reshape(weights.size, -1)
         is_pair = None if is_token is None else is_token.repeat(weights.shape[1])
-        out = run(pairs, experts.reshape(-1, 1), jnp.ones((weights.size, 1)), is_token=is_pair)
+        out = run(
+            pairs,
+            experts.reshape(-1, 1),
+            jnp.ones((weights.size, 1)),
+            is_token=is_pair,
+            adapters=adapters,
+        )
         return out.reshape(*weights.shape, -1).sum(axis=1)
 
 

@@ -1,6 +1,6 @@
 """Linear layers. Weights have the names and shapes of Hugging Face checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ from jaxllm.layers.quantized.splitting import (
     divides_by_columns,
     split_format,
 )
-from jaxllm.layers.splitting import Indices, Split, Splitter
+from jaxllm.layers.splitting import COLUMNS, ROWS, Indices, Split, Splitter
 from jaxllm.layers.training import is_trained, read
 from pallas_kernels import fp8_matmul as fp8
 from pallas_kernels.backend import Backend
@@ -36,8 +36,10 @@ from pallas_kernels.dense_matmul import (
     finish,
 )
 from pallas_kernels.derivatives import with_derivative_of
+from pallas_kernels.low_rank import Adapters, adapt
 from pallas_kernels.packed_matmul import ROW_MULTIPLE, Packed, PackedInputs
 
+PRODUCT = "product"  # among a matrix's `adapters`
 _VOCAB_MULTIPLE = 8  # of a device's rows: cuBLAS prefers it, and AWQ packs as many in a word
 
 
@@ -59,6 +61,7 @@ class Matrix(nnx.Module):
     """`weight [out, in]`, or the tensors of a quantized format in its place."""
 
     backend = Backend()  # only the engine's private copy gets kernels
+    adapters: Mapping[str, Adapters] = {}  # by use; only while an engine's step is traced
 
     def __init__(self, in_size: int, out_size: int, dtype: DTypeLike) -> None:
         self.in_size, self.out_size, self.dtype = in_size, out_size, dtype
@@ -72,6 +75,7 @@ class Matrix(nnx.Module):
 
     def keep_rows(self, splitter: Splitter, rows: Indices) -> None:
         self.out_size = rows.shape[1]
+        splitter.note(self, ROWS, rows)
         self._keep(splitter, Split(0, rows), by_rows(rows))
 
     def keep_vocabulary(self, splitter: Splitter) -> None:
@@ -95,13 +99,13 @@ class Matrix(nnx.Module):
             del self.weight
         self.packed = PackedArrays(parts, self.out_size + -self.out_size % ROW_MULTIPLE)
 
-    def _weights(self) -> jax.Array | Packed:
+    def matrix(self) -> jax.Array | Packed:
         if hasattr(self, "packed"):
             return self.packed.matrix()
         return pack_fields(self, self.format) if self.format else read(self, "weight")
 
     def takes_fp8(self, num_tokens: int) -> bool:
-        return hasattr(self, "packed") and fp8.is_faster(self._weights(), num_tokens, self.backend)
+        return hasattr(self, "packed") and fp8.is_faster(self.matrix(), num_tokens, self.backend)
 
     def _multiply_fp8(
         self,
@@ -119,6 +123,21 @@ class Matrix(nnx.Module):
 
     def _multiply(
         self,
+        x: Any,
+        out_dtype: DTypeLike | None = None,
+        bias: jax.Array | None = None,
+        gating: Activation | None = None,
+        residual: jax.Array | None = None,
+    ) -> jax.Array:
+        if PRODUCT not in self.adapters:
+            return self._multiply_base(x, out_dtype, bias, gating, residual)
+        y = self._multiply_base(x, out_dtype)
+        raw, norm = x if isinstance(x, Normed) else (x, None)
+        adapted = adapt(y, raw, norm, self.adapters[PRODUCT], self.backend)
+        return finish(adapted, bias, gating, residual).astype(y.dtype)
+
+    def _multiply_base(
+        self,
         x: Input | fp8.Fp8Rows,
         out_dtype: DTypeLike | None = None,
         bias: jax.Array | None = None,
@@ -127,11 +146,11 @@ class Matrix(nnx.Module):
     ) -> jax.Array:
         if isinstance(x, fp8.Fp8Rows) or (len(x.shape) == 2 and self.takes_fp8(x.shape[0])):
             return self._multiply_fp8(x, out_dtype or self.dtype, bias, gating, residual)
-        weights = self._weights()
+        weights = self.matrix()
         if isinstance(x, Normed) and self._scales_last(x, weights):
             # The barrier keeps the sum of squares in a kernel of its own, beside the matmul.
             factors = x.norm.factors(lax.optimization_barrier(x.x))
-            y = self._multiply(x.norm.gained(x.x).astype(x.dtype), jnp.float32) * factors
+            y = self._multiply_base(x.norm.gained(x.x).astype(x.dtype), jnp.float32) * factors
             return finish(y.astype(out_dtype or x.dtype), bias, gating, residual)
         if isinstance(weights, Packed):
             rows = value_of(x).reshape(-1, self.in_size)
@@ -177,7 +196,8 @@ class Linear(Matrix):
 
     def gated(self, x: Input, gating: Activation, reader: Matrix) -> jax.Array | fp8.Fp8Rows:
         """`gating` takes the two halves of the output, in float32. `reader` takes the result."""
-        if len(x.shape) == 2 and self.takes_fp8(x.shape[0]) and reader.takes_fp8(x.shape[0]):
+        both = self, reader
+        if len(x.shape) == 2 and all(m.takes_fp8(x.shape[0]) and not m.adapters for m in both):
             return self._multiply_fp8(x, None, self._bias(), gating)
         return self._multiply(x, bias=self._bias(), gating=gating)
 
@@ -198,6 +218,7 @@ class OutputProjection(Linear):
         else:
             columns = splitting.even_indices(self.in_size, count)
             self.in_size //= count
+            splitter.note(self, COLUMNS, columns)
             self._keep(splitter, Split(1, columns), by_columns(count))
 
     def takes_fp8(self, num_tokens: int) -> bool:

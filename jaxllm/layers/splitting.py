@@ -20,6 +20,10 @@ from jaxllm.runtime.devices import AXIS
 
 Indices = np.ndarray  # [shard, entry]: what each device takes of one axis
 
+# Under this name, a matrix's own split is kept beside those of its tensors, for adapters.
+MATRIX = "matrix"
+EXPERTS, ROWS, COLUMNS = range(3)  # its axes, however it is stored
+
 
 class CannotSplitError(Exception):
     """Its message says what does not divide."""
@@ -68,6 +72,10 @@ class Splitter:
             own = jax.ShapeDtypeStruct(split.shard_shape(whole.shape), whole.dtype)
             setattr(layer, name, nnx.Param(own))
             self.splits[id(layer), name] = split
+
+    def note(self, layer: nnx.Module, axis: int, indices: Indices, prefix: str = "") -> None:
+        """How the layer's matrix is split. Where it has several, `prefix` tells them apart."""
+        self.splits[id(layer), prefix + MATRIX] = Split(axis, indices)
 
 
 def even_indices(count: int, num_shards: int) -> Indices:

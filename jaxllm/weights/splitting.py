@@ -36,6 +36,20 @@ def put_parts(
     return jax.block_until_ready(list(map(_put, parts, targets.values())))
 
 
+def whole_on(array: Any, target: Sharding | None, devices: Devices) -> jax.Array:
+    """On one device, and row by row. Only a sharded or transposed array needs a program."""
+    if not isinstance(array, jax.Array):
+        return _put(array, target)
+    sharding = array.sharding
+    if not (
+        target and sharding.device_set == target.device_set and sharding.memory_kind == "device"
+    ):
+        array = _reshard(array, None, 0, target, devices)
+    if array.format.layout.major_to_minor != tuple(range(array.ndim)):
+        array = array.ravel()
+    return array
+
+
 def join_parts(parts: Sequence[np.ndarray], split: Split, shape: tuple[int, ...]) -> np.ndarray:
     whole = np.empty(shape, parts[0].dtype)
     for indices, part in zip(split.indices, parts, strict=True):

@@ -1,0 +1,167 @@
+"""Owns the slots' arrays, and writes adapters into them with programs compiled in advance."""
+
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxllm.errors import InvalidArgumentError
+from jaxllm.files.adapters.adapter import Adapter
+from jaxllm.runtime.devices import Devices, Input
+from jaxllm.runtime.jax_settings import default_jax_settings
+from jaxllm.runtime.memory.joining import copy_end_to_end
+from jaxllm.runtime.memory.moves import delete_arrays
+from jaxllm.runtime.program_store import ProgramStore
+from jaxllm.runtime.threads import Workers
+from jaxllm.weights import device_writes
+from jaxllm.weights.adapter_slots import blocks, writes
+from jaxllm.weights.adapter_slots.blocks import Block, Matrices
+from jaxllm.weights.adapter_slots.layout import AdapterLayout, Group, Stack
+from jaxllm.weights.program_keys import ProgramKey, compile_program, spec_of
+from jaxllm.weights.splitting import whole_on
+
+_MAX_THREADS = 8
+
+
+class PackedBlock(NamedTuple):
+    block: Block
+    is_dora: np.ndarray  # [site, part]
+
+
+PackedAdapter = list[PackedBlock | None]  # by group and block. It is a pytree of arrays
+
+
+class _GroupKeys(NamedTuple):
+    words: ProgramKey
+    pad: ProgramKey
+    write: ProgramKey
+    factors: ProgramKey
+
+
+class AdapterSlots:
+    """Slots count from 0. A token of slot `n` has the id `n + 1`."""
+
+    def __init__(
+        self, layout: AdapterLayout, devices: Devices, store: ProgramStore | None = None
+    ) -> None:
+        self.layout, self._devices, self._store = layout, devices, store
+        self.stacks: list[Stack] = []  # what `layout.bind` takes; its entries are replaced
+        self._blocks = [(n, x) for n, group in enumerate(layout.groups) for x in group.block_starts]
+        self._targets = {x for _, sites in layout.groups for site in sites for x in site.targets}
+        shapes, ranks = tuple(layout.shapes), tuple(group.form.rank for group in layout.groups)
+        self._blank = ProgramKey(writes.blank_stacks, (shapes,), ())
+        inputs = ("stacks", Input(shapes, True, True)), ("slot", _ints())
+        self._clear = ProgramKey(writes.clear_slot, (ranks,), inputs)
+        self._keys = list(map(self._group_keys, layout.groups, shapes))
+
+    def allocate(self) -> None:
+        """Every slot is then empty, and changes nothing."""
+        self.free()
+        self.stacks[:] = jax.block_until_ready(self._program(self._blank)())
+
+    def free(self) -> None:
+        delete_arrays(self.stacks)
+        self.stacks.clear()
+
+    def warm_up(self, stop: threading.Event | None = None) -> None:
+        def compile_one(key: ProgramKey) -> None:
+            if not (stop and stop.is_set()):
+                self._program(key)
+
+        keys = {self._blank, self._clear}.union(*self._keys)
+        with Workers(_MAX_THREADS) as workers:
+            for finish in [workers.start(partial(compile_one, key)) for key in keys]:
+                finish()
+
+    def pack(self, adapter: Adapter) -> PackedAdapter:
+        """A copy that suits any slot and any weights. It is for any thread, and needs no slots.
+
+        The host's arrays stay on the host. A device's stay on the devices, and are read by the
+        time that this returns.
+        """
+        self.layout.limits.check(adapter)
+        if unknown := adapter.matrices.keys() - self._targets:
+            raise InvalidArgumentError(f"the adapter changes {min(unknown)}, which has no slots")
+        packed, is_borrowed = PackedAdapter(), adapter.is_borrowed
+        with default_jax_settings():
+            for number, matrices in self._by_block(adapter):
+                if not any(map(any, matrices)):
+                    packed.append(None)
+                    continue
+                is_dora = [[bool(x and x.magnitude is not None) for x in own] for own in matrices]
+                if is_borrowed:
+                    block = self._pad_on_device(number, matrices)
+                else:
+                    block = blocks.pad_on_host(self.layout.groups[number].form, matrices)
+                packed.append(PackedBlock(block, np.array(is_dora)))
+        return packed
+
+    def write(self, slot: int, packed: PackedAdapter, weights: list[jax.Array]) -> None:
+        """Steps that were launched before still see what was there. If it fails, `allocate` again.
+
+        DoRA's factors depend on `weights`, so write again when those change.
+        """
+        stacks, on_the_way = self.stacks, 0
+        if None in packed:
+            stacks[:] = self._program(self._clear)(tuple(stacks), np.int32(slot))
+        for (number, first), own in zip(self._blocks, packed, strict=True):
+            if own is None:
+                continue
+            keys, sites = self._keys[number], self.layout.groups[number].sites
+            on_the_way += sum(x.nbytes for x in jax.tree.leaves(own) if isinstance(x, np.ndarray))
+            if 2 * on_the_way > self.layout.working_bytes:  # a launch takes its memory at once
+                jax.block_until_ready(stacks)
+                on_the_way = 0
+            position = np.array([first, slot], np.int32)
+            stacks[number] = self._program(keys.write)(stacks[number], own.block, position)
+            for offset in np.flatnonzero(own.is_dora.any(axis=1)):
+                stacks[number] = self._program(keys.factors)(
+                    stacks[number],
+                    tuple(weights[index] for index in sites[first + offset].weight_indices),
+                    own.block.magnitudes,
+                    own.is_dora[offset],
+                    np.array([first, slot, offset], np.int32),
+                )
+
+    def _by_block(self, adapter: Adapter) -> Iterator[tuple[int, Matrices]]:
+        for number, first in self._blocks:
+            group = self.layout.groups[number]
+            sites = group.sites[first : first + group.block_size]
+            yield number, [list(map(adapter.matrices.get, site.targets)) for site in sites]
+
+    def _pad_on_device(self, number: int, matrices: Matrices) -> Block:
+        devices, keys = self._devices, self._keys[number]
+        arrays, table = blocks.list_arrays(self.layout.groups[number].form, matrices)
+        words = self._program(keys.words)()
+        for target, own in zip(devices.targets.values(), devices.unstack(words), strict=True):
+            copy_end_to_end([whole_on(x, target, devices) for x in arrays], own)
+        return self._program(keys.pad)(words, table)
+
+    def _group_keys(self, group: Group, shapes: Stack) -> _GroupKeys:
+        form, size, weights = group.form, group.block_size, self.layout.weights.shapes
+        words, block = blocks.words_shape(form, size), blocks.block_shapes(form, size)
+        table = jax.tree.map(spec_of, blocks.empty_table(form, size))
+        stack = "stack", Input(shapes, is_sharded=True, is_donated=True)
+        base = tuple(weights[index] for index in group.sites[0].weight_indices)
+        to_pad = ("words", Input(words)), ("table", Input(table))
+        to_write = stack, ("block", Input(block)), ("position", _ints(2))
+        for_dora = (
+            *(stack, ("weights", Input(base, True)), ("magnitudes", Input(block.magnitudes))),
+            *(("is_dora", Input(spec_of(np.zeros(len(form.parts), bool)))), ("position", _ints(3))),
+        )
+        return _GroupKeys(
+            ProgramKey(device_writes.zeros, (words,), (), False),
+            ProgramKey(blocks.pad_on_device, (form,), to_pad, False),
+            ProgramKey(writes.write_block, (form,), to_write),
+            ProgramKey(writes.write_factors, (form,), for_dora),
+        )
+
+    def _program(self, key: ProgramKey) -> Callable[..., Any]:
+        return self._devices.program(compile_program, key, self._devices, self._store)
+
+
+def _ints(*shape: int) -> Input:
+    return Input(jax.ShapeDtypeStruct(shape, np.int32))

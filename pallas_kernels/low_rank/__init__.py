@@ -1,0 +1,48 @@
+"""What LoRA adapters add to a matmul, where each token may have another adapter."""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.dense_matmul import Norm
+from pallas_kernels.grouped_matmul import GroupedInputs, Groups, grouped_matmul, kernel_obstacle
+from pallas_kernels.low_rank import twin
+from pallas_kernels.low_rank.inputs import RANK_MULTIPLE, Adapters
+
+__all__ = ["RANK_MULTIPLE", "Adapters", "adapt", "adapt_experts", "adapt_rows"]
+
+
+def adapt(
+    y: jax.Array, x: jax.Array, norm: Norm | None, adapters: Adapters, backend: Backend
+) -> jax.Array:
+    """`y` is a dense matrix's product with `norm(x)`. The result is float32."""
+    added = twin.multiply(norm(x) if norm else x, adapters)
+    return adapters.scaled(y.astype(jnp.float32) + added, adapters.ids)
+
+
+def adapt_rows(rows: jax.Array, token_ids: jax.Array, adapters: Adapters) -> jax.Array:
+    """For an embedding's `rows`. Its input is one-hot, and so picks a column of `a`."""
+    layer, ids = adapters.layer[0], adapters.ids
+    h = adapters.a.at[layer, 0, 0, :, token_ids].get(mode="clip")
+    added = twin.product(adapters.own_ranks(h, ids), adapters.b[layer, 0])
+    return adapters.scaled(rows.astype(jnp.float32) + added, ids)
+
+
+def adapt_experts(
+    y: jax.Array, x: jax.Array, groups: Groups, adapters: Adapters, backend: Backend
+) -> jax.Array:
+    """As `adapt`, for rows in tiles that have one expert each."""
+    (num_layers, num_experts), experts = adapters.a.shape[:2], groups.tile_experts
+    among_all = adapters.layer * num_experts + experts
+    among_all = jnp.where(experts < num_experts, among_all, num_layers * num_experts)
+
+    def by_tile(rows: jax.Array, stacked: jax.Array) -> jax.Array:
+        weights = stacked.reshape(num_layers * num_experts, 1, *stacked.shape[-2:])
+        if not kernel_obstacle(*weights.shape[2:]):
+            return grouped_matmul(GroupedInputs(rows, weights, None, among_all), backend)
+        own = jnp.take(weights[:, 0], among_all, axis=0, mode="clip")
+        return twin.product(rows.reshape(len(own), groups.tile_rows, -1), own).reshape(len(x), -1)
+
+    ids = jnp.take(adapters.ids, groups.tokens, mode="clip")
+    added = by_tile(adapters.own_ranks(by_tile(x, adapters.a), ids), adapters.b)
+    return adapters.scaled(y.astype(jnp.float32) + added, ids, experts.repeat(groups.tile_rows))
