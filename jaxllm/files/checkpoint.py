@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +17,8 @@ import jaxllm._checks as check
 from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError
 from jaxllm.files import orbax_files, safetensors_files
+from jaxllm.files.adapters.adapted_folder import AdaptedFolder
+from jaxllm.files.adapters.origins import read_adapter_config
 from jaxllm.files.dummy import random_tensors
 from jaxllm.files.folder import CONFIG_FILE, MODELOPT_FILE, SIDECAR_FILES, ModelFolder
 from jaxllm.files.gguf.folder import GGUFFolder, is_gguf
@@ -48,6 +50,7 @@ from jaxllm.models.hf_config.config import HFConfig
 
 Stored = tuple[list[StoredTensor], Stamps]
 
+_BASE_FIELD = "base_model_name_or_path"
 _LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
 _DTYPES = {
     "bfloat16": jnp.bfloat16,
@@ -82,7 +85,9 @@ class Checkpoint:
         quantization: str | None = None,
         device: jax.Device | None = None,
         only_embeds: bool = False,
+        keeps_dtypes: bool = False,
     ) -> None:
+        """With `keeps_dtypes`, an adapter's sums are rounded as the base's files are."""
         is_name = isinstance(name, str | os.PathLike) and os.fspath(name)
         if not (is_name or isinstance(name, ModelFolder)):
             check.refuse("model", "a hub id, a folder or a GGUF file", name)
@@ -91,11 +96,15 @@ class Checkpoint:
         if not isinstance(hf_overrides, Mapping | None):
             check.refuse("hf_overrides", "a dict of config fields", hf_overrides)
         self._is_dummy = check.choice("load_format", load_format, _LOAD_FORMATS) == "dummy"
-        self.device = device or jax.local_devices()[0]
-        self.dtype = _resolve_dtype(dtype, self.device)
+        self._device = device
+        self.dtype = _resolve_dtype(dtype, lambda: self.device)
         self.folder = name if isinstance(name, ModelFolder) else find_folder(name, revision)
+        self._weights_folder, overrides = self.folder, dict(hf_overrides or {})
+        if self.folder.is_adapter():
+            self._weights_folder = _find_base(self.folder, overrides.pop(_BASE_FIELD, None))
+            self.folder = AdaptedFolder(self.folder, self._weights_folder)
         is_ours = self.folder.is_orbax()  # a newer format is refused before its config is misread
-        self.config = read_config(self.folder, required=True).with_overrides(hf_overrides or {})
+        self.config = read_config(self.folder, required=True).with_overrides(overrides)
         whole = as_causal_lm(self.config)
         self.config = whole or self.config
         # Whether anything shows that it is meant for embeddings. Only then may it lack a head.
@@ -117,14 +126,19 @@ class Checkpoint:
         self.draft: Draft | None = None
         self.has_head = not (whole or (self._embeds and self._lacks_head()))
         if not self.has_head:
-            self.config = self.config.with_overrides({"tie_word_embeddings": True})
-            self.model = build_model(self.config, self.dtype)
+            self._rebuild(tie_word_embeddings=True)
         elif self.model.tied_weights() and self._has_own_head():
             logger.warning("the config ties lm_head to the embedding, but they differ; using both")
-            self.config = self.config.with_overrides({"tie_word_embeddings": False})
-            self.model = build_model(self.config, self.dtype)
+            self._rebuild(tie_word_embeddings=False)
+        if isinstance(self.folder, AdaptedFolder) and not self._is_dummy:
+            self._merge(self.folder, None if keeps_dtypes else self.dtype)
         if self.scheme:
             self._quantize(self.scheme)
+
+    @property
+    def device(self) -> jax.Device:
+        """Only on request, since a process that just reads files must not start JAX's backend."""
+        return self._device or jax.local_devices()[0]
 
     @cached_property
     def naming(self) -> Naming:
@@ -146,8 +160,8 @@ class Checkpoint:
 
     def list_stored(self) -> Stored | None:
         """None for dummy weights, unless their files are here already."""
-        if not self._is_dummy or self.folder.has_weights():
-            self._stored = self._stored or stored_tensors(self.folder)
+        if not self._is_dummy or self._weights_folder.has_weights():
+            self._stored = self._stored or stored_tensors(self._weights_folder)
         return self._stored
 
     def as_saved(self, config: HFConfig) -> HFConfig:
@@ -172,7 +186,7 @@ class Checkpoint:
         naming = self.naming
         if self._is_dummy:
             return TensorSource(random_tensors(self.model, naming, seed), naming, {})
-        tensors, stamps = self._stored or stored_tensors(self.folder)
+        tensors, stamps = self._stored or stored_tensors(self._weights_folder)
         if naming.draft:
             tensors = [
                 x for x in tensors if not without_wrapper(x.name).startswith(naming.draft.prefix)
@@ -189,9 +203,24 @@ class Checkpoint:
         draft = self.draft.naming if self.draft else None
         return kind(self.model, skipped, constants, zero_offset(self.scheme), draft)
 
+    def _rebuild(self, **overrides: Any) -> None:
+        self.config = self.config.with_overrides(overrides)
+        self.model = build_model(self.config, self.dtype)
+
+    def _merge(self, folder: AdaptedFolder, dtype: np.dtype | None) -> None:
+        if size := folder.saved_vocabulary_size(self._naming({})):
+            self._rebuild(vocab_size=size)
+        is_quantized = bool(self.scheme) and not self._is_online
+        changes = folder.read_changes(naming := self._naming({}))  # before the base is downloaded
+        tensors, stamps = self._stored or stored_tensors(folder.base)
+        merged = folder.merge(changes, tensors, naming, dtype, is_quantized)
+        self._stored = merged, {**stamps, **folder.stamps}
+        if changes.unties:
+            self._rebuild(tie_word_embeddings=False)
+
     def _lacks_head(self) -> bool:
         """Weights are downloaded for this only if they will be needed, and there is no index."""
-        folder = self.folder
+        folder = self._weights_folder
         if isinstance(folder, GGUFFolder):
             return False
         with suppress(CheckpointError):  # `open_tensors` reports it, if the files are needed
@@ -204,7 +233,7 @@ class Checkpoint:
 
     def _has_own_head(self) -> bool:
         """Weights are downloaded for this only if an index does not rule it out."""
-        folder = self.folder
+        folder = self._weights_folder
         if isinstance(folder, GGUFFolder):  # its config follows from its tensors
             return False
         with suppress(CheckpointError):  # `open_tensors` reports it, if the files are needed
@@ -222,8 +251,8 @@ class Checkpoint:
         """Dummy weights take the formats of any files, so that an update from those fits."""
         plain = self._naming({})
         stored = found[0] if (found := self.list_stored()) else None
-        if not stored and isinstance(self.folder, GGUFFolder):
-            stored = self.folder.list_tensors()
+        if not stored and isinstance(self._weights_folder, GGUFFolder):
+            stored = self._weights_folder.list_tensors()
         self._constants = quantize_model(self.model, scheme, plain, stored)
 
 
@@ -233,6 +262,23 @@ def find_folder(name: str | os.PathLike[str], revision: str | None = None) -> Mo
     if is_tagged_id(name):
         return HubGGUFFolder(name, revision)
     return GGUFFolder(name) if is_gguf(name) else ModelFolder(name, revision)
+
+
+def _find_base(adapter: ModelFolder, override: Any) -> ModelFolder:
+    config = read_adapter_config(adapter)
+    advice = f"Name its base with hf_overrides={{{_BASE_FIELD!r}: ...}}"
+    if not isinstance(override, str | os.PathLike | None):
+        check.refuse(_BASE_FIELD, "a hub id, a folder or a GGUF file", override)
+    if not (name := override or config.base):
+        raise CheckpointError(f"the adapter {adapter.name!r} has no {_BASE_FIELD}. {advice}")
+    try:
+        base = find_folder(name, None if override else config.revision)
+        scheme_of(base, read_config(base, required=True))  # Unsloth's are often in bitsandbytes
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"the base of the adapter {adapter.name!r}: {error}. {advice}"
+        ) from None
+    return base
 
 
 def stored_tensors(folder: ModelFolder) -> Stored:
@@ -286,9 +332,9 @@ def read_config(folder: ModelFolder, required: bool) -> HFConfig:
     return config
 
 
-def _resolve_dtype(dtype: Any, device: jax.Device) -> np.dtype:
+def _resolve_dtype(dtype: Any, device: Callable[[], jax.Device]) -> np.dtype:
     # Also takes the dtype objects of JAX, NumPy and torch.
     name = getattr(dtype, "__name__", str(dtype).removeprefix("torch."))
     if check.choice("dtype", name, ("auto", *_DTYPES)) == "auto":
-        name = "float32" if device.platform == "cpu" else "bfloat16"
+        name = "float32" if device().platform == "cpu" else "bfloat16"
     return np.dtype(_DTYPES[name])

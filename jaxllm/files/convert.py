@@ -23,7 +23,12 @@ from jaxllm.models.hf_config.config import HFConfig
 def convert(name: str, path: str, revision: str | None, overwrite: bool) -> Path:
     """Writes whichever format `name` is not in. Tensors keep their dtype, and stay on the host."""
     checkpoint = Checkpoint(
-        name, dtype="auto", revision=revision, hf_overrides=None, load_format="auto"
+        name,
+        dtype="auto",
+        revision=revision,
+        hf_overrides=None,
+        load_format="auto",
+        keeps_dtypes=True,
     )
     to_orbax = not checkpoint.folder.is_orbax()
     target = check_target(path, may_replace=to_orbax and overwrite)

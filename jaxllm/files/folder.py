@@ -34,6 +34,7 @@ TOKENIZER_SIDE_FILES = (
 # Those of sentence-transformers.
 MODULES_FILE, ENCODER_FILE = "modules.json", "sentence_bert_config.json"
 PROMPTS_FILE = "config_sentence_transformers.json"
+ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 FORMAT_FILE = "jaxllm.json"  # marks an orbax checkpoint of ours
 FORMAT_VERSION = 1
 
@@ -43,6 +44,7 @@ _SMALL_FILES = (
     *SIDECAR_FILES.values(),
     GENERATION_FILE,
     INDEX_FILE,
+    ADAPTER_CONFIG_FILE,
     *TOKENIZER_SIDE_FILES,
     *(MODULES_FILE, ENCODER_FILE, PROMPTS_FILE, "*Pooling/config.json", "*Normalize/config.json"),
 )
@@ -69,15 +71,15 @@ class ModelFolder:
             self._hub = HubRepo(self.name, revision)
             self.path = _open_snapshot(self._hub)
 
-    def subfolder(self, name: str) -> "ModelFolder | None":
-        """None unless it holds a config. Of a hub id, nothing outside it is fetched."""
+    def subfolder(self, name: str, config: str = CONFIG_FILE) -> "ModelFolder | None":
+        """None unless it holds that config. Of a hub id, nothing outside it is fetched."""
         inner = copy.copy(self)
         inner.name, inner.path = f"{self.name.rstrip('/')}/{name}", self.path / name
         if self._hub:
             inner._hub = self._hub.within(name, self.path)
-            if CONFIG_FILE in inner._hub.file_names:
+            if config in inner._hub.file_names:
                 inner.path = _open_snapshot(inner._hub)
-        return inner if os.path.isfile(inner.path / CONFIG_FILE) else None
+        return inner if os.path.isfile(inner.path / config) else None
 
     def has(self, file_name: str) -> bool:
         return is_present(self.path / file_name)
@@ -124,13 +126,19 @@ class ModelFolder:
             )
         return True
 
+    def is_adapter(self) -> bool:
+        """A merged model's folder often has its adapter's files too, and is still a model."""
+        if not self.has(ADAPTER_CONFIG_FILE) or self.has(FORMAT_FILE) or self.has(INDEX_FILE):
+            return False
+        return self.file_names().isdisjoint(self._weight_file_names())
+
     def has_weights(self) -> bool:
         """Whether all weight files are here already. Downloads nothing."""
         return self.is_orbax() or all(map(self.has, self._weight_file_names()))
 
     def indexed_tensors(self) -> Iterable[str] | None:
         """The names of the tensors, if an index tells them without the weights."""
-        if SINGLE_FILE in self._file_names() or not self.has(INDEX_FILE):
+        if SINGLE_FILE in self.file_names() or not self.has(INDEX_FILE):
             return None
         index = self.read_json(INDEX_FILE)
         weight_files.indexed_files(index)  # checks it
@@ -138,8 +146,7 @@ class ModelFolder:
 
     def weight_files(self) -> list[Path]:
         names = self._weight_file_names()
-        if self._hub and not all(map(self.has, names)):
-            self._hub.download(self.path, names)
+        self.fetch(names)
         if missing := [name for name in names if not self.has(name)]:
             more = f", nor {len(missing) - 1} more" * (len(missing) > 1)
             if len(missing) < len(names):
@@ -150,6 +157,11 @@ class ModelFolder:
             raise self.lacks(missing[0] + more, hint)
         return [self.path / name for name in names]
 
+    def fetch(self, names: list[str]) -> None:
+        """If it fails, `lacks` says why."""
+        if self._hub and not all(map(self.has, names)):
+            self._hub.download(self.path, names)
+
     def lacks(self, what: str, hint: str | None) -> CheckpointError:
         if self._hub and self._hub.obstacle:
             return CheckpointError(
@@ -159,7 +171,7 @@ class ModelFolder:
         return CheckpointError(f"{self.name!r} has no {what}" + (f". {hint}" if hint else ""))
 
     def _weight_file_names(self) -> list[str]:
-        file_names = self._file_names()
+        file_names = self.file_names()
         # As in transformers, the single file wins over an index that an earlier save left.
         if SINGLE_FILE in file_names:
             return [SINGLE_FILE]
@@ -167,7 +179,7 @@ class ModelFolder:
             return weight_files.indexed_files(self.read_json(INDEX_FILE))
         return weight_files.unindexed_files([name for name in file_names if "/" not in name])
 
-    def _file_names(self) -> set[str]:
+    def file_names(self) -> set[str]:
         """Includes the files that are only on the hub so far."""
         try:
             return {*os.listdir(self.path), *(self._hub.file_names if self._hub else ())}
@@ -176,7 +188,7 @@ class ModelFolder:
 
     def _describe_contents(self) -> str | None:
         """A hint, for a folder that is not what its user took it for."""
-        file_names = self._file_names()
+        file_names = self.file_names()
         if gguf := min((name for name in file_names if name.endswith(".gguf")), default=None):
             if self._hub:
                 return (

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxllm.files.adapters.targets import find_targets
 from jaxllm.files.quantization.unquantized import UNQUANTIZED, unquantized_tensors
 from jaxllm.layers.experts import Piece
 from jaxllm.layers.quantized.formats import UNUSED_ROLE, QuantTensor
@@ -62,7 +63,8 @@ class Naming:
         self.shapes, self.tied = named_shapes(model), model.tied_weights()
         if draft:
             self.tied |= {draft.prefix + a: draft.prefix + b for a, b in draft.tied.items()}
-        self.dtype = model.dtype
+        self.dtype, self.targets = model.dtype, find_targets(model)
+        self.embedding = f"model.{model.model.embedding_name}"
         self.unquantized = dict(unquantized_tensors(model)) if self.fields else {}
         for pair in list(self.tied.items()):
             second, original = (f"{x.rpartition('.')[0]}.weight{UNQUANTIZED}" for x in pair)
@@ -149,6 +151,8 @@ class Naming:
             return hint
         if unknown_name.startswith(HEAD) and any(x.startswith(HEAD) for x in self.tied):
             return "; for a head of its own, load with hf_overrides={'tie_word_embeddings': False}"
+        if "lora_" in unknown_name:
+            return "; for an adapter, give its folder, or a pair of its tensors and its config"
         close = difflib.get_close_matches(unknown_name[:200], self.shapes, n=1, cutoff=0.8)
         return f"; the nearest name is {close[0]!r}" if close else ""
 

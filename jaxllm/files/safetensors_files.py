@@ -18,7 +18,8 @@ from jaxllm.files.weight_files import INDEX_FILE, SINGLE_FILE
 
 _DTYPES = {
     **{"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"},
-    **{"F8_E4M3": jnp.float8_e4m3fn, "U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8"},
+    **{"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2},
+    **{"U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8"},
 }
 _HEADER_LENGTH = struct.Struct("<Q")
 _SHARD_BYTES = 2**31  # a shard is in memory while it is written

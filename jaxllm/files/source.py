@@ -20,10 +20,12 @@ from jaxllm.files.quantization.unquantized import UNQUANTIZED, Unquantized
 from jaxllm.layers.quantized.rounding import can_round
 
 ALL_ROWS = slice(None)
+# After a matrix's path, they name an adapter's arrays in an update, with the scale in the second.
+FACTORS = (".lora.a", ".lora.b", ".lora.magnitude")
 Stamps = Mapping[Path, tuple[int, int, bytes] | None]
 
 SCALE_TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
-_FLOAT_TYPES = (*SCALE_TYPES, np.dtype(np.float64))
+FLOAT_TYPES = (*SCALE_TYPES, np.dtype(np.float64))
 _TABLE_TYPES = tuple(map(np.dtype, (np.int32, np.int64)))
 _NUM_SAMPLES, _SAMPLE_BYTES = 16, 4096
 _BLOCK_BYTES = 2**25
@@ -39,6 +41,7 @@ class StoredTensor:
     reads_in_parts: bool = True  # false if a few rows would cost as much as all
     on_device: bool = False
     unquantized: Unquantized | None = None  # in `TensorSource.writes`, if it is to be quantized
+    unmerged: "StoredTensor | None" = None  # the base's, if an adapter has changed it
 
     @property
     def num_bytes(self) -> int:
@@ -64,7 +67,11 @@ class TensorSource:
         self.stamps = stamps or {}
         self._parts: tuple[TensorSource, ...] = ()
         self.tensors: dict[str, StoredTensor] = {}
-        self._index(stored, quantizes and bool(naming.unquantized))
+        stored = list(stored)
+        # They have no place to be written to, until they are merged into their matrices.
+        self.factors = {x.name: x for x in stored if x.name.endswith(FACTORS)}
+        wholes = (x for x in stored if x.name not in self.factors)
+        self._index(wholes, quantizes and bool(naming.unquantized))
         # Tensors that the config ties together, and that came under both names.
         self.tied_pairs: list[tuple[StoredTensor, StoredTensor]] = []
         for second, original in naming.tied.items():
@@ -79,6 +86,8 @@ class TensorSource:
         for name, pieces in naming.pieces_of.items():
             if name in self.writes and (found := self.writes.keys() & pieces):
                 raise self._error(f"the input has both {name!r} and {some_of(found)}")
+        if self.factors:
+            self.tensors = self.tensors | self.factors
 
     @property
     def parts(self) -> "tuple[TensorSource, ...]":
@@ -121,7 +130,7 @@ class TensorSource:
 
     def changed_file(self) -> Path | None:
         """A file that no longer holds what it held at first, if there is one."""
-        return next((path for path, stamp in self.stamps.items() if _stamp(path) != stamp), None)
+        return changed_file(self.stamps)
 
     def fingerprint(self) -> str:
         """A hash of samples of the files, which is the same for copies of them."""
@@ -185,7 +194,7 @@ class TensorSource:
                 tensor = self._as_table(tensor)
             elif not (
                 isinstance(tensor.dtype, np.dtype)
-                and tensor.dtype in ((field.dtype,) if field else _FLOAT_TYPES)
+                and tensor.dtype in ((field.dtype,) if field else FLOAT_TYPES)
             ):
                 hint = naming.format_hint(name) or ", since the model does not have it quantized"
                 raise self._error(
@@ -205,7 +214,7 @@ class TensorSource:
             self.tensors[name] = tensor
 
     def _name_if_unquantized(self, name: str, tensor: StoredTensor) -> str:
-        is_float = isinstance(tensor.dtype, np.dtype) and tensor.dtype in _FLOAT_TYPES
+        is_float = isinstance(tensor.dtype, np.dtype) and tensor.dtype in FLOAT_TYPES
         return (
             name + UNQUANTIZED if is_float and self._naming.shape_of(name + UNQUANTIZED) else name
         )
@@ -239,10 +248,14 @@ def array_tensor(name: str, array: np.ndarray | jax.Array, origin: str) -> Store
     if isinstance(array, np.ndarray):
         read = array.__getitem__ if array.ndim else lambda _: array
         return StoredTensor(name, array.shape, array.dtype, read, origin)
-    device = next(iter(array.devices()))
-    on_device = device.platform == jax.default_backend()
-    on_device &= array.sharding.memory_kind == device.default_memory().kind
+    on_device = is_on_device(array.sharding)
     return StoredTensor(name, array.shape, array.dtype, lambda _: array, origin, False, on_device)
+
+
+def is_on_device(sharding: jax.sharding.Sharding) -> bool:
+    device = next(iter(sharding.device_set))
+    is_default = device.platform == jax.default_backend()
+    return is_default and sharding.memory_kind == device.default_memory().kind
 
 
 def stack_experts(name: str, tensors: Mapping[str, StoredTensor], naming: Naming) -> StoredTensor:
@@ -271,6 +284,10 @@ def some_of(names: Iterable[str]) -> str:
 def stamp_files(paths: Iterable[Path]) -> Stamps:
     """Size, time and a sampled hash. Take them before the headers, so that a change shows."""
     return {path: _stamp(path) for path in paths}
+
+
+def changed_file(stamps: Stamps) -> Path | None:
+    return next((path for path, stamp in stamps.items() if _stamp(path) != stamp), None)
 
 
 def _stamp(path: Path) -> tuple[int, int, bytes] | None:

@@ -54,7 +54,7 @@ def describe_other_weights(file_names: Collection[str]) -> str | None:
     """What to do about weights that are there in a form that we do not read."""
     for name in sorted(file_names):
         if name.startswith("adapter_model."):
-            return f"{name} is an adapter; merge it into its model with peft's merge_and_unload()"
+            return f"{name} is an adapter, and no model of its own"
         if _PICKLE.fullmatch(name):
             return (
                 f"{name} is a pickle, and those are not read. Load it with transformers, whose "

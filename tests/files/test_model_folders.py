@@ -168,7 +168,7 @@ def test_a_bad_shard_is_named(own_folder, has_index, damage, cause):
         ("pytorch_model-00001-of-00002.bin", "pickle"),
         ("consolidated.safetensors", "publisher's own layout"),
         ("consolidated.00.pth", "publisher's own layout"),
-        ("adapter_model.safetensors", "adapter; merge it"),
+        ("adapter_model.safetensors", "is an adapter, and no model"),
         ("q4.gguf", ""),
     ],
 )

@@ -3,8 +3,12 @@
 import copy
 import warnings
 
+import numpy as np
 import peft
 import torch
+
+from jaxllm.files.naming import without_wrapper
+from tests.support.helpers import random_prompts, reference_logits
 
 _TOWERS = ("vision", "visual", "audio", "sound", "multi_modal", "mlp1")
 _ROUTERS = ("mlp.gate", "mixer.gate", "router", "router.proj")
@@ -69,5 +73,42 @@ def _randomize(model, seed):
                 tensor.normal_(0, tensor.shape[-1] ** -0.5, generator=generator)
             elif "lora_" in name:
                 tensor.normal_(0, 0.15, generator=generator)
-            elif ".modules_to_save." in name:
+            elif tensor.requires_grad:  # a bias, or one of `modules_to_save`
                 tensor += torch.empty_like(tensor).normal_(0, 0.05, generator=generator)
+
+
+def with_weights(reference, weights):
+    """A copy that has these arrays, by jaxllm's names. Its head is tied only if they lack one."""
+    model = copy.deepcopy(reference)
+    head = next(module for name, module in model.named_modules() if name.endswith("lm_head"))
+    if "lm_head.weight" in weights:
+        head.weight = torch.nn.Parameter(head.weight.clone())
+    for name, tensor in _tensors_of(model).items():
+        if name in weights:
+            tensor.copy_(torch.tensor(np.array(weights[name], np.float32)))
+    return model
+
+
+def with_matrices(reference, adapter):
+    """A copy to which the matrices of an `Adapter` are added, as that type defines them."""
+    base = {name: x.numpy() for name, x in _tensors_of(reference).items()}
+    weights = {"lm_head.weight": base["lm_head.weight"]}
+    for path, x in adapter.on_host().matrices.items():
+        name = path if path in base else f"{path}.weight"
+        turns = name == path and reference.config.model_type.startswith(("gpt_oss", "llama4"))
+        total = (base[name].mT if turns else base[name]) + x.scale * x.b @ x.a
+        if x.magnitude is not None:
+            axis = 0 if "embed" in path else -1
+            total *= np.expand_dims(x.magnitude / np.linalg.norm(total, axis=axis), axis)
+        weights[name] = total.mT if turns else total
+    return with_weights(reference, weights)
+
+
+def _tensors_of(model):
+    return {without_wrapper(name): x for name, x in model.state_dict().items()}
+
+
+def assert_same_model(actual, expected):
+    token_ids = random_prompts(40)[0]["prompt_token_ids"]
+    logits = (reference_logits(model, token_ids) for model in (actual, expected))
+    np.testing.assert_allclose(*logits, atol=2e-4)

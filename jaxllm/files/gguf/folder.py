@@ -55,7 +55,7 @@ class GGUFFolder(ModelFolder):
         self._header = read_header(self.path)
         self._built: dict[str, dict[str, Any]] = {}
 
-    def subfolder(self, name: str) -> None:
+    def subfolder(self, name: str, config: str = CONFIG_FILE) -> None:
         return None
 
     def has(self, file_name: str) -> bool:
