@@ -17,9 +17,8 @@ from hypothesis.stateful import (
 )
 
 from jaxllm.engine.scheduling.capacity import Capacity
-from jaxllm.engine.scheduling.sequence import SharedPrompt
 from pallas_kernels.window import Window
-from tests.support.pretend_device import PAGE, Simulation
+from tests.support.pretend_device import PAGE, Simulation, salted
 
 RANDOMS = st.integers(0, 2**32).map(random.Random)
 
@@ -37,7 +36,7 @@ def random_capacity(rng):
     num_snapshots = rng.choice([0, 1, 8]) if is_recurrent else 0
     max_seqs = rng.randint(1, min(6, max_tokens))
     sizes = max_len, max_seqs, max_tokens, PAGE, num_pages, is_recurrent, num_snapshots
-    return Capacity(*sizes, num_drafts=rng.choice([0, 0, 2, 5]))
+    return Capacity(*sizes, num_drafts=rng.choice([0, 0, 2, 5]), max_loras=rng.choice([0, 0, 1, 2]))
 
 
 class Machine(RuleBasedStateMachine):
@@ -50,6 +49,7 @@ class Machine(RuleBasedStateMachine):
         self.device = Simulation(random_capacity(rng), rng.random() < 0.9, rng)
         self.scheduler = self.device.scheduler
         self.priorities = rng.choice([[0], [0, 0, 1], range(-3, 4)])
+        self.adapters = [b"", b"a", b"b", b"c"] if self.device.capacity.max_loras else [b""]
 
     @rule(rng=RANDOMS)
     def arrive(self, rng):
@@ -59,10 +59,11 @@ class Machine(RuleBasedStateMachine):
         stem = list(earlier[: rng.randrange(max_len - 1)])
         prompt = stem + rng.choices([0, 1], k=rng.randint(1, min(12, max_len - 1 - len(stem))))
         max_length = rng.randint(len(prompt) + 1, max_len)
-        shared, priority = SharedPrompt(prompt), rng.choice(self.priorities)
+        priority, adapter = rng.choice(self.priorities), rng.choice(self.adapters)
+        shared = salted(prompt, adapter)
         for _ in range(rng.choice([1, 1, 3])):
             stop_length = rng.choice([None, rng.randint(len(prompt) + 1, max_length)])
-            self.device.add(shared, max_length, stop_length, rng.random() < 0.9, priority)
+            self.device.add(shared, max_length, stop_length, rng.random() < 0.9, priority, adapter)
 
     @rule(count=st.integers(1, 12))
     def step(self, count):
@@ -84,7 +85,9 @@ class Machine(RuleBasedStateMachine):
             self.device.broken.add(victim := rng.choice(running))
             self.step(rng.randrange(4))
             retry = self.device.truth[victim][0][: victim.length + rng.randrange(4)]
-            self.device.add(retry[: victim.max_length - 1], victim.max_length)
+            self.device.add(
+                retry[: victim.max_length - 1], victim.max_length, adapter=victim.adapter
+            )
 
     @rule()
     def reset_prefixes(self):
@@ -136,6 +139,7 @@ class Machine(RuleBasedStateMachine):
         self.reached[f"a preemption with {kind}"] += self.scheduler.num_preemptions
         self.reached[f"a rejected draft with {kind}"] += self.device.num_rejected
         self.reached["an urgent sequence among others"] += self.device.num_overtaken
+        self.reached["an evicted adapter"] += self.device.num_adapter_writes > capacity.max_loras
 
 
 @pytest.mark.slow
@@ -150,4 +154,4 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_leaks():
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(partial(Machine, reached), settings=options)
-    assert len(+reached) == 11, reached
+    assert len(+reached) == 12, reached

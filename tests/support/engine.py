@@ -308,6 +308,9 @@ def assert_all_free(scheduler):
     for pool in (*cache.pools.values(), cache.snapshots):
         assert pool.num_available == pool.size
     assert not cache.page_tables.any()
+    if adapters := scheduler.adapters:
+        assert adapters.slots.num_available == adapters.slots.size
+        assert adapters._held == adapters._arrivals == adapters._last_to_pass == {}
 
 
 def assert_nothing_held(llm):

@@ -23,8 +23,12 @@ def next_token(prefix):
     return hash(tuple(prefix)) % 2
 
 
+def salted(token_ids, adapter):
+    return SharedPrompt(token_ids, ((0, adapter),) if adapter else ())
+
+
 class Simulation:
-    """A page's row, or a slot, holds the weights' version and the prefix that it came from."""
+    """A page's row, or a slot, holds the version, prefix and adapter that it came from."""
 
     def __init__(self, capacity, prefix_caching=True, rng=None):
         """`rng` decides which steps have drafts, and how many of them are right."""
@@ -36,13 +40,14 @@ class Simulation:
         self.rows, self.slots, self.last_token = {}, {}, {}
         self.truth, self.in_flight, self.num_computed = {}, None, 0
         self.num_overtaken = self.num_rejected = 0
+        self.adapter_in, self.num_adapter_writes = {0: b""}, 0  # by its slot
         self.version, self.broken = 0, set()  # sequences that compute NaN
 
-    def add(self, prompt, max_length, stop_length=None, reads_cache=True, priority=0):
+    def add(self, prompt, max_length, stop_length=None, reads_cache=True, priority=0, adapter=b""):
         """At `stop_length` it meets an EOS, which the scheduler cannot foresee."""
-        shared = prompt if isinstance(prompt, SharedPrompt) else SharedPrompt(prompt)
+        shared = prompt if isinstance(prompt, SharedPrompt) else salted(prompt, adapter)
         sequence, truth = (
-            Sequence(shared, max_length, reads_cache, priority),
+            Sequence(shared, max_length, reads_cache, priority, adapter),
             list(shared.token_ids),
         )
         while len(truth) < max_length:
@@ -62,6 +67,10 @@ class Simulation:
                 assert sequence.reads_cache or not sequence.num_computed
                 self.slots[sequence.slot] = self.slots.get(snapshot)
                 self.last_token.pop(sequence.slot, None)
+                self.num_adapter_writes += (
+                    self.adapter_in.get(sequence.adapter_slot) != sequence.adapter
+                )
+                self.adapter_in[sequence.adapter_slot] = sequence.adapter
             results = [(chunk, self.compute(chunk)) for chunk in plan.chunks]
         else:
             assert self.in_flight, "deadlock"
@@ -69,14 +78,14 @@ class Simulation:
         self.in_flight = results
 
     def assert_in_order(self, before, admitted):
-        """The least urgent are preempted, and only those that may wait for a prefix are passed."""
+        """The least urgent are preempted. Only a wait for a prefix or adapter is passed."""
         preempted = [x for x in before if not x.slot]
         kept = [x for x in before if x.slot]
         assert all(x.priority >= y.priority for x in preempted for y in kept)
         assert [x.priority for x in admitted] == sorted(x.priority for x in admitted)
         self.num_overtaken += any(x.priority < y.priority for x in admitted for y in kept)
         for x in self.truth if admitted else ():
-            may_wait = self.scheduler.cache.reusable_keys(x)
+            may_wait = x.adapter or self.scheduler.cache.reusable_keys(x)
             assert x.slot or x.is_finished or may_wait or x.priority >= admitted[-1].priority
 
     def complete_step(self):
@@ -102,9 +111,11 @@ class Simulation:
         self.num_rejected += chunk.end - end
 
         def state_after(length):
-            return "NaN" if is_broken or length > end else (self.version, truth[:length])
+            is_good = not is_broken and length <= end
+            return (self.version, truth[:length], sequence.adapter) if is_good else "NaN"
 
         assert not sequence.is_finished
+        assert self.adapter_in[sequence.adapter_slot] == sequence.adapter
         assert tuple(tokens) == truth[chunk.start : chunk.end - chunk.num_drafts]
         self.num_computed += len(tokens)
         tables = self.scheduler.cache.page_tables
@@ -143,7 +154,11 @@ class Simulation:
         assert not np.count_nonzero(cache.page_tables[:, [0, *cache.free_slots]])
         users = [table[table > 0].tolist() for table in cache.page_tables]
         users.append([x.snapshot for x, _ in self.in_flight or () if x.snapshot is not None])
-        for pool, used in zip([*cache.pools.values(), cache.snapshots], users, strict=True):
+        pools = [*cache.pools.values(), cache.snapshots]
+        if adapters := self.scheduler.adapters:
+            pools.append(adapters.slots)
+            users.append([x.adapter_slot for x in running if x.adapter])
+        for pool, used in zip(pools, users, strict=True):
             assert pool._num_holders == Counter(used)
             assert len({*used, *pool._blank, *pool._idle}) == pool.size
             assert pool.num_available == pool.size - len(set(used))

@@ -44,8 +44,9 @@ class Completion:
         max_length = min(num_prompt + (params.max_tokens or max_model_len), max_model_len)
         max_length = max_length if self.gives_tokens else num_prompt + 1
         self._max_tokens = max_length - num_prompt
+        adapter = request.adapter.digest if request.adapter else b""
         self.sequence = Sequence(
-            prompt, max_length, not self.needs_prompt_logprobs, request.priority
+            prompt, max_length, not self.needs_prompt_logprobs, request.priority, adapter
         )
 
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids

@@ -22,6 +22,7 @@ class Capacity:
     num_snapshots: int = 0  # slots after the sequences' own
     page_dtype: str | None = None  # if not the model's
     num_drafts: int = 0  # the most for one sequence in one step
+    max_loras: int = 0  # slots for adapters
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)

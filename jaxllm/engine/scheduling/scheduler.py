@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Protocol
 
+from jaxllm.engine.scheduling.adapter_pool import AdapterPool
 from jaxllm.engine.scheduling.cache_manager import CacheManager
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.scheduling.sequence import Sequence
@@ -72,6 +73,7 @@ class Scheduler:
         self.draft_policy, full = draft_policy, capacity.max_num_batched_tokens
         self._max_cost = _MAX_RELATIVE_COST * (full + _num_pairs(0, full) / pairs_per_token)
         self.cache = CacheManager(capacity, prefix_caching)
+        self.adapters = AdapterPool(capacity.max_loras) if capacity.max_loras else None
         self._waiting = WaitingQueue()
         self._running: dict[Sequence, None] = {}  # by priority, and then by admission
         self._num_chunks_in_flight = 0
@@ -92,6 +94,8 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.add(sequence)
+        if self.adapters:
+            self.adapters.add(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         sequence.is_finished = True
@@ -99,11 +103,15 @@ class Scheduler:
         if sequence in self._running:
             del self._running[sequence]
             self.cache.release(sequence)
+        if self.adapters:
+            self.adapters.forget(sequence)
 
     def preempt(self, sequence: Sequence) -> None:
         """No step may be in flight."""
         del self._running[sequence]
         self.cache.release(sequence)
+        if self.adapters:
+            self.adapters.release(sequence)
         self._waiting.add(sequence, goes_first=True)
 
     def preempt_all(self) -> None:
@@ -193,7 +201,7 @@ class Scheduler:
             return
         coming = {key for running in self._running for key in self.cache.keys_in_progress(running)}
         num_reused = 0
-        for sequence in self._waiting:
+        for sequence in self.adapters.admissible(self._waiting) if self.adapters else self._waiting:
             if not seats or plan.num_tokens == plan.max_tokens or num_reused > _MAX_REUSED_PAGES:
                 break
             seats -= 1
@@ -203,6 +211,8 @@ class Scheduler:
             if not self.cache.can_admit(sequence, cached):
                 break
             plan.admitted.append((sequence, self.cache.admit(sequence, cached)))
+            if self.adapters:
+                self.adapters.hold(sequence)
             if sequence.num_cached_tokens is None:
                 sequence.num_cached_tokens = sequence.num_computed
             self._running[sequence] = None

@@ -31,6 +31,7 @@ class Sequence:
     max_length: int
     reads_cache: bool = True  # false while the prompt's own log-probabilities are wanted
     priority: int = 0  # lower is sooner
+    adapter: bytes = b""  # its digest
     output_ids: list[int] = field(default_factory=list)
     length: int = field(init=False)  # of the prompt and the output
     num_unread: int = 0  # tokens that are sampled but still only on the device
@@ -38,6 +39,7 @@ class Sequence:
     num_computed: int = 0
     num_cached_tokens: int | None = None  # at the first admission
     slot: int = 0  # 0 unless running
+    adapter_slot: int = 0  # likewise
     is_finished: bool = False
     may_draft: bool = True
     kept_from: str | None = None  # the oldest weights behind its state, if those are replaced
