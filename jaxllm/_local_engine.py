@@ -25,7 +25,7 @@ from jaxllm.engine.handle import (
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.model_files import ModelFiles
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.requests.adapter_library import AdapterLibrary
+from jaxllm.engine.requests.adapter_library import AdapterLibrary, keep_on_host
 from jaxllm.engine.requests.request import Request, Sink
 from jaxllm.errors import JaxLLMError, as_jaxllm_error
 from jaxllm.files.safetensors_files import write_tensors
@@ -105,7 +105,8 @@ class LocalEngine(EngineHandle):
             follower.run()
         self.info, self.inputs, self._small_files = parts.info, parts.inputs, files.small_files
         self._parts, self._sleeper, self._updater = parts, sleeper, updater
-        self.adapters = AdapterLibrary(parts.weights.loader.naming, options)
+        keep = sleeper.adapter_copies.keep if sleeper.adapter_copies else keep_on_host
+        self.adapters = AdapterLibrary(parts.weights.loader.naming, options, keep)
         self._loop = EngineLoop(parts, sleeper, options.step_timeout)
         self.background_warm_up = parts.background.done
         try:
@@ -184,6 +185,7 @@ class LocalEngine(EngineHandle):
 
     def snapshot(self) -> EngineSnapshot:
         engine, loop = self._parts.engine, self._loop
+        running_adapters, waiting_adapters = engine.adapter_names()
         return EngineSnapshot(
             loop.health,
             engine.is_sleeping,
@@ -194,6 +196,8 @@ class LocalEngine(EngineHandle):
             *engine.scheduler.load(),
             engine.stats,
             is_paused=engine.is_paused,
+            running_adapters=running_adapters,
+            waiting_adapters=waiting_adapters,
         )
 
     def progress(self) -> dict[Hashable, int]:

@@ -92,6 +92,14 @@ def shared_llm(tiny_folder):
         yield llm
 
 
+@pytest.fixture(scope="session")
+def adapted(tmp_path_factory):
+    from tests.support.adapted import Adapted
+    from tests.support.families import make_variant
+
+    return Adapted(tmp_path_factory.mktemp("adapted"), make_variant("llama"))
+
+
 @pytest.fixture
 def own_folder(tiny_folder, tmp_path):
     """A copy that the test may change."""

@@ -19,6 +19,7 @@ from jaxllm.engine.requests.routed_experts import RouteRecorder, route_spec
 from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.engine.speculation.kinds import StepKinds, speculating
 from jaxllm.engine.step import pooling
+from jaxllm.engine.step.adapters import AdapterWriter
 from jaxllm.engine.step.compiler import Compiler
 from jaxllm.engine.step.packing import StepPacker
 from jaxllm.engine.step.programs import Programs, without_generation
@@ -31,6 +32,8 @@ from jaxllm.runtime.devices import Devices, total_bytes
 from jaxllm.runtime.hosts.team import Team
 from jaxllm.runtime.memory.device_memory import GpuMemory
 from jaxllm.runtime.program_store import ProgramStore
+from jaxllm.weights.adapter_slots.layout import AdapterLayout
+from jaxllm.weights.adapter_slots.slots import AdapterSlots
 from jaxllm.weights.layout import WeightLayout
 from jaxllm.weights.loader import WeightLoader
 from jaxllm.weights.store import WeightStore
@@ -71,7 +74,8 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     by_host = team.gather("memory", list(usable_bytes(options, gpu, len(devices.local))))
     usable = Usable(*map(min, zip(*by_host, strict=True)))
     layout = WeightLayout(model, backend)
-    memory = plan_memory(model, options, backend, usable, bool(gpu), layout)
+    adapters = AdapterLayout(layout, splits, x) if (x := options.slot_limits()) else None
+    memory = plan_memory(model, options, backend, usable, bool(gpu), layout, adapters)
     memory.log_notices()
     capacity = memory.capacity
 
@@ -84,14 +88,20 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     if model.proposer:
         steps = speculating(model, files.draft_rules, capacity, backend, weights)
     reported = options._taps, options.max_logprobs, route
-    programs = steps.programs(model, layout, capacity, backend, *reported)
+    programs = steps.programs(model, layout, capacity, backend, *reported, adapters)
     table = without_generation(programs.table) if files.generation_obstacle else programs.table
     compiler = Compiler(table, devices, store, team, show_progress)
     if not files.pooling.obstacle:
         compiler.add(pooling.programs(files.pooling, model, layout, capacity))
     if memory.is_tight:
         compiler.finish_tuning()
-    runner = steps.runner(programs.allocation, compiler, weights.on_device, options.logprobs_mode)
+    writer = None
+    if adapters:
+        writer = AdapterWriter(AdapterSlots(adapters, devices, store), weights.on_device)
+        writer.slots.warm_up()  # so that no step ever waits for an adapter's programs
+    runner = steps.runner(
+        programs.allocation, compiler, weights.on_device, options.logprobs_mode, writer
+    )
     packer = steps.packer(runner, programs, compiler, team, capacity, model.vocab_size)
     background = BackgroundWarmUp(
         compiler,
@@ -110,7 +120,7 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         checkpoint.dtype,
         None if route is None else RouteRecorder(route, capacity, options.enable_prefix_caching),
     )
-    sizes = total_bytes(layout.shapes), total_bytes(programs.state_shapes.layers)
+    sizes = memory.weight_bytes, total_bytes(programs.state_shapes.layers)
     info = EngineInfo(
         checkpoint.folder.name,
         find_family(checkpoint.config).model_types[0],
@@ -122,7 +132,7 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         options.sleep_level,
         *sizes,
         sum(sizes) + memory.working_bytes if gpu else sum(sizes) * len(devices.local),
-        max_loras=options.max_loras * options.enable_lora,
+        max_loras=capacity.max_loras,
     )
     _report_start(info, options, backend, StateCosts(model, backend, capacity.page_dtype), gpu)
     inputs = files.input_processor(capacity.max_model_len, options.max_logprobs)

@@ -1,6 +1,7 @@
 """The engine: requests in, steps on the device, deltas out. It is used from one thread."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -65,6 +66,8 @@ class Engine:
             sequence = completion.sequence
             self._completions[sequence] = completion
             self._live_samples.setdefault(completion.request.id, {})[sequence] = completion
+            if lora_request := completion.request.lora_request:
+                self._num_by_adapter[lora_request.name] += 1
             queue(sequence)
 
     def pause(self, aborts: bool, keeps_state: bool) -> None:
@@ -130,8 +133,7 @@ class Engine:
     def restart_requests(self) -> None:
         """Their tokens stay, and their state is computed again. No step may be in flight."""
         self.scheduler.preempt_all()
-        for completion in self._completions.values():
-            completion.forget_prompt_logprobs()
+        self._forget_weights()
 
     def keep_state(self) -> None:
         """Before an update. Scores and embeddings still come from one version of the weights."""
@@ -141,8 +143,16 @@ class Engine:
                 self.scheduler.preempt(sequence)
             else:
                 sequence.kept_from = sequence.kept_from or self.weight_version
-        for completion in self._completions.values():
-            completion.forget_prompt_logprobs()
+        self._forget_weights()
+
+    def adapter_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Of those that run, and of those that wait. For any thread."""
+        if not self._num_by_adapter:
+            return (), ()
+        counts = Counter(dict(self._num_by_adapter))
+        live = filter(None, map(self._completions.get, self.scheduler.running))
+        running = Counter(own.name for x in live if (own := x.request.lora_request))
+        return tuple(sorted(running)), tuple(sorted(counts - running))
 
     def running_slots(self) -> list[SlotFill]:
         """The page tables and sampler state that a new cache needs."""
@@ -157,10 +167,18 @@ class Engine:
         self.scheduler = self._make_scheduler()
         self._completions: dict[Sequence, Completion] = {}
         self._live_samples: dict[int, dict[Sequence, Completion]] = {}
+        self._num_by_adapter: Counter[str] = Counter()  # samples, by its name
         self._late.clear()
         self._deltas.clear()
         self._pacer = Pacer()
         self._in_flight = None
+
+    def _forget_weights(self) -> None:
+        """What was computed from them outside the cache, since they may be about to change."""
+        for completion in self._completions.values():
+            completion.forget_prompt_logprobs()
+        if self._runner.adapters:
+            self._runner.adapters.forget_base()
 
     def _complete(self, plan: Plan, on_device: StepResult) -> None:
         result: StepResult = jax.tree.map(np.asarray, on_device)
@@ -235,6 +253,10 @@ class Engine:
         del self._completions[sequence], self._live_samples[request_id][sequence]
         if not self._live_samples[request_id]:
             del self._live_samples[request_id]
+        if lora_request := completion.request.lora_request:
+            self._num_by_adapter[name := lora_request.name] -= 1
+            if not self._num_by_adapter[name]:
+                del self._num_by_adapter[name]
         delta = completion.take_delta()
         if self._routes:
             delta.output.routed_experts = self._routes.result(completion)

@@ -15,6 +15,7 @@ from jaxllm.engine.speculative_config import SpeculativeConfig, read_speculative
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.runtime.devices import Devices
 from jaxllm.runtime.topology import choose_devices
+from jaxllm.weights.adapter_slots.limits import SlotLimits
 
 # vLLM keywords that mean nothing here: their defaults, and what happens instead.
 _IGNORED = {
@@ -178,6 +179,18 @@ class EngineOptions:
     def speculation(self) -> SpeculativeConfig | None:
         given = self.speculative_config
         return None if given is None else read_speculative_config(given)
+
+    def slot_limits(self) -> SlotLimits | None:
+        if not self.enable_lora:
+            return None
+        ranks, names = (self.max_lora_rank, self.max_expert_lora_rank), self.lora_target_modules
+        targets = None if names is None else tuple(names)
+        return SlotLimits(self.max_loras, *ranks, targets, self.enable_lora_embedding_modules)
+
+    def check_lora_dtype(self, model_dtype: str) -> None:
+        """It may be a name, or a dtype of NumPy, JAX or torch."""
+        name = getattr(self.lora_dtype, "__name__", str(self.lora_dtype)).removeprefix("torch.")
+        check.choice("lora_dtype", name, ("auto", model_dtype))
 
     @property
     def adapters_on_host(self) -> int:

@@ -13,6 +13,7 @@ from jaxllm.errors import CheckpointError, EngineError, EngineStalledError
 from jaxllm.outputs import SleepReport
 from jaxllm.runtime.memory import moves
 from jaxllm.runtime.memory.host_memory import release_host_memory
+from jaxllm.sleep.adapter_copies import AdapterCopies
 from jaxllm.sleep.memory import SleepMemory, is_out_of_memory, warning_on_failure
 from jaxllm.sleep.parking import Batches, ParkedState, Parking
 
@@ -25,6 +26,8 @@ class Sleeper:
         self._engine, self._weights = parts.engine, parts.weights
         self._parking = Parking(parts.programs, parts.compiler, parts.info.capacity)
         self.memory = SleepMemory(parts.gpu)
+        writer = parts.runner.adapters  # its slots are freed and made with the cache
+        self.adapter_copies = writer and AdapterCopies(writer.slots, parts.team.size > 1)
         self.asleep = {WEIGHTS, KV_CACHE}
         # Even at level 0, waking "weights" alone must leave time for an update.
         self._tags_awaited: set[str] = set()
@@ -55,12 +58,18 @@ class Sleeper:
                 self._parts.background.pause()
             return report(self._sleep(level, mode, keeps_updates))
         finally:
-            self.resume_compiling()
+            self._use_device()
 
     def resume_compiling(self) -> None:
         """XLA tunes on the GPU, so programs compile in the background only while it is held."""
         if not self.asleep:
             self._parts.background.resume()
+
+    def _use_device(self) -> None:
+        """For the work on other threads, as far as the engine is awake."""
+        self.resume_compiling()
+        if self.adapter_copies and WEIGHTS not in self.asleep:
+            self.adapter_copies.use_device()
 
     def _sleep(self, level: int, mode: SleepMode, keeps_updates: bool) -> int:
         """Returns the bytes moved."""
@@ -70,6 +79,8 @@ class Sleeper:
         batches = self._live_batches() if level == 1 and mode != "abort" else None
         with ExitStack() as preparation:
             preparation.enter_context(self._preparing())
+            if level and self.adapter_copies:
+                self.adapter_copies.leave_device()
             if level == 1:
                 parked, moved = self._park(batches)
             elif level == 2:
@@ -151,7 +162,7 @@ class Sleeper:
             release_host_memory()
         if WEIGHTS in tags:
             self._weights.report_draft()
-        self.resume_compiling()
+        self._use_device()
         return report(moved)
 
     def step_aside(self) -> bool:
@@ -285,6 +296,8 @@ class Sleeper:
     def _bytes_to_wake(self, tags: Collection[str]) -> dict[str, int]:
         """On one device."""
         sizes = {WEIGHTS: self._weights.bytes_to_load(), KV_CACHE: self._parts.info.cache_bytes}
+        if writer := self._parts.runner.adapters:
+            sizes[KV_CACHE] += writer.slots.layout.num_bytes
         return {tag: sizes[tag] for tag in self.asleep.intersection(tags)}
 
     def _start_report(self) -> Callable[[int], SleepReport]:

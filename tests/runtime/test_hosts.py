@@ -19,6 +19,7 @@ from jaxllm import EngineError, EngineStalledError, InvalidArgumentError
 from jaxllm.runtime.hosts import joining
 from jaxllm.runtime.hosts.channel import Channel
 from jaxllm.runtime.hosts.team import Team
+from tests.support.adapted import LORA, Adapted
 from tests.support.families import make_reference
 from tests.support.folders import open_checkpoint
 from tests.support.helpers import (
@@ -241,6 +242,29 @@ with open("../outputs", "wb") as file:
     assert (len(own), len(whole)) == (1, reference.config.vocab_size)
     expected = {id_: whole[id_].logprob for id_ in (*own, 7, 9)}
     assert {id_: x.logprob for id_, x in listed.items()} == pytest.approx(expected, abs=1e-4)
+
+
+def test_adapters_work_across_hosts_of_which_only_the_first_has_their_files(tmp_path):
+    script = """
+import json, pickle, sys, jax.numpy as jnp, jaxllm
+from safetensors.numpy import load_file
+llm = jaxllm.LLM("../base", **json.loads(sys.argv[1]))
+tensors = {k: jnp.asarray(x) for k, x in load_file("plain/adapter_model.safetensors").items()}
+llm.add_lora(plain := jaxllm.LoRARequest("plain", 1), (tensors, {"r": 4, "lora_alpha": 6}))
+requests = [plain, jaxllm.LoRARequest("ends", 2, "ends"), jaxllm.LoRARequest("dora", 3, "dora")]
+params = jaxllm.SamplingParams(temperature=0, max_tokens=3, logprobs=0, prompt_logprobs=0)
+run = lambda x: llm.generate([{"prompt_token_ids": [5, 6, 7]}] * len(x), params, lora_request=x)
+outputs = run([None, *requests])
+llm.sleep(1), llm.wake_up()
+with open("../outputs", "wb") as file:
+    pickle.dump(outputs + run(requests[::-1]), file)
+"""
+    adapted = Adapted(tmp_path / "0", make_reference("llama", num_attention_heads=8))
+    adapted.folder.rename(tmp_path / "base")
+    (tmp_path / "1").mkdir()
+    for process in run_script(tmp_path, LORA, LORA, script=script):
+        assert process.returncode == 0, process.stderr
+    adapted.assert_right(pickle.loads((tmp_path / "outputs").read_bytes()))
 
 
 def test_a_trainers_mesh_may_span_processes_that_each_have_an_engine(tmp_path):

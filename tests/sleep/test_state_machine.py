@@ -1,4 +1,4 @@
-"""Random histories of sleeps, pauses, updates, requests and failures, against fresh engines."""
+"""Random histories of sleeps, pauses, updates, adapters and failures, against fresh engines."""
 
 import os
 import queue
@@ -25,9 +25,10 @@ from hypothesis.stateful import (
 )
 from safetensors.torch import save_file
 
-from jaxllm import EngineError, EngineSleepingError, WeightsMissingError
+from jaxllm import EngineError, EngineSleepingError, LoRARequest, WeightsMissingError
 from jaxllm.engine.requests.delivery import OutputCollector
 from jaxllm.runtime.memory import moves
+from tests.support.adapted import FIELDS, LORA, run
 from tests.support.engine import (
     assert_all_free,
     failing_steps,
@@ -67,8 +68,8 @@ FORMS = {"numpy": lambda x: x.numpy(), "jax": lambda x: jnp.asarray(x.numpy()), 
 class World:
     """Two sets of weights, and a fresh engine for any mixture of them."""
 
-    def __init__(self, variant, root, speculates):
-        self.speculates, self._draft_programs = speculates, {}
+    def __init__(self, variant, root, speculates, adapted=None):
+        self.speculates, self.adapted, self._draft_programs = speculates, adapted, {}
         self.models, self.root = [make_variant(variant, seed) for seed in (0, 1)], root
         self.engines, self._programs = ExitStack(), {}
         self.fresh_engine = cache(self._fresh_engine)
@@ -86,6 +87,7 @@ class World:
         self.models[0].config.save_pretrained(folder)
         save_file(tensors, folder / "model.safetensors")
         keywords = {"speculative_config": ALWAYS if speculates else None}
+        keywords |= LORA | {"max_loras": 1, "max_cpu_loras": 2} if self.adapted else {}
         llm = small_engine(folder, max_num_seqs=2, max_num_batched_tokens=16, **keywords)
         share_programs(llm, self._draft_programs if speculates else self._programs)
         return folder, llm
@@ -134,7 +136,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(prompt=st.sampled_from(PROMPTS), num_steps=st.integers(0, 6))
     def generate(self, prompt, num_steps):
-        [request] = self.handle.inputs.requests(prompt, greedy(8, logprobs=0), streams=False)
+        request = self.request(prompt)
         error = self.handle.submit([request], self.inbox.put).exception()
         if not self.is_paused and (self.asleep or self.in_memory != GROUPS):
             assert isinstance(error, EngineSleepingError if self.asleep else WeightsMissingError)
@@ -142,6 +144,12 @@ class Machine(RuleBasedStateMachine):
         assert error is None
         self.requests[request.id] = OutputCollector(request), self.llm.get_weight_version()
         self.step(num_steps)
+
+    def request(self, prompt):
+        return self.handle.inputs.requests(prompt, greedy(8, logprobs=0), streams=False)[0]
+
+    def adapter_of(self, output):
+        return None
 
     @precondition(lambda self: self.requests)
     @rule(num_steps=st.sampled_from([1, 3, 1000]))
@@ -338,7 +346,7 @@ class Machine(RuleBasedStateMachine):
                 checked += range(span.start, span.end)
                 continue
             fresh = self.world.fresh_engine(self.seeds_of_version[span.version])
-            [scored] = generate(fresh, whole, greedy(1, prompt_logprobs=1))
+            [scored] = run(fresh, whole, self.adapter_of(output), greedy(1, prompt_logprobs=1))
             for index in range(span.start, span.end):
                 token_id = sample.token_ids[index]
                 expected = scored.prompt_logprobs[len(output.prompt_token_ids) + index]
@@ -351,17 +359,63 @@ class Machine(RuleBasedStateMachine):
         assert checked == list(range(len(sample.token_ids)))
 
 
-@pytest.mark.parametrize(
-    ("variant", "speculates"), [("llama", False), ("qwen3_next", False), ("qwen3_5", True)]
-)
-def test_every_output_is_a_fresh_engines_or_a_named_error(variant, speculates, tmp_path):
-    world = World(variant, tmp_path, speculates)
+class MachineWithAdapters(Machine):
+    """Two ids take turns in one slot, and their contents change under running requests."""
+
+    def __init__(self, world):
+        super().__init__(world)
+        self.contents, self.content_of_request, self.rng = {}, {}, random.Random(0)
+
+    @rule(id_=st.integers(1, 2), name=st.sampled_from(list(FIELDS)), form=st.integers(0, 2))
+    def load(self, id_, name, form):
+        adapted = self.world.adapted
+        if form:
+            weights = adapted.on_device(name) if form == 1 else adapted.oracles[name]
+            self.llm.add_lora(LoRARequest("own", id_), weights)
+            for array in weights[0].values() if form == 1 else ():
+                array.delete()
+        else:
+            self.llm.add_lora(LoRARequest("own", id_, adapted.requests[name].path, True))
+        self.contents[id_] = name
+
+    @rule(id_=st.integers(1, 2))
+    def remove(self, id_):
+        assert self.llm.remove_lora(id_) == bool(self.contents.pop(id_, None))
+
+    @invariant()
+    def agrees_on_its_adapters(self):
+        assert self.llm.list_loras() == self.contents.keys()
+
+    def request(self, prompt):
+        rng, request = self.rng, super().request(prompt)
+        if rng.random() < 0.4:
+            self.load(rng.randint(1, 2), rng.choice([*FIELDS]), rng.randrange(3))
+        id_ = rng.choice([None, *self.contents, *self.contents])
+        self.content_of_request[str(request.id)] = self.contents.get(id_)
+        return self.handle.adapters.attach([request], id_ and LoRARequest("own", id_))[0]
+
+    def adapter_of(self, output):
+        return self.world.adapted.requests[self.content_of_request[output.request_id]]
+
+
+def play(machine, world, num_histories):
     options = settings(
-        max_examples=int(os.environ.get("JAXLLM_HISTORIES", 4 if speculates else 10)),
+        max_examples=int(os.environ.get("JAXLLM_HISTORIES", num_histories)),
         stateful_step_count=30,
         derandomize=True,
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
     with world.engines:
-        run_state_machine_as_test(partial(Machine, world), settings=options)
+        run_state_machine_as_test(partial(machine, world), settings=options)
+
+
+def test_every_output_is_from_the_adapter_that_its_id_had_at_the_start(adapted, tmp_path):
+    play(MachineWithAdapters, World("llama", tmp_path, False, adapted), 3)
+
+
+@pytest.mark.parametrize(
+    ("variant", "speculates"), [("llama", False), ("qwen3_next", False), ("qwen3_5", True)]
+)
+def test_every_output_is_a_fresh_engines_or_a_named_error(variant, speculates, tmp_path):
+    play(Machine, World(variant, tmp_path, speculates), 4 if speculates else 10)

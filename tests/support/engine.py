@@ -24,6 +24,7 @@ from jaxllm.engine import build
 from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.engine.step.packing import StepPacker
 from jaxllm.files.source import ALL_ROWS
+from jaxllm.runtime.fingerprint import Fingerprints
 from jaxllm.sleep.sleeper import Sleeper
 from pallas_kernels.backend import Backend
 
@@ -127,7 +128,7 @@ def after_each_step(llm, action):
 
 
 @contextmanager
-def interrupted(llm, prompts, params, num_steps, *start_changes):
+def interrupted(llm, prompts, params, num_steps, *start_changes, **keywords):
     """Generates in the background, and has each change start after exactly `num_steps` steps.
 
     Yields the future of the outputs, and the futures of the changes.
@@ -139,7 +140,7 @@ def interrupted(llm, prompts, params, num_steps, *start_changes):
             started.put([start() for start in start_changes])
 
     with after_each_step(llm, interrupt), ThreadPoolExecutor(1) as thread:
-        outputs = thread.submit(llm.generate, prompts, params, use_tqdm=False)
+        outputs = thread.submit(llm.generate, prompts, params, use_tqdm=False, **keywords)
         try:
             yield outputs, *started.get(timeout=200)
         except BaseException:
@@ -164,6 +165,11 @@ def _recording_launches(llm, record):
 def counted_tokens(llm):
     """Yields a list of how many tokens each step computes."""
     return _recording_launches(llm, lambda plan, _: plan.num_tokens)
+
+
+def adapters_in_steps(llm):
+    """Yields a list of how many adapters each step has. The base counts as one."""
+    return _recording_launches(llm, lambda plan, _: len({x.sequence.adapter for x in plan.chunks}))
 
 
 def shapes_sent_to_host(llm):
@@ -420,6 +426,11 @@ def before_lowering(llm, action):
 def program_names(llm):
     """Of all that warm-up compiles."""
     return {name for name, _ in _parts_of(llm).compiler._programs}
+
+
+def program_digests(llm):
+    """It raises for a program that could not be kept on disk."""
+    return set(map(Fingerprints().of, _parts_of(llm).compiler._programs.values()))
 
 
 def missing_programs(llm):

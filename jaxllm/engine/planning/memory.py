@@ -20,6 +20,7 @@ from jaxllm.errors import EngineError, InvalidArgumentError
 from jaxllm.models.decoder import CausalLM
 from jaxllm.runtime.devices import total_bytes
 from jaxllm.runtime.memory.host_memory import available_host_bytes
+from jaxllm.weights.adapter_slots.layout import AdapterLayout
 from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
 
@@ -71,7 +72,7 @@ class MemoryPlan:
     """For one device."""
 
     capacity: Capacity
-    weight_bytes: int
+    weight_bytes: int  # with the slots for adapters
     working_bytes: int
     cache_bytes: int
     is_tight: bool  # a GPU with no room for copies of whole matrices
@@ -105,12 +106,13 @@ def plan_memory(
     usable: Usable,
     is_gpu: bool,
     layout: WeightLayout | None = None,
+    adapters: AdapterLayout | None = None,
 ) -> MemoryPlan:
     """For one device and its part of the model.
 
     Runs before the weights are loaded, so that what cannot fit is refused at once.
     """
-    return Planner(model, options, backend, is_gpu, layout).plan(usable)
+    return Planner(model, options, backend, is_gpu, layout, adapters).plan(usable)
 
 
 def _working_bytes(model: CausalLM, capacity: Capacity, backend: Backend, max_logprobs: int) -> int:
@@ -137,6 +139,7 @@ class Planner:
         backend: Backend,
         is_gpu: bool,
         layout: WeightLayout | None = None,
+        adapters: AdapterLayout | None = None,
     ) -> None:
         self._options, self._is_gpu, self._page_size = options, is_gpu, backend.page_size
         self._max_len = options.max_model_len or model.max_length
@@ -151,13 +154,19 @@ class Planner:
         self._page_dtype = options.page_dtype(model.dtype.name)
         self._num_drafts = model.proposer.num_drafts if model.proposer else 0
         self._steps = list(map(self._with_users_sizes, _GPU_STEPS if is_gpu else _CPU_STEPS))
-        shapes = (layout or WeightLayout(model, backend)).shapes
-        self.weight_bytes = total_bytes(shapes)
+        layout = layout or WeightLayout(model, backend)
+        if limits := options.slot_limits():
+            options.check_lora_dtype(model.dtype.name)
+            adapters = adapters or AdapterLayout(layout, {}, limits)
+        self._max_loras, shapes = limits.num_slots if limits else 0, layout.shapes
+        self.weight_bytes = total_bytes(shapes) + (adapters.num_bytes if adapters else 0)
+        for_adapters = adapters.working_bytes if adapters else 0
         self._tuning_bytes = _GPU_RUNTIME_BYTES + _TUNING_COPIES * max(map(total_bytes, shapes))
         self.costs = StateCosts(model, backend, self._page_dtype)
         self._working_bytes = cache(
             lambda step: (
                 _working_bytes(model, self._undivided(step), backend, options.max_logprobs)
+                + for_adapters
                 if is_gpu
                 else 0
             )
@@ -196,7 +205,7 @@ class Planner:
         return _Step(num_seqs, min(num_tokens, num_seqs * self._max_len))
 
     def _undivided(self, step: _Step) -> Capacity:
-        sizes = Capacity(self._max_len, *step, self._page_size, {})
+        sizes = Capacity(self._max_len, *step, self._page_size, {}, max_loras=self._max_loras)
         return replace(sizes, page_dtype=self._page_dtype, num_drafts=self._num_drafts)
 
     def _bytes_to_take(self, usable: Usable) -> int:

@@ -7,14 +7,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import jax
+
 import jaxllm._checks as check
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.request import LoadedAdapter, Request
-from jaxllm.errors import EngineClosedError, InvalidArgumentError
+from jaxllm.errors import EngineClosedError, InvalidArgumentError, as_jaxllm_error
 from jaxllm.files.adapters.adapter import Adapter
 from jaxllm.files.adapters.reading import read_adapter
 from jaxllm.files.naming import Naming
 from jaxllm.lora_request import LoRARequest
+from jaxllm.weights.adapter_slots.limits import SlotLimits
 
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
@@ -42,15 +45,20 @@ class AdapterLibrary:
         keep: Callable[[Adapter], LoadedAdapter] = keep_on_host,
     ) -> None:
         """`keep` makes a copy of its own, in whichever form the engine takes."""
-        self._naming, self._options, self._keep = naming, options, keep
+        self._naming, self._keep = naming, keep
+        self._limits, self._max_entries = options.slot_limits(), options.adapters_on_host
         self._entries: OrderedDict[int, _Entry] = OrderedDict()  # the least recently used first
         self._lock, self._is_closed = threading.RLock(), False  # a finalizer may call `close`
         self._turns: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def read(self, source: Any) -> LoadedAdapter:
         """Whatever `read_adapter` takes, under no id. It lasts as long as something holds it."""
-        self._require_usable()
-        return self._keep(read_adapter(source, self._naming, self._options.max_lora_rank))
+        limits = self._require_usable()
+        try:
+            limits.check(adapter := read_adapter(source, self._naming))
+            return self._keep(adapter)
+        except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            raise as_jaxllm_error("loading an adapter", error) from error
 
     def check(self, lora_request: Any) -> LoRARequest:
         """Gives a copy, since the caller may change it later."""
@@ -128,7 +136,7 @@ class AdapterLibrary:
             return self._turns.setdefault(id_, threading.Lock())
 
     def _remember(self, id_: int, entry: _Entry) -> None:
-        limit = self._options.adapters_on_host
+        limit = self._max_entries
         with self._lock:
             self._require_usable()
             others = {key for key, x in self._entries.items() if x.is_from_memory} - {id_}
@@ -142,8 +150,9 @@ class AdapterLibrary:
             if len(self._entries) > limit:
                 del self._entries[next(k for k, x in self._entries.items() if not x.is_from_memory)]
 
-    def _require_usable(self) -> None:
+    def _require_usable(self) -> SlotLimits:
         if self._is_closed:
             raise EngineClosedError("the engine is closed")
-        if not self._options.enable_lora:
+        if self._limits is None:
             raise InvalidArgumentError("LoRA adapters need an engine started with enable_lora=True")
+        return self._limits

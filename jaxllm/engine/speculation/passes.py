@@ -10,9 +10,17 @@ from jax import Array
 from jaxllm.engine.sampling import stages
 from jaxllm.engine.speculation.batches import SettledBatch, moved_back
 from jaxllm.engine.step.inputs import BatchLayout
-from jaxllm.engine.step.programs import StepOutputs, Weights, empty_taps, padded, stacked_routes
+from jaxllm.engine.step.programs import (
+    StepOutputs,
+    Weights,
+    bind,
+    empty_taps,
+    padded,
+    stacked_routes,
+)
 from jaxllm.layers.proposer import NO_DRAFT, RESIDUALS_TAP, Cursor
 from jaxllm.layers.state import StateTree
+from jaxllm.weights.adapter_slots.layout import AdapterLayout
 from jaxllm.weights.layout import WeightLayout
 
 
@@ -79,6 +87,8 @@ def forward(
     packed: Array,
     taps: Collection[str] = (),
     route_dtype: str = "",
+    adapters: AdapterLayout | None = None,
+    stacks: Any = None,
     **_donated: Any,
 ) -> StepOutputs:
     model, (*of_target, own, ledger) = weight_layout.bind(weights), layers
@@ -89,7 +99,11 @@ def forward(
     )
     settled = SettledBatch(planned, layout.read(packed, "flags"), ledger)
     batch, shifts = settled.batch, settled.shifts
-    hidden, of_target = model.model.run_layers(model.model.embed(batch.token_ids), of_target, batch)
+    ids: Any = batch.adapter_ids
+    # Only the target has adapters, so a proposer borrows the base's embedding and head.
+    target = adapters.bind(weights, stacks, ids) if adapters else model
+    embedded = target.model.embed(batch.token_ids)
+    hidden, of_target = target.model.run_layers(embedded, of_target, batch)
     features = proposer.features(model, asked.pop(RESIDUALS_TAP))
     if proposer.always_follows or batch.tokens_per_sequence != 1:
         own = proposer.follow(model, own, settled.step(features))
@@ -97,11 +111,12 @@ def forward(
 
     if settings is not None:
         if (width := len(settings) // len(shifts)) > 1:
-            hidden = hidden[settled.sampled_tokens(width)]
+            hidden = hidden[sampled := settled.sampled_tokens(width)]
+            target = adapters.bind(weights, stacks, ids[sampled]) if adapters else model
         reported = {name: jnp.stack(asked[name]) for name in taps}
         routes = stacked_routes(asked, route_dtype, len(settings))
         settings = moved_back(settings, shifts)
-        values = model.logits(hidden)
+        values = target.logits(hidden)
         return StepOutputs(layers, page_tables, values, settings, reported, routes=routes)
     width = 1 + proposer.num_drafts
     rows = padded(settled.sampled_tokens(width), max_num_seqs * width)[: max_draft_seqs * width]
@@ -122,7 +137,8 @@ def logits(
     rows: Array,
     shifts: Array,
     settings: Array,
+    **adapted: Any,
 ) -> tuple[Array, Array]:
     """Of a mixed step, with settings whose positions are exact."""
-    values = layout.bind(weights).logits(rows[: len(settings)])
+    values = bind(layout, weights, **adapted).logits(rows[: len(settings)])
     return values, moved_back(settings, shifts[:num_seqs])

@@ -94,7 +94,7 @@ class SpeculativePrograms(Programs):
             "shifts": _ints(capacity.max_num_seqs),
             "settings": Input(self._buffers(size * width).settings),
         }
-        return Program(partial(passes.logits, self._layout, size), inputs)
+        return self._head_program(partial(passes.logits, self._layout, size), inputs, size * width)
 
     def _step_inputs(self, *sizes: int) -> dict[str, StepInput]:
         inputs = super()._step_inputs(*sizes)

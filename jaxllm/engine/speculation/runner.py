@@ -66,7 +66,7 @@ class SpeculativeRunner(Runner):
         if step.for_drafts is None:
             name, rows = "logits", outputs.last_hidden
         inputs = {"rows": rows, "shifts": shifts, "settings": step.settings}
-        return self._compiler.run(name, len(step.settings), weights=self._weights, **inputs)
+        return self._compiler.run(name, len(step.settings), **self._head_inputs(), **inputs)
 
     def _keep_state(self, layers: list[Any], page_tables: Any) -> None:
         """A program gives None for the entries that it did not take."""

@@ -31,7 +31,7 @@ class HostBatch:
         self.chunks, self.page_tables, self.settings = chunks, page_tables, settings
         rows = [(chunk.sequence.slot, chunk.start, chunk.end) for chunk in chunks]
         self.slots, starts, self.ends = np.array(rows, np.int32).T
-        lengths = self.ends - starts
+        self.lengths = lengths = self.ends - starts
         self.query_ends, self.positions, self.token_slots = lengths.cumsum(), starts, self.slots
         if self.query_ends[-1] > len(chunks):
             offsets = (self.ends - self.query_ends).repeat(lengths)
@@ -57,7 +57,7 @@ def step_inputs(
 
     # A step that ends in logits carries the sampler's settings too, to spare the host a transfer.
     settings = StepInput((num_logit_rows, NUM_SETTINGS), lambda batch: batch.settings)
-    return ({"settings": settings} if num_logit_rows else {}) | {
+    inputs = ({"settings": settings} if num_logit_rows else {}) | {
         "token_ids": StepInput((num_tokens,), _token_ids),
         "positions": StepInput((num_tokens,), lambda batch: batch.positions),
         "token_slots": StepInput((num_tokens,), lambda batch: batch.token_slots),
@@ -66,6 +66,13 @@ def step_inputs(
         "slots": StepInput((num_seqs,), lambda batch: batch.slots),
         "pages": StepInput((len(capacity.num_pages), num_tokens), pages),
     }
+    if capacity.max_loras:
+        inputs["adapter_ids"] = StepInput((num_tokens,), _adapter_ids)
+    return inputs
+
+
+def _adapter_ids(batch: HostBatch) -> np.ndarray:
+    return np.repeat([chunk.sequence.adapter_slot for chunk in batch.chunks], batch.lengths)
 
 
 def _token_ids(batch: HostBatch) -> list[int]:

@@ -15,6 +15,7 @@ from jaxllm.engine.scheduling.capacity import Capacity, pick_bucket
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan
 from jaxllm.engine.scheduling.sequence import Sequence
 from jaxllm.engine.step import pooling
+from jaxllm.engine.step.adapters import AdapterFill
 from jaxllm.engine.step.compiler import Compiler, Key
 from jaxllm.engine.step.inputs import HostBatch
 from jaxllm.engine.step.programs import Programs
@@ -24,7 +25,7 @@ from jaxllm.runtime.hosts.team import Team
 from jaxllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
 _T = TypeVar("_T")
-_Call = TypeVar("_Call", SlotFill, Forward, Sample)
+_Call = TypeVar("_Call", AdapterFill, SlotFill, Forward, Sample)
 
 
 class StepPacker:
@@ -62,6 +63,9 @@ class StepPacker:
             fill = self.slot_fill(completions[sequence], snapshot, page_tables)
             self._on_every_host(self._runner.fill_slot, fill)
         rows = [completions[chunk.sequence] for chunk in chunks]
+        if adapters := self._runner.adapters:
+            for missing in adapters.missing(rows):
+                self._on_every_host(self._runner.fill_adapter, missing)
         scores_prompt = any(row.needs_prompt_logprobs for row in rows)
         pooled = next((row.request.pooling for row in rows if row.is_pooled), None)
 
@@ -109,7 +113,15 @@ class StepPacker:
 
     def _forward(self, plan: Plan, key: Key, batch: HostBatch) -> Forward:
         snapshots = [(x.sequence.slot, x.snapshot) for x in plan.chunks if x.snapshot is not None]
-        return Forward(*key, self._batch_layouts[key].pack(batch), batch.settings, snapshots)
+        layout = self._batch_layouts[key]
+        step = Forward(*key, layout.pack(batch), batch.settings, snapshots)
+        if not (self._runner.adapters and step.kind == "mixed"):
+            return step
+        by_row = np.zeros(len(batch.settings), np.int32)
+        by_row.reshape(-1, plan.width)[: len(plan.chunks)] = [
+            [chunk.sequence.adapter_slot] for chunk in plan.chunks
+        ]
+        return step._replace(adapter_ids=(by_row, layout.read(step.packed, "adapter_ids")))
 
     def _on_every_host(self, method: Callable[[_Call], _T], call: _Call) -> _T:
         self._team.tell(type(call).__name__, *call)

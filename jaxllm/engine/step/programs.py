@@ -26,6 +26,7 @@ from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import tap_shape
 from jaxllm.runtime.devices import Input, Program
 from jaxllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
+from jaxllm.weights.adapter_slots.layout import AdapterLayout
 from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
 
@@ -84,9 +85,10 @@ class Programs:
         taps: Collection[str] = (),
         max_logprobs: int = 20,
         route: jax.ShapeDtypeStruct | None = None,
+        adapters: AdapterLayout | None = None,
     ) -> None:
         """With one token's `route`, every step also gives the experts that it chose."""
-        self._route = route
+        self._route, self._adapters = route, adapters
         self._model, self._layout, self._capacity, self._taps = model, layout, capacity, taps
         self._backend, self.batch_layouts = backend, dict[Key, BatchLayout]()
         self.top_widths = logprobs.top_widths(max_logprobs, model.vocab_size)
@@ -138,7 +140,10 @@ class Programs:
         num_seqs = min(size, self._capacity.max_num_seqs)
         yield self._forward_program(("mixed", size), self._step_inputs(size, num_seqs, 0), None)
         inputs = {"weights": self._weights} | _read(hidden=self._hidden(size), first_row=_ints())
-        yield ("prompt_logits", size), Program(partial(_prompt_logits, self._layout), inputs)
+        yield (
+            ("prompt_logits", size),
+            self._head_program(partial(_prompt_logits, self._layout), inputs, size),
+        )
         yield from self._logprob_programs(min(size, logprobs.PROMPT_ROWS))
 
     def _logprob_programs(self, size: int) -> Table:
@@ -196,7 +201,22 @@ class Programs:
     def _logits_program(self, size: int) -> Program:
         rows = self._hidden(self._capacity.max_num_seqs)
         inputs = {"weights": self._weights} | _read(last_hidden=rows)
-        return Program(partial(_logits, self._layout, size), inputs)
+        return self._head_program(partial(_logits, self._layout, size), inputs, size)
+
+    def _head_program(
+        self, function: Callable[..., Any], inputs: dict[str, Input], num_ids: int
+    ) -> Program:
+        if not (self._adapters and self._adapters.limits.has_embeddings):
+            return Program(function, inputs)
+        return self._adapted(Program(function, inputs | _read(adapter_ids=_ints(num_ids))))
+
+    def _adapted(self, program: Program) -> Program:
+        if not self._adapters:
+            return program
+        return program._replace(
+            function=partial(program.function, adapters=self._adapters),
+            inputs={**program.inputs, "stacks": Input(self._adapters.shapes, is_sharded=True)},
+        )
 
     def _step_inputs(self, *sizes: int) -> dict[str, StepInput]:
         return step_inputs(self._capacity, *sizes)
@@ -210,7 +230,7 @@ class Programs:
         function = self._forward_function(layout)
         if self._route is not None:
             function = partial(function, route_dtype=self._route.dtype.name)
-        return key, Program(function, inputs, sharded)
+        return key, self._adapted(Program(function, inputs, sharded))
 
     def _forward_function(self, layout: BatchLayout) -> Callable[..., StepOutputs]:
         return partial(_forward, self._layout, layout, self._capacity.max_num_seqs)
@@ -235,9 +255,12 @@ def _forward(
     packed: Array,
     taps: Collection[str] = (),
     route_dtype: str = "",
+    adapters: AdapterLayout | None = None,
+    stacks: Any = None,
     **_donated: Any,
 ) -> StepOutputs:
-    model, asked = weight_layout.bind(weights), empty_taps(taps, route_dtype)
+    ids, asked = adapters and layout.read(packed, "adapter_ids"), empty_taps(taps, route_dtype)
+    model = bind(weight_layout, weights, adapters, stacks, ids)
     batch, page_tables, settings = layout.unpack(
         packed, page_tables, last_tokens, num_shards=model.num_shards, taps=asked
     )
@@ -249,6 +272,17 @@ def _forward(
         return StepOutputs(layers, page_tables, logits, settings, reported, routes=routes)
     last = padded(hidden[batch.query_starts[1:] - 1], max_num_seqs)
     return StepOutputs(layers, page_tables, last_hidden=last, hidden=hidden, routes=routes)
+
+
+def bind(
+    layout: WeightLayout,
+    weights: Weights,
+    adapters: AdapterLayout | None = None,
+    stacks: Any = None,
+    adapter_ids: Any = None,
+) -> CausalLM:
+    """With adapters, each call of the model must have one row for each id."""
+    return adapters.bind(weights, stacks, adapter_ids) if adapters else layout.bind(weights)
 
 
 def empty_taps(names: Collection[str], route_dtype: str) -> dict[str, list[Array]]:
@@ -264,15 +298,19 @@ def padded(rows: Array, count: int) -> Array:
     return jnp.pad(rows, [(0, count - len(rows))] + [(0, 0)] * (rows.ndim - 1))
 
 
-def _logits(layout: WeightLayout, size: int, weights: Weights, last_hidden: Array) -> Array:
-    return layout.bind(weights).logits(last_hidden[:size])
+def _logits(
+    layout: WeightLayout, size: int, weights: Weights, last_hidden: Array, **adapted: Any
+) -> Array:
+    return bind(layout, weights, **adapted).logits(last_hidden[:size])
 
 
 def _prompt_logits(
-    layout: WeightLayout, weights: Weights, hidden: Array, first_row: Array
+    layout: WeightLayout, weights: Weights, hidden: Array, first_row: Array, **adapted: Any
 ) -> Array:
     rows = first_row + jnp.arange(min(len(hidden), logprobs.PROMPT_ROWS))
-    return layout.bind(weights).logits(jnp.take(hidden, rows, axis=0, mode="clip"))
+    if adapted:
+        adapted["adapter_ids"] = jnp.take(adapted["adapter_ids"], rows, mode="clip")
+    return bind(layout, weights, **adapted).logits(jnp.take(hidden, rows, axis=0, mode="clip"))
 
 
 def _copy_slot(specs: StateTree, layers: StateTree, source_and_target: Array) -> StateTree:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxllm.engine.sampling.logprobs import MAX_NARROW_WIDTH
 from jaxllm.engine.sampling.settings import Logprobs, SamplerState
+from jaxllm.engine.step.adapters import AdapterFill, AdapterWriter
 from jaxllm.engine.step.compiler import Compiler
 from jaxllm.engine.step.programs import DeviceState, StepBuffers, StepOutputs, Weights
 from jaxllm.runtime.memory.moves import delete_arrays
@@ -33,6 +34,8 @@ class Forward(NamedTuple):
     settings: np.ndarray  # for each row of logits
     snapshots: Sequence[tuple[int, int]]  # each a slot, and the one that it is then copied to
     for_drafts: np.ndarray | None = None  # the packed inputs of the program that makes them
+    # For the head after a mixed step: the adapter of each row of logits, and of each token.
+    adapter_ids: tuple[np.ndarray, np.ndarray] | None = None
 
 
 class Sample(NamedTuple):
@@ -56,15 +59,22 @@ class StepResult(NamedTuple):
 
 class Runner:
     def __init__(
-        self, allocation: DeviceState, compiler: Compiler, weights: Weights, logprobs_mode: str
+        self,
+        allocation: DeviceState,
+        compiler: Compiler,
+        weights: Weights,
+        logprobs_mode: str,
+        adapters: AdapterWriter | None = None,
     ) -> None:
         """The entries of `weights` are replaced between steps."""
         self._allocation, self._compiler, self._weights = allocation, compiler, weights
+        self.adapters, self._stacks = adapters, adapters and adapters.slots.stacks
         self.reports_processed = logprobs_mode == "processed_logprobs"
         self.state: Any = None  # a `DeviceState` unless it is freed
         self._buffers: Any = None
         self._unsampled: Any = None
         self._routes: Any = None
+        self._adapter_ids: Any = None
 
     def allocate(self) -> None:
         numbers, tree = jax.tree.flatten(self._allocation)
@@ -74,6 +84,8 @@ class Runner:
             for number in numbers:
                 arrays.append(self._compiler.run("allocate", number))
             jax.block_until_ready(arrays)
+            if self.adapters:
+                self.adapters.slots.allocate()
         except BaseException:
             delete_arrays(arrays)
             raise
@@ -82,6 +94,8 @@ class Runner:
     def free(self) -> None:
         delete_arrays((self.state, self._buffers))
         self.state = self._buffers = self._unsampled = self._routes = None
+        if self.adapters:
+            self.adapters.free()
 
     def read_taps(self) -> dict[str, np.ndarray]:
         """Of the latest decode step."""
@@ -98,6 +112,10 @@ class Runner:
         if fill.snapshot is not None:
             self._copy_slot(fill.snapshot, fill.slot)
 
+    def fill_adapter(self, fill: AdapterFill) -> None:
+        assert self.adapters is not None
+        self.adapters.write(fill)
+
     def forward(self, step: Forward) -> None:
         """Up to the logits."""
         state, run, num_rows = self.state, self._compiler.run, len(step.settings)
@@ -111,12 +129,13 @@ class Runner:
             weights=self._weights,
             last_tokens=state.sampler.last_token,
             packed=step.packed,
+            stacks=self._stacks,
             routes=spare and spare[0],
             **vars(state),
             **vars(buffers),
         )
         self._keep_state(outputs.layers, outputs.page_tables)
-        self._routes = outputs.routes
+        self._routes, self._adapter_ids = outputs.routes, step.adapter_ids
         if outputs.logits is None:
             self._unsampled = *self._logits(step, outputs), outputs.hidden, outputs.last_hidden
         else:
@@ -154,8 +173,12 @@ class Runner:
 
     def _logits(self, step: Forward, outputs: StepOutputs) -> tuple[Any, Any]:
         """Of a mixed step, with their rows' settings."""
-        inputs = {"weights": self._weights, "last_hidden": outputs.last_hidden}
+        inputs = self._head_inputs() | {"last_hidden": outputs.last_hidden}
         return self._compiler.run("logits", len(step.settings), **inputs), step.settings
+
+    def _head_inputs(self, by_token: bool = False) -> dict[str, Any]:
+        ids = self._adapter_ids and self._adapter_ids[by_token]
+        return {"weights": self._weights, "stacks": self._stacks, "adapter_ids": ids}
 
     def _keep_state(self, layers: list[Any], page_tables: Any) -> None:
         self.state.layers, self.state.page_tables = layers, page_tables
@@ -181,7 +204,11 @@ class Runner:
         return Logprobs(own, *top, listed)
 
     def _prompt_logprobs(self, hidden: Any, width: int, targets: np.ndarray) -> list[Logprobs]:
-        blocks, size, inputs = [], targets.shape[1], {"weights": self._weights, "hidden": hidden}
+        blocks, size, inputs = (
+            [],
+            targets.shape[1],
+            self._head_inputs(by_token=True) | {"hidden": hidden},
+        )
         for index, token_ids in enumerate(targets):
             first_row = np.int32(index * size)
             logits = self._compiler.run("prompt_logits", len(hidden), first_row=first_row, **inputs)
