@@ -3,21 +3,25 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.backend import Backend
-from pallas_kernels.dense_matmul import Norm
+from pallas_kernels.adapters import Adapters
+from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, Backend
 from pallas_kernels.grouped_matmul import GroupedInputs, Groups, grouped_matmul, kernel_obstacle
 from pallas_kernels.low_rank import twin
-from pallas_kernels.low_rank.inputs import RANK_MULTIPLE, Adapters
+from pallas_kernels.low_rank.inputs import LowRankInputs
 
-__all__ = ["RANK_MULTIPLE", "Adapters", "adapt", "adapt_experts", "adapt_rows"]
+__all__ = ["LowRankInputs", "adapt", "adapt_experts", "adapt_rows"]
+
+_MAX_KERNEL_RANKS = 256  # of all slots: the widest `wgmma`
 
 
-def adapt(
-    y: jax.Array, x: jax.Array, norm: Norm | None, adapters: Adapters, backend: Backend
-) -> jax.Array:
-    """`y` is a dense matrix's product with `norm(x)`. The result is float32."""
-    added = twin.multiply(norm(x) if norm else x, adapters)
-    return adapters.scaled(y.astype(jnp.float32) + added, adapters.ids)
+def adapt(inputs: LowRankInputs, backend: Backend) -> jax.Array:
+    """Other sizes than the kernels' get the twin, which on a GPU is cuBLAS."""
+    if not backend.mosaic or backend.portable or not _suits_kernels(inputs):
+        return twin.multiply(inputs)
+    # Imported late: the module needs a newer JAX than the twin does.
+    from pallas_kernels.low_rank import hopper
+
+    return hopper.multiply(inputs, backend.num_sms)
 
 
 def adapt_rows(rows: jax.Array, token_ids: jax.Array, adapters: Adapters) -> jax.Array:
@@ -46,3 +50,10 @@ def adapt_experts(
     ids = jnp.take(adapters.ids, groups.tokens, mode="clip")
     added = by_tile(adapters.own_ranks(by_tile(x, adapters.a), ids), adapters.b)
     return adapters.scaled(y.astype(jnp.float32) + added, ids, experts.repeat(groups.tile_rows))
+
+
+def _suits_kernels(inputs: LowRankInputs) -> bool:
+    (num_tokens, in_size), b = inputs.x.shape, inputs.adapters.b
+    is_aligned = in_size % MOSAIC_CHANNEL_MULTIPLE == 0 and (num_tokens < 8 or num_tokens % 8 == 0)
+    is_aligned &= inputs.y.shape[1] % (16 if inputs.gating else 8) == 0
+    return is_aligned and inputs.x.dtype == b.dtype and b.shape[-1] <= _MAX_KERNEL_RANKS

@@ -6,16 +6,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.low_rank.inputs import Adapters
+from pallas_kernels.dense_matmul import finish
+from pallas_kernels.low_rank.inputs import LowRankInputs
 
 
-def multiply(x: jax.Array, adapters: Adapters) -> jax.Array:
+def multiply(inputs: LowRankInputs) -> jax.Array:
     """All slots make one dense product, of which each token keeps its own ranks."""
+    x, adapters = inputs.x, inputs.adapters
     layer, ends = adapters.layer[0], list(itertools.accumulate(adapters.part_sizes))
     a, parts = adapters.a[layer, 0], jnp.split(adapters.b[layer, 0], ends[:-1])
     shrunk = jnp.split(product(x, a.reshape(-1, a.shape[-1])), len(parts), axis=1)
     own = (adapters.own_ranks(h, adapters.ids) for h in shrunk)
-    return jnp.concatenate(list(map(product, own, parts)), axis=1)
+    added = jnp.concatenate(list(map(product, own, parts)), axis=1)
+    y = adapters.scaled(inputs.y.astype(jnp.float32) + added, adapters.ids)
+    return finish(y, inputs.bias, inputs.gating, inputs.residual).astype(inputs.y.dtype)
 
 
 def product(x: jax.Array, weights: jax.Array) -> jax.Array:

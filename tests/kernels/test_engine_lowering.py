@@ -1,6 +1,7 @@
 """The engine's whole step, kernels included, lowers for CUDA at real widths."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -16,6 +17,8 @@ from jaxllm.models.drafts.ngram import NGram
 from jaxllm.models.inspect import kernel_obstacles
 from jaxllm.models.splitting import split_model
 from jaxllm.runtime.devices import Devices
+from jaxllm.weights.adapter_slots.layout import AdapterLayout
+from jaxllm.weights.adapter_slots.limits import SlotLimits
 from jaxllm.weights.layout import WeightLayout
 from tests.kernels.common import HOPPER, PORTABLE, abstract_model, needs_mosaic
 from tests.support.real_widths import cut_down_config
@@ -23,12 +26,16 @@ from tests.support.real_widths import cut_down_config
 pytestmark = needs_mosaic
 
 
-def lower_step(model, key, size=1, backend=HOPPER, route=None):
+def lower_step(model, key, size=1, backend=HOPPER, route=None, limits=None, splits=None):
     pools = dict.fromkeys(StateCosts(model, backend).page_bytes, 6000)
     num_drafts = model.proposer.num_drafts if model.proposer else 0
     capacity = Capacity(131_072, 256, 8192, backend.page_size, pools, num_drafts=num_drafts)
     programs = partial(SpeculativePrograms, DraftRules()) if num_drafts else Programs
-    table = programs(model, WeightLayout(model, backend), capacity, backend, (), 20, route).table
+    layout, adapters = WeightLayout(model, backend), None
+    if limits:
+        adapters = AdapterLayout(layout, splits or {}, limits)
+        capacity = replace(capacity, max_loras=limits.num_slots)
+    table = programs(model, layout, capacity, backend, (), 20, route, adapters).table
     return Devices(jax.devices()[:size]).lower(table[key], "step", "cuda").as_text()
 
 
@@ -131,3 +138,28 @@ def test_other_layers_keep_their_kernels_beside_one_that_has_none(
     # A call also holds the paths of its source.
     assert {name: sum(f"{name}_mosaic" in call for call in calls) for name in kernels} == kernels
     assert len(calls) == sum(kernels.values())
+
+
+@pytest.mark.parametrize(("key", "num_kernels"), [(("decode", 1), 5), (("decode", 64), 10)])
+def test_adapters_take_no_further_kernel_for_one_token_and_two_for_more(key, num_kernels, tmp_path):
+    model = abstract_model(cut_down_config("llama"), tmp_path)
+    text = lower_step(model, key, limits=SlotLimits(8, 16, has_embeddings=True))
+    assert text.count("custom_call @mosaic_gpu") == 1 + num_kernels
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "num_slots", "backend"),
+    [
+        ("qwen3_5_moe", ("decode", 1), 1, HOPPER),
+        ("qwen3_5-quantized", ("mixed", 512), 2, replace(HOPPER, fp8_activations=True)),
+        ("gpt_oss-quantized", ("decode", 16), 5, PORTABLE),
+    ],
+)
+def test_adapters_need_no_further_collective(family, key, num_slots, backend, tmp_path):
+    model, splits = split_model(abstract_model(cut_down_config(family), tmp_path), 2)
+    limits = SlotLimits(num_slots, 16, has_embeddings=True)
+    plain, text = (lower_step(model, key, 2, backend, None, x, splits) for x in (None, limits))
+    for name in ("all_reduce", "all_gather", "all_to_all", "collective_permute", "while"):
+        assert text.count(f"stablehlo.{name}") == plain.count(f"stablehlo.{name}")
+    assert ("low_rank_expand_mosaic" in text) != backend.portable
+    assert "low_rank_expand_mosaic" not in plain

@@ -21,8 +21,8 @@ from jaxllm.models.inspect import name_of
 from jaxllm.runtime.devices import total_bytes
 from jaxllm.weights.adapter_slots.limits import SlotLimits, names_of
 from jaxllm.weights.layout import WeightLayout
+from pallas_kernels.adapters import RANK_MULTIPLE, Adapters
 from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE
-from pallas_kernels.low_rank import RANK_MULTIPLE, Adapters
 
 _BLOCK_VALUES = 2**25  # of an adapter, that are written at once
 
@@ -132,7 +132,10 @@ class AdapterLayout:
             parts = tuple(map(Part, shapes.values(), cuts))
             parts = tuple(map(_transposed, parts)) if use == LOOK_UP else parts
             is_interleaved = use == "gate_up_proj" and layer.config.interleaved
-            sizes = rank + -rank % RANK_MULTIPLE, np.dtype(model.dtype)
+            sizes = (
+                rank + -rank % (1 if isinstance(layer, Experts) else RANK_MULTIPLE),
+                np.dtype(model.dtype),
+            )
             form = Form(use, parts, *sizes, is_interleaved, graph, jax.tree.structure(state))
             alike = [
                 (x.shape, x.split and (x.split.axis, x.split.indices.tobytes())) for x in parts
