@@ -40,14 +40,12 @@ def whole_on(array: Any, target: Sharding | None, devices: Devices) -> jax.Array
     """On one device, and row by row. Only a sharded or transposed array needs a program."""
     if not isinstance(array, jax.Array):
         return _put(array, target)
-    sharding = array.sharding
-    if not (
-        target and sharding.device_set == target.device_set and sharding.memory_kind == "device"
-    ):
-        array = _reshard(array, None, 0, target, devices)
+    # First, since a copy to another device would keep the order and forget it.
     if array.format.layout.major_to_minor != tuple(range(array.ndim)):
         array = array.ravel()
-    return array
+    own = array.sharding
+    is_there = target and own.device_set == target.device_set and own.memory_kind == "device"
+    return array if is_there else _reshard(array, None, 0, target, devices)
 
 
 def join_parts(parts: Sequence[np.ndarray], split: Split, shape: tuple[int, ...]) -> np.ndarray:

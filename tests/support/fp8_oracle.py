@@ -30,7 +30,8 @@ def rounding_inputs(model):
     linear = torch.nn.functional.linear
 
     def rounded(x, weight, bias=None):
-        if len(weight) % 128 == 0 and weight is not model.lm_head.weight:  # nor a router
+        is_large = not any(size % 128 for size in weight.shape)  # not a router, nor an adapter
+        if is_large and weight is not model.lm_head.weight:
             groups = x.unflatten(-1, (-1, 128))
             peaks = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10)
             x = ((groups * (448 / peaks)).to(quantizers.FP8).float() * peaks / 448).flatten(-2)
