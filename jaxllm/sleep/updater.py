@@ -13,6 +13,7 @@ from jaxllm.files.saving import SmallFiles, check_target, save_orbax
 from jaxllm.files.source import TensorSource
 from jaxllm.runtime.memory.host_memory import release_host_memory
 from jaxllm.sleep.sleeper import Sleeper
+from jaxllm.weights.merge_base import MergeBase
 from jaxllm.weights.update_paths import open_path
 
 _PAGE_SCALES = ".k_scale", ".v_scale", ".kv_scale"
@@ -29,6 +30,8 @@ class WeightUpdater:
     def __init__(self, parts: Parts, sleeper: Sleeper) -> None:
         self._engine, self._weights, self._team = parts.engine, parts.weights, parts.team
         self._sleeper, self._naming = sleeper, parts.weights.loader.naming
+        current = parts.weights.logical_tensors if parts.team.size == 1 else None
+        self._base = MergeBase(parts.weights.first_source, self._naming, current)
         self._highest_version, self.latest = 0, Written()
         self._has_fp8_pages = bool(parts.info.capacity.page_dtype)
 
@@ -38,7 +41,8 @@ class WeightUpdater:
         is_asleep = WEIGHTS in self._sleeper.asleep
         uses_host = is_asleep and not memory.is_integrated
         with self._team.together("opening an update"):
-            source = open_path(weights, self._naming) if isinstance(weights, Path) else weights
+            update = open_path(weights, self._naming) if isinstance(weights, Path) else weights
+            source = self._base.merge(update) if update.factors else update
         self._weights.require_same_files(source)
         try:
             if source.tensors:  # or it held only those of a vision tower, say
@@ -51,6 +55,7 @@ class WeightUpdater:
                 else:
                     self._sleeper.restart_requests()
                 engine.reset_prefix_cache()
+                self._base.note(update, source)
                 self._weights.update(source, uses_host)
         finally:
             if is_asleep:

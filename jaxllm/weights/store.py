@@ -55,6 +55,11 @@ class WeightStore:
         self._add_backup(source)
         self.first_fingerprint = source.fingerprint()
 
+    @property
+    def first_source(self) -> TensorSource:
+        """Of the language model. Only until an update or a save."""
+        return self._backups[0].source
+
     def require_same_files(self, source: TensorSource) -> None:
         """Hosts that read different weights would agree on nonsense."""
         sample = {"the hash of a sample of the files": source.fingerprint()}

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxllm.errors import CheckpointError
 from jaxllm.files import orbax_files, safetensors_files
+from jaxllm.files.adapters import origins
 from jaxllm.files.checkpoint import open_folder
 from jaxllm.files.folder import CONFIG_FILE, ModelFolder
 from jaxllm.files.gguf.folder import GGUFFolder, is_gguf
@@ -14,6 +15,7 @@ from jaxllm.files.local_files import unreadable
 from jaxllm.files.naming import Naming, without_variable_suffix
 from jaxllm.files.quantization.unquantized import UNQUANTIZED
 from jaxllm.files.source import StoredTensor, TensorSource, some_of, stamp_files
+from jaxllm.weights.merge_base import adapter_update
 
 _Keys = tuple[str, ...]
 
@@ -35,6 +37,9 @@ def open_path(path: Path, naming: Naming) -> TensorSource:
             return TensorSource(safetensors_files.list_tensors(path), naming, stamps)
         folder = ModelFolder(path)
         path = folder.path
+        if folder.is_adapter():
+            with origins.blaming(folder):
+                return adapter_update(origins.from_folder(folder), naming)
         is_model = folder.is_orbax() or any(path.glob("*.safetensors"))
         if not is_model and (items := _orbax_items(path)):
             return _open_step(path, items, naming)

@@ -1,6 +1,7 @@
 """Turns what a caller gives to `update_weights` into checked tensors."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import jax
 from flax import nnx
 
 from jaxllm.errors import InvalidArgumentError
+from jaxllm.files.adapters import origins
+from jaxllm.files.adapters.adapter import Adapter
 from jaxllm.files.gguf.header import PART_SUFFIX
 from jaxllm.files.in_memory import as_array, named_values
 from jaxllm.files.local_files import local_path
@@ -15,6 +18,7 @@ from jaxllm.files.naming import Naming
 from jaxllm.files.source import TensorSource, array_tensor
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import quantized_formats
+from jaxllm.weights.merge_base import adapter_update
 
 
 def prepare_update(weights: Any, naming: Naming) -> TensorSource | Path:
@@ -24,7 +28,13 @@ def prepare_update(weights: Any, naming: Naming) -> TensorSource | Path:
     """
     if isinstance(weights, str | os.PathLike):
         return _resolve(weights)
+    if isinstance(weights, Adapter):
+        return adapter_update(weights, naming)
+    if origins.is_pair(weights) or origins.is_peft_model(weights):
+        return adapter_update(origins.from_memory(weights, naming), naming)
     named = list(named_values(weights))
+    if isinstance(weights, nnx.Module | Mapping) and origins.has_nnx_factors(named):
+        return adapter_update(origins.from_memory(weights, naming), naming)
     if not named:
         raise InvalidArgumentError("the update is empty. Is it a generator that was used before?")
     if any(isinstance(x, jax.core.Tracer) for _, x in named):

@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
@@ -12,8 +13,10 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from jaxllm import CheckpointError
 from jaxllm.cli import main
+from jaxllm.files.adapters.reading import read_adapter
 from jaxllm.weights.update_paths import open_path
 from jaxllm.weights.updates import prepare_update
+from tests.support.adapters import make_adapter
 from tests.support.families import LLAMA3_ROPE, make_reference
 from tests.support.folders import (
     open_checkpoint,
@@ -351,3 +354,21 @@ def test_a_draft_comes_from_the_hub_or_from_a_subfolder_of_its_target(hub, tiny_
     assert "drafts/small/model.safetensors" in hub.sent
     with pytest.raises(CheckpointError, match="no draft in a subfolder 'drafts/large'"):
         draft_of(MODEL, subfolder="drafts/large")
+
+
+def test_an_adapter_in_a_subfolder_with_its_base_on_the_hub(hub, tiny_folder):
+    reference, naming = make_reference("llama"), open_checkpoint(tiny_folder).naming
+    reference.name_or_path = MODEL
+    for seed, name in enumerate(("", "runs/first")):
+        make_adapter(reference, hub.folder / name, seed)
+    for name in ("runs/first", ""):
+        on_hub = read_adapter(f"{MODEL}/{name}".rstrip("/"), naming)
+        assert on_hub.digest == read_adapter(hub.folder / name, naming).digest
+    assert "model.safetensors" not in hub.sent
+    with pytest.raises(CheckpointError, match=r"has no runs/adapter_config\.json"):
+        read_adapter(f"{MODEL}/runs", naming)
+    with pytest.raises(CheckpointError, match="there is no folder"):
+        read_adapter(Path(MODEL), naming)
+    folder = hub.folder / "runs/first"
+    local = open_files(folder, hf_overrides={"base_model_name_or_path": tiny_folder})
+    assert open_files(folder) == local != open_files(tiny_folder)

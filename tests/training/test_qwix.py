@@ -8,6 +8,10 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType
 
+from jaxllm.files.adapters.merging import read_changes
+from jaxllm.files.adapters.origins import from_memory
+from jaxllm.files.adapters.reading import read_adapter
+from jaxllm.files.checkpoint import Checkpoint
 from tests.support.training import by_name, load, logprobs_and_gradients, relative_error
 
 qwix = pytest.importorskip("qwix")
@@ -42,3 +46,29 @@ def test_lora_on_every_projection(axis_type, tmp_path):
     for name in (x.removesuffix("_lora_a") for x in adapters if x.endswith("_lora_a")):
         wanted = (of_merged[name] @ adapters[f"{name}_lora_a"]).T
         assert relative_error(gradients[f"{name}_lora_b"], wanted) < 1e-3, name
+
+
+def test_its_adapters_are_read_with_their_scales(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"tie_word_embeddings": True}))
+    base, small = load(tmp_path, load_format="dummy"), nnx.initializers.normal(0.2)
+    rules = [
+        qwix.LoraRule(module_path=path, rank=rank, alpha=3, lora_b_initializer=small)
+        for path, rank in ((".*q_proj", 4), (".*", 2))
+    ]
+    model = qwix.apply_lora_to_model(base, qwix.LoraProvider(rules), TOKENS, rngs=nnx.Rngs(0))
+    options = {"dtype": "float32", "revision": None, "hf_overrides": None, "load_format": "dummy"}
+    naming = Checkpoint(tmp_path, **options).naming
+    matrices = read_adapter(model, naming).on_host().matrices
+    assert {x.scale for x in matrices.values()} == {0.75, 1.5}
+    state = nnx.state(model, nnx.LoRAParam)
+    paired = read_adapter((state, {"lora_alpha": 3}), naming).matrices
+    assert {k: x.scale for k, x in paired.items()} == {k: x.scale for k, x in matrices.items()}
+    merged = load(tmp_path, load_format="dummy", hf_overrides={"tie_word_embeddings": False})
+    merged.lm_head.weight[...] = base.model.embed_tokens.weight[...]
+    for path, layer in nnx.iter_modules(merged):
+        if x := matrices.get(".".join(map(str, path))):
+            layer.weight[...] += x.scale * x.b @ x.a
+    expected, actual = (jax.jit(lambda m: m(TOKENS))(x) for x in (model, merged))
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+    changes = read_changes(from_memory(model, naming), naming)
+    assert changes.wholes.keys() >= naming.shapes.keys()
