@@ -6,12 +6,14 @@ import subprocess
 import sys
 from typing import Literal
 
+import peft
 import pydantic
 import pytest
 import torch
 import transformers
 
-from jaxllm import LLM, SamplingParams
+from jaxllm import LLM, LoRARequest, SamplingParams
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.servers import server_process
 
 pytestmark = pytest.mark.slow
@@ -37,10 +39,16 @@ CONVERSATIONS = [
 
 @pytest.fixture(scope="module")
 def expected():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    results = []
-    for conversation in CONVERSATIONS:
+    return answers_of(load_reference(), CONVERSATIONS)
+
+
+def load_reference():
+    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+
+def answers_of(model, conversations):
+    tokenizer, results = transformers.AutoTokenizer.from_pretrained(MODEL), []
+    for conversation in conversations:
         inputs = tokenizer.apply_chat_template(
             conversation, add_generation_prompt=True, return_tensors="pt"
         )
@@ -54,8 +62,9 @@ def expected():
     return results
 
 
-def chat(llm, conversations):
-    outputs = llm.chat(conversations, SamplingParams(temperature=0, max_tokens=MAX_TOKENS))
+def chat(llm, conversations, **keywords):
+    params = SamplingParams(temperature=0, max_tokens=MAX_TOKENS)
+    outputs = llm.chat(conversations, params, **keywords)
     return [
         (out.prompt_token_ids, out.outputs[0].token_ids, out.outputs[0].text) for out in outputs
     ]
@@ -131,3 +140,31 @@ def test_lm_eval_scores_it_as_it_does_transformers(server, tmp_path):
     served = responses("local-completions", model=MODEL, base_url=f"{server.url}/v1/completions")
     assert served[0] == [(pytest.approx(score, abs=1e-3), is_greedy) for score, is_greedy in scores]
     assert served[1:] == (texts, hits)
+
+
+def test_an_adapter_trained_with_peft_gives_its_greedy_tokens(expected, tmp_path):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = peft.get_peft_model(load_reference(), config)
+    lesson = [*CONVERSATIONS[1], {"role": "assistant", "content": "Arr, that be four, matey!"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    inputs = tokenizer.apply_chat_template(lesson, return_tensors="pt")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+    for _ in range(12):
+        model(**inputs, labels=inputs["input_ids"]).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.eval().save_pretrained(tmp_path)
+    [adapted], asked = answers_of(model, CONVERSATIONS[1:2]), CONVERSATIONS[1]
+    assert "matey" in adapted[2]
+    assert adapted != expected[1]
+
+    options = {"max_num_batched_tokens": 16, "max_num_seqs": 2, "dtype": "float32"}
+    with LLM(MODEL, enable_lora=True, max_lora_rank=8, **options) as llm:
+        requests = [LoRARequest("pirate", 1, str(tmp_path)), None]
+        assert chat(llm, [asked] * 2, lora_request=requests) == [adapted, expected[1]]
+        llm.update_weights(tmp_path)
+        assert chat(llm, [asked] * 2) == [adapted] * 2
+    if IS_EXHAUSTIVE:
+        with LLM(tmp_path, **options) as llm:
+            assert chat(llm, CONVERSATIONS) == answers_of(model, CONVERSATIONS)
