@@ -253,7 +253,7 @@ def array_tensor(name: str, array: np.ndarray | jax.Array, origin: str) -> Store
 
 
 def is_on_device(sharding: jax.sharding.Sharding) -> bool:
-    device = next(iter(sharding.device_set))
+    device: Any = next(iter(sharding.device_set))
     is_default = device.platform == jax.default_backend()
     return is_default and sharding.memory_kind == device.default_memory().kind
 

@@ -67,6 +67,13 @@ def test_the_active_adapter_counts_with_its_present_scale(base):
         read_adapter(model, naming)
 
 
+def test_a_peft_models_whole_tensors_are_not_passed_over(base):
+    model = make_adapter(base[0], modules_to_save=["lm_head"])
+    for form in (model, (model.state_dict(), model.peft_config["default"])):
+        with pytest.raises(InvalidArgumentError, match=r"replaces 'lm_head\..*weight' whole"):
+            read_adapter(form, base[1])
+
+
 def test_an_adapter_that_transformers_added(base):
     reference, naming, _ = base
     model = make_variant("qwen3_moe")

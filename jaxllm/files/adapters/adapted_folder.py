@@ -59,7 +59,7 @@ class AdaptedFolder(ModelFolder):
         )
 
     def read_files(self, file_names: Iterable[str]) -> dict[str, bytes]:
-        files = {}
+        files: dict[str, bytes] = {}
         for name in filter(self.has, file_names):
             is_template = name in _TEMPLATES
             files |= (

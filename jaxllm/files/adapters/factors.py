@@ -89,7 +89,8 @@ class Factors:
         is_swapped = tuple(a.shape[1:]) == sizes[:1]
         if target.out_size == target.in_size:  # transformers tells PEFT the order of gpt-oss's
             is_swapped = not target.interleaved and config.knows_stacks == target.input_first
-        rank, rest = divmod(_rank_of(module, a, b, *sizes[:: -1 if is_swapped else 1]), count)
+        num_rows, num_columns = sizes[::-1] if is_swapped else sizes
+        rank, rest = divmod(_rank_of(module, a, b, num_rows, num_columns), count)
         if rest:
             _refuse_shapes(module, f"{count} experts")
         parameter = f"{module.name.removesuffix(WRAPPED)}.{path.rpartition('.')[2]}"

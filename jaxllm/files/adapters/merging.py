@@ -107,7 +107,7 @@ def changes_from(tensors: Mapping[str, StoredTensor], naming: Naming) -> Changes
         a, b, magnitude = (tensors.get(path + role) for role in FACTORS)
         if not (a and b):
             raise InvalidArgumentError(f"{path} has only one of an adapter's two matrices")
-        arrays = [x and np.asarray(x.read(ALL_ROWS)) for x in (a, b, magnitude)]
+        arrays: list[Any] = [x and np.asarray(x.read(ALL_ROWS)) for x in (a, b, magnitude)]
         matrices[path] = LowRank(arrays[0], arrays[1], 1.0, arrays[2])
     check_matrices(matrices, naming.targets)
     return Changes(matrices, {name: x for name, x in tensors.items() if not name.endswith(FACTORS)})

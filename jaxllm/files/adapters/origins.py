@@ -30,6 +30,7 @@ _EXPECTED = (
     "their config"
 )
 _PICKLE = "adapter_model.bin"
+_PEFT_ROLES = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector")
 _NNX_FACTORS = (".lora_a", ".lora_b")
 _QWIX_FACTORS = (".weight_lora_a", ".weight_lora_b")
 _LIVE_FACTOR = re.compile(r"\.lora_(embedding_)?A\.(?!weight$)")  # it has the adapter's name
@@ -172,17 +173,23 @@ def _from_peft(model: Any) -> Origin:
     names = active() if callable(active) else active
     if len(names) != 1:
         raise InvalidArgumentError(f"the PEFT model must have one active adapter, but has {names}")
-    config = AdapterConfig(vars(model.peft_config[names[0]]))
-    state = peft.get_peft_model_state_dict(
-        model, adapter_name=names[0], unwrap_compiled=True, save_embedding_layers=False
-    )
+    [active], fields = names, vars(model.peft_config[names[0]])
+    config, tensors = AdapterConfig(fields), list[tuple[str, Any]]()
     scales = {}  # a layer's own, since they can be changed after the config was read
     for name, layer in model.named_modules():
-        if isinstance(layer, peft.tuners.lora.LoraLayer) and names[0] in layer.scaling:
-            name = TORCH_WRAPPERS.sub("", name).removeprefix(PEFT_PREFIX).replace(WRAPPED, "")
-            parameter = getattr(layer, "parameter_name", "weight")
-            scales[f"{name}.{parameter}".removesuffix(".weight")] = float(layer.scaling[names[0]])
-    return Origin(list(named_values(state)), config, lambda name, _: scales[name])
+        if isinstance(layer, peft.tuners.lora.LoraLayer) and active in layer.scaling:
+            name = TORCH_WRAPPERS.sub("", name).removeprefix(PEFT_PREFIX)
+            parameter = f"{name.replace(WRAPPED, '')}.{vars(layer).get('parameter_name', 'weight')}"
+            scales[parameter.removesuffix(".weight")] = float(layer.scaling[active])
+            for role in _PEFT_ROLES:
+                if active in (table := getattr(layer, role) or ()):
+                    tensors.append(
+                        (f"{name}.{role}", getattr(table[active], "weight", table[active]))
+                    )
+    if config.trains_biases or fields.get("modules_to_save"):  # PEFT finds those, but far slower
+        options = {"unwrap_compiled": True, "save_embedding_layers": False}
+        tensors = _named(peft.get_peft_model_state_dict(model, adapter_name=active, **options))
+    return Origin(tensors, config, lambda name, _: scales[name])
 
 
 def _from_nnx(source: Any, naming: Naming) -> Origin:
