@@ -101,6 +101,10 @@ def test_device_arrays_are_packed_as_the_hosts_are_without_compiling(slots, seed
         matrix.a.delete()
     assert all(isinstance(x, np.ndarray) for x in jax.tree.leaves(on_host))
     assert all(isinstance(x, jax.Array) for own in on_device if own for x in own.block.a)
+    for index in range(2):  # each device has its own copy
+        blocks = [own and own.block for own in on_device]
+        copy = jax.tree.map(lambda x, n=index: x.addressable_shards[n].data, blocks)
+        assert_equal([own and own.block for own in on_host], copy)
     assert_equal(on_host, on_device)
 
 

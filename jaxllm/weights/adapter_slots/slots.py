@@ -136,8 +136,9 @@ class AdapterSlots:
         devices, keys = self._devices, self._keys[number]
         arrays, table = blocks.list_arrays(self.layout.groups[number].form, matrices)
         words = self._program(keys.words)()
-        for target, own in zip(devices.targets.values(), devices.unstack(words), strict=True):
-            copy_end_to_end([whole_on(x, target, devices) for x in arrays], own)
+        # Not `unstack`, which gives only the first copy of a replicated array.
+        for own in (shard.data for shard in words.addressable_shards):
+            copy_end_to_end([whole_on(x, own.sharding, devices) for x in arrays], own)
         return self._program(keys.pad)(words, table)
 
     def _group_keys(self, group: Group, shapes: Stack) -> _GroupKeys:
