@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.files.adapters import origins
+from jaxllm.files.adapters import trainers
 from jaxllm.files.adapters.adapter import Adapter
 from jaxllm.files.gguf.header import PART_SUFFIX
 from jaxllm.files.in_memory import as_array, named_values
@@ -30,11 +30,11 @@ def prepare_update(weights: Any, naming: Naming) -> TensorSource | Path:
         return _resolve(weights)
     if isinstance(weights, Adapter):
         return adapter_update(weights, naming)
-    if origins.is_pair(weights) or origins.is_peft_model(weights):
-        return adapter_update(origins.from_memory(weights, naming), naming)
+    if trainers.is_pair(weights) or trainers.is_peft_model(weights):
+        return adapter_update(trainers.from_memory(weights, naming), naming)
     named = list(named_values(weights))
-    if isinstance(weights, nnx.Module | Mapping) and origins.has_nnx_factors(named):
-        return adapter_update(origins.from_memory(weights, naming), naming)
+    if isinstance(weights, nnx.Module | Mapping) and trainers.has_nnx_factors(named):
+        return adapter_update(trainers.from_memory(weights, naming), naming)
     if not named:
         raise InvalidArgumentError("the update is empty. Is it a generator that was used before?")
     if any(isinstance(x, jax.core.Tracer) for _, x in named):

@@ -9,8 +9,8 @@ from flax import nnx
 from jax.sharding import AxisType
 
 from jaxllm.files.adapters.merging import read_changes
-from jaxllm.files.adapters.origins import from_memory
 from jaxllm.files.adapters.reading import read_adapter
+from jaxllm.files.adapters.trainers import from_memory
 from jaxllm.files.checkpoint import Checkpoint
 from tests.support.training import by_name, load, logprobs_and_gradients, relative_error
 

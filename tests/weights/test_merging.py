@@ -170,10 +170,13 @@ def adapter_folder(tiny_folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_it_loads_as_a_module_and_converts(adapter_folder, tmp_path):
+def test_it_loads_as_a_module_and_converts(adapter_folder, tiny_folder, tmp_path):
     folder, model = adapter_folder
     assert_same_logits(folder, model)
     main(["convert", str(folder), str(tmp_path / "orbax")])
+    main(["convert", str(tiny_folder), str(tmp_path / "base")])
+    from_orbax = open_files(folder, hf_overrides={"base_model_name_or_path": tmp_path / "base"})
+    assert from_orbax == open_files(folder)
     main(["convert", str(tmp_path / "orbax"), str(tmp_path / "plain")])
     assert open_files(tmp_path / "plain") == open_files(folder)
     assert_same_model(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain"), model)

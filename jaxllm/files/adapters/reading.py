@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxllm.errors import CheckpointError, InvalidArgumentError
-from jaxllm.files.adapters import origins
+from jaxllm.files.adapters import origins, trainers
 from jaxllm.files.adapters.adapter import Adapter, LowRank
 from jaxllm.files.adapters.factors import Factors
 from jaxllm.files.adapters.names import WRAPPED, plain_name, sort_tensors, unwrapped
@@ -37,7 +37,7 @@ def read_adapter(source: Any, naming: Naming, max_rank: int | None = None) -> Ad
         _check_rank({path: x.rank for path, x in source.matrices.items()}, max_rank)
         return source
     if not isinstance(source, str | os.PathLike):
-        return _read(origins.from_memory(source, naming), naming, max_rank)
+        return _read(trainers.from_memory(source, naming), naming, max_rank)
     folder = origins.find_adapter_folder(source)
     with origins.blaming(folder):
         return _read(origins.from_folder(folder), naming, max_rank)
