@@ -40,6 +40,7 @@ class Identity(NamedTuple):
     info: EngineInfo
     model_hash: str  # of its config, its tokenizer and its other small files
     fingerprint: str  # of its weight files
+    is_merged: bool  # it started from an adapter's folder
 
 
 class Description(NamedTuple):
@@ -67,7 +68,9 @@ class ReplicaEngine(LocalEngine):
         digest = hashlib.sha256()
         for name, content in sorted(self._small_files.items()):
             digest.update(name.encode() + hashlib.sha256(content).digest())
-        self.identity = Identity(self.info, digest.hexdigest(), self._store.first_fingerprint)
+        is_merged = any(x.unmerged for x in self._store.first_source.writes.values())
+        found = digest.hexdigest(), self._store.first_fingerprint, is_merged
+        self.identity = Identity(self.info, *found)
 
     def describe(self) -> Future[Description]:
         names = {x.name for x in fields(self.inputs) if x.name[0] != "_"}

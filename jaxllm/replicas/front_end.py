@@ -83,6 +83,8 @@ class FrontEnd:
             each,
             sum(x.num_restarts for x in each),
             self.dispatcher.is_paused,
+            tuple({name for x in each for name in x.running_adapters}),
+            tuple({name for x in each for name in x.waiting_adapters}),
         )
 
     def submit(self, submission: Submission) -> None:

@@ -24,6 +24,7 @@ from jaxllm.engine.handle import (
     check_tags,
     check_version,
 )
+from jaxllm.engine.requests.adapter_library import AdapterLibrary
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.requests.request import Request, Sink
 from jaxllm.errors import EngineClosedError, EngineError, JaxLLMError, as_jaxllm_error
@@ -53,6 +54,7 @@ class ReplicaSet(EngineHandle):
         naming: Naming,
     ) -> None:
         self.info, self.inputs, self.background_warm_up = info, inputs, None
+        self.adapters = AdapterLibrary(naming, launch.options, backend.keep_adapter)
         self._backend, self._events = backend, asyncio.new_event_loop()
         self._front = FrontEnd(backend, launch, replicas, info, inputs, naming, self._events)
         self._unanswered: set[Future[Any]] = set()
@@ -195,6 +197,7 @@ class ReplicaSet(EngineHandle):
             error = self._end_error = self._end_error or EngineClosedError("the engine is closed")
             members, starting = self._front.members.all, self._front.restarter.starting
             replicas = [x for member in members for x in (member.replica, member.previous) if x]
+            self.adapters.close()
             close_all(self._backend, replicas + starting)
             for done in list(self._unanswered):
                 self._refuse(done, error)

@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from jaxllm.engine.handle import EngineSnapshot
+from jaxllm.engine.requests.adapter_library import keep_on_host
 from jaxllm.engine.requests.inputs import InputProcessor
-from jaxllm.engine.requests.request import Request, Sink
+from jaxllm.engine.requests.request import LoadedAdapter, Request, Sink
 from jaxllm.errors import EngineClosedError, EngineStalledError
+from jaxllm.files.adapters.adapter import Adapter
 from jaxllm.files.source import StoredTensor
 from jaxllm.replicas.engine import Identity, Launch, ReplicaEngine
 
@@ -60,6 +62,10 @@ class Backend(Protocol):
         self, tensors: Sequence[StoredTensor]
     ) -> AbstractContextManager[list[StoredTensor]]:
         """The same values, in a form that every replica can read. Entering it may take long."""
+
+    def keep_adapter(self, adapter: Adapter) -> LoadedAdapter:
+        """A copy that any replica takes with a request, even one that starts later."""
+        return keep_on_host(adapter)
 
     def close(self) -> None:
         """After every replica has ended."""

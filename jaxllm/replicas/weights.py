@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxllm.errors import CheckpointError, JaxLLMError, ReplicaLostError
+from jaxllm.errors import CheckpointError, InvalidArgumentError, JaxLLMError, ReplicaLostError
+from jaxllm.files.folder import ModelFolder
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import StoredTensor, TensorSource, array_tensor
+from jaxllm.files.source import FACTORS, StoredTensor, TensorSource, array_tensor
 from jaxllm.replicas.engine import Identity, ReplicaEngine
 from jaxllm.replicas.members import Members, Outcomes, answer
 from jaxllm.replicas.replica import Backend, Replica
@@ -37,6 +38,8 @@ class SharedWeights:
         self.version, self._highest_version = "default", 0
         # Until an update writes the draft, a replica that starts from these files has it already.
         self._first_draft: str | None = identity.fingerprint
+        # A replica that catches up after a merge takes the merged weights for its base.
+        self._is_merged, self._bases_differ = identity.is_merged, False
 
     @asynccontextmanager
     async def shared(self, tensors: Sequence[StoredTensor]) -> AsyncIterator[list[StoredTensor]]:
@@ -47,6 +50,12 @@ class SharedWeights:
     async def update(self, weights: list[StoredTensor] | Path, version: str | None) -> str:
         """No replica may be stepping. If it fails on one, all lack what any has overwritten."""
         members, version = self._members, version or str(self._highest_version + 1)
+        is_merge = await answer(in_thread("jaxllm-looking", partial(_is_adapter, weights)))
+        if is_merge and self._bases_differ:
+            raise InvalidArgumentError(
+                "a replica has caught up since an adapter was merged, and cannot take that adapter "
+                "out again. Give update_weights the whole base first"
+            )
         # Reading a trainer's sharded arrays runs collectives, which must not cross each other.
         takes_turns = self._backend.shares_devices_with_caller and not isinstance(weights, Path)
         outcomes = Outcomes[str]()
@@ -58,6 +67,7 @@ class SharedWeights:
                 break
         tried = [*outcomes.results, *outcomes.errors]
         written = set((await members.each(tried, ReplicaEngine.latest_update)).results.values())
+        self._is_merged |= is_merge and any(x.names for x in written)
         if any(self.naming.is_draft(name) for x in written for name in x.names):
             self._first_draft = None
         try:
@@ -72,6 +82,8 @@ class SharedWeights:
         latest, self._files = next(iter(written), Written()), None
         if isinstance(weights, Path) and latest.fingerprint and self._is_whole(latest):
             self._files = _Files(weights, latest.fingerprint)
+        if not is_merge and self._is_whole(latest):
+            self._is_merged = self._bases_differ = False
         self.version = version
         if version.isdecimal():
             self._highest_version = max(self._highest_version, int(version))
@@ -98,6 +110,7 @@ class SharedWeights:
         files, forget = self._files, ReplicaEngine.forget_weights
         if files == (None, fingerprint := replica.started.result().fingerprint):
             return
+        self._bases_differ |= self._is_merged
         outdated = self.naming.parameters() if fingerprint == self._first_draft else None
         await answer(replica.call(forget, outdated, self.version))
         if files and files.path and not await self._take_files(replica, files.path):
@@ -127,6 +140,7 @@ class SharedWeights:
             if (tensors := await self._read(names)) is None:
                 return
             if tensors:  # the donor may lack the draft too
+                self._bases_differ |= self._is_merged
                 async with self.shared(tensors) as shared:
                     await answer(replica.call(ReplicaEngine.write_weights, shared, self.version))
 
@@ -149,6 +163,14 @@ class SharedWeights:
 
     def _is_whole(self, written: Written) -> bool:
         return self.naming.units(written.names) >= self.naming.units(self.naming.parameters())
+
+
+def _is_adapter(weights: list[StoredTensor] | Path) -> bool:
+    if not isinstance(weights, Path):
+        return any(x.name.endswith(FACTORS) for x in weights)
+    with suppress(CheckpointError, OSError):  # the replicas say what is wrong with it
+        return weights.is_dir() and ModelFolder(weights).is_adapter()
+    return False
 
 
 def tensors_of(source: TensorSource) -> list[StoredTensor]:

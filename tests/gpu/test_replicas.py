@@ -6,7 +6,7 @@ import pytest
 from jaxllm.runtime.memory.device_memory import GpuMemory
 from tests.support.engine import handle_of
 from tests.support.helpers import small_engine
-from tests.support.replicas import PAIR, RestartChecks, assert_each_has
+from tests.support.replicas import CHECKED_PAIR, RestartChecks, assert_each_has
 
 pytestmark = pytest.mark.gpu
 
@@ -16,7 +16,7 @@ CACHE_BYTES = 2**31
 @pytest.fixture(scope="module")
 def pair(tiny_folder):
     shares = {"gpu_memory_utilization": 0.3, "kv_cache_memory_bytes": CACHE_BYTES}
-    with small_engine(tiny_folder, **PAIR, **shares) as llm:
+    with small_engine(tiny_folder, **CHECKED_PAIR, **shares) as llm:
         yield llm
 
 

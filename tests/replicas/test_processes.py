@@ -36,6 +36,7 @@ from tests.support.helpers import (
     tokens_of,
 )
 from tests.support.replicas import (
+    CHECKED_PAIR,
     PAIR,
     RestartChecks,
     apart,
@@ -58,7 +59,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def pair(tiny_folder):
-    with small_engine(tiny_folder, **PAIR) as llm:
+    with small_engine(tiny_folder, **CHECKED_PAIR) as llm:
         yield llm
 
 

@@ -19,6 +19,7 @@ from tests.support.helpers import greedy, random_prompts, small_engine
 from tests.support.manual import ROOT
 from tests.support.ray_cluster import ray
 from tests.support.replicas import (
+    CHECKED_PAIR,
     PAIR,
     RestartChecks,
     assert_each_has,
@@ -54,7 +55,7 @@ def pair(cluster, tiny_folder):
     """It connects by itself, and names the model by a path that only this process can follow."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tiny_folder.parent)
-        llm = small_engine(tiny_folder.relative_to(tiny_folder.parent), **ON_RAY)
+        llm = small_engine(tiny_folder.relative_to(tiny_folder.parent), **ON_RAY | CHECKED_PAIR)
     with llm:
         yield llm
 

@@ -4,9 +4,10 @@ import asyncio
 
 import jax
 import numpy as np
+import peft
 import pytest
 
-from jaxllm import AsyncLLM, EngineStalledError, InvalidArgumentError, load_model
+from jaxllm import AsyncLLM, EngineStalledError, InvalidArgumentError, LoRARequest, load_model
 from tests.support import engine
 from tests.support.engine import handle_of, on_replica
 from tests.support.formats import PUBLISHED_FORMATS, save_in_format
@@ -20,8 +21,11 @@ from tests.support.helpers import (
     small_engine,
 )
 from tests.support.replicas import (
+    CHECKED_PAIR,
     PAIR,
     ReplicaChecks,
+    adapter,
+    assert_each_applies,
     assert_each_has,
     assert_from,
     eventually,
@@ -42,7 +46,7 @@ def mesh():
 
 @pytest.fixture(scope="module")
 def pair(tiny_folder, mesh):
-    with small_engine(tiny_folder, mesh=mesh, **PAIR) as llm:
+    with small_engine(tiny_folder, mesh=mesh, **CHECKED_PAIR) as llm:
         yield llm
 
 
@@ -69,6 +73,19 @@ class TestChecks(ReplicaChecks):
         for output in outputs.result():
             assert [span.version for span in output.outputs[0].weight_versions][1:] == [version]
         assert_each_has(llm, 1, version)
+
+    @pytest.mark.parametrize("axes", [(), ("fsdp",)], ids=["replicated", "sharded"])
+    def test_an_adapter_on_the_mesh_is_copied_under_running_requests(self, llm, mesh, axes):
+        own, oracle = LoRARequest("policy", 1), adapter(3)
+        tensors = {name: x.numpy() for name, x in peft.get_peft_model_state_dict(oracle).items()}
+        arrays = jax.device_put(tensors, jax.NamedSharding(mesh, jax.P(*axes)))
+        with under_way(llm, random_prompts(20, 25), greedy(20)) as outputs:
+            llm.add_lora(own, (arrays, oracle.peft_config["default"]))
+        for array in arrays.values():
+            array.delete()
+        assert_from(0, outputs.result())
+        assert_each_applies(llm, own, oracle)
+        llm.remove_lora(1)
 
 
 def test_a_stalled_thread_is_left_out_and_the_last_one_stops_the_engine(tiny_folder):

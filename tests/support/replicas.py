@@ -1,6 +1,7 @@
 """The checks that two replicas must pass wherever they run. It needs no server's packages."""
 
 import os
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,19 @@ import jax.numpy as jnp
 import psutil
 import pytest
 
-from jaxllm import EngineError, EngineSleepingError, SamplingParams, WeightsMissingError
+from jaxllm import (
+    EngineError,
+    EngineSleepingError,
+    InvalidArgumentError,
+    LoRARequest,
+    SamplingParams,
+    WeightsMissingError,
+)
 from tests.support import engine
+from tests.support.adapters import make_adapter
 from tests.support.engine import handle_of, on_replica
 from tests.support.families import make_reference
+from tests.support.held_adapters import num_adapters
 from tests.support.helpers import (
     assert_matches,
     generate,
@@ -28,6 +38,7 @@ from tests.support.trainers import assert_follows_spans
 
 # Two buckets of each kind, so that little is compiled.
 PAIR = {"data_parallel_size": 2, "max_num_seqs": 2, "max_num_batched_tokens": 32}
+CHECKED_PAIR = PAIR | {"enable_lora": True, "lora_target_modules": ["v_proj", "down_proj"]}
 
 
 @cache
@@ -72,10 +83,10 @@ def apart(prompts):
     return [prompt | {"cache_salt": uuid4().hex} for prompt in prompts]
 
 
-def generate_on_each(llm, prompts, params=None):
+def generate_on_each(llm, prompts, params=None, **keywords):
     """Fails unless every replica took part."""
     before = tokens_by_replica(llm)
-    outputs = generate(llm, apart(prompts), params)
+    outputs = llm.generate(apart(prompts), params or greedy(), use_tqdm=False, **keywords)
     assert all(now > then for now, then in zip(tokens_by_replica(llm), before, strict=True))
     return outputs
 
@@ -86,6 +97,16 @@ def assert_each_has(llm, seed, version=None):
     assert version in (None, llm.get_weight_version())
     spans = {span.version for x in outputs for span in x.outputs[0].weight_versions}
     assert spans == {x.weight_version for x in states(llm)} == {llm.get_weight_version()}
+
+
+def adapter(seed, folder=None):
+    targets = CHECKED_PAIR["lora_target_modules"]
+    return make_adapter(reference(0), folder, seed, target_modules=targets)
+
+
+def assert_each_applies(llm, lora_request, oracle):
+    outputs = generate_on_each(llm, random_prompts(20, 20), greedy(4), lora_request=lora_request)
+    assert_matches(outputs, partial(reference_logprobs, oracle))
 
 
 @contextmanager
@@ -120,7 +141,7 @@ def kill(llm, index):
 
 
 class ReplicaChecks:
-    """A subclass gives the fixture `pair`: an `LLM` of `tiny_folder` with the keywords `PAIR`."""
+    """A subclass gives the fixture `pair`: an `LLM` of `tiny_folder` with `CHECKED_PAIR`."""
 
     @pytest.fixture
     def llm(self, pair, tiny_folder):
@@ -204,6 +225,32 @@ class ReplicaChecks:
         assert not llm.wake_up().missing_weights
         assert_each_has(llm, 1, version)
 
+    def test_adapters_reach_both_and_leave_both(self, llm):
+        own, before = LoRARequest("policy", 1), on_replica(llm, 1, num_adapters)
+        for seed in (1, 2):
+            llm.add_lora(own, oracle := adapter(seed))
+            llm.wake_up()
+            assert_each_applies(llm, own, oracle)
+            llm.sleep(seed)
+        llm.wake_up()
+        assert_each_applies(llm, own, oracle)
+        assert on_replica(llm, 1, num_adapters) > before
+        assert llm.remove_lora(1)
+        assert_each_has(llm, 0)
+        eventually(lambda: on_replica(llm, 1, num_adapters) <= before)
+
+    def test_a_prefix_draws_only_requests_with_its_adapter(self, llm):
+        """Taking turns would send each to the other's replica."""
+        page, requests = engine.capacity_of(llm).page_size, [LoRARequest("policy", 1), None]
+        llm.add_lora(requests[0], adapter(1))
+        prompts, before = apart(random_prompts(2 * page + 8)) * 2, tokens_by_replica(llm)
+        for cached in (0, 2 * page):
+            requests.reverse()
+            outputs = llm.generate(prompts, greedy(2), use_tqdm=False, lora_request=requests)
+            assert [x.num_cached_tokens for x in outputs] == [cached] * 2
+        assert tokens_by_replica(llm) == [count + 4 for count in before]
+        llm.remove_lora(1)
+
     @pytest.mark.parametrize("where", ["check", "write"])
     def test_none_serves_after_an_update_that_failed_on_one(self, llm, where):
         version = llm.get_weight_version()
@@ -261,6 +308,28 @@ class RestartChecks(ReplicaChecks):
             llm.resume_generation()
         assert_from(0, outputs.result())
         assert_each_has(llm, 0)
+
+    def test_a_replica_that_restarts_gets_adapters_that_no_file_holds(self, llm, tmp_path):
+        restarts, saved = handle_of(llm).snapshot().num_restarts, tmp_path / "adapter"
+        oracles = {LoRARequest("saved", 1, saved): adapter(1, saved)}
+        oracles[own := LoRARequest("policy", 2)] = adapter(2)
+        llm.add_lora(own, oracles[own])
+        for request, oracle in oracles.items():
+            assert_each_applies(llm, request, oracle)
+        shutil.rmtree(saved)
+        llm.update_weights(oracles[own])
+        kill(llm, 1)
+        wait_for_all(llm, restarts + 1)
+        assert_each_applies(llm, None, oracles[own])
+        with pytest.raises(InvalidArgumentError, match="the whole base first"):
+            llm.update_weights(adapter(3))
+        llm.update_weights(weights(0))
+        llm.update_weights(merged := adapter(3))
+        assert_each_applies(llm, None, merged)
+        llm.update_weights(weights(0))
+        for request, oracle in oracles.items():
+            assert_each_applies(llm, request, oracle)
+            llm.remove_lora(request.lora_int_id)
 
 
 def joined(deltas):

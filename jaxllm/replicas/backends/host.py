@@ -18,6 +18,7 @@ from jaxllm.engine.requests.request import SampleDelta
 from jaxllm.errors import JaxLLMError
 from jaxllm.files.hub import hub_settings
 from jaxllm.replicas.backends import wire
+from jaxllm.replicas.backends.adapters import AdapterReceiver, with_own_adapters
 from jaxllm.replicas.backends.wire import Call, Kind
 from jaxllm.replicas.engine import ReplicaEngine
 from jaxllm.runtime.threads import in_thread
@@ -33,19 +34,25 @@ class Host:
         self._engine: ReplicaEngine | None = None
         self._outbox: queue.SimpleQueue[wire.Event] = queue.SimpleQueue()
         self._state_time, self._was_busy = 0.0, False
-        self._for_life = ExitStack()
+        self._for_life, self._adapters = ExitStack(), AdapterReceiver()
         started = in_thread("jaxllm-start", partial(self._start, setup))
         started.add_done_callback(partial(self._answer, wire.START_ID))
 
-    def handle(self, calls: list[Call]) -> None:
+    def handle(self, messages: list[wire.Message]) -> None:
         """None may come before the start has been answered."""
         engine = self._engine
         assert engine is not None
-        for id_, command, arguments in calls:
+        for message in messages:
+            if not isinstance(message, Call):
+                self._adapters.apply(message)
+                continue
+            id_, command, arguments = message
             try:
                 if command is None:
                     sink = partial(self._deliver, id_, set())
-                    done = engine.submit(wire.unpack(arguments, engine.inputs), sink)
+                    own = partial(self._adapters.resolve, engine.adapters)
+                    requests = with_own_adapters(wire.unpack(arguments, engine.inputs), own)
+                    done = engine.submit(requests, sink)
                 else:
                     done = command(engine, *arguments)
             except Exception as error:

@@ -24,7 +24,7 @@ from jaxllm.files.source import StoredTensor
 from jaxllm.replicas.backends import child
 from jaxllm.replicas.backends.placement import share_out
 from jaxllm.replicas.backends.remote import Link, RemoteReplica, host_bytes
-from jaxllm.replicas.backends.wire import Call
+from jaxllm.replicas.backends.wire import Message
 from jaxllm.replicas.engine import Launch
 from jaxllm.replicas.replica import Backend, Replica
 from jaxllm.runtime.memory.cuda_driver import count_gpus
@@ -116,7 +116,7 @@ class ProcessLink(Link):
             self.kill()
         self._use(self._connection.send, (self._import_path, setup))
 
-    def send(self, calls: list[Call]) -> None:
+    def send(self, calls: list[Message]) -> None:
         self._use(self._connection.send, calls)
 
     def receive(self) -> bytes:

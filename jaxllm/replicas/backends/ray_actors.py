@@ -20,7 +20,7 @@ from jaxllm.errors import EngineError, InvalidArgumentError
 from jaxllm.files.source import StoredTensor
 from jaxllm.replicas.backends.host import Host
 from jaxllm.replicas.backends.remote import Link, RemoteReplica, host_bytes
-from jaxllm.replicas.backends.wire import Call
+from jaxllm.replicas.backends.wire import Message
 from jaxllm.replicas.engine import Launch
 from jaxllm.replicas.replica import Backend, Replica
 
@@ -111,7 +111,7 @@ class ActorLink(Link):
         self._require_alive()
         self.actor = ray.remote(Host).options(**self._options).remote(setup)
 
-    def send(self, calls: list[Call]) -> None:
+    def send(self, calls: list[Message]) -> None:
         """It waits for each, since an actor with threads may take calls in any order."""
         self._require_alive()
         self._get(self.actor.handle.remote(calls))

@@ -4,7 +4,7 @@ import itertools
 import os
 import pickle
 import queue
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -23,6 +23,7 @@ from jaxllm.errors import EngineStalledError, InvalidArgumentError
 from jaxllm.files.hub import current_hub_settings
 from jaxllm.files.source import ALL_ROWS, StoredTensor
 from jaxllm.replicas.backends import wire
+from jaxllm.replicas.backends.adapters import AdapterSender, with_own_adapters
 from jaxllm.replicas.backends.wire import Call, Kind
 from jaxllm.replicas.engine import Launch
 from jaxllm.replicas.replica import Command, P, Replica, T
@@ -41,7 +42,7 @@ class Link(Protocol):
     def open(self, setup: bytes) -> None:
         """On the thread that will receive."""
 
-    def send(self, calls: list[Call]) -> None: ...
+    def send(self, calls: list[wire.Message]) -> None: ...
 
     def receive(self) -> bytes: ...
 
@@ -68,9 +69,10 @@ class RemoteReplica(Replica):
         self.inputs: InputProcessor | None = None
         self._calls: dict[int, Future[Any]] = {wire.START_ID: self.started}
         self._listeners: dict[int, _Listener] = {}
-        self._outbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[wire.Message | None] = queue.SimpleQueue()
         self._ids, self._failure = itertools.count(wire.START_ID + 1), list[str]()
         self._state: wire.State | None = None
+        self._adapters = AdapterSender(self._outbox.put)
         settings = jax_settings, current_hub_settings(), logger.getEffectiveLevel()
         setup = pickle.dumps(wire.Setup(_portable(launch), *settings))
         timeout_s = launch.options.step_timeout
@@ -115,22 +117,24 @@ class RemoteReplica(Replica):
             waiting = [self._outbox.get() for _ in range(self._outbox.qsize() or 1)]
             if self._failure:
                 return
-            if calls := [packed for call in waiting if call and (packed := self._packed(call))]:
+            if calls := [packed for call in filter(None, waiting) for packed in self._packed(call)]:
                 try:
                     self.link.send(calls)
                 except Exception as error:
                     return self._fail(_cause(error))
             del waiting, calls  # they may hold a caller's arrays
 
-    def _packed(self, call: Call) -> Call | None:
-        if call.command:
-            return call
+    def _packed(self, call: wire.Message) -> Iterator[wire.Message]:
+        if not isinstance(call, Call) or call.command:
+            yield call
+            return
+        yield from self._adapters.introduce(call.arguments)
         try:
-            return call._replace(arguments=wire.pack(list(map(wire.portable, call.arguments))))
+            requests = with_own_adapters(call.arguments, self._adapters.reference)
+            yield call._replace(arguments=wire.pack(list(map(wire.portable, requests))))
         except Exception as error:
             refusal = InvalidArgumentError(f"a request cannot be sent to a replica: {error}")
             self._settle(call.id, Kind.ERROR, refusal)
-            return None
 
     def _read(self, setup: bytes, timeout_s: float) -> None:
         try:

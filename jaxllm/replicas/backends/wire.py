@@ -12,6 +12,7 @@ from jaxllm.engine.handle import EngineSnapshot
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.requests.request import ReasoningParams, Request, SampleDelta
 from jaxllm.errors import EngineError, JaxLLMError
+from jaxllm.files.adapters.adapter import Adapter
 from jaxllm.outputs import CompletionOutput, WeightVersionSpan
 from jaxllm.replicas.engine import Launch
 from jaxllm.sampling_params import SamplingParams
@@ -34,6 +35,16 @@ class Call(NamedTuple):
     id: int
     command: Callable[..., Any] | None  # None submits the packed requests in `arguments`
     arguments: Any
+
+
+class AdapterChange(NamedTuple):
+    """It gets no answer."""
+
+    key: int
+    content: Adapter | None  # None once no request can name the key again
+
+
+Message = Call | AdapterChange
 
 
 class Kind(IntEnum):
