@@ -1,6 +1,7 @@
 """An engine's counts under vLLM's names, in the shapes that its `LLM.get_metrics` gives."""
 
 import itertools
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -76,6 +77,13 @@ def engine_metrics(
         "enable_prefix_caching": str(info.has_prefix_caching),
     }
     yield Gauge(*named("cache_config_info", **cache), 1)
+    if info.max_loras and labels["engine"] == "0":  # routers read one series, which has them all
+        adapters = {
+            "max_lora": str(info.max_loras),
+            "running_lora_adapters": ",".join(sorted(now.running_adapters)),
+            "waiting_lora_adapters": ",".join(sorted(now.waiting_adapters)),
+        }
+        yield Gauge(*named("lora_requests_info", **adapters), time.time())
     # Each sample counts as a request, so the longest of a request's is that one.
     longest = {"request_max_num_generation_tokens": stats.histograms["request_generation_tokens"]}
     for name, histogram in (stats.histograms | longest).items():

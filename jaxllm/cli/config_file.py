@@ -115,9 +115,15 @@ class _File:
         elif action.nargs == "+" or action.dest == "model":
             if not node.value and action.dest == "api_key":
                 raise InvalidArgumentError("it needs at least one key")
-            yield from (f"{flag}={_text(item)}" for item in node.value)
+            for item in node.value:
+                is_object = action.dest == "lora_modules" and isinstance(item, yaml.MappingNode)
+                yield f"{flag}={json.dumps(self._texts(item)) if is_object else _text(item)}"
         else:
             raise InvalidArgumentError("it takes one value, not a list")
+
+    def _texts(self, node: yaml.MappingNode) -> dict[str, str]:
+        self._loader.flatten_mapping(node)
+        return {_text(key): _text(value) for key, value in node.value}
 
     def _json(self, node: yaml.Node) -> str:
         value = self._loader.construct_document(node)

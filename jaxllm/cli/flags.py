@@ -24,6 +24,8 @@ _OTHER_SPELLINGS = {
     "kv_cache_memory_bytes": "--kv-cache-memory",  # as vLLM's log advises
 }
 
+LISTED: dict[str, Any] = {"nargs": "+", "action": "extend"}
+
 
 def json_value(text: str) -> Any:
     try:
@@ -98,6 +100,14 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
         json_or_text,
         """a JSON object, such as '{"method": "mtp", "num_speculative_tokens": 3}'""",
     ),
+    "enable_lora": (bool, "let requests use LoRA adapters"),
+    "max_loras": (int, "the most adapters in a step"),
+    "max_lora_rank": (int, "the highest rank of an adapter"),
+    "max_expert_lora_rank": (int, "the same for its matrices of experts"),
+    "max_cpu_loras": (int, "the most adapters in host memory (default: 8, or --max-loras if more)"),
+    "lora_dtype": (str, "the adapters' dtype; auto is the model's"),
+    "lora_target_modules": (str, "the only modules that adapters may change, such as q_proj"),
+    "enable_lora_embedding_modules": (bool, "let adapters change the embedding and the head"),
     "load_format": (str, "auto, or dummy for random weights"),
     "tensor_parallel_size": (int, "how many GPUs share the model, over all hosts (default: 1)"),
     "data_parallel_size": (int, "how many replicas serve the model, each on GPUs of its own"),
@@ -144,7 +154,8 @@ def add_flag(
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine")
     for name, (kind, text) in ENGINE_FLAGS.items():
-        add_flag(group, name, kind, text, getattr(EngineOptions, name, None))
+        more = LISTED if name == "lora_target_modules" else {}
+        add_flag(group, name, kind, text, getattr(EngineOptions, name, None), **more)
 
 
 def engine_keywords(arguments: argparse.Namespace) -> dict[str, Any]:

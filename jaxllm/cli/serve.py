@@ -11,6 +11,7 @@ import jaxllm._checks as check
 from jaxllm.cli.config_file import MODELS, FlagReader, Given, read_config
 from jaxllm.cli.flags import (
     ENGINE_FLAGS,
+    LISTED,
     Kind,
     add_engine_flags,
     add_flag,
@@ -18,6 +19,7 @@ from jaxllm.cli.flags import (
     size,
     spellings,
 )
+from jaxllm.cli.lora_modules import with_adapters
 from jaxllm.cli.vllm_flags import (
     add_vllm_flags,
     own_model_flags,
@@ -35,9 +37,9 @@ INSTALL_SERVER = 'pip install fastapi prometheus-client "uvicorn[standard]"'
 
 _LEVELS = ("critical", "error", "warning", "info", "debug")
 _AUTO = "default: auto, but for chat completions only with a bare --enable-auto-tool-choice"
-_LISTED: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _MODEL_FLAGS: dict[str, tuple[Kind, str]] = {
     "served_model_name": (str, "names for one model, or one for each (default: MODEL)"),
+    "lora_modules": (str, "adapters to serve, each as NAME=PATH or as a JSON object"),
     "enable_auto_tool_choice": (bool, "let the model choose tools in chat completions too"),
     "reasoning_parser": (str, f"splits reasoning off ({_AUTO})"),
     "tool_call_parser": (str, f"finds calls of tools ({_AUTO})"),
@@ -73,7 +75,7 @@ _SERVER_FLAGS: dict[str, dict[str, tuple[Kind, str]]] = {
     "files": {
         "download_dir": (str, "where models from the hub are kept (default: HF_HUB_CACHE)"),
         "hf_token": (str, "for a gated or private model (default: HF_TOKEN)"),
-        "weights_dir": (str, "the folder under which /update_weights may read"),
+        "weights_dir": (str, "the folder under which updates and adapters may be read"),
     },
     "log": {
         "log_level": (str.lower, "the least that is logged"),
@@ -103,8 +105,9 @@ _SERVER_FLAGS: dict[str, dict[str, tuple[Kind, str]]] = {
 _PARSING: dict[str, dict[str, Any]] = {
     "host": {"default": Settings.host},
     "port": {"default": Settings.port},
-    "api_key": _LISTED,
-    "served_model_name": _LISTED,
+    "api_key": LISTED,
+    "served_model_name": LISTED,
+    "lora_modules": LISTED,
     "hf_token": {"nargs": "?"},  # alone, vLLM's flag asks for what is the default here
     "reasoning_parser": {"choices": list(REASONING_NAMES)},
     "tool_call_parser": {"choices": list(TOOL_NAMES)},
@@ -115,6 +118,7 @@ _PARSING: dict[str, dict[str, Any]] = {
 }
 _ENGINE_KEYWORDS = {*ENGINE_FLAGS, "skip_tokenizer_init", "use_tqdm_on_load", "_needs_draft"}
 _PER_MODEL = {"model", *_MODEL_FLAGS, *ENGINE_FLAGS, *own_model_flags()} - {"enable_sleep_mode"}
+_GREEDY = ("served_model_name", "api_key", "lora_modules", "lora_target_modules")
 _MAY_BE_ZERO = ("max_log_len", "max_stored_response_bytes", "switch_timeout", "shutdown_timeout")
 
 
@@ -168,7 +172,9 @@ def plan(shared: Given, entries: list[Given]) -> tuple[list[ModelSpec], Settings
     names = [name for spec in specs for name in spec.names]
     if len(set(names)) < len(names):
         check.refuse("--served-model-name", "a different name for each model", names)
-    return specs, _settings(shared)
+    own = [entry.get("lora_modules", ()) for entry in entries]
+    specs = with_adapters(specs, shared.get("lora_modules", ()), own)
+    return specs, _settings(shared, any(x.engine_keywords.get("enable_lora") for x in specs))
 
 
 def _checked_entries(shared: Given, entries: list[Given]) -> list[Given]:
@@ -197,10 +203,11 @@ def _entries_from_flags(given: Given) -> list[Given]:
         given.get("served_model_name"),
     )
     if sources == [None]:
-        greedy = "--served-model-name" if names else "--api-key"
-        hint = f". Put it before {greedy}, which takes every word that follows"
-        has_list = bool(names or given.get("api_key"))
-        raise InvalidArgumentError("name a model: jaxllm serve MODEL" + hint * has_list)
+        greedy = [spellings(name)[0] for name in _GREEDY if name in given]
+        hint = "".join(
+            f". Put it before {x}, which takes every word that follows" for x in greedy[:1]
+        )
+        raise InvalidArgumentError(f"name a model: jaxllm serve MODEL{hint}")
     if len(sources) == 1:
         return [{"model": sources}]
     if names and len(names) != len(sources):
@@ -223,7 +230,7 @@ def _fields(kind: type, given: Given) -> Given:
     return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
 
-def _settings(flags: Given) -> Settings:
+def _settings(flags: Given, takes_adapters: bool) -> Settings:
     given = _fields(Settings, flags)
     for name, value in given.items():
         flag = spellings(name)[0]
@@ -240,8 +247,11 @@ def _settings(flags: Given) -> Settings:
         given["root_path"] = f"/{root}"
     if "weights_dir" in given:
         given["weights_dir"] = check.path("--weights-dir", given["weights_dir"])
-        if not (given.get("enable_sleep_mode") and os.path.isdir(given["weights_dir"])):
-            raise InvalidArgumentError("--weights-dir needs a folder, and --enable-sleep-mode")
+        is_used = given.get("enable_sleep_mode") or takes_adapters
+        if not (is_used and os.path.isdir(given["weights_dir"])):
+            raise InvalidArgumentError(
+                "--weights-dir needs a folder, and --enable-sleep-mode or --enable-lora"
+            )
     from_environment = os.environ.get("JAXLLM_API_KEY") or os.environ.get("VLLM_API_KEY")
     keys = flags.get("api_key") or ([from_environment] if from_environment else [])
     if not all(key.strip() for key in keys):  # an unset variable must not leave the server open

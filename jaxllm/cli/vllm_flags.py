@@ -63,6 +63,8 @@ _NO_EFFECT = {
         disable-fastapi-docs enable-prompt-tokens-details enable-request-id-headers
         enable-server-load-tracking
     """,
+    "it tunes vLLM's kernels for adapters": "fully-sharded-loras specialize-active-lora",
+    "each adapter's files tell the layout of its experts": "enable-mixed-moe-lora-format",
     "long prompts are always computed in chunks": "enable-chunked-prefill",
     "a request's priority always applies": "scheduling-policy=",
     "a template is always given text": "chat-template-content-format=",
@@ -118,9 +120,11 @@ _REFUSED = {
         "pipeline-parallel-size= decode-context-parallel-size= prefill-context-parallel-size=",
         lambda value: value == "1",
     ),
-    "merge the adapter into the model": _Refusal(
-        "enable-lora lora-modules+ max-loras= max-lora-rank= max-cpu-loras= lora-dtype="
-    ),
+    "only text is served": _Refusal("default-mm-loras= enable-tower-connector-lora"),
+    "each expert needs factors of its own": _Refusal("enable-moe-shared-loras"),
+    "an adapter cannot add tokens": _Refusal("lora-extra-vocab-size=", lambda x: x == "0"),
+    "an adapter cannot change the rope": _Refusal("long-lora-scaling-factors+"),
+    "an adapter cannot change biases": _Refusal("enable-lora-bias"),
     "all weights stay on the GPU": _Refusal("cpu-offload-gb=", lambda x: not x.strip("0.")),
     "the model's own windows apply": _Refusal("disable-sliding-window"),
     "the server runs no tools": _Refusal("tool-server="),

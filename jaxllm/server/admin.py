@@ -44,27 +44,27 @@ class UpdateRequest(ForModel):
 def admin_routes(service: Service) -> APIRouter:
     router, fleet = APIRouter(), service.fleet
 
-    @router.post("/sleep", dependencies=[_limit_on_calls()])
+    @router.post("/sleep", dependencies=[limit_on_calls()])
     async def sleep(
         request: Request,
         level: int | None = None,
         mode: str | None = None,
         model: str | None = None,
     ) -> dict[str, Any]:
-        body = await _with_body(request, SleepRequest, level=level, mode=mode, model=model)
+        body = await with_body(request, SleepRequest, level=level, mode=mode, model=model)
         models = fleet.select(body.model)
         # All at once, so that a later call cannot come between two models.
         sleeps = {x: fleet.start_sleep(x, body.level, body.mode or "abort") for x in models}
         level = models[0].engine.info.sleep_level if body.level is None else body.level
         return {"status": "sleeping", "level": level, "reports": await _reports(sleeps)}
 
-    @router.post("/wake_up", dependencies=[_limit_on_calls()])
+    @router.post("/wake_up", dependencies=[limit_on_calls()])
     async def wake_up(
         request: Request,
         tags: Annotated[list[str] | None, Query()] = None,
         model: str | None = None,
     ) -> dict[str, Any]:
-        body = await _with_body(request, WakeRequest, tags=tags, model=model)
+        body = await with_body(request, WakeRequest, tags=tags, model=model)
         models, wakes = fleet.select(body.model), {}
         if body.tags and len(models) > 1:
             raise ApiError(400, "with several models, tags need a model", "model")
@@ -82,7 +82,7 @@ def admin_routes(service: Service) -> APIRouter:
         """A model that a request would wake is not sleeping, or routers would send it none."""
         return {"is_sleeping": all(each.is_held for each in fleet.select(model))}
 
-    @router.post("/pause", dependencies=[_limit_on_calls()])
+    @router.post("/pause", dependencies=[limit_on_calls()])
     async def pause(
         request: Request,
         mode: str | None = None,
@@ -90,14 +90,14 @@ def admin_routes(service: Service) -> APIRouter:
         model: str | None = None,
     ) -> dict[str, Any]:
         given = {"mode": mode, "clear_cache": clear_cache, "model": model}
-        body = await _with_body(request, PauseRequest, **given)
+        body = await with_body(request, PauseRequest, **given)
         models = fleet.select(body.model)
         await asyncio.gather(*(fleet.start_pause(x, body.mode, body.clear_cache) for x in models))
         return {"status": "paused"}
 
-    @router.post("/resume", dependencies=[_limit_on_calls()])
+    @router.post("/resume", dependencies=[limit_on_calls()])
     async def resume(request: Request, model: str | None = None) -> dict[str, Any]:
-        body = await _with_body(request, ForModel, model=model)
+        body = await with_body(request, ForModel, model=model)
         await asyncio.gather(*map(fleet.start_resume, fleet.select(body.model)))
         return {"status": "resumed"}
 
@@ -105,7 +105,7 @@ def admin_routes(service: Service) -> APIRouter:
     async def is_paused(model: str | None = None) -> dict[str, Any]:
         return {"is_paused": all(each.is_paused for each in fleet.select(model))}
 
-    @router.post("/reset_prefix_cache", dependencies=[_limit_on_calls()])
+    @router.post("/reset_prefix_cache", dependencies=[limit_on_calls()])
     async def reset_prefix_cache(
         reset_running_requests: bool = False, model: str | None = None
     ) -> dict[str, Any]:
@@ -114,28 +114,33 @@ def admin_routes(service: Service) -> APIRouter:
             await asyncio.wrap_future(reset())
         return {"success": True}
 
-    schema = {"content": {"application/json": {"schema": UpdateRequest.model_json_schema()}}}
-
     @router.post(
-        "/update_weights", dependencies=[_limit_on_calls()], openapi_extra={"requestBody": schema}
+        "/update_weights", dependencies=[limit_on_calls()], openapi_extra=body_schema(UpdateRequest)
     )
     async def update_weights(request: Request) -> dict[str, Any]:
-        body, root = await _with_body(request, UpdateRequest), service.settings.weights_dir
+        body, root = await with_body(request, UpdateRequest), service.settings.weights_dir
         if root is None:
             raise ApiError(403, "updates need a server with --weights-dir")
-        model = fleet.find(body.model)
+        model = fleet.find_base(body.model)
         has_draft = bool(model.engine.info.capacity.num_drafts)
         find_path = partial(find_update, root, body.path, has_draft)
         return {"weight_version": await fleet.start_update(model, find_path, body.weight_version)}
 
     @router.get("/weight_info")
     async def weight_info(model: str | None = None) -> dict[str, Any]:
-        return {"weight_version": fleet.find(model).engine.snapshot().weight_version}
+        adapter = (base := fleet.find(model)).adapters.get(model or "")
+        own = adapter and adapter.spec.version
+        return {"weight_version": own or base.engine.snapshot().weight_version}
 
     return router
 
 
-def _limit_on_calls() -> Any:
+def body_schema(kind: type[ForModel]) -> dict[str, Any]:
+    """For a route that reads its body itself."""
+    return {"requestBody": {"content": {"application/json": {"schema": kind.model_json_schema()}}}}
+
+
+def limit_on_calls() -> Any:
     """Each route has its own, so that waiting wakes cannot shut out the sleep that ends a wait."""
     num_calls = 0
 
@@ -164,7 +169,7 @@ async def _reports(changes: Mapping[Model, Awaitable[SleepReport]]) -> dict[str,
     return reports
 
 
-async def _with_body(request: Request, kind: type[_Body], **query: Any) -> _Body:
+async def with_body(request: Request, kind: type[_Body], **query: Any) -> _Body:
     """Clients send these in the query, or as JSON with any content type. The query wins."""
     text = await request.body()  # which the guard keeps small
     try:

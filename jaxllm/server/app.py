@@ -18,6 +18,7 @@ from starlette.middleware.cors import CORSMiddleware
 import jaxllm._checks as check
 from jaxllm._version import __version__
 from jaxllm.errors import JaxLLMError
+from jaxllm.server.adapter_routes import adapter_routes
 from jaxllm.server.admin import admin_routes
 from jaxllm.server.anthropic import conversation as anthropic_conversation
 from jaxllm.server.anthropic import protocol as anthropic
@@ -73,6 +74,8 @@ def make_app(fleet: Fleet, settings: Settings) -> FastAPI:
     app.include_router(_status_routes(fleet, registry))
     if settings.enable_sleep_mode:
         app.include_router(admin_routes(service))
+    if any(model.engine.info.max_loras for model in fleet.models):
+        app.include_router(adapter_routes(service))
     for kind in (ApiError, JaxLLMError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, partial(_handle, fleet))
     # The last is the outermost. A browser's preflight request carries no key.
@@ -226,10 +229,12 @@ def _status_routes(fleet: Fleet, registry: prometheus_client.CollectorRegistry) 
         return JSONResponse({"replicas": [*replicas.values()]}, 200 if is_well else 503)
 
     def card(name: str, request: Request) -> dict[str, Any]:
-        info = fleet.by_name(name).engine.info
-        length = info.capacity.max_model_len
+        base = fleet.by_name(name)
+        length = base.engine.info.capacity.max_model_len
         openai = {"id": name, "object": "model", "created": started, "owned_by": "jaxllm"}
-        vllm: dict[str, Any] = {"root": info.name, "parent": None, "permission": []}
+        vllm: dict[str, Any] = {"root": base.engine.info.name, "parent": None, "permission": []}
+        if adapter := base.adapters.get(name):
+            vllm |= {"root": adapter.spec.path, "parent": adapter.spec.parent}
         fields = openai | vllm | {"max_model_len": length}
         if "anthropic-version" in request.headers:
             since = datetime.fromtimestamp(started, UTC).isoformat()
@@ -240,6 +245,7 @@ def _status_routes(fleet: Fleet, registry: prometheus_client.CollectorRegistry) 
     @router.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
         names = [name for model in fleet.models for name in model.names]
+        names += [name for x in fleet.models for name in x.adapters if name not in x.names]
         page = {"object": "list", "data": [card(name, request) for name in names]}
         if "anthropic-version" in request.headers:
             return page | {"has_more": False, "first_id": names[0], "last_id": names[-1]}

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from asyncio import wrap_future
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import Context
@@ -48,11 +49,20 @@ class Fleet:
             request.model = model.names[0]
         return model
 
+    def find_base(self, name: str | None) -> Model:
+        """For a call that an adapter's name would mislead."""
+        model = self.find(name)
+        if name and name not in model.names:
+            raise ApiError(400, f"{name!r} is an adapter of {model.names[0]!r}", "model")
+        return model
+
     def by_name(self, name: str | None) -> Model:
+        """An adapter's name gives its base."""
         for model in self.models:
-            if name in model.names or (not name and len(self.models) == 1):
+            if model.serves(name) or (not name and len(self.models) == 1):
                 return model
         served = ", ".join(repr(name) for model in self.models for name in model.names)
+        served += ", and the adapters in /v1/models" * any(x.adapters for x in self.models)
         problem = f"there is no model {name!r}" if name else "the request must name a model"
         raise ApiError(404, f"{problem}; this server has {served}", "model", "model_not_found")
 
@@ -60,17 +70,20 @@ class Fleet:
         return [self.find(name)] if name else self.models
 
     @contextmanager
-    def counting(self, model: Model, num_samples: int) -> Iterator[None]:
+    def counting(self, model: Model, num_samples: int, adapter: str | None) -> Iterator[None]:
         """For the whole life of a request."""
         limit = self._settings.max_queued_samples
         if sum(other.num_samples for other in self.models) + num_samples > limit:
             model.num_rejected += 1
             raise ApiError(429, f"the server is full: it takes {limit:,} samples at a time")
+        own = Counter({adapter: num_samples} if adapter else {})
         model.num_samples += num_samples
+        model.samples_by_adapter += own
         try:
             yield
         finally:
             model.num_samples -= num_samples
+            model.samples_by_adapter -= own
             model.last_used = time.monotonic()
 
     @asynccontextmanager
@@ -103,21 +116,24 @@ class Fleet:
 
     def start_wake(self, model: Model, tags: list[str] | None) -> asyncio.Future[SleepReport]:
         check_tags(tags)  # before another model has made room in vain
-        return asyncio.shield(self._start(self._wake(model, model.number_call(), tags)))
+        return self.start_shielded(self._wake(model, model.number_call(), tags))
 
     def start_pause(self, model: Model, mode: str, clears_cache: bool) -> asyncio.Future[None]:
         pause = self._pause(model, model.number_call(), *check_pause(mode, clears_cache))
-        return asyncio.shield(self._start(pause))
+        return self.start_shielded(pause)
 
     def start_resume(self, model: Model) -> asyncio.Future[None]:
-        return asyncio.shield(self._start(self._resume(model, model.number_call())))
+        return self.start_shielded(self._resume(model, model.number_call()))
 
     def start_update(
         self, model: Model, find_path: Callable[[], Path], version: str | int | None
     ) -> asyncio.Future[str]:
         """`find_path` runs on a worker thread, when the update's turn has come."""
         update = self._update(model, model.number_call(), find_path, version)
-        return asyncio.shield(self._start(update))
+        return self.start_shielded(update)
+
+    def start_shielded(self, work: Coroutine[Any, Any, _T]) -> asyncio.Future[_T]:
+        return asyncio.shield(self._start(work))
 
     def release(self, model: Model) -> None:
         """Lets requests wake it."""

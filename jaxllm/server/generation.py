@@ -38,8 +38,9 @@ class Service:
     settings: Settings
     readers: Lanes = field(default_factory=Lanes)
     writers: Lanes = field(default_factory=lambda: Lanes(max_threads=4))
-    # Their own, so that slow grammars hold up only each other.
+    # Their own, so that slow grammars or disks hold up only each other.
     compilers: Lanes = field(default_factory=lambda: Lanes(max_threads=4))
+    adapter_readers: Lanes = field(default_factory=lambda: Lanes(max_threads=4))
     unsent: Budget = field(default_factory=lambda: Budget("unsent output", MAX_UNSENT_BYTES))
 
 
@@ -81,6 +82,10 @@ class Job:
     repeats_prompt: bool = False  # in each sample's first part, which adds to its cost
 
     def __post_init__(self) -> None:
+        # As it is now, whatever becomes of its name while the request is read or waits.
+        self.adapter = self.model.adapters.get(self._queued.model or "")
+        self._loaded = self.adapter.find() if self.adapter else None
+        self.model_name = self.adapter.spec.name if self.adapter else self.model.names[0]
         # The usage so far, of the parts that `run` has given.
         self.num_prompt_tokens = self.num_cached_tokens = self.num_generated = 0
         self._unsent, self._release = Share(self._service.unsent), ExitStack()
@@ -92,8 +97,8 @@ class Job:
 
     async def run(self, num_samples: int, prepare: Prepare) -> AsyncGenerator[Part, None]:
         """`prepare` runs on a worker thread. Whole samples come in order, after the last ends."""
-        fleet = self._service.fleet
-        self._release.enter_context(fleet.counting(self.model, num_samples))
+        fleet, adapter = self._service.fleet, self.model_name if self.adapter else None
+        self._release.enter_context(fleet.counting(self.model, num_samples, adapter))
         requests = await self._prepare(prepare)
         inbox, inside = Inbox(requests, self._unsent, self._release.close), asyncio.Event()
         prompts = {
@@ -147,6 +152,9 @@ class Job:
             self._unsent.check_alone(num_tokens * (1 + params.prompt_logprobs) * BYTES_PER_LOGPROB)
         if form := params.structured_outputs:
             requests = await service.compilers.run(form._length(), inputs.compiled, requests)
+        if adapter := self.adapter:
+            loaded = self._loaded or await service.adapter_readers.run(BLOCK_BYTES, adapter.fetch)
+            requests = [x.with_adapter(loaded, adapter.request) for x in requests]
         # From here the limit on samples bounds the prompts. The rest of the body is still held.
         upload.hold(max(0, upload.num_bytes - _BODY_BYTES_PER_TOKEN * num_tokens))
         return requests

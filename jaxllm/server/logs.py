@@ -41,3 +41,12 @@ def about_model(name: str) -> Iterator[None]:
         raise
     finally:
         subject.reset(token)
+
+
+@contextmanager
+def about_adapter(name: str) -> Iterator[None]:
+    try:
+        yield
+    except JaxLLMError as error:
+        error.args = (f"adapter {name!r}: {error}",)
+        raise

@@ -37,9 +37,13 @@ def _metrics(model: Model) -> Iterator[Metric]:
     whole = model.engine.snapshot()
     replicas = whole.replicas or (whole,)
     num_outside = len(model.queued) + whole.num_waiting - sum(x.num_waiting for x in replicas)
+    running = whole.running_adapters
+    waiting = {*whole.waiting_adapters, *model.samples_by_adapter.keys() - running}
     for index, now in enumerate(replicas):
         labels = {"model_name": model.names[0], "engine": str(index)}
-        now = now if index else now._replace(num_waiting=now.num_waiting + num_outside)
+        if not index:
+            now = now._replace(num_waiting=now.num_waiting + num_outside)
+            now = now._replace(running_adapters=running, waiting_adapters=tuple(waiting))
         yield from engine_metrics(model.engine.info, now, labels)
         yield Counter("vllm:admission_rejections", labels, 0 if index else model.num_rejected)
         if whole.replicas:

@@ -21,6 +21,7 @@ from jaxllm.errors import EngineError, InvalidArgumentError, JaxLLMError
 from jaxllm.runtime.memory.device_memory import GpuMemory
 from jaxllm.runtime.memory.host_memory import available_host_bytes
 from jaxllm.runtime.threads import exit_now
+from jaxllm.server.adapters import check_listed, load_listed
 from jaxllm.server.app import is_healthy, make_app
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.logs import about_model
@@ -55,6 +56,9 @@ def serve(specs: Sequence[ModelSpec], settings: Settings) -> None:
         if options[0].node_rank == 0:  # first, so that a taken port or a bad key fails at once
             _check_tls(settings)
             listener = stack.enter_context(_bind(*address))
+            for spec, own in zip(specs, options, strict=True):
+                with about_model(spec.names[0] if len(specs) > 1 else ""):
+                    check_listed(spec, own)
         # A lone model needs no budget, and JAX must not start before the hosts have met.
         fleet = Fleet([], min(map(_budget_bytes, options)) if len(specs) > 1 else 0, settings)
         # Each sleeps before the next starts, so that all get their full share. The first stays up.
@@ -66,7 +70,8 @@ def serve(specs: Sequence[ModelSpec], settings: Settings) -> None:
                 warm_up = spec.settings.warm_up, not sleeps_by_itself
                 engine = start_engine(spec.source, spec.engine_keywords, *warm_up)
                 stack.callback(engine.close)
-            fleet.models.insert(0, Model(spec.names, engine, spec.settings))
+                adapters = load_listed(engine.adapters, spec.adapters)
+            fleet.models.insert(0, Model(spec.names, engine, spec.settings, adapters))
         _listen(listener, *address)
         gc.freeze()  # or a full collection would walk the traced programs between two steps
         if engine.background_warm_up:

@@ -5,6 +5,7 @@ Whether it is asleep is read from its engine and never copied, so the two cannot
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +15,7 @@ from jaxllm.engine.requests.delivery import AsyncSubmitter
 from jaxllm.errors import EngineSleepingError
 from jaxllm.outputs import SleepReport
 from jaxllm.sampling_params import SamplingParams
+from jaxllm.server.adapters import ServedAdapter
 from jaxllm.server.settings import ModelSettings
 from jaxllm.server.time_slice import TimeSlice
 
@@ -25,6 +27,8 @@ class Model:
     names: Sequence[str]  # replies carry the first
     engine: EngineHandle
     settings: ModelSettings = field(default_factory=ModelSettings)
+    adapters: dict[str, ServedAdapter] = field(default_factory=dict)
+    samples_by_adapter: Counter[str] = field(default_factory=Counter)  # as `num_samples` counts
     last_used: float = field(default_factory=time.monotonic)
     num_samples: int = 0  # of requests that have not ended
     num_rejected: int = 0
@@ -49,6 +53,9 @@ class Model:
 
     def __post_init__(self) -> None:
         self.submit = AsyncSubmitter(self.engine.submit)
+
+    def serves(self, name: str | None) -> bool:
+        return name in self.names or name in self.adapters
 
     @property
     def is_sleeping(self) -> bool:

@@ -1,8 +1,11 @@
 """What the operator chose, and the server's fixed limits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import jaxllm._checks as check
 
 READ_TIMEOUT_S = 30.0  # for a request's head, and for a pause in its body
 WRITE_TIMEOUT_S = 60.0  # for a client to read any of a reply that has filled the buffers
@@ -15,6 +18,8 @@ MAX_JSON_DEPTH = 128
 MAX_JSON_OBJECTS = 2**19  # enough for a `logit_bias` on every token of any vocabulary
 MAX_SAMPLES = 4096  # in one request: prompts times `n`
 MAX_REPEATED_ENTRIES = 2**20  # a prompt's tokens and their logprobs, in samples after the first
+MAX_ADAPTERS = 1024  # over all models
+MAX_ADAPTER_NAME_LENGTH = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +38,22 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class AdapterSpec:
+    name: str
+    path: str  # as it was given
+    parent: str  # one of its model's names
+    version: str | None = None  # that replies give in place of the base's
+
+
+def check_adapter_name(what: str, name: str) -> str:
+    """Routers split the gauge's lists of names at commas."""
+    if not (0 < len(name) <= MAX_ADAPTER_NAME_LENGTH and name.isprintable() and "," not in name):
+        limits = f"1 to {MAX_ADAPTER_NAME_LENGTH} printable characters, without a comma"
+        check.refuse(what, limits, name)
+    return name
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """A model that is to be served."""
 
@@ -40,6 +61,7 @@ class ModelSpec:
     names: list[str]
     engine_keywords: dict[str, Any]
     settings: ModelSettings
+    adapters: Sequence[AdapterSpec] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,16 @@
-"""Keeps /update_weights inside --weights-dir. It reads the file system, so it needs a thread.
+"""Keeps updates and adapters inside --weights-dir. It reads the file system, so it needs a thread.
 
 Only what an update may read is checked: a trainer's folder often has other links too.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jaxllm._checks as check
 from jaxllm.engine.speculative_config import METHODS
 from jaxllm.files import orbax_files
+from jaxllm.files.adapters.origins import ADAPTER_FILES
 from jaxllm.files.atomic_folder import surviving_folder
 from jaxllm.files.folder import (
     CONFIG_FILE,
@@ -30,21 +31,45 @@ _SMALL_FILES = (CONFIG_FILE, FORMAT_FILE, INDEX_FILE, MODELOPT_FILE, *SIDECAR_FI
 
 
 def find_update(root: Path, relative: str, has_draft: bool = False) -> Path:
+    return _confined(root, relative, "path", lambda path: _entries_read(path, has_draft))
+
+
+def find_adapter(root: Path, relative: str) -> Path:
+    """Status 404 has prime-rl try again, since a network's files may come late."""
+    if not relative:
+        raise ApiError(400, "lora_path is empty", "lora_path")
+    path = _confined(root, relative, "lora_path", _adapter_entries)
+    for name in ADAPTER_FILES:
+        if not os.path.exists(path / name):
+            raise ApiError(
+                404, f"there is no adapter at {relative!r:.300}: {name} is missing", "lora_path"
+            )
+    return path
+
+
+def _confined(
+    root: Path, relative: str, param: str, entries: Callable[[Path], Iterator[Path]]
+) -> Path:
     if len(relative) > MAX_PATH_LENGTH:
-        raise ApiError(400, f"the path is longer than {MAX_PATH_LENGTH:,} characters", "path")
-    root, path = root.resolve(), check.path("path", os.path.join(root, relative))
+        raise ApiError(400, f"the path is longer than {MAX_PATH_LENGTH:,} characters", param)
+    root, path = root.resolve(), check.path(param, os.path.join(root, relative))
     try:
-        for count, entry in enumerate(_entries_read(path, has_draft)):
+        for count, entry in enumerate(entries(path)):
             if count > MAX_ENTRIES:
-                raise ApiError(400, f"the update has more than {MAX_ENTRIES:,} files", "path")
+                raise ApiError(400, f"the update has more than {MAX_ENTRIES:,} files", param)
             if not Path(os.path.realpath(entry)).is_relative_to(root):
                 what = "the path is" if entry == path else f"{entry.name!r} in the update leads"
-                raise ApiError(403, f"{what} outside --weights-dir", "path")
+                raise ApiError(403, f"{what} outside --weights-dir", param)
             if os.path.exists(entry) and not (os.path.isfile(entry) or os.path.isdir(entry)):
-                raise ApiError(400, f"cannot read {entry}: it is not a regular file", "path")
+                raise ApiError(400, f"cannot read {entry}: it is not a regular file", param)
     except OSError as error:
         raise unreadable(path, error) from None
     return path
+
+
+def _adapter_entries(path: Path) -> Iterator[Path]:
+    yield path
+    yield from (path / name for name in ADAPTER_FILES)
 
 
 def _entries_read(path: Path, has_draft: bool) -> Iterator[Path]:
@@ -68,6 +93,9 @@ def _entries_read(path: Path, has_draft: bool) -> Iterator[Path]:
 def _folder_entries(folder: ModelFolder) -> Iterator[Path]:
     yield folder.path
     yield from (folder.path / name for name in _SMALL_FILES)
+    if folder.is_adapter():
+        yield from _adapter_entries(folder.path)
+        return
     if folder.has(FORMAT_FILE):
         yield from _orbax_entries(folder.path)
         return

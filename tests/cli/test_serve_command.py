@@ -1,5 +1,6 @@
 """`jaxllm serve` as a process, and its flags."""
 
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +12,8 @@ import pytest
 from jaxllm import EngineError
 from jaxllm.cli import main
 from jaxllm.server.process import _bind, _listen
+from tests.support.adapters import make_adapter
+from tests.support.families import make_reference
 from tests.support.servers import KEY, SMALL, server_process, wait_until
 
 pytestmark = pytest.mark.slow
@@ -94,6 +97,27 @@ def test_sigterm_stops_a_containers_first_process_while_it_loads():
 def test_bad_flags_are_refused_before_anything_loads(arguments, message, capsys):
     assert main(["serve", *arguments.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_bad_adapter_is_refused_before_anything_loads(tiny_folder, tmp_path, capsys, monkeypatch):
+    """Nor may JAX start: that would take the GPUs of replicas, and hosts could not meet."""
+    make_adapter(make_reference("llama"), tmp_path, r=8)
+    monkeypatch.setattr("jaxllm.server.process.start_engine", None)
+    monkeypatch.setattr("jax.local_devices", None)
+    command = [
+        "serve",
+        str(tiny_folder),
+        "--port=0",
+        "--enable-lora",
+        f"--lora-modules=x={tmp_path}",
+    ]
+    for flag, cause in {
+        "--max-lora-rank=4": "max_lora_rank is 4",
+        "--lora-target-modules=q_proj": "lora_target_modules has only q_proj",
+        f"--lora-modules=y={tmp_path}/absent": "absent",
+    }.items():
+        assert main([*command, flag]) == 1
+        assert re.search(f"error: adapter '[xy]': .*{cause}", capsys.readouterr().err)
 
 
 def test_a_taken_port_is_refused_before_anything_loads(capsys):

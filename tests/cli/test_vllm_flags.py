@@ -8,7 +8,7 @@ import pytest
 
 from jaxllm.cli import main, parse
 from jaxllm.engine.options import EngineOptions
-from jaxllm.server.settings import ModelSettings
+from jaxllm.server.settings import AdapterSpec, ModelSettings
 from tests.support.published import PUBLISHED_COMMAND_LINES
 
 
@@ -51,6 +51,10 @@ def read_file(read, tmp_path):
         ("--max-model-len 1.01m", {"max_model_len": 1_010_000}),
         ("--max-model-len auto", {"max_model_len": -1}),
         ("--max-model-len -1", {"max_model_len": -1}),
+        (
+            "--enable-lora --max-loras 4 --lora-target-modules o_proj qkv_proj",
+            {"enable_lora": True, "max_loras": 4, "lora_target_modules": ["o_proj", "qkv_proj"]},
+        ),
         ("--hf-token --seed 1", {"seed": 1}),
         ("--kv-cache-memory 4G", {"kv_cache_memory_bytes": 2**32}),
         ("--load-format fastsafetensors", {"load_format": "auto"}),
@@ -79,6 +83,7 @@ def test_short_dotted_and_older_spellings(read, line, keywords):
             "-ep",
             "--distributed-executor-backend ray",
             "-dpl 1",
+            "--fully-sharded-loras",
             "-O3",
             "-cc.mode=3",
             "--cudagraph-capture-sizes 1 2 4",
@@ -106,7 +111,14 @@ def test_a_flag_for_vllms_internals_changes_nothing_and_gets_one_line(read, capl
         ("-dp 2 --data-parallel-hybrid-lb", "--data-parallel-hybrid-lb is not supported"),
         ("-dp 2 -dpb slurm", "--data-parallel-backend must be"),
         ("-pp 2", "--pipeline-parallel-size is not supported"),
-        ("--enable-lora", "--enable-lora is not supported"),
+        ("--enable-lora --default-mm-loras {}", "--default-mm-loras is not supported"),
+        ("--enable-lora --lora-extra-vocab-size 256", "cannot add tokens"),
+        ("--lora-modules a=x", "'a' needs a model with --enable-lora"),
+        ("--enable-lora --lora-modules a", "must be NAME=PATH, or JSON"),
+        ("""--enable-lora --lora-modules '{"name": "a", "path": "x", "rank": 4}'""", "NAME=PATH"),
+        ("--enable-lora --lora-modules a,b=x", "without a comma"),
+        ("--enable-lora --lora-modules a=x a=y", "'a' is the name of another adapter or model"),
+        ("--enable-lora --lora-modules m=x", "'m' is the name of another adapter or model"),
         ("--cpu-offload-gb 10", "--cpu-offload-gb is not supported"),
         ("--disable-sliding-window", "--disable-sliding-window is not supported"),
         ("--tool-server demo", "--tool-server is not supported"),
@@ -205,6 +217,31 @@ def test_each_model_of_a_file_has_its_own_settings(read_file):
         ("a", ["b", "c"], {"seed": 2, "dtype": "half"}, own),
         ("d", ["d"], {"seed": 3, "dtype": "half"}, ModelSettings()),
     ]
+
+
+def test_adapters_come_in_both_forms(read):
+    as_json = '{"name": "b", "path": "x,y", "base_model_name": "n", "is_3d_lora_weight": true}'
+    line = "m --served-model-name o n --enable-lora --lora-modules a=./lr=1.5 ''"
+    [spec], _ = read(line, as_json, '{"name": "c", "path": "z", "base_model_name": "unserved"}')
+    expected = ("a", "./lr=1.5", "o"), ("b", "x,y", "n"), ("c", "z", "o")
+    assert spec.adapters == [AdapterSpec(*x) for x in expected]
+    assert "Put it before --lora-modules" in read("--lora-modules a=x m")
+
+
+def test_a_config_file_gives_each_adapter_to_its_model(read_file):
+    text = """
+enable-lora: true
+lora-modules: [{name: 3.10, path: x, base_model_name: org/b}]
+models:
+  - {model: a, lora-modules: [y=y]}
+  - {model: org/b, served-model-name: b, lora-modules: z=z}
+  - {model: c, enable-lora: false}
+"""
+    found = [[(x.name, x.parent) for x in spec.adapters] for spec in read_file(text)[0]]
+    assert found == [[("y", "a")], [("3.10", "b"), ("z", "b")], []]
+    assert "several models could take 'w'" in read_file(text, "--lora-modules w=w")
+    assert "'d', which is not served" in read_file(text.replace("org/b}", "d}"))
+    assert "needs a model with --enable-lora" in read_file(text.replace("org/b}", "c}"))
 
 
 _BOMB = "hf-overrides:\n  a0: &a0 [1]\n" + "".join(

@@ -91,7 +91,7 @@ class _MessageWriter(BlockWriter):
 
     def _message(self, content: list[dict[str, Any]]) -> dict[str, Any]:
         head = {"id": self.job.id, "type": "message", "role": "assistant"}
-        body = {"model": self.job.model.names[0], "content": content, "usage": self._usage}
+        body = {"model": self.job.model_name, "content": content, "usage": self._usage}
         return head | body | self._ending
 
     def _count(self) -> dict[str, Any]:

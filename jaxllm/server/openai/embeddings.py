@@ -35,7 +35,7 @@ async def embed(
             raise job.aborted()
         data = Each(_entry(part, body.encoding_format == "base64") for part in parts)
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), job.num_prompt_tokens)
-        head = {"id": id_, "object": "list", "model": model.names[0]}
+        head = {"id": id_, "object": "list", "model": job.model_name}
         yield Reply(head | {"data": data, "usage": usage}, sum(part.cost for part in parts))
 
 

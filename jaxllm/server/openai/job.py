@@ -32,7 +32,7 @@ class OpenAIJob(Job):
         if self._names_by_id is None:
             self._names_by_id = model.settings.return_tokens_as_token_ids
         names = {"id": id_, "object": kind} if kind else {"request_id": id_}
-        self._head = names | {"created": created, "model": model.names[0]}
+        self._head = names | {"created": created, "model": self.model_name}
         self._body = body
 
     async def replies(
@@ -77,8 +77,10 @@ class OpenAIJob(Job):
         if self._body.return_token_ids:
             extras["token_ids"] = sample.token_ids
         if self._body.return_weight_versions and sample.finished():
+            version = self.adapter and self.adapter.spec.version
+            own = {"version": version} if version else {}
             extras["weight_versions"] = [
-                {name: x for name, x in vars(span).items() if x is not None}
+                {name: x for name, x in vars(span).items() if x is not None} | own
                 for span in sample.weight_versions
             ]
         if sample.routed_experts is not None:

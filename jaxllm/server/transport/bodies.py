@@ -60,12 +60,16 @@ def not_an_object(request: Request) -> ApiError:
     return ApiError(400, f"the body must be a JSON object{hint}")
 
 
+def require_json(request: Request) -> None:
+    """A web page may send any other type to any server without asking."""
+    if not _JSON_TYPE.match(request.headers.get("content-type", "")):
+        raise not_an_object(request)
+
+
 async def _read(request: Request, kind: type[BaseModel], lanes: Lanes) -> BaseModel:
     upload: Upload = request.scope["upload"]
     blocks = await upload.read()
-    # A web page may send any other type to any server without asking.
-    if not _JSON_TYPE.match(request.headers.get("content-type", "")):
-        raise not_an_object(request)
+    require_json(request)
     try:
         if upload.num_bytes <= SMALL_BYTES:
             return _parse(blocks, kind)[0]

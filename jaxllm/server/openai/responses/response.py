@@ -195,7 +195,7 @@ class _ResponseWriter(BlockWriter):
         head = {"id": self.job.id, "object": "response", "created_at": self._created}
         state = {"status": status, "output": list(self._output), "store": self._is_stored}
         absent = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
-        return head | {"model": self.job.model.names[0]} | state | absent | self._repeated
+        return head | {"model": self.job.model_name} | state | absent | self._repeated
 
     def _usage(self) -> dict[str, Any]:
         job = self.job
