@@ -2,12 +2,13 @@
 
 import os
 import sys
+import weakref
 from typing import Any
 
 from jaxllm._policy import Policy, logprobs_of
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.sampling_params import SamplingParams
-from jaxllm.trl.weights import merged_tensors
+from jaxllm.trl.weights import base_tensors, merged_tensors, separate_adapter
 
 _SETTINGS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
@@ -22,6 +23,8 @@ class Rollout:
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
         self._policy = Policy(model, keywords)
         self.llm = self._policy.llm
+        self._may_separate = keywords.get("enable_lora", True)
+        self._base_of: weakref.ref[Any] | None = None  # the model whose base the engine was sent
         self.llm.sleep()
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
@@ -33,7 +36,7 @@ class Rollout:
         torch.cuda.empty_cache()  # torch holds on to the memory of the last training step
         try:
             with torch.no_grad():
-                self._policy.load(merged_tensors(model), trainer.state.global_step)
+                self._load(model, trainer.state.global_step)
             self.llm.wake_up()
             samples = self._policy.sample(prompt_ids, params)
         finally:
@@ -43,6 +46,17 @@ class Rollout:
             "completion_ids": [sample.token_ids for sample in samples],
             "logprobs": [logprobs_of(sample) for sample in samples],
         }
+
+    def _load(self, model: Any, version: int) -> None:
+        policy = self._policy
+        has_base, self._base_of = bool(self._base_of and self._base_of() is model), None
+        if not (adapter := self._may_separate and separate_adapter(model, policy.naming)):
+            policy.load(merged_tensors(model), version)
+            return
+        policy.make_room(adapter)
+        base = base_tensors(model) if policy.lacks_weights or not has_base else ()
+        policy.load(base, version, adapter)
+        self._base_of = weakref.ref(model)
 
 
 def _refuse_unsupported(trainer: Any, images: Any) -> None:

@@ -1,10 +1,36 @@
-"""Reads a torch model's tensors, with PEFT's adapters merged into copies of their layers."""
+"""Reads a torch model as a base and a LoRA adapter, or else with PEFT's changes merged in."""
 
 from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
+from jaxllm._reporting import logger
 from jaxllm.errors import InvalidArgumentError
+from jaxllm.files.adapters.adapter import Adapter
+from jaxllm.files.adapters.reading import read_adapter
+from jaxllm.files.naming import Naming
+
+
+def separate_adapter(model: Any, naming: Naming) -> Adapter | None:
+    """None unless the model is exactly a frozen base and one LoRA adapter."""
+    if not hasattr(model, "get_base_model"):
+        return None
+    layers = [layer for _, layer in _adapted_layers(model, "")]
+    if any(x.disable_adapters or getattr(x, "merged", False) for x in layers):
+        return None
+    if any(x.requires_grad and ".lora_" not in name for name, x in model.named_parameters()):
+        return None
+    try:
+        return read_adapter(model, naming)
+    except InvalidArgumentError as error:
+        logger.debug("the adapter is merged: %s", error)
+        return None
+
+
+def base_tensors(model: Any) -> Iterator[dict[str, Any]]:
+    """Of a model that has a `separate_adapter`."""
+    state = model.get_base_model().state_dict()
+    yield {name.replace(".base_layer", ""): x for name, x in state.items() if ".lora_" not in name}
 
 
 def merged_tensors(model: Any) -> Iterator[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Reads one of Tunix's models as tensors with Hugging Face's names and shapes."""
+"""Reads one of Tunix's models as an adapter, and tensors with Hugging Face's names and shapes."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,10 +10,11 @@ from flax import nnx
 from tunix.models import hf_mapping
 
 from jaxllm.errors import InvalidArgumentError
+from jaxllm.files.adapters.adapter import Adapter
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.layers.rope import Rope
 from jaxllm.models.hf_config.rope import read_rope
-from jaxllm.tunix.lora import dotted, find_adapters
+from jaxllm.tunix.lora import as_adapter, dotted, find_adapted
 
 # By its package in `tunix.models`, the module that maps a family's names.
 _FAMILIES = {
@@ -28,7 +29,8 @@ class Actor:
     def __init__(self, module: nnx.Module, checkpoint: Checkpoint) -> None:
         family = _family_of(module)
         self._module, config = module, vars(module)["config"]
-        self._manifest, self._adapters = _manifest(family, config), find_adapters(module)
+        self._manifest = _manifest(family, config)
+        self._adapted = find_adapted(module, self._manifest["rules"])
         if family == "llama3":
             _require_plain_rope(checkpoint, config.head_dim)
 
@@ -36,18 +38,17 @@ class Actor:
         """Converts a parameter at a time. Values that `params` lacks are the module's own."""
         given = _arrays(params)
         arrays = _arrays(nnx.state(self._module, nnx.Param)) | given
-        changed = given.keys() | {k for k, x in self._adapters.items() if x.a in given}
-
-        def value_of(name: str) -> jax.Array:
-            if adapter := self._adapters.get(name):
-                return adapter.merge(*(_on_device(arrays[x]) for x in (name, adapter.a, adapter.b)))
-            return _on_device(arrays[name])
-
         for rule in self._manifest["rules"]:
-            if with_unchanged or not changed.isdisjoint(rule["source_keys"]):
-                names = rule["source_keys"]
-                manifest = self._manifest | {"rules": [rule]}
-                yield hf_mapping.to_hf_impl(manifest, {name: value_of(name) for name in names})
+            if with_unchanged or not given.keys().isdisjoint(rule["source_keys"]):
+                values = {name: _on_device(arrays[name]) for name in rule["source_keys"]}
+                yield hf_mapping.to_hf_impl(self._manifest | {"rules": [rule]}, values)
+
+    def adapter(self, params: nnx.State) -> Adapter | None:
+        if not self._adapted:
+            return None
+        own = _arrays(nnx.state(self._module, nnx.LoRAParam))
+        arrays = own | _arrays(params)
+        return as_adapter(self._adapted, {name: _on_device(arrays[name]) for name in own})
 
 
 def _family_of(module: nnx.Module) -> str:

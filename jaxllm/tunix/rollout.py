@@ -36,8 +36,9 @@ class Rollout(BaseRollout):
         **keywords: Any,
     ) -> None:
         self._actor = Actor(rollout_actor, describe(model, keywords))
-        self._tokenizer, self._versions, self._has_base = tokenizer, count(), False
-        self._policy = Policy(model, _engine_keywords(rollout_config, mesh) | keywords)
+        self._tokenizer, self._versions = tokenizer, count()
+        keywords = _engine_keywords(rollout_config, mesh) | keywords
+        self._policy = Policy(model, keywords, self._actor.adapter(nnx.State({})))
         self.llm = self._policy.llm
         try:
             self.update_params(nnx.state(rollout_actor, nnx.Param))
@@ -88,13 +89,11 @@ class Rollout(BaseRollout):
     def update_params(self, params: nnx.State, filter_types: Any = None) -> None:
         """With LoRA, `params` holds only the adapters. The base is read from the actor itself."""
         if jax.tree.leaves(params):
-            groups = self._actor.tensors(params, with_unchanged=not self._has_base)
-            self._policy.load(groups, next(self._versions))
-            self._has_base = True
+            groups = self._actor.tensors(params, with_unchanged=self._policy.lacks_weights)
+            self._policy.load(groups, next(self._versions), self._actor.adapter(params))
 
     def release_for_training(self, free_weights: bool = True, src_state: Any = None) -> None:
         self.llm.sleep(None if free_weights else 1, "wait")
-        self._has_base &= not free_weights
 
     def restore_after_training(self) -> None:
         self.llm.wake_up()

@@ -14,7 +14,7 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerFast
 from trl import GRPOConfig, GRPOTrainer
 
-from jaxllm import InvalidArgumentError
+from jaxllm import LLM, InvalidArgumentError
 from jaxllm.trl import Rollout
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import make_variant
@@ -52,6 +52,19 @@ def batches(monkeypatch):
 
     monkeypatch.setattr(GRPOTrainer, "_generate_and_score_completions", record)
     return found
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    """The step of each update of the engine's own weights."""
+    steps, update = [], LLM.update_weights
+
+    def record(llm, weights, weight_version):
+        steps.append(weight_version)
+        return update(llm, weights, weight_version=weight_version)
+
+    monkeypatch.setattr(LLM, "update_weights", record)
+    return steps
 
 
 def gap_to(trainer, batch):
@@ -119,17 +132,20 @@ def test_the_guide_trains_on_policy(folder, batches):
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 CASES = {
     "lora": ("qwen3", {"target_modules": "all-linear"}),
-    "dora": ("llama", {"use_dora": True, "modules_to_save": ["lm_head"], "bias": "lora_only"}),
+    "dora": ("qwen3", {"use_dora": True, "target_modules": ["embed_tokens", "v_proj"]}),  # tied
+    "merged": ("llama", {"use_dora": True, "modules_to_save": ["lm_head"], "bias": "lora_only"}),
     "experts": ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
     "hybrid": ("qwen3_5", None),
 }
 if IS_EXHAUSTIVE:
     others = "qwen2", "mistral", "qwen3_moe", "gemma3", "gemma4", "gpt_oss", "nemotron_h"
     CASES |= {name: (name, None) for name in others}
+    adapted = "qwen3_5", "gemma3", "gemma4", "gpt_oss"
+    CASES |= {f"{name}-lora": (name, {"target_modules": "all-linear"}) for name in adapted}
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_model_trains_on_policy(case, batches, tmp_path):
+def test_a_model_trains_on_policy(case, batches, updates, tmp_path):
     variant, lora = CASES[case]
     config = lora and peft.LoraConfig(r=4, task_type="CAUSAL_LM", **lora)
     trainer = make_trainer(save(variant, tmp_path / "model"), peft_config=config)
@@ -137,6 +153,28 @@ def test_a_model_trains_on_policy(case, batches, tmp_path):
     trainer.train()
     assert_on_policy(trainer, batches)
     assert all(torch.equal(x, before) for x, before in frozen.items())
+    assert set(updates) == ({0} if lora and case != "merged" else {0, 1, 2})
+    assert trainer.rollout_func.llm.get_weight_version() == "2"
+
+
+@pytest.mark.parametrize("keywords", [{"sleep_level": 2}, {"enable_lora": False}], ids=str)
+def test_the_base_is_sent_in_each_step_on_request(keywords, folder, batches, updates):
+    rollout = Rollout(folder, load_format="dummy", **SMALL, **keywords)
+    trainer = make_trainer(folder, rollout, peft.LoraConfig(r=4))
+    trainer.train()
+    assert_on_policy(trainer, batches)
+    assert set(updates) == {0, 1, 2}
+
+
+def test_a_base_that_starts_or_stops_changing_is_followed(folder, batches):
+    trainer = make_trainer(folder, peft_config=peft.LoraConfig(r=4, init_lora_weights=False))
+    llm, norm = trainer.rollout_func.llm, trainer.model.get_base_model().model.norm.weight
+    for is_trained in (False, True, False):
+        norm.requires_grad_(is_trained)
+        norm.data *= 1 + is_trained
+        trainer._generate_and_score_completions([{"prompt": "hello"}] * 4)
+    assert max(batch["gap"] for batch in batches) < TOLERANCE
+    assert trainer.rollout_func.llm is llm
 
 
 def test_an_fp8_engine_follows_the_trainer(folder, batches):
@@ -191,8 +229,9 @@ def test_an_error_leaves_the_engine_asleep_and_usable(folder):
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "learned prompts"),
     ],
 )
-def test_an_adapter_that_the_engine_cannot_follow_is_refused(config, message, tmp_path):
-    trainer = make_trainer(save("qwen3", tmp_path / "model"))
+def test_an_adapter_that_cannot_be_merged_is_refused(config, message, tmp_path):
+    folder = save("qwen3", tmp_path / "model")
+    trainer = make_trainer(folder, Rollout(folder, enable_lora=False, **SMALL))
     trainer.model = peft.get_peft_model(trainer.model, config)
     with pytest.raises(InvalidArgumentError, match=message):
         trainer.rollout_func(["hello"], trainer)
@@ -206,9 +245,10 @@ def test_another_model_than_the_trainers_is_refused(folder):
 
 
 @pytest.mark.gpu
-def test_weights_stay_on_the_gpu_and_its_memory_changes_hands(folder, batches, monkeypatch):
+@pytest.mark.parametrize("config", [None, peft.LoraConfig(r=4)], ids=["full", "lora"])
+def test_weights_stay_on_the_gpu_and_its_memory_changes_hands(config, folder, batches, monkeypatch):
     rollout = Rollout(folder, kv_cache_memory_bytes=8 * 2**30, **SMALL)
-    trainer, free = make_trainer(folder, rollout), {}
+    trainer, free = make_trainer(folder, rollout, config), {}
     update, generate = rollout.llm.update_weights, rollout.llm.generate
 
     def update_without_the_host(tensors, **keywords):

@@ -21,9 +21,10 @@ from tunix.rl import common, rl_cluster
 from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
-from jaxllm import LLM, EngineError, InvalidArgumentError
+from jaxllm import LLM, EngineError, InvalidArgumentError, SamplingParams
 from jaxllm.tunix import Rollout
 from tests.support import tunix_models
+from tests.support.engine import handle_of
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.manual import ROOT, blocks
 from tests.support.tunix_models import END, MODELS, load_actor, make_mesh, tunix_config
@@ -137,7 +138,8 @@ def test_the_guide_trains_on_policy(has_lora, folder_of, gaps, monkeypatch):
     assert len(gaps) == 3
     assert max(gaps) < TOLERANCE
     assert gap_to(names["actor"], names["mesh"], outputs[-1]) > 100 * TOLERANCE
-    assert levels.count(None) >= 3  # the default, which is 2
+    assert levels.count(None) >= 3  # the default
+    assert handle_of(names["engine"].rollout.llm).info.sleep_level == (1 if has_lora else 2)
     assert len({tuple(tokens) for tokens in outputs[0].tokens}) == 8
 
 
@@ -154,7 +156,7 @@ def test_a_family_matches_its_actor_after_level_2(name, has_lora, start, folder_
     actor, kind = load_actor(name, folder_of(name), mesh), nnx.Param
     if has_lora:
         actor, kind = with_lora(actor, mesh), nnx.LoRAParam
-    with start(actor, name) as rollout:
+    with start(actor, name, sleep_level=2) as rollout:
         before = rollout.generate(PROMPTS, CONFIG)
         assert gap_to(actor, mesh, before) < TOLERANCE
         rollout.release_for_training()
@@ -210,14 +212,34 @@ def test_a_resumed_run_samples_from_the_restored_weights(folder_of, mesh, gaps, 
     assert max(gaps) < TOLERANCE
 
 
-def test_adapters_keep_their_own_scales_and_go_alone_to_an_engine_that_is_awake(
-    actor, start, mesh, monkeypatch
-):
+def test_adapters_keep_their_own_scales_and_go_alone(actor, start, mesh, monkeypatch, tmp_path):
     rules = [
         qwix.LoraRule(module_path=".*q_proj", rank=2, alpha=8.0),
         qwix.LoraRule(module_path=".*(q|up)_proj", rank=4, alpha=2.0),
     ]
     actor = with_lora(actor, mesh, *rules)
+    with start(actor) as rollout:
+        for is_colocated in (False, True):
+            with monkeypatch.context() as patch:
+                patch.setattr(rollout.llm, "update_weights", None)
+                if is_colocated:
+                    rollout.release_for_training()
+                rollout.update_params(shake(actor, nnx.LoRAParam))
+                rollout.restore_after_training()
+            assert gap_to(actor, mesh, rollout.generate(PROMPTS, CONFIG)) < TOLERANCE
+        assert rollout.llm.get_weight_version() == "2"
+        rollout.llm.save_checkpoint(tmp_path / "saved")
+        prompt, params = {"prompt_token_ids": [1, 2, 3]}, SamplingParams(temperature=0, logprobs=0)
+        with LLM(tmp_path / "saved", skip_tokenizer_init=True, max_model_len=32) as saved:
+            [merged] = saved.generate(prompt, params)[0].outputs
+        rollout.update_params(nnx.state(actor, nnx.LoRAParam))  # which must not count twice
+        rollout.restore_after_training()
+        assert gap_to(actor, mesh, rollout.generate(PROMPTS, CONFIG)) < TOLERANCE
+        [adapted] = rollout.llm.generate(prompt, params)[0].outputs
+        assert adapted.cumulative_logprob == pytest.approx(merged.cumulative_logprob, abs=TOLERANCE)
+
+
+def test_weights_go_in_groups_to_an_engine_that_stands_still(actor, start, mesh, monkeypatch):
     with start(actor) as rollout:
         sent, update = [], rollout.llm.update_weights
 
@@ -228,7 +250,7 @@ def test_adapters_keep_their_own_scales_and_go_alone_to_an_engine_that_is_awake(
 
         monkeypatch.setattr(rollout.llm, "update_weights", record)
         monkeypatch.setattr("jaxllm._policy._UPDATE_BYTES", 10_000)
-        rollout.update_params(shake(actor, nnx.LoRAParam))
+        rollout.update_params(shake(actor, nnx.Any(*map(nnx.PathContains, ("q_proj", "up_proj")))))
         rollout.restore_after_training()
         assert [len(names) for names in sent] == [2, 2]
         assert gap_to(actor, mesh, rollout.generate(PROMPTS, CONFIG)) < TOLERANCE
@@ -292,13 +314,13 @@ def test_gemma_2_is_refused(start):
         start(nnx.eval_shape(lambda: gemma.Gemma(config, rngs=nnx.Rngs(0))))
 
 
-def test_adapters_that_cannot_be_merged_are_refused(actor, start, mesh):
+def test_adapters_of_other_kinds_are_refused(actor, start, mesh):
     rule = qwix.LoraRule(module_path=".*q_proj", rank=2, alpha=2.0, weight_qtype="int8")
     with pytest.raises(InvalidArgumentError, match="QLoRA"):
         start(with_lora(actor, mesh, rule))
     mlp = actor.layers[0].mlp
     mlp.up_proj = nnx.LoRA(32, 2, 48, base_module=mlp.up_proj, rngs=nnx.Rngs(0))
-    with pytest.raises(InvalidArgumentError, match=r"up_proj\.lora_a cannot be merged"):
+    with pytest.raises(InvalidArgumentError, match=r"up_proj\.lora_a is not supported"):
         start(actor)
 
 
