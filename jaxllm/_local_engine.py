@@ -25,9 +25,10 @@ from jaxllm.engine.handle import (
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.model_files import ModelFiles
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.requests.adapter_library import AdapterLibrary, keep_on_host
-from jaxllm.engine.requests.request import Request, Sink
+from jaxllm.engine.requests.adapter_library import AdapterLibrary
+from jaxllm.engine.requests.request import LoadedAdapter, Request, Sink
 from jaxllm.errors import JaxLLMError, as_jaxllm_error
+from jaxllm.files.adapters.adapter import Adapter
 from jaxllm.files.safetensors_files import write_tensors
 from jaxllm.files.saving import check_target
 from jaxllm.outputs import SleepReport
@@ -35,7 +36,9 @@ from jaxllm.runtime.garbage import FewerCollections
 from jaxllm.runtime.hosts.joining import abandon_start, join
 from jaxllm.runtime.hosts.team import Team
 from jaxllm.runtime.jax_settings import default_jax_settings
+from jaxllm.runtime.threads import result_or_withdraw
 from jaxllm.sleep import notebook
+from jaxllm.sleep.adapter_copies import needs_gathering
 from jaxllm.sleep.follower import FollowerLoop
 from jaxllm.sleep.lockstep import LockstepSleeper, LockstepUpdater
 from jaxllm.sleep.sleeper import Sleeper
@@ -105,9 +108,8 @@ class LocalEngine(EngineHandle):
             follower.run()
         self.info, self.inputs, self._small_files = parts.info, parts.inputs, files.small_files
         self._parts, self._sleeper, self._updater = parts, sleeper, updater
-        keep = sleeper.adapter_copies.keep if sleeper.adapter_copies else keep_on_host
-        self.adapters = AdapterLibrary(parts.weights.loader.naming, options, keep)
         self._loop = EngineLoop(parts, sleeper, options.step_timeout)
+        self.adapters = AdapterLibrary(parts.weights.loader.naming, options, self._keep_adapter)
         self.background_warm_up = parts.background.done
         try:
             if self.background_warm_up:
@@ -217,3 +219,11 @@ class LocalEngine(EngineHandle):
     def close(self) -> None:
         self.adapters.close()
         self._loop.close()
+
+    def _keep_adapter(self, adapter: Adapter) -> LoadedAdapter:
+        assert self._sleeper.adapter_copies is not None
+        keep = partial(self._sleeper.adapter_copies.keep, adapter)
+        if self.info.num_devices == 1 or not needs_gathering(adapter):
+            return keep()
+        # The collectives that gather it must not cross those of a step.
+        return result_or_withdraw(self._loop.change("loading an adapter", keep, can_withdraw=True))

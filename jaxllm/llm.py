@@ -18,6 +18,7 @@ from jaxllm.errors import JaxLLMError
 from jaxllm.lora_request import LoRARequest
 from jaxllm.outputs import EmbeddingRequestOutput, RequestOutput, SleepReport
 from jaxllm.runtime.garbage import FewerCollections
+from jaxllm.runtime.threads import result_or_withdraw
 from jaxllm.text.chat_template import Conversation
 
 _Stream = Generator[RequestOutput, None, None]
@@ -208,14 +209,10 @@ class LLM(BaseLLM):
         """Replaces some or all weights, awake or asleep, and returns their version.
 
         Takes Hugging Face names with JAX, NumPy or torch arrays, as a mapping or as pairs; a
-        torch module; the module from `load_model`, or its state; or a checkpoint's path.
+        torch module; the module from `load_model`, or its state; or a checkpoint's path. A LoRA
+        adapter is merged into the weights.
         """
-        done = self._engine.update_weights(weights, weight_version)
-        try:
-            return done.result()
-        finally:
-            if not done.cancel():  # after Ctrl-C, the arrays may still be in use
-                done.exception()
+        return result_or_withdraw(self._engine.update_weights(weights, weight_version))
 
     def get_weight_version(self) -> str:
         return self._engine.snapshot().weight_version

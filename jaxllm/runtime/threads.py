@@ -85,6 +85,15 @@ def running_future() -> Future[Any]:
     return future
 
 
+def result_or_withdraw(done: Future[_T]) -> _T:
+    """For work on a caller's arrays. After Ctrl-C it is withdrawn, or else waited for."""
+    try:
+        return done.result()
+    finally:
+        if not done.cancel():
+            done.exception()
+
+
 async def off_loop(job: Callable[[], _T]) -> _T:
     """`asyncio.to_thread`, which also works in a thread that outlives the main one."""
     try:

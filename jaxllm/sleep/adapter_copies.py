@@ -7,7 +7,13 @@ import jax
 
 from jaxllm.engine.requests.request import LoadedAdapter
 from jaxllm.files.adapters.adapter import Adapter
+from jaxllm.runtime.memory.moves import require_host_memory
 from jaxllm.weights.adapter_slots.slots import AdapterSlots
+
+
+def needs_gathering(adapter: Adapter) -> bool:
+    arrays = (array for matrix in adapter.matrices.values() for array in matrix.arrays)
+    return any(isinstance(x, jax.Array) and not x.is_fully_replicated for x in arrays)
 
 
 class AdapterCopies:
@@ -27,6 +33,9 @@ class AdapterCopies:
                     loaded = LoadedAdapter(adapter.digest, self._slots.pack(adapter))
                     self._on_device[loaded] = None
                     return loaded
+        padded_bytes = adapter.num_bytes * self._slots.layout.limits.max_rank // adapter.rank
+        advice = ". Lower max_cpu_loras, or use fewer adapters in one call"
+        require_host_memory(padded_bytes, "keeping an adapter", advice)
         return LoadedAdapter(adapter.digest, self._slots.pack(adapter.on_host()))
 
     def leave_device(self) -> None:

@@ -27,7 +27,7 @@ class Sleeper:
         self._parking = Parking(parts.programs, parts.compiler, parts.info.capacity)
         self.memory = SleepMemory(parts.gpu)
         writer = parts.runner.adapters  # its slots are freed and made with the cache
-        self.adapter_copies = writer and AdapterCopies(writer.slots, parts.team.size > 1)
+        self.adapter_copies = AdapterCopies(writer.slots, parts.team.size > 1) if writer else None
         self.asleep = {WEIGHTS, KV_CACHE}
         # Even at level 0, waking "weights" alone must leave time for an update.
         self._tags_awaited: set[str] = set()

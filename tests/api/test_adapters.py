@@ -15,12 +15,14 @@ from jaxllm import (
     AsyncLLM,
     CheckpointError,
     EngineClosedError,
+    EngineError,
     InvalidArgumentError,
     LoRARequest,
     SamplingParams,
 )
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests import adapter_library
+from jaxllm.runtime.memory import moves
 from tests.support.adapted import remove_all, run
 from tests.support.adapters import make_adapter
 from tests.support.engine import (
@@ -217,12 +219,19 @@ def test_a_failed_replacement_keeps_the_adapter_and_queues_nothing(llm, adapted,
     plain = adapted.requests["plain"]
     llm.add_lora(plain)
     make_adapter(adapted.base, tmp_path / "wide", r=9)
-    with pytest.raises(InvalidArgumentError, match="max_lora_rank"):
+    with pytest.raises(InvalidArgumentError, match=r"'plain'.*max_lora_rank"):
         run(llm, [PROMPT] * 2, [None, LoRARequest("plain", 1, tmp_path / "wide", True)])
     with pytest.raises(CheckpointError, match="absent"):
         llm.add_lora(LoRARequest("plain", 1, tmp_path / "absent", load_inplace=True))
     assert not handle_of(llm).snapshot().has_requests
     adapted.assert_right(run(llm, PROMPT, LoRARequest("plain", 1)))
+
+
+def test_an_adapter_that_the_host_has_no_room_for_is_refused(llm, adapted):
+    with mock.patch.object(moves, "available_host_bytes", return_value=1000):
+        with pytest.raises(EngineError, match=r"keeping an adapter needs.*max_cpu_loras"):
+            llm.add_lora(adapted.requests["plain"])
+        assert not llm.list_loras()
 
 
 def test_a_broken_adapter_fails_only_its_own_requests(llm, adapted):

@@ -1,7 +1,9 @@
 """Adapters beside the engine's other features, against PEFT."""
 
+import jax
 import pytest
 
+from jaxllm import LoRARequest
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.memory import Usable, plan_memory
 from tests.kernels.common import HOPPER
@@ -21,15 +23,36 @@ FEW_BUCKETS = {"max_num_seqs": 2, "max_num_batched_tokens": 16}
 PROMPTS = random_prompts(5, 37, 20, 3)
 
 
-@pytest.mark.parametrize("num_devices", [1, 2] if IS_EXHAUSTIVE else [2])
-def test_drafts_are_checked_with_each_sequences_adapter(adapted, num_devices):
-    keywords = {"speculative_config": ALWAYS, "tensor_parallel_size": num_devices}
+@pytest.fixture(scope="module", params=[1, 2] if IS_EXHAUSTIVE else [2])
+def llm(adapted, request):
+    keywords = {"speculative_config": ALWAYS, "tensor_parallel_size": request.param}
     with adapted.engine(**keywords, **FEW_BUCKETS) as llm:
-        assert program_digests(llm)
-        outputs = run(llm, PROMPTS, adapted.every, params := greedy(14, prompt_logprobs=0))
-        with proposing(llm, "random", outputs):
-            outputs += run(llm, PROMPTS, adapted.every, params)
+        yield llm
+
+
+def test_drafts_are_checked_with_each_sequences_adapter(llm, adapted):
+    outputs = run(llm, PROMPTS, adapted.every, params := greedy(14, prompt_logprobs=0))
+    with proposing(llm, "random", outputs):
+        outputs += run(llm, PROMPTS, adapted.every, params)
     adapted.assert_right(outputs)
+
+
+def test_programs_with_adapters_can_be_kept_on_disk(llm):
+    assert program_digests(llm)
+
+
+@pytest.mark.parametrize("spec", [jax.P(), jax.P("data")], ids=["replicated", "sharded"])
+def test_a_trainer_on_a_mesh_gives_its_adapter_while_steps_run(llm, adapted, spec):
+    (arrays, config), policy = adapted.on_device("dora"), LoRARequest("dora", 9)
+    mesh = jax.make_mesh((2, 2), ("data", "tensor"))
+    arrays = jax.device_put(arrays, jax.NamedSharding(mesh, spec))
+    stream = llm.stream(PROMPTS[0], greedy(100), lora_request=adapted.requests["plain"])
+    next(stream)
+    llm.add_lora(policy, (arrays, config))
+    stream.close()
+    adapted.assert_right(run(llm, PROMPTS[0], policy))
+    llm.sleep(2), llm.wake_up()
+    adapted.assert_right(run(llm, PROMPTS[0], policy))
 
 
 @pytest.mark.parametrize("name", HEADS if IS_EXHAUSTIVE else ["eagle3"])

@@ -12,7 +12,7 @@ import jax
 import jaxllm._checks as check
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.request import LoadedAdapter, Request
-from jaxllm.errors import EngineClosedError, InvalidArgumentError, as_jaxllm_error
+from jaxllm.errors import CheckpointError, EngineClosedError, InvalidArgumentError, as_jaxllm_error
 from jaxllm.files.adapters.adapter import Adapter
 from jaxllm.files.adapters.reading import read_adapter
 from jaxllm.files.naming import Naming
@@ -95,7 +95,12 @@ class AdapterLibrary:
         with self._turn(id_):  # so that callers who come together read its files once
             if not is_from_memory and (found := self.find(lora_request)):
                 return found
-            adapter = self.read(weights if is_from_memory else lora_request.path)
+            try:
+                adapter = self.read(weights if is_from_memory else lora_request.path)
+            except CheckpointError:  # which names its folder
+                raise
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"cannot load {lora_request.name!r}: {error}") from None
             self._remember(id_, _Entry(adapter, lora_request.path, is_from_memory))
             return adapter
 
