@@ -6,13 +6,15 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 from jaxllm import LoRARequest
+from jaxllm.files.adapters.adapter import Adapter, LowRank
 from tests.support.adapters import KINDS, make_adapter
 from tests.support.engine import with_fp8_activations
 from tests.support.exhaustive import IS_EXHAUSTIVE
-from tests.support.families import VARIANTS, make_variant
+from tests.support.families import VARIANTS, make_reference, make_variant
 from tests.support.formats import OTHER_FORMATS, PUBLISHED_FORMATS, save_in_format
 from tests.support.fp8_oracle import prompt_logprobs, save_fp8
 from tests.support.helpers import (
@@ -30,6 +32,12 @@ WITH_DORA = ("projections", "embedding", "head")
 FORMATS = PUBLISHED_FORMATS | {name: ("qwen3_moe", *x) for name, x in OTHER_FORMATS.items()}
 # Output projections that are split by columns and by rows, packed experts, and a packed head.
 SPLIT_FORMATS = "fp8-tensors", "gptq-desc-act", "mxfp4", "nvfp4-qwen3.6", "awq"
+
+
+@pytest.fixture(autouse=True)
+def narrow_bands(monkeypatch):
+    """DoRA's norms then take several, as they do at real sizes."""
+    monkeypatch.setattr("jaxllm.weights.adapter_slots.writes._BAND_VALUES", 1100)
 
 
 def sampled(cases, *in_ci):
@@ -93,6 +101,28 @@ def test_a_base_keeps_its_fp8_activations(family, tmp_path):
         [output] = llm.generate(random_prompts(100), params, lora_request=requests, use_tqdm=False)
     ours, rounded, plain = prompt_logprobs(output, model)
     assert np.median(np.abs(ours - rounded)) < np.median(np.abs(plain - rounded)) / 20
+
+
+def test_dora_on_experts_that_suit_the_grouped_matmul_matches_merged_weights(tmp_path):
+    """PEFT has no DoRA for stacked experts. These are interleaved, and split by their width."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128}
+    reference = make_reference("gpt_oss", **VARIANTS["gpt_oss"][1] | sizes)
+    reference.save_pretrained(tmp_path)
+    rng, matrices = np.random.default_rng(0), {}
+    for name, stack in reference.state_dict().items():
+        if name.endswith("_proj"):
+            num_experts, out_size, in_size = stack.mT.shape
+            a = rng.standard_normal((num_experts, 3, in_size), np.float32) / 10
+            b = rng.standard_normal((num_experts, out_size, 3), np.float32) / 10
+            magnitude = rng.uniform(0.7, 1.3, (num_experts, out_size)).astype(np.float32)
+            matrices[name] = LowRank(a, b, 2.0, magnitude)
+            directions = torch.nn.functional.normalize(stack.mT + torch.tensor(2 * b @ a), dim=-1)
+            stack.mT.copy_(directions * torch.tensor(magnitude)[..., None])
+    options = {"max_loras": 5, "lora_target_modules": ["experts"], "tensor_parallel_size": 2}
+    with small_engine(tmp_path, enable_lora=True, **options) as llm:
+        llm.add_lora(request := LoRARequest("dora", 1), weights=Adapter(matrices, b"dora"))
+        outputs = generate(llm, [request], greedy(1, prompt_logprobs=2))
+    assert_matches(outputs, partial(reference_logprobs, reference))
 
 
 def test_a_slot_is_hidden_from_other_tokens_and_from_its_next_adapter(tmp_path):

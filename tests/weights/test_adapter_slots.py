@@ -166,3 +166,18 @@ def test_a_real_model_has_its_slots_in_a_few_arrays():
     assert len(jax.tree.leaves(layout.shapes)) == 12
     rows, columns = 6144 + 2 * 4096 + 2 * 12_288, 6 * 4096 + 12_288
     assert layout.num_bytes == 36 * 4 * (8 * 16 * (rows + columns) + 9 * rows)
+
+
+def test_slots_leave_no_trace_in_a_model_that_is_bound_without_them():
+    layout = layout_of(LIMITS)
+
+    def trace(bind):
+        def embed(weights, stacks, ids):
+            return bind(weights, stacks, ids).model.embed(ids).rows
+
+        return str(jax.make_jaxpr(embed)(layout.weights.shapes, layout.shapes, np.arange(3)))
+
+    plain = trace(lambda weights, *_: layout.weights.bind(weights))
+    assert "dot_general" in trace(layout.bind)
+    assert "dot_general" not in plain
+    assert trace(lambda weights, *_: layout.weights.bind(weights)) == plain
