@@ -41,7 +41,8 @@ def whole_on(array: Any, target: Sharding | None, devices: Devices) -> jax.Array
     if not isinstance(array, jax.Array):
         return _put(array, target)
     # First, since a copy to another device would keep the order and forget it.
-    if array.format.layout.major_to_minor != tuple(range(array.ndim)):
+    layout = array.format.layout  # type: ignore[attr-defined]
+    if layout.major_to_minor != tuple(range(array.ndim)):
         array = array.ravel()
     own = array.sharding
     is_there = target and own.device_set == target.device_set and own.memory_kind == "device"

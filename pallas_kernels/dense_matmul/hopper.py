@@ -125,7 +125,8 @@ def _count_bands(runs: tuple[int, ...], band: int) -> int:
 def _own_band(plan: _Plan, block: jax.Array) -> tuple[jax.Array | int, jax.Array]:
     """The run, and the first row over 8."""
     # A run's last band may overlap its neighbour, and then writes the same values again.
-    run, first = 0, jnp.minimum(block * (plan.band // 8), (plan.runs[0] - plan.band) // 8)
+    run: jax.Array | int = 0
+    first = jnp.minimum(block * (plan.band // 8), (plan.runs[0] - plan.band) // 8)
     for index in range(1, len(plan.runs)):
         own = block - _count_bands(plan.runs[:index], plan.band)
         offset = jnp.minimum(own * (plan.band // 8), (plan.runs[index] - plan.band) // 8)
@@ -183,8 +184,8 @@ def _kernel(plan: _Plan, refs: Refs, out: Ref, *scratch_refs: Ref) -> None:
             @pl.when(step + num_stages < num_steps)
             def refill() -> None:
                 plgpu.commit_smem()
-                fetch(step + num_stages, stage)
-                fetch_a(step + num_stages, stage)
+                fetch(ahead := step + num_stages, stage)
+                fetch_a(ahead, stage)
 
             return squares
 

@@ -8,7 +8,7 @@ of all slots' `b`, and finishes that band of the matmul.
 import itertools
 import math
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -109,6 +109,7 @@ class _Scratch(NamedTuple):
 
 
 def _expand(inputs: LowRankInputs, num_tokens: int, num_sms: int) -> jax.Array:
+    """`inputs.x` has been shrunk."""
     dtype, adapters, num_halves = inputs.y.dtype, inputs.adapters, 2 if inputs.gating else 1
     (out_size, width), num_tiles = adapters.b.shape[2:], len(adapters.ids) // _TILE
     out_size //= num_halves
@@ -131,7 +132,7 @@ def _expand(inputs: LowRankInputs, num_tokens: int, num_sms: int) -> jax.Array:
         grid_names=("tile", "band"),
         compiler_params=mosaic.OWN_BARRIERS,
         kernel_name="low_rank_expand",
-    )(replace(inputs, residual=residual, adapters=replace(adapters, a=None)))
+    )(replace(inputs, residual=residual))
 
 
 def _expand_kernel(refs: Refs, out: Ref, *scratch_refs: Ref) -> None:
@@ -156,7 +157,7 @@ def _expand_kernel(refs: Refs, out: Ref, *scratch_refs: Ref) -> None:
     def own_ranks(part: jax.Array | int) -> jax.Array:
         """Zeros in every other slot's place."""
         splits = (refs.x.at[part, split, whole_tile] for split in range(refs.x.shape[1]))
-        h = mosaic.add_splits([mosaic.load_untiled(x).astype(jnp.float32) for x in splits])
+        h = reduce(jnp.add, [mosaic.load_untiled(x).astype(jnp.float32) for x in splits])
         owners = (mosaic.per_row(ids, h) == 1 + slot for slot in range(width // rank))
         return jnp.concatenate([jnp.where(x, h, 0).astype(refs.x.dtype) for x in owners], axis=1)
 

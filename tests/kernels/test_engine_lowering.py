@@ -21,6 +21,7 @@ from jaxllm.weights.adapter_slots.layout import AdapterLayout
 from jaxllm.weights.adapter_slots.limits import SlotLimits
 from jaxllm.weights.layout import WeightLayout
 from tests.kernels.common import HOPPER, PORTABLE, abstract_model, needs_mosaic
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.real_widths import cut_down_config
 
 pytestmark = needs_mosaic
@@ -151,9 +152,10 @@ def test_adapters_take_no_further_kernel_for_one_token_and_two_for_more(key, num
     ("family", "key", "num_slots", "backend"),
     [
         ("qwen3_5_moe", ("decode", 1), 1, HOPPER),
-        ("qwen3_5-quantized", ("mixed", 512), 2, replace(HOPPER, fp8_activations=True)),
         ("gpt_oss-quantized", ("decode", 16), 5, PORTABLE),
-    ],
+        ("qwen3_5-quantized", ("mixed", 512), 2, replace(HOPPER, fp8_activations=True)),
+        ("qwen3_moe", ("mixed", 2048), 4, HOPPER),
+    ][: None if IS_EXHAUSTIVE else 1],
 )
 def test_adapters_need_no_further_collective(family, key, num_slots, backend, tmp_path):
     model, splits = split_model(abstract_model(cut_down_config(family), tmp_path), 2)

@@ -72,7 +72,7 @@ def check_mixed_batch(reference, folder, **keywords):
     ("variant", "size"),
     sampled(
         [(x, 1) for x in VARIANTS] + [(x, 2) for x in VARIANTS if "wrapped" not in x],
-        *[("qwen3_5_moe", 1), ("gemma4-small", 1), ("gpt_oss", 2)],
+        ("qwen3", 2),
     ),
 )
 def test_families_match_peft(variant, size, tmp_path):

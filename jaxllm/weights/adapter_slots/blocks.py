@@ -56,8 +56,8 @@ def words_shape(form: Form, size: int) -> _Spec:
 
 def empty_table(form: Form, size: int) -> Table:
     shape = size, len(form.parts)
-    by_array = (np.zeros((*shape, 3), np.int32) for _ in range(3))
-    return Table(*by_array, np.zeros(shape, bool), np.zeros(shape, np.float32))
+    starts, dtypes, ranks = np.zeros((3, *shape, 3), np.int32)
+    return Table(starts, dtypes, ranks, np.zeros(shape, bool), np.zeros(shape, np.float32))
 
 
 def pad_on_host(form: Form, matrices: Matrices) -> Block:
@@ -76,7 +76,8 @@ def list_arrays(form: Form, matrices: Matrices) -> tuple[list[Any], Table]:
     """The arrays to copy end to end, and the table that then finds them."""
     arrays, start, table = [], 0, empty_table(form, len(matrices))
     for site, part, matrix in _present(form, matrices):
-        table.is_transposed[site, part], table.scales[site, part] = matrix[4], matrix.scale
+        table.is_transposed[site, part] = matrix.is_transposed
+        table.scales[site, part] = matrix.scale
         table.ranks[site, part] = (rank := matrix.rank), rank, matrix.magnitude is not None
         for index, array in enumerate(matrix.arrays):
             table.starts[site, part, index] = start

@@ -64,6 +64,11 @@ class Form:
     tree: Any
 
     @property
+    def key(self) -> Hashable:
+        parts = [(shape, x and (x.axis, x.indices.tobytes())) for shape, x in self.parts]
+        return self.use, self.rank, self.graph, *parts
+
+    @property
     def values_per_site(self) -> int:
         """In an adapter with the highest rank, and with DoRA."""
         shapes = (part.whole_shape for part in self.parts)
@@ -117,7 +122,7 @@ class AdapterLayout:
         self, weights: WeightLayout, splits: Mapping[str, Split], limits: SlotLimits
     ) -> None:
         self.weights, self.limits = weights, limits
-        model, groups = weights.bind([None] * len(weights.shapes)), dict[Hashable, Group]()
+        model, groups = weights.bind(list[Any](weights.shapes)), dict[Hashable, Group]()
         layers, known = _layers_of(model), set[str]()
         indices = {name: index for index, name in enumerate(weights.names)}
         for name, use, shapes in _matmuls(model, layers):
@@ -125,22 +130,12 @@ class AdapterLayout:
             if all(map(limits.obstacle, shapes)):
                 continue
             layer, rank = layers[name], limits.rank_of(next(iter(shapes)))
-            graph, state = nnx.split(layer)
-            own = tuple(indices[name_of((name, *path))] for path, _ in nnx.to_flat_state(state))
             owners = [name] if isinstance(layer, Embedding) else shapes  # of a tied head too
-            cuts = (splits.get(f"{x}.{MATRIX}") for x in owners)
-            parts = tuple(map(Part, shapes.values(), cuts))
-            parts = tuple(map(_transposed, parts)) if use == LOOK_UP else parts
-            is_interleaved = use == "gate_up_proj" and layer.config.interleaved
-            sizes = (
-                rank + -rank % (1 if isinstance(layer, Experts) else RANK_MULTIPLE),
-                np.dtype(model.dtype),
-            )
-            form = Form(use, parts, *sizes, is_interleaved, graph, jax.tree.structure(state))
-            alike = [
-                (x.shape, x.split and (x.split.axis, x.split.indices.tobytes())) for x in parts
-            ]
-            key = use, rank, graph, *alike, *(weights.shapes[index] for index in own)
+            parts = map(Part, shapes.values(), (splits.get(f"{x}.{MATRIX}") for x in owners))
+            form = _form_of(layer, use, tuple(parts), rank, model.dtype)
+            paths = (path for path, _ in nnx.to_flat_state(nnx.state(layer)))
+            own = tuple(indices[name_of((name, *path))] for path in paths)
+            key = form.key, *(weights.shapes[index] for index in own)
             groups.setdefault(key, Group(form, [])).sites.append(Site(name, tuple(shapes), own))
         _require_known(limits, known, bool(groups))
         self.groups = list(groups.values())
@@ -193,6 +188,14 @@ def _matmuls(
             yield name, LOOK_UP if isinstance(layer, Embedding) else PRODUCT, shapes
             if model.lm_head is None and name == f"model.{model.model.embedding_name}":
                 yield name, PRODUCT, {"lm_head": shapes[name]}
+
+
+def _form_of(layer: Any, use: str, parts: tuple[Part, ...], rank: int, dtype: np.dtype) -> Form:
+    graph, state = nnx.split(layer)
+    rank += 0 if isinstance(layer, Experts) else -rank % RANK_MULTIPLE
+    parts = tuple(map(_transposed, parts)) if use == LOOK_UP else parts
+    is_interleaved = use == "gate_up_proj" and layer.config.interleaved
+    return Form(use, parts, rank, dtype, is_interleaved, graph, jax.tree.structure(state))
 
 
 def _transposed(part: Part) -> Part:
