@@ -10,7 +10,9 @@ from jaxllm.layers.linear import Linear, Matrix
 from jaxllm.layers.state import SlotSpec
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import expert_layers
+from jaxllm.weights.adapter_slots.layout import AdapterLayout
 from pallas_kernels.backend import Backend
+from pallas_kernels.grouped_matmul import kernel_obstacle
 from pallas_kernels.packed_matmul import MAX_KERNEL_TOKENS
 from pallas_kernels.packed_matmul.twin import MAX_DEQUANTIZED
 
@@ -53,3 +55,19 @@ def activation_bytes(model: CausalLM, num_tokens: int, num_seqs: int, backend: B
     # For each chunk, a scan keeps about half as many bytes as a layer has in a slot.
     chunk_bytes = max((slot.size * slot.dtype.itemsize for slot in slots), default=0)
     return elements * model.dtype.itemsize + chunk_bytes * (num_seqs + num_tokens // _SCAN_CHUNK)
+
+
+def adapter_bytes(model: CausalLM, adapters: AdapterLayout, num_tokens: int) -> int:
+    """What adapters add to that, and what writing one into its slot takes."""
+    experts, elements = expert_layers(model), 0
+    for (_, sites), (a, b, _) in zip(adapters.groups, adapters.shapes, strict=True):
+        (num_experts, num_parts, num_ranks, in_size), out_size = a.shape[1:], b.shape[2]
+        rows, gathered = num_tokens, 0
+        if layer := experts.get(sites[0].layer_name):
+            rows = num_tokens * layer.config.num_choices + num_experts * _EXPERT_TILE
+            if kernel_obstacle(num_ranks, in_size) or kernel_obstacle(num_ranks, out_size):
+                gathered = (num_experts + rows // _EXPERT_TILE) * num_ranks * (in_size + out_size)
+        elif sites[0].targets == ("lm_head",):  # it has few rows, and logits have their own room
+            continue
+        elements = max(elements, 2 * rows * (num_parts * num_ranks + out_size) + gathered)
+    return elements * model.dtype.itemsize + adapters.working_bytes

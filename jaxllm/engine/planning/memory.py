@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from jaxllm._reporting import format_bytes, logger
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.cache import USEFUL_LENGTH, StateCosts, divide_cache
-from jaxllm.engine.planning.costs import activation_bytes
+from jaxllm.engine.planning.costs import activation_bytes, adapter_bytes
 from jaxllm.engine.sampling import logprobs, stages
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.errors import EngineError, InvalidArgumentError
@@ -115,7 +115,13 @@ def plan_memory(
     return Planner(model, options, backend, is_gpu, layout, adapters).plan(usable)
 
 
-def _working_bytes(model: CausalLM, capacity: Capacity, backend: Backend, max_logprobs: int) -> int:
+def _working_bytes(
+    model: CausalLM,
+    capacity: Capacity,
+    backend: Backend,
+    max_logprobs: int,
+    adapters: AdapterLayout | None,
+) -> int:
     """A generous estimate of what two steps in flight need besides weights and cache."""
     logit_rows = 6 * capacity.max_logit_rows + 2 * logprobs.PROMPT_ROWS
     sampler_state = stages.abstract_state(capacity.max_num_seqs, model.vocab_size)
@@ -123,6 +129,7 @@ def _working_bytes(model: CausalLM, capacity: Capacity, backend: Backend, max_lo
         _GPU_RUNTIME_BYTES
         + _COLLECTIVES_BYTES * (model.num_shards > 1)
         + activation_bytes(model, capacity.max_num_batched_tokens, capacity.max_num_seqs, backend)
+        + (adapter_bytes(model, adapters, capacity.max_num_batched_tokens) if adapters else 0)
         + logit_rows * model.vocab_size * 4
         + total_bytes(sampler_state)
         + logprobs.wide_bytes(
@@ -160,13 +167,13 @@ class Planner:
             adapters = adapters or AdapterLayout(layout, {}, limits)
         self._max_loras, shapes = limits.num_slots if limits else 0, layout.shapes
         self.weight_bytes = total_bytes(shapes) + (adapters.num_bytes if adapters else 0)
-        for_adapters = adapters.working_bytes if adapters else 0
         self._tuning_bytes = _GPU_RUNTIME_BYTES + _TUNING_COPIES * max(map(total_bytes, shapes))
         self.costs = StateCosts(model, backend, self._page_dtype)
         self._working_bytes = cache(
             lambda step: (
-                _working_bytes(model, self._undivided(step), backend, options.max_logprobs)
-                + for_adapters
+                _working_bytes(
+                    model, self._undivided(step), backend, options.max_logprobs, adapters
+                )
                 if is_gpu
                 else 0
             )
