@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import fp8_matmul as fp8
-from pallas_kernels.adapters import Adapters
 from pallas_kernels.backend import Backend
 from pallas_kernels.dense_matmul import Activation
 from pallas_kernels.grouped_matmul import (
@@ -17,7 +16,7 @@ from pallas_kernels.grouped_matmul import (
     grouped_matmul,
     spread,
 )
-from pallas_kernels.low_rank import adapt_experts
+from pallas_kernels.low_rank import Adapters, adapt_experts
 
 
 class Stage(NamedTuple):

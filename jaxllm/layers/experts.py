@@ -28,9 +28,9 @@ from jaxllm.layers.routing import Route
 from jaxllm.layers.sequences import Sequences
 from jaxllm.layers.splitting import COLUMNS, EXPERTS, ROWS, CannotSplitError, Split, Splitter
 from pallas_kernels import grouped_matmul as kernel
-from pallas_kernels.adapters import Adapters
 from pallas_kernels.dense_matmul import Activation
 from pallas_kernels.experts import Stage, run_experts
+from pallas_kernels.low_rank import Adapters
 from pallas_kernels.packed_matmul import Packed
 from pallas_kernels.packed_matmul.packed import padded_width
 from pallas_kernels.trained_experts import run_trained_experts

@@ -27,7 +27,6 @@ from jaxllm.layers.quantized.splitting import (
 from jaxllm.layers.splitting import COLUMNS, ROWS, Indices, Split, Splitter
 from jaxllm.layers.training import is_trained, read
 from pallas_kernels import fp8_matmul as fp8
-from pallas_kernels.adapters import Adapters
 from pallas_kernels.backend import Backend
 from pallas_kernels.dense_matmul import (
     MAX_ROUTER_ROWS,
@@ -35,10 +34,9 @@ from pallas_kernels.dense_matmul import (
     DenseInputs,
     dense_matmul,
     finish,
-    takes_adapters,
 )
 from pallas_kernels.derivatives import with_derivative_of
-from pallas_kernels.low_rank import Adapters, LowRankInputs, adapt
+from pallas_kernels.low_rank import Adapters, adapt
 from pallas_kernels.packed_matmul import ROW_MULTIPLE, Packed, PackedInputs
 
 PRODUCT = "product"  # among a matrix's `adapters`
@@ -133,14 +131,9 @@ class Matrix(nnx.Module):
     ) -> jax.Array:
         if PRODUCT not in self.adapters:
             return self._multiply_base(x, out_dtype, bias, gating, residual)
-        adapters, weights = self.adapters[PRODUCT], self.matrix()
-        if not isinstance(weights, Packed):
-            raw, norm = x if isinstance(x, Normed) else (x, None)
-            inputs = DenseInputs(raw, weights, norm, bias, residual, gating, out_dtype, adapters)
-            if takes_adapters(inputs, self.backend):
-                return dense_matmul(inputs, self.backend)
         y = self._multiply_base(x, out_dtype)
-        return adapt(LowRankInputs(value_of(x), y, adapters, bias, residual, gating), self.backend)
+        adapted = adapt(y, value_of(x), self.adapters[PRODUCT], self.backend)
+        return finish(adapted, bias, gating, residual).astype(y.dtype)
 
     def _multiply_base(
         self,

@@ -13,22 +13,13 @@ from pallas_kernels.dense_matmul import twin
 from pallas_kernels.dense_matmul.inputs import Activation, DenseInputs, Norm
 from pallas_kernels.dense_matmul.twin import finish
 
-__all__ = [
-    "MAX_ROUTER_ROWS",
-    "Activation",
-    "DenseInputs",
-    "Norm",
-    "dense_matmul",
-    "finish",
-    "takes_adapters",
-]
+__all__ = ["MAX_ROUTER_ROWS", "Activation", "DenseInputs", "Norm", "dense_matmul", "finish"]
 
 MAX_KERNEL_TOKENS = 32  # with more, cuBLAS is as fast
 _MIN_KERNEL_ROWS = 256  # fewer would leave one or two SMs to do it all
 # With so few, the kernel would spend longer on a norm than on the weights, and XLA is the faster
 # for one token.
 MAX_ROUTER_ROWS = 512
-_MAX_FUSED_RANK = 32  # every block reads all of an adapter's `a`
 
 
 def dense_matmul(inputs: DenseInputs, backend: Backend) -> jax.Array:
@@ -43,18 +34,6 @@ def dense_matmul(inputs: DenseInputs, backend: Backend) -> jax.Array:
     if inputs.norm and (is_router or inputs.x.dtype != jnp.bfloat16):  # float16 could overflow
         inputs = replace(inputs, x=inputs.norm(inputs.x), norm=None)
     return hopper.multiply(inputs, backend.num_sms)
-
-
-def takes_adapters(inputs: DenseInputs, backend: Backend) -> bool:
-    """Whether the kernel can add their product too. All tokens must then have one slot, or none."""
-    adapters = inputs.adapters
-    if not adapters or not backend.mosaic or backend.portable or not _suits_kernel(inputs):
-        return False
-    from pallas_kernels.dense_matmul import hopper
-
-    has_one_slot = len(inputs.x) == 1 or adapters.b.shape[-1] == adapters.rank
-    is_narrow = adapters.rank <= _MAX_FUSED_RANK
-    return has_one_slot and is_narrow and hopper.fits_parts(inputs, backend.num_sms)
 
 
 def _suits_kernel(inputs: DenseInputs) -> bool:

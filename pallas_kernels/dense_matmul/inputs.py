@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.adapters import Adapters
-
 # Elementwise, from float32 arrays to one. It must be hashable, and is traced into the kernel.
 Activation = Callable[..., jax.Array]
 
@@ -47,4 +45,3 @@ class DenseInputs:
     residual: jax.Array | None = None  # like the result
     gating: Activation | None = field(default=None, metadata={"static": True})  # of the two halves
     out_dtype: DTypeLike | None = field(default=None, metadata={"static": True})  # if not that of x
-    adapters: Adapters | None = None  # only where `takes_adapters` holds; see `low_rank`

@@ -3,25 +3,31 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.adapters import Adapters
 from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, Backend
 from pallas_kernels.grouped_matmul import GroupedInputs, Groups, grouped_matmul, kernel_obstacle
 from pallas_kernels.low_rank import twin
-from pallas_kernels.low_rank.inputs import LowRankInputs
+from pallas_kernels.low_rank.inputs import RANK_MULTIPLE, Adapters
 
-__all__ = ["LowRankInputs", "adapt", "adapt_experts", "adapt_rows"]
+__all__ = ["RANK_MULTIPLE", "Adapters", "adapt", "adapt_experts", "adapt_rows"]
 
 _MAX_KERNEL_RANKS = 256  # of all slots: the widest `wgmma`
 
 
-def adapt(inputs: LowRankInputs, backend: Backend) -> jax.Array:
-    """Other sizes than the kernels' get the twin, which on a GPU is cuBLAS."""
-    if not backend.mosaic or backend.portable or not _suits_kernels(inputs):
-        return twin.multiply(inputs)
-    # Imported late: the module needs a newer JAX than the twin does.
-    from pallas_kernels.low_rank import hopper
+def adapt(y: jax.Array, x: jax.Array, adapters: Adapters, backend: Backend) -> jax.Array:
+    """`y` is a dense matrix's own product with `x`. The result is float32.
 
-    return hopper.multiply(inputs, backend.num_sms)
+    What is added does not depend on `y`, so a GPU can compute the two side by side.
+    """
+    if len(x) == 1:
+        added = twin.multiply_one(x, adapters)
+    elif backend.mosaic and not backend.portable and _suits_kernels(x, adapters):
+        # Imported late: the module needs a newer JAX than the twin does.
+        from pallas_kernels.low_rank import hopper
+
+        added = hopper.multiply(x, adapters, backend.num_sms)
+    else:
+        added = twin.multiply(x, adapters)
+    return adapters.scaled(y.astype(jnp.float32) + added, adapters.ids)
 
 
 def adapt_rows(rows: jax.Array, token_ids: jax.Array, adapters: Adapters) -> jax.Array:
@@ -52,8 +58,9 @@ def adapt_experts(
     return adapters.scaled(y.astype(jnp.float32) + added, ids, experts.repeat(groups.tile_rows))
 
 
-def _suits_kernels(inputs: LowRankInputs) -> bool:
-    (num_tokens, in_size), b = inputs.x.shape, inputs.adapters.b
-    is_aligned = in_size % MOSAIC_CHANNEL_MULTIPLE == 0 and (num_tokens < 8 or num_tokens % 8 == 0)
-    is_aligned &= inputs.y.shape[1] % (16 if inputs.gating else 8) == 0
-    return is_aligned and inputs.x.dtype == b.dtype and b.shape[-1] <= _MAX_KERNEL_RANKS
+def _suits_kernels(x: jax.Array, adapters: Adapters) -> bool:
+    (num_tokens, in_size), (out_size, num_ranks) = x.shape, adapters.b.shape[2:]
+    is_aligned = in_size % MOSAIC_CHANNEL_MULTIPLE == 0 and out_size % 8 == 0
+    has_whole_tiles = num_tokens < 8 or num_tokens % 8 == 0
+    is_narrow = num_ranks <= _MAX_KERNEL_RANKS
+    return is_aligned and has_whole_tiles and is_narrow and x.dtype == adapters.b.dtype

@@ -2,14 +2,13 @@
 
 The first *shrinks*: a block multiplies a run of input channels by all slots' `a`, and keeps each
 token's own ranks. The second *expands*: a block adds those partial sums, multiplies them by a band
-of all slots' `b`, and finishes that band of the matmul.
+of all slots' `b`.
 """
 
 import itertools
 import math
 from dataclasses import replace
 from functools import partial, reduce
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,23 +18,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels import _portable as portable
-from pallas_kernels._mosaic import BY_COLUMN, BY_ROW, Ref, Refs
-from pallas_kernels.adapters import Adapters
-from pallas_kernels.low_rank.inputs import LowRankInputs
+from pallas_kernels._mosaic import BY_ROW, Ref
+from pallas_kernels.low_rank.inputs import Adapters
 
 _TILE = 64
 _DEPTH = 128  # input channels in a stage
 _STAGE_BYTES = 160 * 1024  # for all stages
 _MAX_PARTIAL_SUMS = 256  # of a token, which each block of the second kernel reads
-_MAX_BANDS = 192  # output channels, over both halves
+_MAX_BAND = 192  # output channels
 
 
 @partial(jax.jit, static_argnames="num_sms")
-def multiply(inputs: LowRankInputs, num_sms: int) -> jax.Array:
-    ids = jnp.pad(inputs.adapters.ids, (0, -len(inputs.x) % _TILE))
-    adapters = replace(inputs.adapters, ids=ids)
-    shrunk = _shrink(inputs.x, adapters, num_sms)
-    return _expand(replace(inputs, x=shrunk, adapters=adapters), len(inputs.x), num_sms)
+def multiply(x: jax.Array, adapters: Adapters, num_sms: int) -> jax.Array:
+    adapters = replace(adapters, ids=jnp.pad(adapters.ids, (0, -len(x) % _TILE)))
+    return _expand(_shrink(x, adapters, num_sms), adapters, len(x), num_sms)
 
 
 def _shrink(x: jax.Array, adapters: Adapters, num_sms: int) -> jax.Array:
@@ -100,108 +96,62 @@ def _shrink_kernel(
     mosaic.store_untiled(out.at[part, split, tokens], kept.astype(out.dtype))
 
 
-class _Scratch(NamedTuple):
-    b: Ref
-    y: Ref  # then holds the results
-    factors: Ref
-    residual: Ref
-    ready: Ref
-
-
-def _expand(inputs: LowRankInputs, num_tokens: int, num_sms: int) -> jax.Array:
-    """`inputs.x` has been shrunk."""
-    dtype, adapters, num_halves = inputs.y.dtype, inputs.adapters, 2 if inputs.gating else 1
+def _expand(shrunk: jax.Array, adapters: Adapters, num_tokens: int, num_sms: int) -> jax.Array:
     (out_size, width), num_tiles = adapters.b.shape[2:], len(adapters.ids) // _TILE
-    out_size //= num_halves
-    band = min(_MAX_BANDS // num_halves, 8 * pl.cdiv(out_size * num_tiles, 8 * num_sms), out_size)
-    residual = None if inputs.residual is None else inputs.residual.astype(dtype)
-    num_slots = 4 * pl.cdiv(width // adapters.rank, 4)  # a copy's bytes are a multiple of 128
+    band = min(_MAX_BAND, 8 * pl.cdiv(out_size * num_tiles, 8 * num_sms), out_size)
     return plgpu.kernel(
-        _expand_kernel,
-        out_type=jax.ShapeDtypeStruct((num_tokens, out_size), dtype),
-        scratch_types=_Scratch(
-            b=portable.swizzled(
-                inputs.x.dtype, num_halves, band, width, panel=math.gcd(width, portable.PANEL)
-            ),
-            y=plgpu.SMEM((num_halves, _TILE, band), dtype),
-            factors=[plgpu.SMEM((num_slots, band), jnp.float32)] * num_halves,
-            residual=None if residual is None else plgpu.SMEM((_TILE, band), dtype),
-            ready=plgpu.Barrier(num_arrivals=3 * num_halves + (residual is not None)),
+        partial(_expand_kernel, tuple(itertools.accumulate(adapters.part_sizes[:-1]))),
+        out_type=jax.ShapeDtypeStruct((num_tokens, out_size), shrunk.dtype),
+        scratch_types=(
+            portable.swizzled(shrunk.dtype, band, width, panel=math.gcd(width, portable.PANEL)),
+            plgpu.SMEM((_TILE, band), shrunk.dtype),
+            plgpu.Barrier(),
         ),
         grid=(num_tiles, pl.cdiv(out_size, band)),
         grid_names=("tile", "band"),
         compiler_params=mosaic.OWN_BARRIERS,
         kernel_name="low_rank_expand",
-    )(replace(inputs, residual=residual))
+    )(shrunk, adapters.b, adapters.layer, adapters.ids)
 
 
-def _expand_kernel(refs: Refs, out: Ref, *scratch_refs: Ref) -> None:
-    smem, adapters, out_size = _Scratch(*scratch_refs), refs.adapters, out.shape[1]
-    (num_halves, band, width), rank = smem.b.shape, adapters.rank
-    tile, num_rows, layer = lax.axis_index("tile"), _count_rows(out.shape[0]), adapters.layer[0]
-    tokens, whole_tile = pl.ds(tile * _TILE, num_rows), pl.ds(tile * _TILE, _TILE)
+def _expand_kernel(
+    starts: tuple[int, ...], shrunk: Ref, b: Ref, layer: Ref, ids: Ref, out: Ref, *scratch: Ref
+) -> None:
+    """`starts` are the first columns of all parts but the first."""
+    (weights, results, ready), (band, width) = scratch, scratch[0].shape
+    (num_tokens, out_size), (_, num_splits, _, rank) = out.shape, shrunk.shape
+    tile, num_rows = lax.axis_index("tile"), _count_rows(num_tokens)
     # The last band may overlap its neighbour, and then writes the same values again.
-    eighths = jnp.minimum(lax.axis_index("band") * (band // 8), (out_size - band) // 8)
-    firsts = [8 * (eighths + half * out_size // 8) for half in range(num_halves)]
-    ids, used = mosaic.load_untiled(adapters.ids.at[whole_tile], BY_ROW), pl.ds(0, num_rows)
-    slots = pl.ds(1 + 0 * tile, smem.factors[0].shape[0])  # Pallas would check a static start
-    copy = partial(plgpu.copy_gmem_to_smem, barrier=smem.ready)
-    for half, first in enumerate(firsts):
-        columns = pl.ds(first, band)
-        copy(adapters.b.at[layer, 0, columns], smem.b.at[half])
-        copy(adapters.factors.at[layer, 0, slots, columns], smem.factors[half])
-        copy(refs.y.at[tokens, columns], smem.y.at[half, used])
-    if refs.residual is not None:
-        copy(refs.residual.at[tokens, pl.ds(firsts[0], band)], smem.residual.at[used])
+    first = 8 * jnp.minimum(lax.axis_index("band") * (band // 8), (out_size - band) // 8)
+    tokens, columns = pl.ds(tile * _TILE, _TILE), pl.ds(first, band)
+    by_row, right = mosaic.load_untiled(ids.at[tokens], BY_ROW), weights.transpose((1, 0))
+    plgpu.copy_gmem_to_smem(b.at[layer[0], 0, columns], weights, ready)
 
-    def own_ranks(part: jax.Array | int) -> jax.Array:
+    def own_ranks(part: jax.Array) -> jax.Array:
         """Zeros in every other slot's place."""
-        splits = (refs.x.at[part, split, whole_tile] for split in range(refs.x.shape[1]))
-        h = reduce(jnp.add, [mosaic.load_untiled(x).astype(jnp.float32) for x in splits])
-        owners = (mosaic.per_row(ids, h) == 1 + slot for slot in range(width // rank))
-        return jnp.concatenate([jnp.where(x, h, 0).astype(refs.x.dtype) for x in owners], axis=1)
-
-    starts = list(itertools.accumulate(adapters.part_sizes[:-1]))
+        splits = (mosaic.load_untiled(shrunk.at[part, n, tokens]) for n in range(num_splits))
+        h = reduce(jnp.add, [split.astype(jnp.float32) for split in splits])
+        owners = (mosaic.per_row(by_row, h) == 1 + slot for slot in range(width // rank))
+        return jnp.concatenate([jnp.where(x, h, 0).astype(out.dtype) for x in owners], axis=1)
 
     def part_at(column: jax.Array) -> jax.Array:
         return sum(((column >= start).astype(jnp.int32) for start in starts), jnp.int32(0))
 
-    def expand(half: int, left: jax.Array) -> jax.Array:
-        first, right = firsts[half], smem.b.at[half].transpose((1, 0))
+    def add_part(part: jax.Array, y: jax.Array) -> jax.Array:
+        start = sum(jnp.where(part == n, x, 0) for n, x in enumerate(starts, 1))
+        is_own = mosaic.iota(y.shape, 1) >= start - first
+        return jnp.where(is_own, mosaic.product(own_ranks(part), right), y)
 
-        def add_part(part: jax.Array, y: jax.Array) -> jax.Array:
-            start = sum(jnp.where(part == n, x, 0) for n, x in enumerate(starts, 1))
-            is_own = mosaic.iota(y.shape, 1) >= start - first
-            return jnp.where(is_own, mosaic.product(own_ranks(part), right), y)
-
-        y = mosaic.product(left, right)
-        if starts and not refs.gating:  # a band may reach into further parts
-            y = lax.fori_loop(part_at(first) + 1, part_at(first + band - 1) + 1, add_part, y)
-        y += mosaic.load_untiled(smem.y.at[half]).astype(jnp.float32)
-        y *= _own_factors(smem.factors[half], ids, y, width // rank)
-        if refs.bias is not None:
-            shift = mosaic.load_untiled(refs.bias.at[pl.ds(first, band)], BY_COLUMN)
-            y += mosaic.per_column(shift.astype(jnp.float32), y)
-        return y
-
-    lefts = [own_ranks(part_at(first)) for first in firsts]
-    plgpu.barrier_wait(smem.ready)
-    halves = [expand(half, left) for half, left in enumerate(lefts)]
-    y = refs.gating(*halves) if refs.gating else halves[0]
-    if refs.residual is not None:
-        y += mosaic.load_untiled(smem.residual).astype(jnp.float32)
-    mosaic.store_untiled(smem.y.at[0], y.astype(out.dtype))
+    left = own_ranks(part_at(first))
+    plgpu.barrier_wait(ready)
+    y = mosaic.product(left, right)
+    if starts:  # a band may reach into further parts
+        y = lax.fori_loop(part_at(first) + 1, part_at(first + band - 1) + 1, add_part, y)
+    mosaic.store_untiled(results, y.astype(out.dtype))
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(smem.y.at[0, used], out.at[tokens, pl.ds(firsts[0], band)])
+    target = out.at[pl.ds(tile * _TILE, num_rows), columns]
+    plgpu.copy_smem_to_gmem(results.at[pl.ds(0, num_rows)], target)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-
-def _own_factors(factors: Ref, ids: jax.Array, like: jax.Array, num_slots: int) -> jax.Array:
-    own = plgpu.layout_cast(jnp.ones_like(like), mosaic.MATRIX)
-    for slot in range(num_slots):
-        of_slot = mosaic.per_column(mosaic.load_untiled(factors.at[slot], BY_COLUMN), like)
-        own = jnp.where(mosaic.per_row(ids, like) == 1 + slot, of_slot, own)
-    return own
 
 
 def _count_rows(num_tokens: int) -> int:

@@ -19,6 +19,8 @@ pytestmark = pytest.mark.gpu
 SIZES = {"hidden_size": 576, "intermediate_size": 1024, "head_dim": 64, "mlp_only_layers": [0]}
 # Every token takes every expert, so that no rounding changes a route.
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+# Some versions of PEFT take the names of an MLP for those of experts, which cannot have DoRA.
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
 def errors_of(output, model):
@@ -34,13 +36,13 @@ def errors_of(output, model):
     return np.sqrt(np.square(pairs).mean(axis=0))
 
 
-# With one slot the dense kernel adds the product. With four, experts take the grouped kernel.
+# With four slots, the experts' adapters take the grouped kernel.
 @pytest.mark.parametrize("max_loras", [1, 4])
 def test_bfloat16_is_as_close_to_float32_as_pefts_own(max_loras, tmp_path):
     reference = make_reference("qwen3_moe", **SIZES, **EXPERTS)
     reference.save_pretrained(tmp_path)
     everything = make_adapter(reference, tmp_path / "all", kinds=KINDS, r=12)
-    dora = make_adapter(reference, tmp_path / "dora", 1, use_dora=True)
+    dora = make_adapter(reference, tmp_path / "dora", 1, use_dora=True, target_modules=ATTENTION)
     requests = [LoRARequest("all", 1, tmp_path / "all"), None, LoRARequest("dora", 2)]
     tensors = jax.device_put(load_file(tmp_path / "dora/adapter_model.safetensors"))
     config = {"r": 4, "lora_alpha": 6, "use_dora": True}

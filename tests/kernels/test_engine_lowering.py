@@ -141,17 +141,17 @@ def test_other_layers_keep_their_kernels_beside_one_that_has_none(
     assert len(calls) == sum(kernels.values())
 
 
-@pytest.mark.parametrize(("key", "num_kernels"), [(("decode", 1), 5), (("decode", 64), 10)])
-def test_adapters_take_no_further_kernel_for_one_token_and_two_for_more(key, num_kernels, tmp_path):
+@pytest.mark.parametrize(("key", "num_kernels"), [(("decode", 1), 5), (("decode", 64), 8)], ids=str)
+def test_layers_share_the_adapters_kernels_and_one_token_needs_none(key, num_kernels, tmp_path):
     model = abstract_model(cut_down_config("llama"), tmp_path)
-    text = lower_step(model, key, limits=SlotLimits(8, 16, has_embeddings=True))
+    text = lower_step(model, key, limits=SlotLimits(8, 16))
     assert text.count("custom_call @mosaic_gpu") == 1 + num_kernels
 
 
 @pytest.mark.parametrize(
     ("family", "key", "num_slots", "backend"),
     [
-        ("qwen3_5_moe", ("decode", 1), 1, HOPPER),
+        ("qwen3_5_moe", ("decode", 2), 1, HOPPER),
         ("gpt_oss-quantized", ("decode", 16), 5, PORTABLE),
         ("qwen3_5-quantized", ("mixed", 512), 2, replace(HOPPER, fp8_activations=True)),
         ("qwen3_moe", ("mixed", 2048), 4, HOPPER),

@@ -21,6 +21,7 @@ _TUNED = (("decode", 1), ("logits", 1), ("draft", 1))  # the others' matmuls go 
 _DECODING = ("decode", "verify", "draft")
 _MAX_THREADS, _CORES_FOR_SERVING = 16, 2
 _MAX_CONCURRENT_TOKENS, _MIN_GRAPHLESS_TOKENS = 32, 4096
+_MAX_CONCURRENT_WITH_ADAPTERS = 64  # their kernels then hide behind the matmuls
 
 
 class Compiler:
@@ -127,7 +128,8 @@ class Compiler:
     def _options(self, key: Key) -> Options:
         if self.devices.local[0].platform != "gpu":
             return None
-        options = gpu_options(key, self.devices.count) | self.devices.compiler_options
+        has_adapters = key in self._programs and "stacks" in self._programs[key].inputs
+        options = gpu_options(key, self.devices.count, has_adapters) | self.devices.compiler_options
         return options if self._tunes else options | UNTUNED
 
 
@@ -140,7 +142,7 @@ def _name_of(key: Key) -> str:
     return f"{key[0]}_{key[1]}"
 
 
-def gpu_options(key: Key, num_devices: int = 1) -> dict[str, Any]:
+def gpu_options(key: Key, num_devices: int = 1, has_adapters: bool = False) -> dict[str, Any]:
     name, bucket = key
     options: dict[str, Any] = {
         # cuBLAS needs no autotuning and is faster, except for a single row.
@@ -152,7 +154,8 @@ def gpu_options(key: Key, num_devices: int = 1) -> dict[str, Any]:
     }
     # Small kernels then run beside each other. Larger steps lose by it, and collectives must not
     # overtake each other.
-    if name in _DECODING and bucket <= _MAX_CONCURRENT_TOKENS and num_devices == 1:
+    most = _MAX_CONCURRENT_WITH_ADAPTERS if has_adapters else _MAX_CONCURRENT_TOKENS
+    if name in _DECODING and bucket <= most and num_devices == 1:
         options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
     # The GPU would wait some milliseconds while a graph is patched, and these kernels are long.
     if name == "mixed" and bucket >= _MIN_GRAPHLESS_TOKENS:

@@ -21,8 +21,8 @@ from jaxllm.models.inspect import name_of
 from jaxllm.runtime.devices import total_bytes
 from jaxllm.weights.adapter_slots.limits import SlotLimits, names_of
 from jaxllm.weights.layout import WeightLayout
-from pallas_kernels.adapters import RANK_MULTIPLE, Adapters
 from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE
+from pallas_kernels.low_rank import RANK_MULTIPLE, Adapters
 
 _BLOCK_VALUES = 2**25  # of an adapter, that are written at once
 
