@@ -52,6 +52,7 @@ def slots():
         patch.setattr("jaxllm.weights.adapter_slots.layout._BLOCK_VALUES", 4000)
         own = AdapterSlots(layout_of(LIMITS, size=2), Devices(jax.devices()[:2]))
         assert [0, 2, 3] in [group.block_starts for group in own.layout.groups]
+        assert own.layout.words_shape.size == 4 * 4000  # and the blocks need several buffers
         own.warm_up()
         own.allocate()
         yield own

@@ -1,6 +1,7 @@
 """Copies arrays into one by their bytes, where a program would be compiled for their shapes."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -15,10 +16,10 @@ def copy_end_to_end(arrays: Sequence[jax.Array], target: jax.Array) -> None:
 
     All are on one device, and lie in its memory row by row.
     """
-    [device], sizes = target.devices(), [array.nbytes for array in arrays]
+    [device], sizes = target.devices(), [math.prod(x.shape) * x.dtype.itemsize for x in arrays]
     if sum(sizes) > target.nbytes:
         raise ValueError(f"{sum(sizes)} bytes do not fit in {target.nbytes}")
-    start, *sources = (x.block_until_ready().unsafe_buffer_pointer() for x in (target, *arrays))
+    start, *sources = (x.unsafe_buffer_pointer() for x in jax.block_until_ready([target, *arrays]))
     copies = zip(accumulate(sizes, initial=start), sources, sizes, strict=False)
     if device.platform == "cpu":
         for copy in copies:

@@ -4,6 +4,7 @@ A program has fixed shapes, and an adapter has any ranks, dtypes and targets. Nu
 arrays. A device's are copied end to end as bytes, and one program then finds them by a table.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,8 +19,9 @@ from jaxllm.weights.adapter_slots.layout import Form
 
 Matrices = Sequence[Sequence[LowRank | None]]  # by site and part
 
-_DTYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
-_FLOAT16, _FLOAT32 = 1, 2
+_BFLOAT16, _FLOAT16, _FLOAT32 = range(3)
+_DTYPES = {np.dtype(jnp.bfloat16): _BFLOAT16, np.dtype("f2"): _FLOAT16, np.dtype("f4"): _FLOAT32}
+_ONE = np.float32(1).view(np.int32)
 _Spec = jax.ShapeDtypeStruct
 
 
@@ -31,14 +33,14 @@ class Block(NamedTuple):
     magnitudes: tuple[Any, ...]  # [site, expert, out]
 
 
-class Table(NamedTuple):
-    """Where the arrays lie among 16-bit words. A last axis of 3 is for `Block`'s fields."""
+class _Entry(NamedTuple):
+    """A table has one for each site, part and field of a `Block`, and zeros for absent arrays."""
 
-    starts: Any  # [site, part, 3]
-    dtypes: Any  # [site, part, 3], as indices into `_DTYPES`
-    ranks: Any  # [site, part, 3]; 0 if it is absent, and 1 for a magnitude
-    is_transposed: Any  # [site, part]
-    scales: Any  # [site, part]
+    start: Any  # among the 16-bit words
+    dtype: Any  # as in `_DTYPES`
+    rank: Any  # 1 for a magnitude
+    is_rank_last: Any
+    scale: Any  # the bits of a float32
 
 
 def block_shapes(form: Form, size: int) -> Block:
@@ -50,14 +52,9 @@ def block_shapes(form: Form, size: int) -> Block:
     )
 
 
-def words_shape(form: Form, size: int) -> _Spec:
-    return _Spec((2 * size * form.values_per_site,), np.uint16)
-
-
-def empty_table(form: Form, size: int) -> Table:
-    shape = size, len(form.parts)
-    starts, dtypes, ranks = np.zeros((3, *shape, 3), np.int32)
-    return Table(starts, dtypes, ranks, np.zeros(shape, bool), np.zeros(shape, np.float32))
+def table_shape(form: Form, size: int) -> _Spec:
+    """It is one array, since each transfer costs the host time."""
+    return _Spec((size, len(form.parts), len(Block._fields), len(_Entry._fields)), np.int32)
 
 
 def pad_on_host(form: Form, matrices: Matrices) -> Block:
@@ -72,49 +69,41 @@ def pad_on_host(form: Form, matrices: Matrices) -> Block:
     return block
 
 
-def list_arrays(form: Form, matrices: Matrices) -> tuple[list[Any], Table]:
-    """The arrays to copy end to end, and the table that then finds them."""
-    arrays, start, table = [], 0, empty_table(form, len(matrices))
-    for site, part, matrix in _present(form, matrices):
-        table.is_transposed[site, part] = matrix.is_transposed
-        table.scales[site, part] = matrix.scale
-        table.ranks[site, part] = (rank := matrix.rank), rank, matrix.magnitude is not None
-        for index, array in enumerate(matrix.arrays):
-            table.starts[site, part, index] = start
-            table.dtypes[site, part, index] = _DTYPES.index(array.dtype)
-            start += array.nbytes // 2
-            arrays.append(array)
-    return arrays, table
+def list_arrays(form: Form, matrices: Matrices, start: int) -> tuple[list[Any], np.ndarray, int]:
+    """The arrays to copy end to end from word `start` on, the table for them, and their end."""
+    arrays, table = [], np.zeros(table_shape(form, len(matrices)).shape, np.int32)
+    for site, part, x in _present(form, matrices):
+        rank, scale, entries = x.rank, np.float32(x.scale).view(np.int32), []
+        fields = (rank, x.is_transposed, _ONE), (rank, not x.is_transposed, scale), (1, False, _ONE)
+        for array, field in zip(x.arrays, fields, strict=False):
+            entries.append((start, _DTYPES[dtype := array.dtype], *field))
+            start += math.prod(array.shape) * dtype.itemsize // 2
+        table[site, part, : len(entries)] = entries
+        arrays += x.arrays
+    return arrays, table, start
 
 
-def pad_on_device(form: Form, words: jax.Array, table: Table) -> Block:
-    def read(part: int, field: int, spec: _Spec, rank_axis: int) -> jax.Array:
-        """In float32."""
-        shape = (*spec.shape, 1)[:4]
-        start, dtype, rank = (x[:, part, field, None, None, None] for x in table[:3])
-        is_rank_last = table.is_transposed[:, part, None, None, None] ^ (rank_axis == 3)
+def pad_on_device(form: Form, words: jax.Array, table: jax.Array) -> Block:
+    def read(field: int, part: int, spec: _Spec) -> jax.Array:
+        shape, rank_axis = (*spec.shape, 1)[:4], 3 if field else 2
+        entry = _Entry(*table[:, part, field].T[..., None, None, None])
         expert, r, n = (
             lax.broadcasted_iota(jnp.int32, shape, x) for x in (1, rank_axis, 5 - rank_axis)
         )
-        size, is_wide = shape[5 - rank_axis], (dtype == _FLOAT32).astype(jnp.int32)
-        index = expert * rank * size + jnp.where(is_rank_last, n * rank + r, r * size + n)
-        low, high = (
-            words.at[start + (index << is_wide) + offset].get(mode="clip")
-            for offset in (0, is_wide)
-        )
+        rank, size = entry.rank, shape[5 - rank_axis]
+        index = expert * rank * size + jnp.where(entry.is_rank_last, n * rank + r, r * size + n)
+        is_wide = (entry.dtype == _FLOAT32).astype(jnp.int32)
+        first = entry.start + (index << is_wide)
+        low, high = (words.at[first + offset].get(mode="clip") for offset in (0, is_wide))
         # bfloat16 is the upper half of float32.
         bits = high.astype(jnp.uint32) << 16 | jnp.where(is_wide, low, 0)
+        values, scale = (lax.bitcast_convert_type(x, jnp.float32) for x in (bits, entry.scale))
         half = lax.bitcast_convert_type(low, jnp.float16)
-        values = jnp.where(dtype == _FLOAT16, half, lax.bitcast_convert_type(bits, jnp.float32))
-        return jnp.where(r < rank, values, 0).reshape(spec.shape)
+        values = jnp.where(entry.dtype == _FLOAT16, half, values) * scale
+        return jnp.where(r < rank, values, 0).reshape(spec.shape).astype(spec.dtype)
 
-    a, b, magnitudes = map(enumerate, block_shapes(form, len(table.scales)))
-    scales = table.scales[..., None, None, None]
-    return Block(
-        tuple(read(part, 0, x, 2).astype(x.dtype) for part, x in a),
-        tuple((read(part, 1, x, 3) * scales[:, part]).astype(x.dtype) for part, x in b),
-        tuple(read(part, 2, x, 3) for part, x in magnitudes),
-    )
+    shapes = enumerate(block_shapes(form, len(table)))
+    return Block(*(tuple(read(n, *x) for x in enumerate(specs)) for n, specs in shapes))
 
 
 def _present(form: Form, matrices: Matrices) -> Iterator[tuple[int, int, LowRank]]:

@@ -146,9 +146,17 @@ class AdapterLayout:
         return total_bytes(self.shapes)
 
     @property
+    def words_shape(self) -> _Spec:
+        """Room for the bytes of an adapter's device arrays, in float32. It holds any one block."""
+        blocks = [
+            x.block_size * x.form.values_per_site for x in self.groups for _ in x.block_starts
+        ]
+        return _Spec((2 * max(*blocks, min(sum(blocks), 2 * _BLOCK_VALUES)),), np.uint16)
+
+    @property
     def working_bytes(self) -> int:
         """What packing or writing an adapter may take for a moment, beside the packed adapter."""
-        return 8 * max(group.block_size * group.form.values_per_site for group in self.groups)
+        return 2 * total_bytes(self.words_shape)
 
     def bind(self, weights: list[jax.Array], stacks: list[Stack], ids: jax.Array) -> CausalLM:
         """As `WeightLayout.bind`, for a model whose every call has one row for each of `ids`."""

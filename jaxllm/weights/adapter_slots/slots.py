@@ -1,6 +1,7 @@
 """Owns the slots' arrays, and writes adapters into them with programs compiled in advance."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from jaxllm.runtime.threads import Workers
 from jaxllm.weights import device_writes
 from jaxllm.weights.adapter_slots import blocks, writes
 from jaxllm.weights.adapter_slots.blocks import Block, Matrices
-from jaxllm.weights.adapter_slots.layout import AdapterLayout, Group, Stack
+from jaxllm.weights.adapter_slots.layout import AdapterLayout, Form, Group, Stack
 from jaxllm.weights.program_keys import ProgramKey, compile_program, spec_of
 from jaxllm.weights.splitting import whole_on
 
@@ -35,7 +36,6 @@ PackedAdapter = list[PackedBlock | None]  # by group and block. It is a pytree o
 
 
 class _GroupKeys(NamedTuple):
-    words: ProgramKey
     pad: ProgramKey
     write: ProgramKey
     factors: ProgramKey
@@ -55,6 +55,7 @@ class AdapterSlots:
         self._blank = ProgramKey(writes.blank_stacks, (shapes,), ())
         inputs = ("stacks", Input(shapes, True, True)), ("slot", _ints())
         self._clear = ProgramKey(writes.clear_slot, (ranks,), inputs)
+        self._words = ProgramKey(device_writes.zeros, (layout.words_shape,), (), False)
         self._keys = list(map(self._group_keys, layout.groups, shapes))
 
     def allocate(self) -> None:
@@ -71,7 +72,7 @@ class AdapterSlots:
             if not (stop and stop.is_set()):
                 self._program(key)
 
-        keys = {self._blank, self._clear}.union(*self._keys)
+        keys = {self._blank, self._clear, self._words}.union(*self._keys)
         with Workers(_MAX_THREADS) as workers:
             for finish in [workers.start(partial(compile_one, key)) for key in keys]:
                 finish()
@@ -85,18 +86,16 @@ class AdapterSlots:
         self.layout.limits.check(adapter)
         if unknown := adapter.matrices.keys() - self._targets:
             raise InvalidArgumentError(f"the adapter changes {min(unknown)}, which has no slots")
-        packed, is_borrowed = PackedAdapter(), adapter.is_borrowed
-        with default_jax_settings():
-            for number, matrices in self._by_block(adapter):
-                if not any(map(any, matrices)):
-                    packed.append(None)
-                    continue
-                is_dora = [[bool(x and x.magnitude is not None) for x in own] for own in matrices]
-                if is_borrowed:
-                    block = self._pad_on_device(number, matrices)
-                else:
-                    block = blocks.pad_on_host(self.layout.groups[number].form, matrices)
-                packed.append(PackedBlock(block, np.array(is_dora)))
+        wanted = {n: own for n, own in enumerate(self._by_block(adapter)) if any(map(any, own))}
+        if adapter.is_borrowed:
+            with default_jax_settings():
+                padded = self._pad_on_device(wanted)
+        else:
+            padded = {n: blocks.pad_on_host(self._form(n), own) for n, own in wanted.items()}
+        packed: PackedAdapter = [None] * len(self._blocks)
+        for index, matrices in wanted.items():
+            is_dora = [[bool(x and x.magnitude is not None) for x in own] for own in matrices]
+            packed[index] = PackedBlock(padded[index], np.array(is_dora))
         return packed
 
     def write(self, slot: int, packed: PackedAdapter, weights: list[jax.Array]) -> None:
@@ -126,35 +125,48 @@ class AdapterSlots:
                     np.array([first, slot, offset], np.int32),
                 )
 
-    def _by_block(self, adapter: Adapter) -> Iterator[tuple[int, Matrices]]:
+    def _form(self, block_index: int) -> Form:
+        return self.layout.groups[self._blocks[block_index][0]].form
+
+    def _by_block(self, adapter: Adapter) -> Iterator[Matrices]:
         for number, first in self._blocks:
             group = self.layout.groups[number]
             sites = group.sites[first : first + group.block_size]
-            yield number, [list(map(adapter.matrices.get, site.targets)) for site in sites]
+            yield [list(map(adapter.matrices.get, site.targets)) for site in sites]
 
-    def _pad_on_device(self, number: int, matrices: Matrices) -> Block:
-        devices, keys = self._devices, self._keys[number]
-        arrays, table = blocks.list_arrays(self.layout.groups[number].form, matrices)
-        words = self._program(keys.words)()
-        # Not `unstack`, which gives only the first copy of a replicated array.
-        for own in (shard.data for shard in words.addressable_shards):
-            copy_end_to_end([whole_on(x, own.sharding, devices) for x in arrays], own)
-        return self._program(keys.pad)(words, table)
+    def _pad_on_device(self, wanted: dict[int, Matrices]) -> dict[int, Block]:
+        """As many blocks as fit share one buffer, since each buffer costs a launch and a wait."""
+        padded, waiting = dict[int, Block](), deque(wanted)
+        while waiting:
+            words, arrays, tables, start = self._program(self._words)(), [], {}, 0
+            while waiting:
+                own, table, start = blocks.list_arrays(
+                    self._form(n := waiting[0]), wanted[n], start
+                )
+                if tables and start > len(words):
+                    break
+                arrays += own
+                tables[waiting.popleft()] = table
+            # Not `unstack`, which gives only the first copy of a replicated array.
+            for copy in (shard.data for shard in words.addressable_shards):
+                target = copy.sharding
+                copy_end_to_end([whole_on(x, target, self._devices) for x in arrays], copy)
+            for index, table in tables.items():
+                padded[index] = self._program(self._keys[self._blocks[index][0]].pad)(words, table)
+        return padded
 
     def _group_keys(self, group: Group, shapes: Stack) -> _GroupKeys:
         form, size, weights = group.form, group.block_size, self.layout.weights.shapes
-        words, block = blocks.words_shape(form, size), blocks.block_shapes(form, size)
-        table = jax.tree.map(spec_of, blocks.empty_table(form, size))
+        block, table = blocks.block_shapes(form, size), blocks.table_shape(form, size)
         stack = "stack", Input(shapes, is_sharded=True, is_donated=True)
         base = tuple(weights[index] for index in group.sites[0].weight_indices)
-        to_pad = ("words", Input(words)), ("table", Input(table))
+        to_pad = ("words", Input(self.layout.words_shape)), ("table", Input(table))
         to_write = stack, ("block", Input(block)), ("position", _ints(2))
         for_dora = (
             *(stack, ("weights", Input(base, True)), ("magnitudes", Input(block.magnitudes))),
             *(("is_dora", Input(spec_of(np.zeros(len(form.parts), bool)))), ("position", _ints(3))),
         )
         return _GroupKeys(
-            ProgramKey(device_writes.zeros, (words,), (), False),
             ProgramKey(blocks.pad_on_device, (form,), to_pad, False),
             ProgramKey(writes.write_block, (form,), to_write),
             ProgramKey(writes.write_factors, (form,), for_dora),
