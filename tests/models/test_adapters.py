@@ -64,7 +64,9 @@ def check_mixed_batch(reference, folder, **keywords):
     models, requests = save_adapters(reference, folder, everything, dora)
     with small_engine(folder, max_loras=2, **OPTIONS | keywords) as llm:
         outputs = generate(llm, [requests[0], None, requests[1], requests[0]])
-    for output, model in zip(outputs, [models[0], reference, *models[::-1]], strict=True):
+        for request in requests if IS_EXHAUSTIVE else ():  # one token has a product of its own
+            outputs += generate(llm, [request])
+    for output, model in zip(outputs, [models[0], reference, *models[::-1], *models], strict=False):
         assert_matches([output], partial(reference_logprobs, model))
 
 

@@ -71,7 +71,7 @@ def pad_on_host(form: Form, matrices: Matrices) -> Block:
 
 def list_arrays(form: Form, matrices: Matrices, start: int) -> tuple[list[Any], np.ndarray, int]:
     """The arrays to copy end to end from word `start` on, the table for them, and their end."""
-    arrays, table = [], np.zeros(table_shape(form, len(matrices)).shape, np.int32)
+    arrays, table = list[Any](), np.zeros(table_shape(form, len(matrices)).shape, np.int32)
     for site, part, x in _present(form, matrices):
         rank, scale, entries = x.rank, np.float32(x.scale).view(np.int32), []
         fields = (rank, x.is_transposed, _ONE), (rank, not x.is_transposed, scale), (1, False, _ONE)

@@ -138,7 +138,8 @@ class AdapterSlots:
         """As many blocks as fit share one buffer, since each buffer costs a launch and a wait."""
         padded, waiting = dict[int, Block](), deque(wanted)
         while waiting:
-            words, arrays, tables, start = self._program(self._words)(), [], {}, 0
+            words, start = self._program(self._words)(), 0
+            arrays, tables = list[Any](), dict[int, np.ndarray]()
             while waiting:
                 own, table, start = blocks.list_arrays(
                     self._form(n := waiting[0]), wanted[n], start
