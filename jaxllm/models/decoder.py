@@ -22,6 +22,7 @@ from jaxllm.layers.splitting import Splitter, add_onto, gather_columns
 from jaxllm.layers.state import StateTree
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.hf_config.rope import read_max_length
+from jaxllm.models.towers.tower import TowerSpec
 from jaxllm.models.training import passes
 from jaxllm.models.training.inputs import read_inputs
 
@@ -279,3 +280,4 @@ class Family:
     architectures: tuple[str, ...]
     skipped: tuple[str, ...] = ()  # prefixes of tensors that are no part of the language model
     parsers: Parsers = Parsers()  # unless the chat template shows others
+    towers: tuple[TowerSpec, ...] = ()  # at most one for each modality

@@ -1,0 +1,1 @@
+"""The encoders of images and audio, and the layers that they share."""
