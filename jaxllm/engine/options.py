@@ -23,15 +23,19 @@ _IGNORED = {
     "enforce_eager": (False, "steps are always compiled"),
     "model_impl": ("auto", "each model has one implementation"),
     "async_scheduling": (False, "a step is always scheduled ahead"),
-    "mm_encoder_tp_mode": (None, "only text models run"),
+    "skip_mm_profiling": (False, "a tower's memory is planned without running it"),
+    "disable_chunked_mm_input": (False, "an item is cut only where that changes no result"),
+    "interleave_mm_strings": (False, "a message's parts always keep their order"),
     "fully_sharded_loras": (False, "an adapter is split as its base's matrices are"),
     "specialize_active_lora": (False, "one program serves any number of adapters"),
     "enable_mixed_moe_lora_format": (False, "the layout of experts is read from each adapter"),
 }
 # vLLM keywords that would change a result, and are refused unless they are unset.
 _UNSUPPORTED = {
-    "default_mm_loras": "only text models run",
-    "enable_tower_connector_lora": "only text models run",
+    "default_mm_loras": "a request names its own adapter",
+    "enable_tower_connector_lora": "adapters apply only to the language model",
+    "enable_mm_embeds": "a prompt takes images and audio, and not their embeddings",
+    "media_io_kwargs": "files are always decoded in the same way",
     "enable_moe_shared_loras": "each expert needs factors of its own",
     "lora_extra_vocab_size": "an adapter cannot add tokens",
     "long_lora_scaling_factors": "an adapter cannot change the rope",
@@ -52,6 +56,7 @@ _MAX_SEQS = 2**16
 _MAX_BATCHED_TOKENS = 2**20
 _MAX_LORAS, _MAX_LORA_RANK = 256, 512
 _USUAL_CPU_LORAS = 8
+_USUAL_MEDIA_LIMIT = 999
 
 
 @dataclass(kw_only=True)
@@ -96,6 +101,13 @@ class EngineOptions:
     lora_dtype: Any = "auto"
     lora_target_modules: Sequence[str] | None = None
     enable_lora_embedding_modules: bool = False
+    language_model_only: bool = False
+    limit_mm_per_prompt: Mapping[str, Any] | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    mm_processor_cache_gb: float = 1.0
+    mm_encoder_tp_mode: str | None = None  # which means "weights"
+    allowed_local_media_path: str | os.PathLike[str] | Sequence[str] | None = None
+    allowed_media_domains: Sequence[str] | None = None
     use_tqdm_on_load: bool = True
     tensor_parallel_size: int | None = None
     data_parallel_size: int = 1
@@ -162,6 +174,7 @@ class EngineOptions:
             check.refuse("tokenizer", "a hub id or a folder", self.tokenizer)
         self._check_generation()
         self._check_adapters()
+        self._check_media()
         self._check_topology()
         self._check_replicas()
         if len(purposes := self._purposes()) > 1 or (
@@ -186,6 +199,11 @@ class EngineOptions:
         ranks, names = (self.max_lora_rank, self.max_expert_lora_rank), self.lora_target_modules
         targets = None if names is None else tuple(names)
         return SlotLimits(self.max_loras, *ranks, targets, self.enable_lora_embedding_modules)
+
+    def media_limit(self, modality: str) -> int:
+        """The most items in one prompt. At 0, the engine has no tower for them."""
+        limit = (self.limit_mm_per_prompt or {}).get(modality, _USUAL_MEDIA_LIMIT)
+        return 0 if self.language_model_only else limit
 
     def check_lora_dtype(self, model_dtype: str) -> None:
         """It may be a name, or a dtype of NumPy, JAX or torch."""
@@ -256,6 +274,21 @@ class EngineOptions:
             if not (is_list and names and all(isinstance(x, str) and x for x in names)):
                 check.refuse("lora_target_modules", "a list of names like 'q_proj'", names)
             self.lora_target_modules = tuple(sorted(set(names)))
+
+    def _check_media(self) -> None:
+        if self.mm_encoder_tp_mode is not None:
+            check.choice("mm_encoder_tp_mode", self.mm_encoder_tp_mode, ("weights", "data"))
+        check.number("mm_processor_cache_gb", self.mm_processor_cache_gb, 0, 2**20)
+        for name in ("limit_mm_per_prompt", "mm_processor_kwargs"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                check.refuse(name, "a dict", getattr(self, name))
+        limits = {}
+        for modality, given in (self.limit_mm_per_prompt or {}).items():
+            check.choice("each key of limit_mm_per_prompt", modality, ("image", "audio", "video"))
+            # Beside a count, vLLM takes the sizes of the items with which it measures memory.
+            count = given.get("count", _USUAL_MEDIA_LIMIT) if isinstance(given, Mapping) else given
+            limits[modality] = check.integer(f"limit_mm_per_prompt[{modality!r}]", count, 0)
+        self.limit_mm_per_prompt = dict(sorted(limits.items())) or None
 
     def _check_topology(self) -> None:
         self.node_rank = check.integer("node_rank", self.node_rank, 0, self.nnodes - 1)
