@@ -53,9 +53,14 @@ class Router:
             return []
         tokens = array("i", token_ids)
         data, size = tokens.tobytes(), self._page_size * tokens.itemsize
-        keys, key = [], hash(salts)
-        for end in range(size, len(data), size):  # a prompt's last token is always computed
-            keys.append(key := hash((key, data[end - size : end])))
+        # A picture's salt joins at its own page, so a new one leaves the pages before it alone.
+        by_page: dict[int, Salts] = {}
+        for salt in salts:
+            page = salt[0] // self._page_size
+            by_page[page] = (*by_page.get(page, ()), salt)
+        keys, key = [], 0
+        for page, end in enumerate(range(size, len(data), size)):  # the last token is computed
+            keys.append(key := hash((key, data[end - size : end], by_page.get(page))))
         return keys
 
     def _count_held(self, index: int, keys: list[int]) -> int:

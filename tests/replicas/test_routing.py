@@ -56,6 +56,19 @@ def test_agents_return_to_their_replicas_in_any_order(seed):
             assert traffic.send(histories[agent]) == homes[agent]
 
 
+def test_agents_are_told_apart_by_their_pictures_and_stay_when_they_add_one():
+    traffic = Traffic()
+    tokens, histories = traffic.tokens(1500), [[] for _ in range(16)]
+    homes = {}
+    for turn in range(5):
+        traffic.finish_all()
+        for agent in traffic.rng.sample(range(16), 16):
+            histories[agent].append((300 * turn + 20, traffic.rng.randbytes(32)))
+            index = traffic.send(tokens[: 300 * (turn + 1)], salts=tuple(histories[agent]))
+            assert index == homes.setdefault(agent, index)
+    assert len(set(homes.values())) == 8
+
+
 def test_a_templates_first_page_does_not_draw_every_prompt():
     traffic = Traffic()
     template = traffic.tokens(20)
