@@ -19,6 +19,7 @@ MODELS = "models"
 _MAX_BYTES = 2**22
 _MAX_JSON_PARTS = 2**16  # of one value. Aliases can make a small file stand for a huge one
 _MAX_MODELS = 256
+_REPEATED = ("model", "allowed_local_media_path")
 
 
 class FlagReader(argparse.ArgumentParser):
@@ -112,7 +113,7 @@ class _File:
             yield f"{flag}{dot}{inner}={_text(node)}"
         elif isinstance(node, yaml.MappingNode) or dot or action.type is json_value:
             yield f"{flag}{dot}{inner}={self._json(node)}"
-        elif action.nargs == "+" or action.dest == "model":
+        elif action.nargs == "+" or action.dest in _REPEATED:
             if not node.value and action.dest == "api_key":
                 raise InvalidArgumentError("it needs at least one key")
             for item in node.value:

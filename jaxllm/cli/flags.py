@@ -25,6 +25,11 @@ _OTHER_SPELLINGS = {
 }
 
 LISTED: dict[str, Any] = {"nargs": "+", "action": "extend"}
+_PARSING: dict[str, dict[str, Any]] = {
+    "lora_target_modules": LISTED,
+    "allowed_media_domains": LISTED,
+    "allowed_local_media_path": {"action": "append"},
+}
 
 
 def json_value(text: str) -> Any:
@@ -108,6 +113,16 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
     "lora_dtype": (str, "the adapters' dtype; auto is the model's"),
     "lora_target_modules": (str, "the only modules that adapters may change, such as q_proj"),
     "enable_lora_embedding_modules": (bool, "let adapters change the embedding and the head"),
+    "language_model_only": (bool, "load no tower, and refuse images and audio"),
+    "limit_mm_per_prompt": (
+        json_value,
+        """the most items in a prompt, such as '{"image": 4, "audio": 0}'; 0 loads no tower""",
+    ),
+    "mm_processor_kwargs": (json_value, "a JSON object of settings for the model's processors"),
+    "mm_processor_cache_gb": (float, "GiB of host memory for images and audio that are prepared"),
+    "mm_encoder_tp_mode": (str, "weights splits a tower among GPUs (default); data copies it"),
+    "allowed_local_media_path": (str, "a folder in which file: URLs may be read; it may repeat"),
+    "allowed_media_domains": (str, "hosts from which URLs may be fetched, as NAME or NAME:PORT"),
     "load_format": (str, "auto, or dummy for random weights"),
     "tensor_parallel_size": (int, "how many GPUs share the model, over all hosts (default: 1)"),
     "data_parallel_size": (int, "how many replicas serve the model, each on GPUs of its own"),
@@ -122,7 +137,6 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
     "trust_remote_code": (bool, "has no effect"),
     "enforce_eager": (bool, "has no effect"),
     "async_scheduling": (bool, "has no effect"),
-    "mm_encoder_tp_mode": (str, "has no effect"),
     "model_impl": (str, "has no effect"),
 }
 
@@ -154,7 +168,7 @@ def add_flag(
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine")
     for name, (kind, text) in ENGINE_FLAGS.items():
-        more = LISTED if name == "lora_target_modules" else {}
+        more = _PARSING.get(name, {})
         add_flag(group, name, kind, text, getattr(EngineOptions, name, None), **more)
 
 

@@ -118,7 +118,10 @@ _PARSING: dict[str, dict[str, Any]] = {
 }
 _ENGINE_KEYWORDS = {*ENGINE_FLAGS, "skip_tokenizer_init", "use_tqdm_on_load", "_needs_draft"}
 _PER_MODEL = {"model", *_MODEL_FLAGS, *ENGINE_FLAGS, *own_model_flags()} - {"enable_sleep_mode"}
-_GREEDY = ("served_model_name", "api_key", "lora_modules", "lora_target_modules")
+_GREEDY = (
+    *("served_model_name", "api_key", "lora_modules", "lora_target_modules"),
+    "allowed_media_domains",
+)
 _MAY_BE_ZERO = ("max_log_len", "max_stored_response_bytes", "switch_timeout", "shutdown_timeout")
 
 

@@ -47,12 +47,14 @@ _NO_EFFECT = {
         enable-ep-weight-filter enable-eplb enable-expert-parallel eplb-config=
         expert-placement-strategy=
     """,
-    "only text is served, and a request with media is refused": """
-        allowed-local-media-path= allowed-media-domains+ disable-chunked-mm-input
-        disable-mm-preprocessor-cache interleave-mm-strings language-model-only limit-mm-per-prompt=
-        media-io-kwargs= mm-encoder-attn-backend= mm-processor-cache-gb= mm-processor-cache-type=
-        mm-processor-kwargs= skip-mm-profiling video-pruning-rate=
+    "it tunes how vLLM handles images and audio": """
+        disable-chunked-mm-input mm-encoder-attn-backend= mm-encoder-attn-dtype=
+        mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path=
+        mm-hasher-algorithm= mm-ipc-gpu-memory-gb= mm-processor-cache-type= mm-processor-device=
+        mm-shm-cache-max-object-size-mb= mm-tensor-ipc= skip-mm-profiling
     """,
+    "a message's parts always keep their order": "interleave-mm-strings",
+    "a request with video is refused": "video-pruning-rate=",
     "jaxllm lacks this report": """
         aggregate-engine-logging collect-detailed-traces= cudagraph-metrics enable-log-deltas
         enable-log-outputs enable-logging-iteration-details enable-mfu-metrics
@@ -76,6 +78,7 @@ _NO_EFFECT = {
 _USE_RAY = "for replicas on several hosts, use --distributed-executor-backend ray"
 _REPLICA_LAYOUT = "data-parallel-backend= data-parallel-size-local="
 _TRANSLATED = "max-num-queued-reqs= override-pooler-config= rope-scaling= rope-theta="
+_NO_MEDIA_CACHE = "disable-mm-preprocessor-cache"
 # Each stands for a field of --speculative-config.
 _DRAFT_FIELDS = {
     "spec-method=": "method",
@@ -120,7 +123,12 @@ _REFUSED = {
         "pipeline-parallel-size= decode-context-parallel-size= prefill-context-parallel-size=",
         lambda value: value == "1",
     ),
-    "only text is served": _Refusal("default-mm-loras= enable-tower-connector-lora"),
+    "a request names its own adapter": _Refusal("default-mm-loras="),
+    "adapters apply only to the language model": _Refusal("enable-tower-connector-lora"),
+    "a tower always runs beside its language model": _Refusal("mm-encoder-only"),
+    "images and audio are always decoded in the same way": _Refusal(
+        "media-io-kwargs=", lambda text: _object("--media-io-kwargs", text).keys() <= {"video"}
+    ),
     "each expert needs factors of its own": _Refusal("enable-moe-shared-loras"),
     "an adapter cannot add tokens": _Refusal("lora-extra-vocab-size=", lambda x: x == "0"),
     "an adapter cannot change the rope": _Refusal("long-lora-scaling-factors+"),
@@ -132,7 +140,7 @@ _REFUSED = {
         "logits-processors+ middleware= scheduler-cls= worker-cls= worker-extension-cls="
     ),
     "servers do not share their caches": _Refusal("kv-transfer-config="),
-    "prompts are text or token ids": _Refusal("enable-mm-embeds enable-prompt-embeds"),
+    "a prompt cannot hold embeddings": _Refusal("enable-mm-embeds enable-prompt-embeds"),
     "use --hf-overrides": _Refusal("hf-config-path="),
     "give --tokenizer a folder with that revision": _Refusal("tokenizer-revision="),
     "set CUDA_VISIBLE_DEVICES": _Refusal("device-ids="),
@@ -153,6 +161,7 @@ def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
         *_NO_EFFECT.values(),
         *(x.flags for x in _REFUSED.values()),
         _TRANSLATED,
+        _NO_MEDIA_CACHE,
         _REPLICA_LAYOUT,
         *_DRAFT_FIELDS,
     ]
@@ -219,6 +228,8 @@ def with_optional_draft(given: Given) -> Given:
 
 
 def _translated(given: Given) -> Given:
+    if given.pop(_names(_NO_MEDIA_CACHE)[0], False):
+        given["mm_processor_cache_gb"] = 0
     for name in filter(given.__contains__, _names(_TRANSLATED)):
         value = _json(spellings(name)[0], given.pop(name))
         if name == "max_num_queued_reqs":

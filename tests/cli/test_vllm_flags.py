@@ -68,6 +68,14 @@ def read_file(read, tmp_path):
             {"hf_overrides": {"a": 1, "rope_scaling": {"factor": 4}, "rope_theta": 1e6}},
         ),
         ("--override-generation-config.top_k 5", {"override_generation_config": {"top_k": 5}}),
+        ("--limit-mm-per-prompt.image 4", {"limit_mm_per_prompt": {"image": 4}}),
+        ("--language-model-only", {"language_model_only": True}),
+        ("--disable-mm-preprocessor-cache", {"mm_processor_cache_gb": 0}),
+        (
+            "--allowed-media-domains a b:80 --allowed-local-media-path c "
+            "--allowed_local_media_path d",
+            {"allowed_media_domains": ["a", "b:80"], "allowed_local_media_path": ["c", "d"]},
+        ),
     ],
 )
 def test_short_dotted_and_older_spellings(read, line, keywords):
@@ -89,7 +97,7 @@ def test_short_dotted_and_older_spellings(read, line, keywords):
             "--cudagraph-capture-sizes 1 2 4",
             "--cpu-offload-gb 0",
         ),
-        *("--limit-mm-per-prompt.image 4", "--tokenizer-mode mistral", "--disable-log-requests"),
+        *("--media-io-kwargs.video.fps 1", "--tokenizer-mode mistral", "--disable-log-requests"),
         """--kv-events-config '{"publisher": "zmq", "token": "secret"}'""",
         "--reasoning-parser-plugin nowhere.py",
         "--structured-outputs-config.backend xgrammar",
@@ -121,6 +129,8 @@ def test_a_flag_for_vllms_internals_changes_nothing_and_gets_one_line(read, capl
         ("--enable-lora --lora-modules m=x", "'m' is the name of another adapter or model"),
         ("--cpu-offload-gb 10", "--cpu-offload-gb is not supported"),
         ("--disable-sliding-window", "--disable-sliding-window is not supported"),
+        ("--media-io-kwargs.image.rgba_background_color+ 0,0,0", "decoded in the same way"),
+        ("--mm-encoder-only", "--mm-encoder-only is not supported"),
         ("--tool-server demo", "--tool-server is not supported"),
         ("--structured-outputs-config.reasoning_parser qwen3", "may only pick a backend"),
         ("--reasoning-config.reasoning_end_str Done", "the model's own tag"),
@@ -175,12 +185,14 @@ allowed-origins: ["*"]
 hf-overrides: {rope_theta: 1.0e+6}
 default-chat-template-kwargs.enable_thinking: false
 limit-mm-per-prompt: {image: 0}
+allowed-local-media-path: [a, b]
 chat-template: |
   -{{ messages }}
 """
 FLAGS = """org/name --served-model-name 3.10 no --port 9000 --max-model-len 8192 -tp 2
 --api-key 0123 --no-enable-prefix-caching --trust-remote-code --allowed-origins '["*"]'
---hf-overrides.rope_theta 1e6
+--hf-overrides.rope_theta 1e6 --limit-mm-per-prompt.image 0
+--allowed-local-media-path a --allowed-local-media-path b
 --default-chat-template-kwargs '{"enable_thinking": false}' '--chat-template=-{{ messages }}\n'"""
 
 
