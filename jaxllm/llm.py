@@ -36,8 +36,9 @@ class LLM(BaseLLM):
     `pooler_config`. For several GPUs, see `docs/scaling.md`: `tensor_parallel_size`, `mesh`,
     `data_parallel_size`, `distributed_executor_backend`, `nnodes`, `node_rank`, `master_addr` and
     `master_port`. For `speculative_config`, see `docs/speculative-settings.md`. For `enable_lora`,
-    `max_loras`, `max_lora_rank` and their like, see `docs/adapters.md`. Any thread may call any
-    method.
+    `max_loras`, `max_lora_rank` and their like, see `docs/adapters.md`. For
+    `limit_mm_per_prompt`, `mm_processor_kwargs` and their like, see `docs/media.md`. Any thread may
+    call any method.
     """
 
     # The threads that last did so. If one waits for tokens, nobody may be left to undo it.
@@ -57,7 +58,8 @@ class LLM(BaseLLM):
 
         A prompt that is a dict may have a `"cache_salt"`. It then shares cached prefixes only with
         prompts that have the same one. `priority` is one number or one for each prompt, and
-        lower is sooner. `lora_request` too is one for all, or one or None for each.
+        lower is sooner. `lora_request` too is one for all, or one or None for each. Images and
+        audio go in a prompt's `"multi_modal_data"`, with one placeholder for each.
         """
         requests = self._engine.inputs.requests(
             prompts, sampling_params, streams=False, priority=priority
@@ -86,6 +88,7 @@ class LLM(BaseLLM):
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         priority: Priorities = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
@@ -96,6 +99,7 @@ class LLM(BaseLLM):
             continue_final_message,
             tools,
             chat_template_kwargs,
+            mm_processor_kwargs,
         )
         return self.generate(
             prompts,

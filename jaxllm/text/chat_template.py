@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from jaxllm.text.tool_fitting import check_tools, simpler_tools
 __all__ = ["Conversation", "compile_template", "decode_template", "read_template", "render_chat"]
 
 _CUT_HERE = "\0jaxllm-continues-here"
+_Reshape = Callable[[list[Message]], list[Message]]
 
 
 def read_template(template: Any) -> str:
@@ -50,7 +51,9 @@ def render_chat(
     add_generation_prompt: bool,
     continue_final_message: bool,
     variables: Mapping[str, Any],
+    reshape: _Reshape = list,
 ) -> str:
+    """`reshape` gets the messages once they fit the template."""
     messages = normalize(conversation)
     if continue_final_message:
         if add_generation_prompt:
@@ -58,7 +61,7 @@ def render_chat(
         messages[-1]["content"] += _CUT_HERE + " "
     with time_limit():
         context = {"add_generation_prompt": add_generation_prompt, **variables}
-        text = _render(template, messages, context)
+        text = _render(template, messages, context, reshape)
     if not continue_final_message:
         return text
     before, found, after = text.rpartition(_CUT_HERE)
@@ -68,12 +71,14 @@ def render_chat(
     return before if after.startswith(" ") else before.rstrip()
 
 
-def _render(template: str, messages: list[Message], context: dict[str, Any]) -> str:
+def _render(
+    template: str, messages: list[Message], context: dict[str, Any], reshape: _Reshape
+) -> str:
     tools = context.get("tools")
     probe = probe_for(template, bool(tools))
     if tools:
         check_tools(probe, tools)
-    context["messages"] = fit_messages(probe, messages)
+    context["messages"] = probe.in_own_form(reshape(fit_messages(probe, messages)))
     try:
         return run_template(template, context)
     except TemplateRefusedError:
@@ -83,5 +88,6 @@ def _render(template: str, messages: list[Message], context: dict[str, Any]) -> 
                 return run_template(template, context)
         # The template has a rule that no probe found.
         with suppress(TemplateRefusedError, RecursionError):
-            return run_template(template, context | {"messages": as_plain_turns(messages)})
+            turns = probe.in_own_form(reshape(as_plain_turns(messages)))
+            return run_template(template, context | {"messages": turns})
         raise

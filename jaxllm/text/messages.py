@@ -56,9 +56,9 @@ def _normalize(message: Any) -> Message:
     if not content and plain["role"] in _MAY_BE_EMPTY and isinstance(content, str | None):
         content = plain.get("refusal", "")
     if isinstance(content, list | tuple):
-        if thoughts := [_part_reasoning(part) for part in content if _is_reasoning(part)]:
+        if thoughts := [_part_reasoning(part) for part in content if is_reasoning(part)]:
             plain.setdefault("reasoning", "\n".join(filter(None, thoughts)))
-        content = "\n".join(_part_text(part) for part in content if not _is_reasoning(part))
+        content = "\n".join(part_text(part) for part in content if not is_reasoning(part))
     if not isinstance(content, str):
         check.refuse("a message's content", "a string or a list of text parts", content)
     plain["content"] = content
@@ -103,19 +103,19 @@ def _parse_arguments(given: Any) -> Mapping[str, Any]:
     return (arguments or {}) if isinstance(arguments, dict | None) else {"invalid_json": given}
 
 
-def _is_reasoning(part: Any) -> bool:
+def is_reasoning(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _REASONING_PART_TYPES
 
 
 def _part_reasoning(part: Mapping[str, Any]) -> str:
     text = part.get("thinking") or part.get("text") or ""
-    return "".join(map(_part_text, text if isinstance(text, list) else [text]))
+    return "".join(map(part_text, text if isinstance(text, list) else [text]))
 
 
-def _part_text(part: Any) -> str:
+def part_text(part: Any) -> str:
     text = part
     if isinstance(part, Mapping) and (kind := part.get("type", "text")) in _TEXT_PART_TYPES:
         text = part.get("refusal" if kind == "refusal" else "text")
     if not isinstance(text, str):
-        check.refuse("each part of a message", "text (images and audio are not supported)", part)
+        check.refuse("each part of a message", "text, an image or audio", part)
     return text

@@ -77,6 +77,17 @@ class Probe:
     def accepts_tool(self, tool: Any) -> bool:
         return self._render(_conversation("u")[0], tools=[tool]) is not None
 
+    def in_own_form(self, messages: list[Message]) -> list[Message]:
+        return _as_parts(messages) if self._takes_only_parts else messages
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some templates of models that see print nothing of a content that is a string."""
+        messages, [mark] = _conversation("u")
+        return mark not in (self._run(messages) or "") and mark in (
+            self._run(_as_parts(messages)) or ""
+        )
+
     @cached_property
     def ignores_tools(self) -> bool:
         text = self._render(_conversation("u")[0], tools=[_TOOL])
@@ -115,6 +126,9 @@ class Probe:
         return self._render(_conversation(shape, self.call_style or CallStyle())[0]) or ""
 
     def _render(self, messages: list[Message], **variables: Any) -> str | None:
+        return self._run(self.in_own_form(messages), **variables)
+
+    def _run(self, messages: list[Message], **variables: Any) -> str | None:
         context = {**self._variables, **variables, "add_generation_prompt": True}
         try:
             return run_template(self.template, context | {"messages": messages})
@@ -125,6 +139,15 @@ class Probe:
 @lru_cache(maxsize=64)
 def probe_for(template: str, has_tools: bool) -> Probe:
     return Probe(template, has_tools)
+
+
+def _as_parts(messages: list[Message]) -> list[Message]:
+    return [
+        x | {"content": [{"type": "text", "text": text}]}
+        if isinstance(text := x["content"], str)
+        else x
+        for x in messages
+    ]
 
 
 def _mark(index: int) -> str:

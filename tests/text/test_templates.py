@@ -132,8 +132,11 @@ def test_null_fields_are_absent_and_reasoning_has_every_name():
         ({"role": None}, "role"),
         ({"role": "user", "content": None}, "content"),
         ({"content": {"text": "a"}}, "content"),
-        ({"content": [{"type": "image_url", "image_url": {}, "text": "a"}]}, "images and audio"),
-        ({"content": [{"type": "input_audio", "input_audio": {}}]}, "images and audio"),
+        (
+            {"content": [{"type": "image_url", "image_url": {}, "text": "a"}]},
+            "each part of a message",
+        ),
+        ({"content": [{"type": "input_audio", "input_audio": {}}]}, "each part of a message"),
         ({"content": [{"type": [], "text": "a"}]}, "part"),
         ({"content": [{"type": "text", "text": 1}]}, "part"),
         ({"reasoning": ["a"]}, "reasoning"),

@@ -4,15 +4,19 @@ import itertools
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import jaxllm._checks as check
+from jaxllm.engine.requests import media_inputs, media_placing
 from jaxllm.engine.requests.defaults import GenerationDefaults
 from jaxllm.engine.requests.embedding_inputs import EmbeddingInputs
+from jaxllm.engine.requests.media_inputs import MediaInputs
+from jaxllm.engine.requests.media_placing import Expanded
 from jaxllm.engine.requests.request import ReasoningParams, Request
 from jaxllm.engine.requests.token_rules import TokenRules
 from jaxllm.engine.sampling.settings import Lookups
+from jaxllm.engine.scheduling.media import PromptMedia
 from jaxllm.engine.scheduling.sequence import Salts
 from jaxllm.errors import InvalidArgumentError, PromptTooLongError
 from jaxllm.files.pooling_files import Pooling
@@ -23,6 +27,7 @@ from jaxllm.text.chat_template import Conversation, read_template, render_chat
 from jaxllm.text.detokenizer import decode_in_parts
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.long_text import LazyTokens
+from jaxllm.text.media_parts import has_media, render_with_media, take_media
 from jaxllm.text.thinking_budget import ThinkingBudget, ThoughtFormat
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -36,6 +41,14 @@ _MAX_CHARACTERS_PER_TOKEN = 256
 # Text is tokenized at once if it is short, or about as long as prompts that fit.
 _SHORT_TEXT_BYTES, _USUAL_BYTES_PER_TOKEN = 2**17, 5
 _MAX_SALT_CHARACTERS = 4096
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"} | media_inputs.PROMPT_KEYS
+
+
+class CheckedPrompt(NamedTuple):
+    text: str | None
+    token_ids: list[int]
+    salts: Salts
+    media: PromptMedia | None = None
 
 
 @dataclass
@@ -52,6 +65,7 @@ class InputProcessor:
     hidden_size: int = 0
     generation_obstacle: str | None = None  # why it can only embed
     max_logprobs: int = 20
+    media: MediaInputs = field(default_factory=MediaInputs)
     _ids: itertools.count = field(default_factory=itertools.count)
     _thought_formats: dict[str, ThoughtFormat] = field(default_factory=dict)
 
@@ -79,7 +93,7 @@ class InputProcessor:
         rules = {key: self._token_rules(x) for key, x in checked.items()}
         requests = []
         for prompt, key, own_priority in zip(prompts, map(id, given), priorities, strict=True):
-            text, token_ids, salts = self.check_prompt(prompt, checked[key].max_tokens != 0)
+            text, token_ids, salts, media = self.check_prompt(prompt, checked[key].max_tokens != 0)
             if (start := checked[key].routed_experts_prompt_start) > len(token_ids):
                 limit = f"at most the prompt's length ({len(token_ids)})"
                 check.refuse("routed_experts_prompt_start", limit, start)
@@ -94,6 +108,7 @@ class InputProcessor:
                 priority=own_priority,
                 token_rules=rules[key],
                 thinking_budget=self._thinking_budget(checked[key], text, token_ids),
+                media=media,
             )
             requests.append(request)
         return self.compiled(requests) if compiles else requests
@@ -112,9 +127,14 @@ class InputProcessor:
                 inputs.resolve(own),
                 self.split_prompt(prompt),
             )
+            if has_media_data(prompt):  # which is cut only once it is expanded
+                given_ids = inputs.tokens_of(text, given_ids, None)
+            if expanded := self._expand(prompt, text, given_ids):
+                given_ids = expanded.token_ids
             token_ids = self._shared_ids(inputs.tokens_of(text, given_ids, cut))
+            *_, salts, media = self._with_media(CheckedPrompt(text, token_ids, salts), expanded)
             fields = self.new_id(), text, token_ids, one_token, lookups, False, salts
-            requests.append(Request(*fields, priority=own_priority, pooling=pooling))
+            requests.append(Request(*fields, priority=own_priority, pooling=pooling, media=media))
         return requests
 
     @cached_property
@@ -173,8 +193,11 @@ class InputProcessor:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        add_special_tokens: bool = False,  # a template writes its own, and would get a second BOS
         **unknown: Any,
     ) -> list[Prompt]:
+        """It fetches and prepares their media. The tokens are then expanded, and not the text."""
         if unknown:
             raise InvalidArgumentError(f"unknown argument {next(iter(unknown))!r}")
         tokenizer = self.require_tokenizer("chat")
@@ -188,16 +211,30 @@ class InputProcessor:
         listed = _as_list("messages", messages)
         prompts: list[Prompt] = []
         for conversation in [listed] if listed and isinstance(listed[0], Mapping) else listed:
-            text = render_chat(
+            parts: list[Any] = []
+            if has_media(conversation):
+                conversation, parts = take_media(conversation)
+            render = partial(
+                render_chat,
                 template,
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 variables=variables | dict(chat_template_kwargs or {}),
             )
-            # The template writes its own special tokens; the tokenizer would add a second BOS.
-            token_ids = self.encode(text, add_special_tokens=False)
-            prompts.append({"prompt": text, "prompt_token_ids": token_ids})
+            if not parts:
+                token_ids = self.encode(text := render(), add_special_tokens)
+                prompts.append({"prompt": text, "prompt_token_ids": token_ids})
+                continue
+            processors = self.media.processors_for(parts, mm_processor_kwargs)
+            pieces = render_with_media(render, processors)
+            items = self.media.prepare(parts, processors, self._require_room_for_rows)
+            encode = partial(self._encode_whole, add_special_tokens=add_special_tokens)
+            own = media_placing.expand_text(pieces, items, tokenizer, encode)
+            text = "".join(x if isinstance(x, str) else processors[x].placeholder for x in pieces)
+            prompts.append(
+                {"prompt": text, "prompt_token_ids": own.token_ids, "multi_modal_data": own}
+            )
         return prompts
 
     def _pick_template(self, given: Any, has_tools: bool) -> str:
@@ -211,16 +248,57 @@ class InputProcessor:
             )
         return self.chat_templates[name]
 
-    def check_prompt(
-        self, prompt: Any, has_output: bool = True
-    ) -> tuple[str | None, list[int], Salts]:
+    def check_prompt(self, prompt: Any, has_output: bool = True) -> CheckedPrompt:
         text, given_ids, salts = self.split_prompt(prompt)
+        if isinstance(prompt, Mapping) and isinstance(prompt.get("multi_modal_data"), Expanded):
+            expanded = prompt["multi_modal_data"]  # by `chat_prompts`
+        elif expanded := self._expand(prompt, text, given_ids):
+            given_ids = expanded.token_ids
         if given_ids is None:
             given_ids = self.encode(text, add_special_tokens=True)
         self.require_room(given_ids, has_output)
         token_ids = self._shared_ids(given_ids)
         self.require_room(token_ids, has_output)
-        return text, token_ids, salts
+        return self._with_media(CheckedPrompt(text, token_ids, salts), expanded)
+
+    def _expand(self, prompt: Any, text: Any, given_ids: Any) -> Expanded | None:
+        """None if the prompt has no media."""
+        if isinstance(prompt, str) or not (parts := media_inputs.read_parts(prompt)):
+            return None
+        processors = self.media.processors_for(parts, prompt.get("mm_processor_kwargs"))
+        tokenizer = self.require_tokenizer("multi_modal_data")
+        prepare = partial(self.media.prepare, parts, processors, self._require_room_for_rows)
+        if given_ids is None:
+            self.check_text(text)
+            pieces = media_inputs.split_text(text, processors)
+            encode = partial(self._encode_whole, add_special_tokens=True)
+            return media_placing.expand_text(pieces, prepare(), tokenizer, encode)
+        self.require_room(given_ids, has_output=False)
+        token_ids, items = self._shared_ids(given_ids), prepare()
+        if expanded := media_placing.find_expanded(token_ids, items, tokenizer):
+            return expanded
+        names = {x.placeholder for x in processors}
+        by_id = {media_placing.token_id(tokenizer, name): name for name in names}
+        found = {position: by_id[x] for position, x in enumerate(token_ids) if x in by_id}
+        numbers = media_inputs.number_items(list(found.values()), processors)
+        places = {position: items[x] for position, x in zip(found, numbers, strict=True)}
+        return media_placing.expand_tokens(token_ids, places, tokenizer)
+
+    def _with_media(self, prompt: CheckedPrompt, expanded: Expanded | None) -> CheckedPrompt:
+        if expanded is None:
+            return prompt
+        expanded.require_kept(prompt.token_ids)
+        media = media_placing.place(expanded, self.media.towers, prompt.salts)
+        return prompt._replace(salts=prompt.salts + expanded.salts(), media=media)
+
+    def _encode_whole(self, text: str, add_special_tokens: bool) -> list[int]:
+        if isinstance(token_ids := self.encode(text, add_special_tokens), LazyTokens):
+            self.require_room(token_ids)
+        return list(token_ids)
+
+    def _require_room_for_rows(self, num_rows: int) -> None:
+        if num_rows > self.max_model_len:
+            raise self._too_long(f"at least {num_rows} tokens")
 
     def _shared_ids(self, given_ids: Any) -> list[int]:
         if not (token_ids := check.token_ids("prompt_token_ids", given_ids, self.vocab_size)):
@@ -237,7 +315,7 @@ class InputProcessor:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
             check.refuse("a prompt", "text or {'prompt_token_ids': [...]}", prompt)
-        for key in fields.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+        for key in fields.keys() - _PROMPT_KEYS:
             if fields[key] is not None:
                 raise InvalidArgumentError(f"{key!r} in a prompt is not supported")
         text, given_ids = fields.get("prompt"), fields.get("prompt_token_ids")
@@ -313,6 +391,11 @@ class InputProcessor:
         if self.tokenizer is None:
             raise InvalidArgumentError(f"{purpose} needs a tokenizer, but skip_tokenizer_init=True")
         return self.tokenizer
+
+
+def has_media_data(prompt: Any) -> bool:
+    data = prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None
+    return isinstance(data, Mapping) and bool(data)
 
 
 def _paired(prompts: Any, name: str, params: Any) -> tuple[list[Any], Sequence[Any]]:

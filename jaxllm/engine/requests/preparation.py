@@ -1,6 +1,7 @@
 """Splits the making of `AsyncLLM`'s requests: what is quick now, and the rest on a worker thread.
 
 The rest works on copies, since the caller may change its arguments once the call has returned.
+Only pixels and samples are not copied, which could take as long as preparing them.
 """
 
 import threading
@@ -9,10 +10,11 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from jaxllm.engine.requests.inputs import InputProcessor
+from jaxllm.engine.requests.inputs import InputProcessor, has_media_data
 from jaxllm.engine.requests.request import Request
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from jaxllm.text.grammar import lark_rule
+from jaxllm.text.media_parts import has_media
 
 Preparation = Request | Callable[[], Request]
 
@@ -25,6 +27,8 @@ _MAX_WAIT_S = 0.1  # for work that is small, and yet can take any time
 
 def prepare_prompt(inputs: InputProcessor, prompt: Any, params: Any) -> Preparation:
     text, token_ids, _ = inputs.split_prompt(prompt)
+    if has_media_data(prompt):
+        return partial(_request, inputs, _Copier().copy(dict(prompt)), inputs.check_params(params))
     if token_ids is None and text and len(text) > _MAX_QUICK_CHARACTERS:
         inputs.check_text(text)
         own = prompt if isinstance(prompt, str) else dict(prompt)
@@ -53,7 +57,7 @@ def prepare_chat(
         return inputs.chat_prompts([messages], **options)[0]
 
     get_prompt = render
-    if copier.size <= _MAX_QUICK_CHARACTERS:
+    if copier.size <= _MAX_QUICK_CHARACTERS and not has_media(messages):
         if (rendered := _run_briefly(render)).done():
             return prepare_prompt(inputs, rendered.result(), params)
         get_prompt = rendered.result

@@ -9,6 +9,7 @@ import numpy as np
 from jaxllm.engine.requests.logprobs import PackedLogprobs
 from jaxllm.engine.requests.token_rules import TokenRules
 from jaxllm.engine.sampling.settings import Lookups
+from jaxllm.engine.scheduling.media import PromptMedia
 from jaxllm.engine.scheduling.sequence import Salts
 from jaxllm.errors import JaxLLMError
 from jaxllm.files.pooling_files import Pooling
@@ -56,6 +57,7 @@ class Request:
     seed: int | None = None  # drawn for it before it reached an engine, if `params` has none
     adapter: LoadedAdapter | None = None
     lora_request: LoRARequest | None = None  # only to name the adapter in outputs and metrics
+    media: PromptMedia | None = None  # each of its items also has a salt, at its first row
 
     def with_adapter(self, adapter: LoadedAdapter, lora_request: LoRARequest) -> "Request":
         salts = (*self.salts, (0, _ADAPTER_SALT + adapter.digest))
