@@ -5,14 +5,14 @@ from unittest import mock
 
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-from pallas_kernels import sequence_attention
+import pallas_kernels.cudnn
 
 
 @contextmanager
 def pretend_cudnn(capability=9.0):
     """JAX's own checks of shapes and dtypes still run."""
     with (
-        mock.patch.object(sequence_attention, "_compute_capability", return_value=capability),
+        mock.patch.object(pallas_kernels.cudnn, "_compute_capability", return_value=capability),
         mock.patch.object(cudnn, "check_cudnn_version", return_value=91500),
         mock.patch.object(cudnn, "check_compute_capability", lambda x: capability >= float(x)),
     ):
