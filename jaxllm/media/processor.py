@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
+import jaxllm._checks as check
+
 Modality = Literal["image", "audio"]
 
 
@@ -55,3 +57,11 @@ class Processor:
         An item that the family cannot take is an `InvalidArgumentError`.
         """
         raise NotImplementedError
+
+
+def read_size(options: Mapping[str, Any], **defaults: int) -> list[Any]:
+    """The fields of the option `size` that `defaults` names, still to be checked."""
+    size = options.get("size") or {}
+    if not isinstance(size, Mapping) or any(size[x] for x in size.keys() - defaults.keys()):
+        check.refuse("size", f"an object with {' and '.join(defaults)}", size)
+    return [default if size.get(name) is None else size[name] for name, default in defaults.items()]

@@ -12,6 +12,7 @@ from jaxllm.models.families import (
     gemma4,
     gemma4_unified,
     gpt_oss,
+    idefics3,
     llama,
     llama4,
     ministral3,
@@ -42,6 +43,8 @@ FAMILIES = [
     gemma4_unified.FAMILY,
     gpt_oss.FAMILY,
     llama4.FAMILY,
+    idefics3.FAMILY,
+    idefics3.SMOLVLM,
 ]
 _DRAFT_WORDS = ("eagle", "draft")
 

@@ -19,6 +19,7 @@ from jaxllm.models.decoder import CausalLM, Decoder, Family
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.hf_config.readers import FULL, SLIDING
+from jaxllm.models.towers.gemma3 import TOWER
 from pallas_kernels.window import NO_WINDOW
 
 # Published configs leave out every field that has its default.
@@ -116,8 +117,6 @@ FAMILY = Family(
     build,
     ("gemma3", "gemma3_text"),
     ("Gemma3ForConditionalGeneration", "Gemma3ForCausalLM"),
-    skipped=(
-        *("vision_tower.", "multi_modal_projector."),
-        *("model.vision_tower.", "model.multi_modal_projector."),
-    ),
+    skipped=tuple(TOWER.prefixes),
+    towers=(TOWER,),
 )

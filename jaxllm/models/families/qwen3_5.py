@@ -16,6 +16,7 @@ from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.hf_config.readers import FULL, LINEAR
 from jaxllm.models.hf_config.rope import read_rope
+from jaxllm.models.towers.qwen3_5 import TOWER
 
 
 def assemble(
@@ -65,7 +66,7 @@ def build_moe(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     return assemble(config, dtype, lambda _: ExpertBlock(config, dtype, has_shared=True))
 
 
-_SKIPPED = ("model.visual.", "visual.", "mtp.")
+_SKIPPED = (*TOWER.prefixes, "mtp.")
 _PARSERS = Parsers("qwen3", "qwen3_coder")
 DENSE = Family(
     build_dense,
@@ -73,6 +74,7 @@ DENSE = Family(
     ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
     _SKIPPED,
     _PARSERS,
+    (TOWER,),
 )
 MOE = Family(
     build_moe,
@@ -80,4 +82,5 @@ MOE = Family(
     ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
     _SKIPPED,
     _PARSERS,
+    (TOWER,),
 )

@@ -61,7 +61,7 @@ class TowerSpec:
     build: Callable[[HFConfig, DTypeLike], Tower]
     build_processor: Callable[[HFConfig, HFConfig], Processor]  # the second is its settings
     # From each prefix under which checkpoints keep its tensors to that of their paths in the tower.
-    # The first for a path is the one that transformers' model has, and that we save.
+    # The first for a path is that of the published checkpoints, and the one that we save.
     prefixes: Mapping[str, str]
     unused: tuple[str, ...] = ()  # prefixes of paths whose tensors serve no purpose
 

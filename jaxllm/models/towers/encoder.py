@@ -1,0 +1,192 @@
+"""The transformer blocks of towers, over `[..., patch, hidden]`. Families give the names."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxllm.layers.linear import Linear, OutputProjection, split_heads
+from jaxllm.layers.projections import ParallelProjections
+from jaxllm.layers.splitting import Splitter, in_turn, widen
+from jaxllm.runtime.devices import AXIS
+from pallas_kernels.backend import Backend
+from pallas_kernels.dense_matmul import Activation
+from pallas_kernels.tower_attention import MAX_WORKING_BYTES, TowerInputs, tower_attention
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Rotation:
+    """Rope. In each run of `2 * span` channels of a head, i turns with `i + span`."""
+
+    cos: jax.Array  # [patch, 1, run, span]
+    sin: jax.Array
+
+    @classmethod
+    def by(cls, angles: jax.Array, span: int | None = None) -> "Rotation":
+        """`angles` is float32 `[patch, head_dim / 2]`. By default, a head is one run."""
+        runs = angles.reshape(len(angles), 1, -1, span or angles.shape[-1])
+        return cls(jnp.cos(runs), jnp.sin(runs))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        low, high = jnp.split(x.reshape(*x.shape[:-1], self.cos.shape[-2], -1), 2, axis=-1)
+        turned = [low * self.cos - high * self.sin, high * self.cos + low * self.sin]
+        return jnp.concatenate(turned, axis=-1).astype(x.dtype).reshape(x.shape)
+
+
+def axial_angles(places: jax.Array, head_dim: int, theta: float) -> jax.Array:
+    """For 2-D rope: those of the first coordinate of `places [patch, 2]`, then of the second."""
+    frequencies = theta ** -np.linspace(0, 1, head_dim // 4, endpoint=False)
+    return (places[:, :, None] * frequencies.astype(np.float32)).reshape(len(places), -1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Patches:
+    """What every block is told about its input."""
+
+    backend: Backend = field(metadata={"static": True})
+    length: jax.Array | None = None  # how many are real, if some are padding
+    rotation: Rotation | None = None
+
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, scale: float | None = None
+    ) -> jax.Array:
+        """From `[..., patch, head, dim]` to `[..., patch, head * dim]`."""
+        if self.rotation:
+            q, k = self.rotation(q), self.rotation(k)
+        outer = q.shape[:-2]
+        q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (q, k, v))
+        inputs = TowerInputs(q, k, v, self.length, scale or q.shape[-1] ** -0.5)
+        return tower_attention(inputs, self.backend).reshape(*outer, -1)
+
+
+class SummedProjection(OutputProjection):
+    """The last matmul of a block. Split among devices, it adds their shares up itself."""
+
+    def __call__(self, x: Any) -> jax.Array:  # type: ignore[override]
+        share = self.share(x, None)
+        return share if self.num_shards == 1 else lax.psum(share, AXIS)
+
+
+class SelfAttention(ParallelProjections):
+    """`names` are those of q, k and v, or of one matrix for the three, and then of the output."""
+
+    def __init__(
+        self,
+        size: int,
+        num_heads: int,
+        head_dim: int,
+        dtype: DTypeLike,
+        bias: bool,
+        names: Sequence[str] = ("q_proj", "k_proj", "v_proj", "o_proj"),
+    ) -> None:
+        *inputs, self.output_name = names
+        self.head_dim, width = head_dim, num_heads * head_dim
+        sizes = dict.fromkeys(inputs, 3 * width // len(inputs))
+        self.declare_projections(size, dtype, bias, **sizes)
+        setattr(self, self.output_name, SummedProjection(width, size, dtype, bias))
+
+    def fuse(self) -> None:
+        if len(self.projections) > 1:
+            super().fuse()
+
+    def shard(self, splitter: Splitter) -> None:
+        output = getattr(self, self.output_name)
+        heads = splitter.evenly(output.in_size // self.head_dim, "attention heads of a tower")
+        rows = in_turn(*[widen(heads, self.head_dim)] * (3 // len(self.projections)))
+        self.split_projections(splitter, **{name: rows for name, _ in self.projections})
+        output.keep_columns(splitter)
+
+    def __call__(self, x: jax.Array, patches: Patches) -> jax.Array:
+        parts = self.project(x)
+        parts = jnp.split(parts[0], 3, axis=-1) if len(parts) == 1 else parts
+        q, k, v = (split_heads(part, self.head_dim) for part in parts)
+        return getattr(self, self.output_name)(patches.attend(q, k, v))
+
+
+class MLP(nnx.Module):
+    def __init__(
+        self,
+        sizes: tuple[int, int, int],  # of the input, the middle and the output
+        dtype: DTypeLike,
+        activation: Activation,
+        bias: bool = True,
+        names: tuple[str, str] = ("fc1", "fc2"),
+    ) -> None:
+        self.activation, self.names = activation, names
+        setattr(self, names[0], Linear(*sizes[:2], dtype, bias))
+        setattr(self, names[1], SummedProjection(*sizes[1:], dtype, bias))
+
+    def shard(self, splitter: Splitter) -> None:
+        up, down = (getattr(self, name) for name in self.names)
+        up.keep_rows(splitter, splitter.evenly(up.out_size, "channels of a tower's MLP"))
+        down.keep_columns(splitter)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        up, down = (getattr(self, name) for name in self.names)
+        return down(self.activation(up(x).astype(jnp.float32)).astype(x.dtype))
+
+
+class GatedMLP(ParallelProjections):
+    def __init__(
+        self, size: int, width: int, dtype: DTypeLike, activation: Activation, bias: bool = False
+    ) -> None:
+        self.activation = activation  # of the gate
+        self.declare_projections(size, dtype, bias, gate_proj=width, up_proj=width)
+        self.down_proj = SummedProjection(width, size, dtype, bias)
+
+    def shard(self, splitter: Splitter) -> None:
+        channels = splitter.evenly(self.down_proj.in_size, "channels of a tower's MLP")
+        self.split_projections(splitter, gate_proj=channels, up_proj=channels)
+        self.down_proj.keep_columns(splitter)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        gate, up = (y.astype(jnp.float32) for y in self.project(x))
+        return self.down_proj((self.activation(gate) * up).astype(x.dtype))
+
+
+class Block(nnx.Module):
+    """Pre-norm. `parts` are a norm, attention, a norm and an MLP, under their names."""
+
+    def __init__(self, **parts: Callable[..., jax.Array]) -> None:
+        self.names = tuple(parts)
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def __call__(self, x: jax.Array, patches: Patches) -> jax.Array:
+        first_norm, attention, second_norm, mlp = (getattr(self, name) for name in self.names)
+        x = x + attention(first_norm(x), patches)
+        return x + mlp(second_norm(x))
+
+
+def run_blocks(blocks: Iterable[nnx.Module], x: jax.Array, *shared: Any) -> jax.Array:
+    """Calls each with `x` and `shared`. Those that are built alike are traced only once."""
+
+    @partial(jax.jit, static_argnums=0)
+    def block_step(graph: Any, weights: Any, x: jax.Array, shared: Any) -> jax.Array:
+        return nnx.merge(graph, weights)(x, *shared)
+
+    for block in blocks:
+        x = block_step(*nnx.split(block), x, shared)
+    return x
+
+
+def block_bytes(num_patches: int, size: int, width: int, num_heads: int, dtype: DTypeLike) -> int:
+    """For `Tower.working_bytes`. `width` is that of the MLP's first matmul."""
+    scores = min(3 * 4 * num_heads * num_patches**2, MAX_WORKING_BYTES)
+    return num_patches * (10 * size + 2 * width) * jnp.dtype(dtype).itemsize + scores
+
+
+def patch_buckets(smallest: int, largest: int) -> tuple[int, ...]:
+    """They double, with one more between each two from 4 to 32 times the smallest."""
+    doubled = [smallest << shift for shift in range(((largest - 1) // smallest).bit_length())]
+    between = [size * 3 // 2 for size in doubled[2:5]]
+    return (*sorted(size for size in doubled + between if size < largest), largest)
