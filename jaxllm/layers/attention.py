@@ -47,6 +47,7 @@ class AttentionConfig:
     input_size: int | None = None  # if not `hidden_size`
     # Each token sees what its sequence's last does. Every sequence must have `tokens_per_sequence`.
     sees_block: bool = False
+    sees_spans: bool = False  # tokens see ahead as far as a batch's `visible_end` says
 
 
 class _Cache(NamedTuple):
@@ -162,6 +163,8 @@ class Attention(ParallelProjections):
         inputs = kernel.AttentionInputs(
             q, cache.kv, table, batch.ragged, scale, window, sinks, cache.scales
         )
+        if self.config.sees_spans:
+            inputs = replace(inputs, visible_end=batch.visible_end)
         if self.config.sees_block:
             return _block_attention(inputs, batch)
         return kernel.paged_attention(inputs, batch.backend)

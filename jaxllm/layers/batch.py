@@ -30,7 +30,7 @@ class Batch:
 
     token_ids: Array  # [token]
     positions: Array  # [token]: its place in its sequence, and so in the cache
-    rope_positions: Array  # [token]: what position encodings take
+    rope_positions: Array  # what position encodings take: [token], or [token, 3] for M-RoPE
     token_slots: Array  # [token]
     query_starts: Array  # [sequence + 1]
     kv_lens: Array  # [sequence]: its length after this step
@@ -42,6 +42,8 @@ class Batch:
     taps: dict[str, list[Array]] = field(default_factory=dict)  # what layers are asked to report
     rollback: Rollback | None = None  # in an engine that speculates
     adapter_ids: Array | None = None  # [token], in an engine with adapters; 0 is none
+    # [token]: one past the last position of its bidirectional span, or 0 if it is in none.
+    visible_end: Array | None = None
 
     @property
     def ragged(self) -> Ragged:

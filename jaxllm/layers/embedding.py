@@ -1,5 +1,7 @@
 """A table of token vectors, which can also serve as a tied head."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -15,6 +17,16 @@ from pallas_kernels.low_rank import adapt_rows
 from pallas_kernels.packed_matmul import Packed
 
 LOOK_UP = "look_up"  # among its `adapters`. Those of a tied head are for the product
+
+
+class MediaRows(NamedTuple):
+    """What towers give in place of some tokens' embeddings."""
+
+    rows: jax.Array  # [token, hidden]; those of text may hold anything
+    is_media: jax.Array  # [token]
+
+    def over(self, embedded: jax.Array) -> jax.Array:
+        return jnp.where(self.is_media[..., None], self.rows.astype(embedded.dtype), embedded)
 
 
 class Embedding(Matrix):

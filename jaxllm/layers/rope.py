@@ -18,14 +18,20 @@ class Rope:
     frequencies: tuple[float, ...]
     magnitude: float = 1.0
     pairs_neighbours: bool = False  # channels 2 i and 2 i + 1 instead
+    axes: tuple[int, ...] = ()  # M-RoPE: which of a token's three positions each frequency takes
 
     @classmethod
     def plain(cls, dim: int, theta: float) -> "Rope":
         return cls(tuple(theta ** (-channel / dim) for channel in range(0, dim, 2)))
 
     def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """`x` is `[..., token, head, dim]` and `positions` is `[..., token]`."""
-        angles = positions[..., None, None] * np.array(self.frequencies, np.float32)
+        """`x` is `[..., token, head, dim]`. `positions` is `[..., token]` or `[..., token, 3]`."""
+        if positions.ndim == x.ndim - 2:
+            by_pair = positions[..., None, None]
+        else:  # selections, which XLA fuses as it does a broadcast
+            axes, by_axis = np.array(self.axes or 0), jnp.split(positions[..., None, :], 3, -1)
+            by_pair = jnp.where(axes == 0, by_axis[0], jnp.where(axes == 1, *by_axis[1:]))
+        angles = by_pair * np.array(self.frequencies, np.float32)
         cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
         num_pairs = len(self.frequencies)
         low, high, rest = jnp.split(x, [num_pairs, 2 * num_pairs], axis=-1)
@@ -33,6 +39,11 @@ class Rope:
             low, high = x[..., : 2 * num_pairs : 2], x[..., 1 : 2 * num_pairs : 2]
         rotated = [low * cos - high * sin, high * cos + low * sin, rest]
         return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+
+    def interleave_axes(self, num_rows: int, num_columns: int) -> "Rope":
+        """Frequencies take time, row and column in turn. Time also takes what those two leave."""
+        counts, pairs = (0, num_rows, num_columns), range(len(self.frequencies))
+        return replace(self, axes=tuple(i % 3 if i // 3 < counts[i % 3] else 0 for i in pairs))
 
     def keep_fastest(self, share: float) -> "Rope":
         """The other pairs stand still."""

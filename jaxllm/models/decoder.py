@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxllm.layers.batch import AnyBatch, Batch
 from jaxllm.layers.deferred import Input
-from jaxllm.layers.embedding import Embedding
+from jaxllm.layers.embedding import Embedding, MediaRows
 from jaxllm.layers.ledger import Ledger
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.norm import NormConfig, RMSNorm
@@ -111,8 +111,10 @@ class Decoder(nnx.Module):
         """Prefixes of tensors that a checkpoint may hold to no purpose."""
         return ()
 
-    def embed(self, token_ids: jax.Array) -> Embedded:
-        return Embedded(getattr(self, self.embedding_name)(token_ids))
+    def embed(self, token_ids: jax.Array, media: MediaRows | None = None) -> Embedded:
+        """A tower's rows do not take the embedding's scale."""
+        rows = getattr(self, self.embedding_name)(token_ids)
+        return Embedded(rows if media is None else media.over(rows))
 
     def run_layers(
         self, embedded: Embedded, state: list[StateTree], batch: Batch

@@ -76,6 +76,8 @@ def paged_attention(inputs: AttentionInputs, backend: Backend) -> jax.Array:
         raise ValueError(f"{q.shape[1]} query heads cannot share {pages.shape[1]} KV heads")
     _check_scales(pages, inputs.kv_scales)
     inputs = replace(inputs, q=_widen(q, pages.shape[-1]))
+    if inputs.ragged.is_decode:  # a lone query has no later keys
+        inputs = replace(inputs, visible_end=None)
     if not backend.has_kernel("paged_attention") or kernel_obstacle(dim):
         return twin.attend(inputs)[..., :dim]
     if pages.shape != pages_shape(len(pages), pages.shape[1], dim, backend):

@@ -25,3 +25,6 @@ class AttentionInputs:
     window: Window = field(default=NO_WINDOW, metadata={"static": True})
     sinks: jax.Array | None = None  # [head]: `exp(sink)`, unscaled, joins the softmax's denominator
     kv_scales: KVScales | None = None  # those that FP8 pages were written with
+    # [token]: a query also sees later keys, before this position and within its sequence. It is
+    # the same for a span of tokens that see each other, and 0 outside spans. A window still holds.
+    visible_end: jax.Array | None = None

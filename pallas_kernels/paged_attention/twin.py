@@ -8,11 +8,13 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.paged_attention.fp8 import FP8
 from pallas_kernels.paged_attention.inputs import AttentionInputs
+from pallas_kernels.paged_attention.spans import plan_reach
 from pallas_kernels.ragged import Tiles, plan_tiles
 
 _BLOCK_KEYS = 128
@@ -62,6 +64,8 @@ def _attend_tiles(inputs: AttentionInputs, q: jax.Array, tiles: Tiles) -> jax.Ar
     first_position = tiles.kv_end - tiles.num_tokens
     position = first_position[:, None] + jnp.arange(tile_tokens)
     first_page = window.first_visible(first_position) // page_size
+    reach = plan_reach(inputs, tiles, np.arange(tile_tokens))
+    key_end = tiles.kv_end if reach is None else reach.of_tile
 
     def visit(block: jax.Array, softmax: _Softmax) -> _Softmax:
         acc, peak, total = softmax
@@ -71,10 +75,14 @@ def _attend_tiles(inputs: AttentionInputs, q: jax.Array, tiles: Tiles) -> jax.Ar
         k, v = kv.transpose(3, 0, 2, 1, 4, 5).reshape(2, num_tiles, num_kv_heads, block_keys, dim)
         key = first_page[:, None] * page_size + block * block_keys + jnp.arange(block_keys)
         # Select, because 0 * NaN would let a reused page's leftovers through.
-        v = jnp.where((key < tiles.kv_end[:, None])[:, None, :, None], v, 0)
+        v = jnp.where((key < key_end[:, None])[:, None, :, None], v, 0)
 
-        visible = window.sees(position[:, :, None], key[:, None, :])
-        visible &= (key < tiles.kv_end[:, None])[:, None, :]
+        if reach is None:
+            visible = window.sees(position[:, :, None], key[:, None, :])
+            visible &= (key < key_end[:, None])[:, None, :]
+        else:
+            visible = window.first_visible(position[:, :, None]) <= key[:, None, :]
+            visible &= key[:, None, :] < reach.of_rows[:, :, None]
         scores = einsum("nthgd,nhkd->nhtgk", grouped, k) * score_scale
         scores = jnp.where(visible[:, None, :, None, :], scores, -jnp.inf)
 
@@ -92,7 +100,7 @@ def _attend_tiles(inputs: AttentionInputs, q: jax.Array, tiles: Tiles) -> jax.Ar
     if sinks is not None:  # a key without a value
         peak = sinks.astype(jnp.float32).reshape(num_kv_heads, 1, -1, 1)
         empty = (empty[0], jnp.broadcast_to(peak, empty[1].shape), empty[2] + 1)
-    num_blocks = (jnp.max(tiles.kv_end - first_page * page_size) + block_keys - 1) // block_keys
+    num_blocks = (jnp.max(key_end - first_page * page_size) + block_keys - 1) // block_keys
     acc, _, total = lax.fori_loop(0, num_blocks, visit, empty)
     out = acc / jnp.maximum(total, 1e-30)
     out = out if kv_scales is None else out * kv_scales.v

@@ -43,6 +43,14 @@ def read_rope(config: HFConfig, head_dim: int, may_be_partial: bool = False) -> 
     return replace(rope, magnitude=_yarn_magnitude(fields, factor))
 
 
+def read_mrope(config: HFConfig, head_dim: int) -> Rope:
+    """Qwen3.5's: partial, and with a position for time, row and column."""
+    sections = _rope_fields(config)[1].integers("mrope_section", [11, 11, 10])
+    if len(sections) != 3:
+        check.refuse("mrope_section", "a list of three integers", sections)
+    return read_rope(config, head_dim, may_be_partial=True).interleave_axes(*sections[1:])
+
+
 def read_temperature(config: HFConfig) -> Temperature | None:
     """Ministral 3 keeps the scaling of its queries among the rope's parameters."""
     _, fields = _rope_fields(config)
