@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Collection
 from dataclasses import fields, replace
 
 import jax
@@ -17,8 +18,10 @@ from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.files.checkpoint import Checkpoint, find_folder
 from jaxllm.files.folder import CONFIG_FILE
 from jaxllm.files.pooling_files import Pooling, read_pooling
-from jaxllm.files.saving import draft_files, small_files
+from jaxllm.files.saving import draft_files, processor_files, small_files
 from jaxllm.files.tokenizer_files import read_chat_templates, read_tokenizer
+from jaxllm.files.towers import open_towers
+from jaxllm.media.processor import Modality
 from jaxllm.models import find_family
 from jaxllm.runtime.devices import Devices
 from jaxllm.runtime.hosts.team import Team
@@ -74,6 +77,21 @@ class ModelFiles:
         self.small_files = {**self.small_files, **draft_files(self.checkpoint)}
         if options.speculative_config is not None:
             _require_same_draft(team, self.checkpoint)
+        self._team, self._files_for_text = team, self.small_files
+
+    def open_towers(self, modalities: Collection[Modality]) -> dict[Modality, str]:
+        """`checkpoint` then has these towers and no others. Gives why any could not be opened.
+
+        Every process of a team must call it, and they keep the towers that all could open.
+        """
+        checkpoint, obstacles = open_towers(self.checkpoint.with_towers({}), modalities)
+        by_host = self._team.gather("towers", list(checkpoint.towers))
+        shared = {k: x for k, x in checkpoint.towers.items() if all(k in own for own in by_host)}
+        for modality in checkpoint.towers.keys() - shared.keys():
+            obstacles[modality] = f"another host could not open the {modality} tower"
+        self.checkpoint = checkpoint.with_towers(shared)
+        self.small_files = {**self._files_for_text, **processor_files(self.checkpoint)}
+        return obstacles
 
     def input_processor(self, max_model_len: int, max_logprobs: int) -> InputProcessor:
         tokenizer, vocab_size = self.tokenizer, self.checkpoint.model.vocab_size

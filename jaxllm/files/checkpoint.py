@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -40,13 +40,17 @@ from jaxllm.files.source import (
     StoredTensor,
     TensorSource,
     equal_on_host,
+    is_float,
+    some_of,
     stamp_files,
     with_prefix,
 )
 from jaxllm.files.tied_head import has_own_head, names_head
 from jaxllm.layers.proposer import Proposer
+from jaxllm.media.processor import Modality, Processor
 from jaxllm.models import build_model, find_family, with_exact_architectures
 from jaxllm.models.hf_config.config import HFConfig
+from jaxllm.models.towers.tower import Tower, TowerSpec
 
 Stored = tuple[list[StoredTensor], Stamps]
 
@@ -71,6 +75,12 @@ class Draft(NamedTuple):
     files: Mapping[str, bytes] = {}  # to save in its subfolder
     scheme: Scheme | None = None  # that is still to be applied to the proposer
     constants: Mapping[str, np.ndarray] = {}  # of one that has been applied
+
+
+class OpenTower(NamedTuple):
+    spec: TowerSpec
+    tower: Tower  # with shapes in place of weights
+    processor: Processor
 
 
 class Checkpoint:
@@ -124,6 +134,7 @@ class Checkpoint:
         self._stored: Stored | None = None
         self._ties_are_checked = False
         self.draft: Draft | None = None
+        self.towers: Mapping[Modality, OpenTower] = {}
         self.has_head = not (whole or (self._embeds and self._lacks_head()))
         if not self.has_head:
             self._rebuild(tie_word_embeddings=True)
@@ -158,6 +169,24 @@ class Checkpoint:
         both._open_draft(seed=0)
         return both
 
+    def with_towers(self, towers: Mapping[Modality, OpenTower]) -> "Checkpoint":
+        """A copy whose naming and tensors cover these towers. Its model is the same."""
+        if not (towers or self.towers):
+            return self
+        both = copy.copy(self)
+        vars(both).pop("naming", None)
+        both.towers = towers
+        return both
+
+    def tower_misfit(self, modality: Modality) -> str | None:
+        """Why the files cannot fill that tower. Nothing is downloaded if an index can tell."""
+        folder, naming = self._weights_folder, self.naming
+        if self._is_dummy:
+            return None
+        if folder.has_weights() or (names := folder.indexed_tensors()) is None:
+            return _tower_misfit(naming, modality, (self._stored or stored_tensors(folder))[0])
+        return _lack(naming, modality, filter(naming.modality_of, names))
+
     def list_stored(self) -> Stored | None:
         """None for dummy weights, unless their files are here already."""
         if not self._is_dummy or self._weights_folder.has_weights():
@@ -191,6 +220,10 @@ class Checkpoint:
             tensors = [
                 x for x in tensors if not without_wrapper(x.name).startswith(naming.draft.prefix)
             ]
+        for modality in self.towers:
+            if misfit := _tower_misfit(naming, modality, tensors):
+                logger.warning("the %s tower is not loaded: %s", modality, misfit)
+                tensors = [x for x in tensors if naming.modality_of(x.name) != modality]
         source = TensorSource(tensors, naming, stamps, self._is_online)
         source.require_all()
         if not self._ties_are_checked:
@@ -201,7 +234,8 @@ class Checkpoint:
         skipped = find_family(self.config).skipped + (() if self.has_head else (HEAD,))
         kind = BaseModelNaming if self._embeds else Naming
         draft = self.draft.naming if self.draft else None
-        return kind(self.model, skipped, constants, zero_offset(self.scheme), draft)
+        towers = [(own.spec, own.tower) for own in self.towers.values()]
+        return kind(self.model, skipped, constants, zero_offset(self.scheme), draft, towers)
 
     def _rebuild(self, **overrides: Any) -> None:
         self.config = self.config.with_overrides(overrides)
@@ -254,6 +288,23 @@ class Checkpoint:
         if not stored and isinstance(self._weights_folder, GGUFFolder):
             stored = self._weights_folder.list_tensors()
         self._constants = quantize_model(self.model, scheme, plain, stored)
+
+
+def _tower_misfit(naming: Naming, modality: Modality, stored: list[StoredTensor]) -> str | None:
+    own = [x for x in stored if naming.modality_of(x.name) == modality]
+    used = [x for x in own if naming.plain_name(x.name)]
+    if coded := [x.name for x in used if not is_float(x)]:
+        return f"only an unquantized tower can run, and {some_of(coded)} are not plain floats"
+    try:
+        TensorSource(used, naming, {})
+    except CheckpointError as error:
+        return str(error)
+    return _lack(naming, modality, (x.name for x in used))
+
+
+def _lack(naming: Naming, modality: Modality, stored_names: Iterable[str]) -> str | None:
+    missing = set(naming.towers[modality]).difference(map(naming.plain_name, stored_names))
+    return f"the checkpoint lacks {some_of(missing)}" if missing else None
 
 
 def find_folder(name: str | os.PathLike[str], revision: str | None = None) -> ModelFolder:

@@ -16,7 +16,7 @@ from jaxllm.layers.quantized.formats import OFFSETS_ROLE, Format, QuantTensor
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import expert_layers, quantized_formats
 
-_GAINS = (".weight", "scale", ".layer_scalar")  # if they are vectors
+_GAINS = (".weight", "scale", ".layer_scalar", ".running_var")  # if they are vectors
 _ROUTER_BIASES = (".router.bias", ".e_score_correction_bias")
 _RESIDUAL_WRITERS = (".o_proj.", ".out_proj.", ".down_proj")
 _OFFSET_TABLE = ".d2t"
@@ -36,7 +36,7 @@ class _Programs:
 def random_tensors(
     model: CausalLM, naming: Naming, seed: int, of_draft: bool = False
 ) -> Iterator[StoredTensor]:
-    """The language model's are the same with any draft."""
+    """The language model's and its towers', or the draft's. None depends on the other parts."""
     # What layers add has a part that all tokens share, and that would send them all to the same
     # experts. Kept as small as an embedding, it does not.
     size = model.hidden_size * len(model.model.layers)
@@ -55,7 +55,7 @@ def random_tensors(
             return _draw_quantized(programs, naming.fields[name], formats[name], own_seed, gain)
         return _draw_plain(programs, name, naming.shapes[name], own_seed, gain)
 
-    for name in naming.parameters(of_draft):
+    for name in (x for x in naming.shapes if naming.is_draft(x) == of_draft):
         spec, read = naming.shapes[name], partial(draw, name)
         yield StoredTensor(
             name, spec.shape, spec.dtype, read, "dummy", reads_in_parts=False, on_device=True

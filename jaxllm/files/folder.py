@@ -13,6 +13,7 @@ from jaxllm.files.atomic_folder import surviving_folder
 from jaxllm.files.hub import HubRepo
 from jaxllm.files.local_files import is_present, read_small_file, unreadable
 from jaxllm.files.weight_files import INDEX_FILE, SINGLE_FILE
+from jaxllm.models.towers.tower import PROCESSOR_FILES
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -46,6 +47,7 @@ _SMALL_FILES = (
     INDEX_FILE,
     ADAPTER_CONFIG_FILE,
     *TOKENIZER_SIDE_FILES,
+    *PROCESSOR_FILES,
     *(MODULES_FILE, ENCODER_FILE, PROMPTS_FILE, "*Pooling/config.json", "*Normalize/config.json"),
 )
 

@@ -20,7 +20,7 @@ class BaseModelNaming(Naming):
 
     def plain_name(self, stored_name: str) -> str | None:
         name = super().plain_name(stored_name)
-        if name is None or name.startswith((_PREFIX, HEAD)) or self.is_draft(name):
+        if name is None or name.startswith((_PREFIX, HEAD)) or self.is_optional(name):
             return name
         return super().plain_name(_PREFIX + stored_name)
 

@@ -12,19 +12,23 @@ from jaxllm.files.quantization.unquantized import UNQUANTIZED, unquantized_tenso
 from jaxllm.layers.experts import Piece
 from jaxllm.layers.quantized.formats import UNUSED_ROLE, QuantTensor
 from jaxllm.layers.quantized.rounding import can_round
+from jaxllm.media.processor import Modality
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import expert_layers, named_shapes, quantized_formats
+from jaxllm.models.towers.tower import Tower, TowerSpec
 
 HEAD = "lm_head."
 
-# Applied in turn. Multimodal wrappers nest the language model in either of the first two ways.
+# Applied in turn. Multimodal wrappers nest the language model in one of the first three ways.
 _RENAMED_PREFIXES = {
     "model.language_model.": "model.",
+    "model.text_model.": "model.",
     "language_model.": "",
     "backbone.": "model.",
 }
 # A table that follows from the config, and scales for attention that computes in FP8.
 _UNUSED_SUFFIXES = (".rotary_emb.inv_freq", ".q_scale", ".prob_scale")
+_TOWER_TABLES = (".inv_freq", ".position_ids")
 _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 _KV_SCALE_OWNER = re.compile(r"\.(?:[kv]_proj|attn)(?=\.(?:k|v|kv)_scale$)")
 _KV_OUTPUT_SCALE = re.compile(r"\.([kv])_proj\.output_scale$")
@@ -50,6 +54,7 @@ class Naming:
         constants: Mapping[str, np.ndarray],
         zero_offset: int = 0,
         draft: DraftNaming | None = None,
+        towers: Iterable[tuple[TowerSpec, Tower]] = (),
     ) -> None:
         """`constants` are tensors that may hold only one value. Most are no parameters."""
         self.constants, self.zero_offset, self.draft = constants, zero_offset, draft
@@ -61,6 +66,13 @@ class Naming:
             self.fields |= own
             self.companions[next(iter(own))] = [k for k, x in own.items() if x.role != UNUSED_ROLE]
         self.shapes, self.tied = named_shapes(model), model.tied_weights()
+        self._tower_specs: list[TowerSpec] = []
+        self.towers: dict[Modality, list[str]] = {}  # parameters, as transformers names them
+        for spec, tower in towers:
+            shapes = {spec.name_of(path): x for path, x in named_shapes(tower).items()}
+            self._tower_specs.append(spec)
+            self.towers[spec.modality] = list(shapes)
+            self.shapes |= shapes
         if draft:
             self.tied |= {draft.prefix + a: draft.prefix + b for a, b in draft.tied.items()}
         self.dtype, self.targets = model.dtype, find_targets(model)
@@ -81,6 +93,10 @@ class Naming:
 
     def plain_name(self, stored_name: str) -> str | None:
         """The name without a wrapper's prefix, or None for a tensor that is to be skipped."""
+        for spec in self._tower_specs:
+            if path := spec.path_of(stored_name):
+                is_unused = path.startswith(spec.unused) or path.endswith(_TOWER_TABLES)
+                return None if is_unused else spec.name_of(path)
         name = without_wrapper(stored_name).replace(".moe.experts.", ".experts.")  # some Gemma 4s
         if name.endswith("_scale"):
             name = _KV_SCALE_OWNER.sub("", _KV_OUTPUT_SCALE.sub(r".\1_scale", name))
@@ -95,9 +111,18 @@ class Naming:
         """`name` is plain. The language model runs without such tensors."""
         return self.draft is not None and name.startswith(self.draft.prefix)
 
+    def modality_of(self, name: str) -> Modality | None:
+        """Of the tower that the tensor belongs to, if any. Any spelling will do."""
+        return next((spec.modality for spec in self._tower_specs if spec.path_of(name)), None)
+
+    def is_optional(self, name: str) -> bool:
+        """Whether it is the draft's or a tower's. `name` is plain."""
+        return self.is_draft(name) or self.modality_of(name) is not None
+
     def parameters(self, of_draft: bool = False) -> list[str]:
         """The language model's, or the draft's."""
-        return [name for name in self.shapes if self.is_draft(name) == of_draft]
+        names = (name for name in self.shapes if self.modality_of(name) is None)
+        return [name for name in names if self.is_draft(name) == of_draft]
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         """None if the model has no place for the tensor."""
@@ -149,6 +174,8 @@ class Naming:
     def hint_for(self, unknown_name: str) -> str:
         if hint := self.format_hint(unknown_name):
             return hint
+        if self.modality_of(unknown_name):
+            return "; with language_model_only=True, a tower's tensors are skipped"
         if unknown_name.startswith(HEAD) and any(x.startswith(HEAD) for x in self.tied):
             return "; for a head of its own, load with hf_overrides={'tie_word_embeddings': False}"
         if "lora_" in unknown_name:

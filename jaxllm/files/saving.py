@@ -32,6 +32,7 @@ from jaxllm.files.local_files import is_utf8, local_path
 from jaxllm.files.naming import DraftNaming
 from jaxllm.files.pooling_files import pooling_file_names
 from jaxllm.files.source import StoredTensor
+from jaxllm.models.towers.tower import PROCESSOR_FILES
 
 SmallFiles = Mapping[str, bytes]
 _Writer = Callable[[Path, Sequence[StoredTensor]], None]
@@ -67,6 +68,10 @@ def draft_files(checkpoint: Checkpoint) -> SmallFiles:
     if not ((draft := checkpoint.draft) and draft.naming):
         return {}
     return {f"{draft.naming.subfolder}/{name}": data for name, data in draft.files.items()}
+
+
+def processor_files(checkpoint: Checkpoint) -> SmallFiles:
+    return checkpoint.folder.read_files(PROCESSOR_FILES if checkpoint.towers else ())
 
 
 def check_target(path: Any, may_replace: bool = True) -> Path:

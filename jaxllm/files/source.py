@@ -214,10 +214,8 @@ class TensorSource:
             self.tensors[name] = tensor
 
     def _name_if_unquantized(self, name: str, tensor: StoredTensor) -> str:
-        is_float = isinstance(tensor.dtype, np.dtype) and tensor.dtype in FLOAT_TYPES
-        return (
-            name + UNQUANTIZED if is_float and self._naming.shape_of(name + UNQUANTIZED) else name
-        )
+        is_unquantized = is_float(tensor) and self._naming.shape_of(name + UNQUANTIZED)
+        return name + UNQUANTIZED if is_unquantized else name
 
     def _as_table(self, tensor: StoredTensor) -> StoredTensor:
         """torch saves token ids in 64 bits."""
@@ -234,6 +232,10 @@ class TensorSource:
             if name.endswith("g_idx"):
                 rule = "Groups must be of equal size, and an update must keep their columns"
             raise self._error(f"tensor {tensor.name!r} is not what the model was built for. {rule}")
+
+
+def is_float(tensor: StoredTensor) -> bool:
+    return isinstance(tensor.dtype, np.dtype) and tensor.dtype in FLOAT_TYPES
 
 
 def _is_table(spec: jax.ShapeDtypeStruct | None) -> bool:

@@ -52,7 +52,7 @@ def _ranges(numbers: list[int]) -> str:
     return f"{{{text}}}" if len(numbers) > 1 else text
 
 
-def named_shapes(model: CausalLM) -> dict[str, jax.ShapeDtypeStruct]:
+def named_shapes(model: nnx.Module) -> dict[str, jax.ShapeDtypeStruct]:
     """An abstract model's parameters, in the order of its flattened state."""
     return {name_of(path): param.get_value() for path, param in nnx.to_flat_state(nnx.state(model))}
 

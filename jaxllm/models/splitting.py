@@ -1,6 +1,7 @@
 """One device's part of a model, found without knowing its family."""
 
-from typing import NamedTuple
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 from flax import nnx
 
@@ -8,6 +9,9 @@ from jaxllm.errors import InvalidArgumentError
 from jaxllm.layers.splitting import CannotSplitError, Split, Splitter
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import name_of
+from jaxllm.models.towers.tower import Tower
+
+_Module = TypeVar("_Module", bound=nnx.Module)
 
 
 class Shard(NamedTuple):
@@ -21,13 +25,21 @@ def split_model(model: CausalLM, num_shards: int) -> Shard:
     if num_shards == 1:
         return Shard(model, {})
     try:
-        return _shard(model, Splitter(num_shards))
+        return Shard(*_shard(model, Splitter(num_shards)))
     except CannotSplitError as error:
         sizes = ", ".join(map(str, workable_sizes(model)))
         raise InvalidArgumentError(
             f"tensor_parallel_size={num_shards} cannot work, since {error}. For this model it can "
             f"be {sizes}"
         ) from None
+
+
+def split_tower(tower: Tower, num_shards: int) -> tuple[Tower, dict[str, Split]]:
+    """Every device has the whole of a tower that does not divide."""
+    if num_shards > 1:
+        with suppress(CannotSplitError):
+            return _shard(tower, Splitter(num_shards))
+    return tower, {}
 
 
 def workable_sizes(model: CausalLM) -> list[int]:
@@ -42,7 +54,7 @@ def workable_sizes(model: CausalLM) -> list[int]:
     return sizes
 
 
-def _shard(model: CausalLM, splitter: Splitter) -> Shard:
+def _shard(model: _Module, splitter: Splitter) -> tuple[_Module, dict[str, Split]]:
     model = nnx.clone(model)
     layers = list(nnx.iter_modules(model))
     for _, layer in layers:
@@ -50,4 +62,4 @@ def _shard(model: CausalLM, splitter: Splitter) -> Shard:
             layer.shard(splitter)
     paths = {id(layer): path for path, layer in layers}
     splits = splitter.splits.items()
-    return Shard(model, {name_of((*paths[id_], name)): x for (id_, name), x in splits})
+    return model, {name_of((*paths[id_], name)): x for (id_, name), x in splits}

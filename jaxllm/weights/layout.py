@@ -3,8 +3,10 @@
 A logical tensor is whole and unfused, and has the name and shape that `named_shapes` gives it.
 """
 
+import copy
+from collections.abc import Callable
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -15,8 +17,8 @@ from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.quantized.formats import QuantTensor
 from jaxllm.layers.quantized.packed import PackedArrays
 from jaxllm.layers.rearranged import Arrangement, Rearranged
-from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import name_of, named_shapes
+from jaxllm.runtime.devices import Input
 from pallas_kernels.backend import Backend
 
 
@@ -31,8 +33,12 @@ class Place(NamedTuple):
 class WeightLayout:
     """A model as a flat list of arrays, each made of logical tensors, stacked or rearranged."""
 
-    def __init__(self, model: CausalLM, backend: Backend | None) -> None:
-        """With a backend it is the engine's layout. Without, each tensor is an array."""
+    def __init__(self, model: nnx.Module, backend: Backend | None, first_index: int = 0) -> None:
+        """With a backend it is the engine's layout. Without, each tensor is an array.
+
+        Arrays of other layouts may share the list: `first_index` before its own, and any after.
+        """
+        self._first_index = first_index
         self.logical, model = named_shapes(model), nnx.clone(model)
         parts_of = _fuse_projections(model) if backend else {}
         packed = _pack(model, backend) if backend else {}
@@ -40,7 +46,7 @@ class WeightLayout:
         shapes = named_shapes(model)
         self.names, self.shapes = list(shapes), list(shapes.values())
         self.places: dict[str, Place] = {}
-        for index, name in enumerate(shapes):
+        for index, name in enumerate(shapes, first_index):
             first_row = 0
             for part, field, order_name in packed.get(name, ()):
                 self.places[part] = Place(index, first_row, None, field, order_name)
@@ -51,16 +57,30 @@ class WeightLayout:
         self._graph, state = nnx.split(model)
         self._tree = jax.tree.structure(state)
 
-    def bind(self, weights: list[jax.Array]) -> CausalLM:
+    def followed_by(self, other: "WeightLayout", rename: Callable[[str], str]) -> "WeightLayout":
+        """For loading both, but not for `bind`. `rename` names the logical tensors of `other`."""
+        both = copy.copy(self)
+        both.names, both.shapes = self.names + other.names, self.shapes + other.shapes
+        both.logical = self.logical | {rename(k): x for k, x in other.logical.items()}
+        both.places = self.places | {rename(k): x for k, x in other.places.items()}
+        return both
+
+    def as_input(self) -> Input:
+        """With it, a program is given the whole list and takes only this layout's arrays."""
+        is_taken = (False,) * self._first_index + (True,) * len(self.shapes)
+        return Input(self.shapes, is_sharded=True, is_taken=is_taken)
+
+    def bind(self, weights: list[jax.Array]) -> Any:
         """Steps take the flat list and call this while tracing, which keeps dispatch cheap.
 
         An entry may be None if the step does not use it.
         """
-        leaves = [shape if x is None else x for x, shape in zip(weights, self.shapes, strict=True)]
+        own = weights[self._first_index :][: len(self.shapes)]
+        leaves = [shape if x is None else x for x, shape in zip(own, self.shapes, strict=True)]
         return nnx.merge(self._graph, jax.tree.unflatten(self._tree, leaves))
 
 
-def _fuse_projections(model: CausalLM) -> dict[str, list[str]]:
+def _fuse_projections(model: nnx.Module) -> dict[str, list[str]]:
     parts_of = {}
     for path, layer in list(nnx.iter_modules(model)):
         if isinstance(layer, ParallelProjections):
@@ -72,7 +92,7 @@ def _fuse_projections(model: CausalLM) -> dict[str, list[str]]:
 
 
 def _pack(
-    model: CausalLM, backend: Backend
+    model: nnx.Module, backend: Backend
 ) -> dict[str, list[tuple[str, QuantTensor, str | None]]]:
     for _, layer in list(nnx.iter_modules(model)):
         if isinstance(layer, Matrix):
@@ -90,7 +110,7 @@ def _pack(
     return parts_of
 
 
-def _rearrange(model: CausalLM) -> dict[str, Arrangement]:
+def _rearrange(model: nnx.Module) -> dict[str, Arrangement]:
     by_name: dict[str, Arrangement] = {}
     for path, layer in list(nnx.iter_modules(model)):
         if isinstance(layer, Rearranged):

@@ -12,6 +12,7 @@ import numpy as np
 from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError, WeightsMissingError
 from jaxllm.files.source import StoredTensor, TensorSource, some_of
+from jaxllm.media.processor import Modality
 from jaxllm.runtime.devices import total_bytes
 from jaxllm.runtime.hosts.team import Team
 from jaxllm.runtime.memory import moves, pinned
@@ -28,7 +29,8 @@ class _Backup:
 class WeightStore:
     """Arrays are by their index in the layout. Validity is by unit, as `Naming` defines it.
 
-    A draft's units are optional: no request is refused for their sake, and none counts as missing.
+    The units of a draft and of towers are optional: text runs without them, and none counts as
+    missing.
     """
 
     def __init__(
@@ -48,7 +50,8 @@ class WeightStore:
         self._absent = self._naming.units(self._naming.shapes)  # in no array
         self._never_updated = set(self._absent)
         draft = self._naming.parameters(of_draft=True)
-        self._optional = self._naming.units(draft)
+        self._of_draft = self._naming.units(draft)
+        self._optional = self._of_draft.union(*self._naming.towers.values())
         self._draft_arrays, self._had_draft = set(map(loader.array_index, draft)), True
         self._backups: list[_Backup] = []  # oldest first
         self.require_same_files(source)
@@ -67,6 +70,7 @@ class WeightStore:
             raise CheckpointError(f"the processes have different weights: {difference}")
 
     def absent_names(self, with_draft: bool = False) -> list[str]:
+        """`with_draft` adds all optional parts."""
         return self._naming.summarise(self._absent if with_draft else self._absent - self._optional)
 
     @property
@@ -76,7 +80,12 @@ class WeightStore:
     @property
     def has_draft(self) -> bool:
         """Whether the proposer has all of its weights."""
-        return self._absent.isdisjoint(self._optional)
+        return self._absent.isdisjoint(self._of_draft)
+
+    def tower_obstacle(self, modality: Modality) -> str | None:
+        """For an engine whose weights are awake: why one of its towers cannot run."""
+        absent = self._absent.intersection(self._naming.towers[modality])
+        return f"the {modality} tower cannot run: {self._missing(absent)}" if absent else None
 
     def report_draft(self) -> None:
         """For an engine whose weights are awake. Logs each loss and return of the draft once."""
@@ -86,7 +95,8 @@ class WeightStore:
         if self.has_draft:
             logger.warning("speculative decoding is back on, since the draft is whole again")
         else:
-            logger.warning("speculative decoding is off: %s", self._missing(self._absent))
+            lack = self._missing(self._absent & self._of_draft)
+            logger.warning("speculative decoding is off: %s", lack)
 
     def lost_units(self) -> set[str]:
         """The units that are neither in memory nor in an unchanged file."""
@@ -219,14 +229,16 @@ class WeightStore:
         moves.require_host_memory(needed, "updating a sleeping engine from the host", advice)
 
     def logical_tensors(self) -> list[StoredTensor]:
-        """The model's tensors, and the draft's if none is lost. Each is fetched when it is read."""
+        """Without optional parts that have lost a tensor. Each is fetched when it is read."""
         if lost := self.lost_units():
             raise self._missing(lost)
-        lacks_draft = self._absent.difference(*self._units_in_files())
+        naming, lost = self._naming, self._absent.difference(*self._units_in_files())
+        parts = naming.parameters(of_draft=True), *naming.towers.values()
+        left_out = {name for part in parts if lost & naming.units(part) for name in part}
         return [
             StoredTensor(name, spec.shape, spec.dtype, partial(self._read, name), "engine", False)
-            for name, spec in self._naming.shapes.items()
-            if not (lacks_draft and self._naming.is_draft(name))
+            for name, spec in naming.shapes.items()
+            if name not in left_out
         ]
 
     def read_parts(self, name: str) -> list[np.ndarray]:
@@ -307,7 +319,8 @@ class WeightStore:
             except (CheckpointError, WeightsMissingError) as error:
                 if not useful <= self._optional:
                     raise
-                logger.warning("the draft could not be read: %s", error)
+                part = "the draft" if useful <= self._of_draft else "a tower"
+                logger.warning("%s could not be read: %s", part, error)
                 continue
             found |= self._naming.units(tensors) & backup.units
             release_host_memory()  # the readers' buffers

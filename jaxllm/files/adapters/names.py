@@ -65,13 +65,13 @@ def plain_name(name: str, naming: Naming) -> str | None:
     """None for a part that text does not use, such as a vision tower."""
     plain = naming.plain_name(name)
     # A wrapper in memory keeps its towers under `model.`, and a base model has no such prefix.
-    if plain is None or naming.plain_name(name.removeprefix("model.")) is None:
+    if plain is None or (inner := naming.plain_name(name.removeprefix("model."))) is None:
         return None
-    if naming.is_draft(plain):
+    if naming.is_optional(plain) or naming.modality_of(inner):
         return None
-    return (
-        plain if plain.startswith(("model.", "lm_head.")) else naming.plain_name(f"model.{plain}")
-    )
+    if not plain.startswith(("model.", "lm_head.")):
+        plain = naming.plain_name(f"model.{plain}")
+    return None if plain is None or naming.modality_of(plain) else plain
 
 
 def unwrapped(name: str) -> str:
