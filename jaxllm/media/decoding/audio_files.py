@@ -1,6 +1,7 @@
 """Reads audio files with the FFmpeg libraries that PyAV carries."""
 
 import io
+import re
 from collections.abc import Iterator
 from typing import NoReturn
 
@@ -28,6 +29,8 @@ _OPTIONS = {
 }
 _PADDING_SECONDS = 0.5  # what an encoder may add to a clip, and its decoder drops
 _UNKNOWN_SIZE = 0x7F000000  # programs that write WAV to a pipe declare about 2 GiB, or more
+_MP3_SIZE = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", re.DOTALL)
+_MAX_MP3_GAPS = 16
 
 
 def read_blocks(data: bytes, limits: MediaLimits) -> Iterator[tuple[np.ndarray, int]]:
@@ -35,9 +38,10 @@ def read_blocks(data: bytes, limits: MediaLimits) -> Iterator[tuple[np.ndarray, 
     limits.check_file("audio", data)
     try:
         with _open(data) as container:
-            _check_length(container, data, limits)
+            if _is_cut_short(container, data, _measure(container, limits)):
+                _damaged("it is shorter than its header says")
         with _open(data) as container:
-            for frame in container.decode(_audio_stream(container)):
+            for frame in _frames(container):
                 yield _samples(frame), frame.sample_rate
     except av.FFmpegError as error:
         _damaged(error.strerror)
@@ -68,21 +72,41 @@ def _audio_stream(container: InputContainer) -> av.AudioStream:
     return stream
 
 
-def _check_length(container: InputContainer, data: bytes, limits: MediaLimits) -> None:
-    """Adds up the packets without decoding them, as a header may lack the length, or lie."""
-    stream, seconds = _audio_stream(container), 0.0
+def _measure(container: InputContainer, limits: MediaLimits) -> float:
+    """When the packets end. None is decoded, and the header, which may lie, is not asked."""
+    stream, seconds, end = _audio_stream(container), 0.0, 0.0
+    tick = float(stream.time_base or 0)
     for packet in container.demux(stream):
-        seconds += float((packet.duration or 0) * (stream.time_base or 0))
+        # In an Ogg file of one page, the last duration can wrap around from below zero.
+        duration = packet.duration if packet.duration and packet.duration < 2**31 else 0
+        seconds += duration * tick
+        end = max(end, seconds, ((packet.pts or 0) + duration) * tick)
         limits.check_seconds(seconds - _PADDING_SECONDS)
-    if data.startswith(b"RIFF"):  # FFmpeg would measure what is left of the file
-        is_cut = len(data) + 8 < int.from_bytes(data[4:8], "little") < _UNKNOWN_SIZE
-    elif container.format.name in ("mp3", "aac"):  # their length is a guess from the bit rate
-        is_cut = False
-    else:
-        declared = (container.duration or 0) / av.time_base
-        is_cut = seconds < 0.98 * declared - 0.1
-    if is_cut:
-        _damaged("it is shorter than its header says")
+    return end
+
+
+def _is_cut_short(container: InputContainer, data: bytes, seconds: float) -> bool:
+    """FFmpeg reads what is left of such a file without complaint."""
+    if data.startswith(b"RIFF"):
+        return len(data) + 8 < int.from_bytes(data[4:8], "little") < _UNKNOWN_SIZE
+    if container.format.name == "ogg":  # a page has 27 bytes, a table of sizes, and the packets
+        page = data[data.rfind(b"OggS\0") :]
+        return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+    if container.format.name in ("mp3", "aac"):  # FFmpeg may guess their length from the bit rate
+        size = _MP3_SIZE.search(data)
+        return size is not None and len(data) < 0.98 * int.from_bytes(size[1], "big")
+    return seconds < 0.98 * (container.duration or 0) / av.time_base - 0.1
+
+
+def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
+    # Where MP3 files were joined or tagged, the tags reach the decoder, and players skip them.
+    num_spare = _MAX_MP3_GAPS if container.format.name == "mp3" else 0
+    for packet in container.demux(_audio_stream(container)):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            if (num_spare := num_spare - 1) < 0:
+                raise
 
 
 def _samples(frame: av.AudioFrame) -> np.ndarray:

@@ -28,6 +28,7 @@ _OTHER_FILES = {
     rb"\s*<(!DOCTYPE|!doctype|html)": "this file is a web page",
     rb"%PDF": "PDF is not supported",
 }
+_PNG_DEPTH_OFFSET = 24
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -68,13 +69,21 @@ def _open(data: bytes, limits: MediaLimits) -> Image:
 
     limits.check_file("image", data)
     try:
-        return PIL.Image.open(io.BytesIO(data), formats=FORMATS)
+        image = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
     except PIL.UnidentifiedImageError:
         known = (text for start, text in _OTHER_FILES.items() if re.match(start, data, re.DOTALL))
         reason = next(known, "this file is damaged or has another format")
         raise InvalidArgumentError(
             f"{reason}; an image must be one of {', '.join(FORMATS)}"
         ) from None
+    if image.format == "PNG" and (clear := image.info.get("transparency")) is not None:
+        # Pillow brings the pixels to 8 bits, but not the colour that stands for transparency.
+        depth = data[_PNG_DEPTH_OFFSET]
+        if image.mode == "L" and depth < 8 and clear < 2**depth:
+            image.info["transparency"] = clear * 255 // (2**depth - 1)
+        elif image.mode == "RGB" and max(clear) > 255:
+            image.info["transparency"] = tuple(value >> 8 for value in clear)
+    return image
 
 
 def _from_array(source: Any, limits: MediaLimits) -> Image:
