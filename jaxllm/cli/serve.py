@@ -87,7 +87,7 @@ _SERVER_FLAGS: dict[str, dict[str, tuple[Kind, str]]] = {
         "max_log_len": (int, "the most characters or token ids of a prompt to log"),
     },
     "limits": {
-        "max_body_bytes": (size, "the largest request body"),
+        "max_body_bytes": (size, "the largest request body (default: 32M, or 128M with media)"),
         "max_stored_response_bytes": (size, "the memory for previous_response_id; 0 keeps none"),
         "max_queued_samples": (int, "the most samples running or waiting, over all requests"),
         "max_awake_models": (int, "the most models awake at once (default: all that fit)"),

@@ -114,6 +114,17 @@ def admin_routes(service: Service) -> APIRouter:
             await asyncio.wrap_future(reset())
         return {"success": True}
 
+    @router.post("/reset_encoder_cache", dependencies=[limit_on_calls()])
+    async def reset_encoder_cache(model: str | None = None) -> dict[str, Any]:
+        """Pages go too, or a picture that they cover would still not be encoded again."""
+        return await reset_prefix_cache(False, model)
+
+    @router.post("/reset_mm_cache", dependencies=[limit_on_calls()])
+    async def reset_mm_cache(model: str | None = None) -> dict[str, Any]:
+        for each in fleet.select(model):
+            await service.readers.run(0, each.engine.inputs.media.clear_cache)
+        return {"success": True}
+
     @router.post(
         "/update_weights", dependencies=[limit_on_calls()], openapi_extra=body_schema(UpdateRequest)
     )

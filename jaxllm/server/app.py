@@ -23,6 +23,7 @@ from jaxllm.server.admin import admin_routes
 from jaxllm.server.anthropic import conversation as anthropic_conversation
 from jaxllm.server.anthropic import protocol as anthropic
 from jaxllm.server.anthropic.messages import create_message
+from jaxllm.server.attachments import Attachments
 from jaxllm.server.chat_plan import render
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.generation import Service
@@ -35,6 +36,7 @@ from jaxllm.server.openai.responses.protocol import InputTokensRequest, Response
 from jaxllm.server.openai.responses.response import Responses
 from jaxllm.server.openai.responses.store import ResponseStore
 from jaxllm.server.openai.tokens import generate_tokens
+from jaxllm.server.served_model import Model
 from jaxllm.server.settings import Settings
 from jaxllm.server.transport.bodies import json_route, not_an_object
 from jaxllm.server.transport.encoding import Text
@@ -48,6 +50,7 @@ from jaxllm.server.transport.replies import (
     Reply,
     error_reply,
 )
+from jaxllm.server.turn import Chat
 from jaxllm.text.detokenizer import decode_in_parts
 
 _OPENAI_PATHS = ("/chat/completions", "/completions", "/embeddings", "/models", "/responses")
@@ -79,7 +82,9 @@ def make_app(fleet: Fleet, settings: Settings) -> FastAPI:
     for kind in (ApiError, JaxLLMError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, partial(_handle, fleet))
     # The last is the outermost. A browser's preflight request carries no key.
-    app.add_middleware(Guard, settings=settings, shape_for=_error_shape)
+    app.add_middleware(
+        Guard, settings=settings, max_body_bytes=service.max_body_bytes, shape_for=_error_shape
+    )
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -97,11 +102,18 @@ def is_healthy(fleet: Fleet) -> bool:
     return all(model.engine.snapshot().health == "running" for model in fleet.models)
 
 
-def _answer(service: Service, request: Request, make: Callable[[], Reply]) -> Response:
-    """`make` runs on a worker thread."""
+def _answer(
+    service: Service,
+    request: Request,
+    model: Model,
+    make: Callable[[Any], Reply],
+    read: Callable[[Attachments], Chat | None] = lambda _: None,
+) -> Response:
+    """`make` runs on a worker thread, with what `read` gives."""
 
     async def replies() -> AsyncGenerator[Reply, None]:
-        yield await service.readers.run(request.scope["upload"].num_bytes, make)
+        num_bytes = request.scope["upload"].num_bytes
+        yield await service.media.run(model.engine.inputs, num_bytes, read, make)
 
     return Generated(replies(), False, service.writers)
 
@@ -133,29 +145,35 @@ def _text_routes(service: Service) -> APIRouter:
         model = fleet.find(body.model)
         inputs = model.engine.inputs
 
-        def encode() -> Reply:
+        def read(attachments: Attachments) -> Chat | None:
             if body.messages is None:
+                return None
+            adds_tokens = bool(body.add_special_tokens)
+            return chat_of(body, body.messages, body.tools, adds_tokens, attachments)
+
+        def encode(given: Chat | None) -> Reply:
+            if given is None:
                 tokens = inputs.encode(body.prompt, body.add_special_tokens is not False)
             else:
-                given = chat_of(body, body.messages, body.tools, bool(body.add_special_tokens))
                 tokens = render(model, given)["prompt_token_ids"]
             spell = inputs.require_tokenizer("/tokenize").token_text
             spelt = map(spell, tokens) if body.return_token_strs else None
             sizes = {"count": len(tokens), "max_model_len": inputs.max_model_len}
             return Reply({**sizes, "tokens": iter(tokens), "token_strs": spelt}, len(tokens) // 8)
 
-        return _answer(service, request, encode)
+        return _answer(service, request, model, encode, read)
 
     @router.post("/detokenize")
     async def detokenize(body: protocol.DetokenizeRequest, request: Request) -> Response:
-        inputs = fleet.find(body.model).engine.inputs
+        model = fleet.find(body.model)
+        inputs = model.engine.inputs
 
-        def decode() -> Reply:
+        def decode(_: None) -> Reply:
             tokens = check.token_ids("tokens", body.tokens, inputs.vocab_size)
             parts = decode_in_parts(inputs.require_tokenizer("/detokenize"), tokens)
             return Reply({"prompt": Text(parts)}, len(tokens) // 8)
 
-        return _answer(service, request, decode)
+        return _answer(service, request, model, decode)
 
     return router
 
@@ -199,11 +217,12 @@ def _anthropic_routes(service: Service) -> APIRouter:
     async def count_tokens(body: anthropic.CountTokensRequest, request: Request) -> Response:
         model = service.fleet.find(body.model)
 
-        def count() -> Reply:
-            prompt = render(model, anthropic_conversation.chat_of(body))
-            return Reply({"input_tokens": len(prompt["prompt_token_ids"])})
+        def count(given: Chat) -> Reply:
+            return Reply({"input_tokens": len(render(model, given)["prompt_token_ids"])})
 
-        return _answer(service, request, count)
+        return _answer(
+            service, request, model, count, partial(anthropic_conversation.chat_of, body)
+        )
 
     return router
 

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from jaxllm.server.attachments import Attachments
 from jaxllm.server.chat_plan import ChatPlan
-from jaxllm.server.generation import Job, Part
+from jaxllm.server.generation import InTwoSteps, Job, Part
 from jaxllm.server.settings import MAX_JSON_DEPTH
 from jaxllm.server.transport.bodies import measure
 from jaxllm.server.transport.replies import Reply, cost_of_text
@@ -88,12 +89,14 @@ class BlockWriter(ABC):
         text = "".join(block.text for block in self._thoughts)
         return min(len(tokenizer.encode(text, False)), self.job.num_generated)
 
-    async def replies(self, make_turn: Callable[[], Turn]) -> AsyncGenerator[Reply, None]:
+    async def replies(
+        self, make_turn: Callable[[Attachments], Turn]
+    ) -> AsyncGenerator[Reply, None]:
         """`make_turn` runs on a worker thread."""
         job, has_begun = self.job, False
         with closing(job):
             try:
-                async with aclosing(job.run(1, lambda: self._plan.prepare(make_turn()))) as parts:
+                async with aclosing(job.run(1, InTwoSteps(make_turn, self._plan.prepare))) as parts:
                     async for part in parts:
                         cost = part.cost + self.cost * part.sample.finished()
                         events = await job.build(self._write, replace(part, cost=cost))

@@ -29,16 +29,15 @@ def render(model: Model, chat: Chat) -> dict[str, Any]:
     thinks = False if chat.reasoning_effort == "none" else chat.thinks
     if thinks is not None:  # Qwen's, Gemma's and Nemotron's templates know only this switch
         variables["enable_thinking"] = thinks
-    inputs = model.engine.inputs
-    prompt: Any = inputs.chat_prompts(
+    prompt: Any = model.engine.inputs.chat_prompts(
         [chat.messages],
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
         tools=chat.tools or None,
         chat_template_kwargs=variables | (chat.template_variables or {}),
+        mm_processor_kwargs=chat.mm_processor_kwargs,
+        add_special_tokens=chat.add_special_tokens,
     )[0]
-    if chat.add_special_tokens:
-        prompt["prompt_token_ids"] = inputs.encode(prompt["prompt"], add_special_tokens=True)
     return prompt
 
 

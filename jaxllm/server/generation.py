@@ -2,24 +2,28 @@
 
 import asyncio
 import itertools
+import operator
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
 from jaxllm._reporting import logger
 from jaxllm.engine.requests.logprobs import PackedLogprobs
 from jaxllm.engine.requests.request import Request, SampleDelta
+from jaxllm.media.processor import Modality
 from jaxllm.outputs import CompletionOutput
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import SamplingParams
+from jaxllm.server.attachments import Attachments
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.inbox import BYTES_PER_LOGPROB, Inbox
+from jaxllm.server.media_reader import MediaReader
 from jaxllm.server.request_fields import Queued
 from jaxllm.server.served_model import Model
-from jaxllm.server.settings import MAX_UNSENT_BYTES, Settings
+from jaxllm.server.settings import BODY_BYTES, BODY_BYTES_WITH_MEDIA, MAX_UNSENT_BYTES, Settings
 from jaxllm.server.transport.budget import Budget, Share
 from jaxllm.server.transport.encoding import BLOCK_BYTES, Repeated
 from jaxllm.server.transport.guard import Upload
@@ -27,9 +31,19 @@ from jaxllm.server.transport.lanes import Lanes
 from jaxllm.server.transport.replies import MAX_QUICK_COST, ApiError, cost_of_text
 
 _T = TypeVar("_T")
-Prepare = Callable[[], tuple[list[Any], SamplingParams | PoolingParams]]
+_Prepared = tuple[list[Any], SamplingParams | PoolingParams]
 
 _BODY_BYTES_PER_TOKEN = 16  # above what ordinary text and token ids take
+
+
+class InTwoSteps(NamedTuple):
+    """How a request that may have media is prepared. They are downloaded between the steps."""
+
+    read: Callable[[Attachments], Any]
+    use: Callable[[Any], _Prepared]
+
+
+Prepare = Callable[[], _Prepared] | InTwoSteps
 
 
 @dataclass
@@ -42,6 +56,13 @@ class Service:
     compilers: Lanes = field(default_factory=lambda: Lanes(max_threads=4))
     adapter_readers: Lanes = field(default_factory=lambda: Lanes(max_threads=4))
     unsent: Budget = field(default_factory=lambda: Budget("unsent output", MAX_UNSENT_BYTES))
+
+    def __post_init__(self) -> None:
+        self.media = MediaReader(self.readers)
+        each = (model.engine.inputs.media for model in self.fleet.models)
+        takes_media = any(not x.obstacle(modality) for x in each for modality in get_args(Modality))
+        usual = BODY_BYTES_WITH_MEDIA if takes_media else BODY_BYTES
+        self.max_body_bytes = self.settings.max_body_bytes or usual
 
 
 @dataclass(eq=False)
@@ -137,16 +158,22 @@ class Job:
 
     async def _prepare(self, prepare: Prepare) -> list[Request]:
         service, upload, inputs = self._service, self._upload, self.model.engine.inputs
+        if not isinstance(steps := prepare, InTwoSteps):
+            steps = InTwoSteps(lambda _: prepare, operator.call)
 
-        def check() -> list[Request]:
-            prompts, params = prepare()
+        def check(value: Any) -> list[Request]:
+            prompts, params = steps.use(value)
             prompts = [prompt | {"cache_salt": self._queued.cache_salt} for prompt in prompts]
             requests = self._requests(prompts, params)
             self._log(requests)
             priority = self._queued.priority or 0
             return [replace(x, is_paced=self.streams, priority=priority) for x in requests]
 
-        requests = await service.readers.run(upload.num_bytes, check)
+        requests = await service.media.run(inputs, upload.num_bytes, steps.read, check)
+        if items := [item for x in requests for item in x.media]:
+            share = Share(service.media.budget)
+            share.resize(sum(item.num_bytes for item in items))
+            self._release.callback(share.resize, 0)
         num_tokens, params = sum(len(x.prompt_token_ids) for x in requests), requests[0].params
         if params.prompt_logprobs is not None:
             self._unsent.check_alone(num_tokens * (1 + params.prompt_logprobs) * BYTES_PER_LOGPROB)

@@ -3,12 +3,15 @@
 import base64
 import binascii
 import json
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NoReturn
 
 from jaxllm._reporting import logger
 from jaxllm.server.transport.replies import ApiError
+
+Piece = str | dict[str, Any]  # text, or a part that holds a picture or a sound
 
 _SEAL = "jaxllm."
 
@@ -23,12 +26,13 @@ class History:
         self._calls: list[dict[str, Any]] = []
         self.has_begun = False  # once the user has spoken
 
-    def add_message(self, role: str, text: str) -> None:
+    def add_message(self, role: str, *pieces: Piece) -> None:
+        """The assistant's are text."""
         self.has_begun |= role == "user"
         if role == "assistant":
-            self._texts.append(text)
+            self._texts.append(text_of(pieces))
         else:
-            self.messages().append({"role": role, "content": text})
+            self.messages().append({"role": role, "content": _content(pieces)})
 
     def add_reasoning(self, text: str) -> None:
         self._thoughts.append(text)
@@ -37,8 +41,9 @@ class History:
         function = {"name": name, "arguments": arguments}
         self._calls.append({"id": call_id, "type": "function", "function": function})
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self.messages().append({"role": "tool", "tool_call_id": call_id, "content": text})
+    def add_result(self, call_id: str, *pieces: Piece) -> None:
+        result = {"role": "tool", "tool_call_id": call_id, "content": _content(pieces)}
+        self.messages().append(result)
 
     def messages(self) -> list[dict[str, Any]]:
         """It ends the assistant's message."""
@@ -48,6 +53,14 @@ class History:
             self._messages.append(message | {key: x for key, x in optional.items() if x})
             self._thoughts, self._texts, self._calls = [], [], []
         return self._messages
+
+
+def text_of(pieces: Iterable[Piece]) -> str:
+    return "\n".join(piece for piece in pieces if isinstance(piece, str))
+
+
+def _content(pieces: Sequence[Piece]) -> str | list[Piece]:
+    return text_of(pieces) if all(isinstance(piece, str) for piece in pieces) else list(pieces)
 
 
 def _joined(texts: list[str]) -> str:
@@ -67,13 +80,6 @@ def unseal(field: Any) -> str:
         with suppress(binascii.Error, ValueError):
             return base64.b64decode(field.removeprefix(_SEAL)).decode()
     return ""
-
-
-def unreadable(kind: Any, is_in_result: bool, where: str) -> str:
-    """A result gets a note in its place, since an agent would send it again with every turn."""
-    if is_in_result:
-        return f"[{kind!s:.40} left out: this model reads only text]"
-    refuse_part(where, f"a part of type {kind!r:.40} is not supported; this model reads only text")
 
 
 def refuse_part(where: str, problem: str) -> NoReturn:

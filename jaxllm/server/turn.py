@@ -22,6 +22,7 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    mm_processor_kwargs: dict[str, Any] | None = None
     # What the model may call, if the messages have added to `tools` or withdrawn some.
     offered_tools: list[dict[str, Any]] | None = None
 

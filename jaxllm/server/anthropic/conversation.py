@@ -13,7 +13,8 @@ from jaxllm.server.anthropic.protocol import (
     ToolChoice,
 )
 from jaxllm.server.anthropic.tools import Tools
-from jaxllm.server.history import History, refuse_part, unreadable, unseal
+from jaxllm.server.attachments import Attachments
+from jaxllm.server.history import History, Piece, refuse_part, unseal
 from jaxllm.server.request_fields import refuse_fields
 from jaxllm.server.turn import Chat, Turn
 
@@ -22,8 +23,8 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _CHOICES: dict[str, Any] = {"auto": "auto", "any": "required", "tool": "named", "none": "none"}
 
 
-def turn_of(body: MessagesRequest) -> Turn:
-    chat, choice = chat_of(body), body.tool_choice or ToolChoice(type="auto")
+def turn_of(body: MessagesRequest, attachments: Attachments) -> Turn:
+    chat, choice = chat_of(body, attachments), body.tool_choice or ToolChoice(type="auto")
     if choice.type == "tool" and not choice.name:
         refuse_part("tool_choice", "the type 'tool' needs a name")
     sampling = body.sampling() | {"max_tokens": body.max_tokens}
@@ -38,9 +39,9 @@ def turn_of(body: MessagesRequest) -> Turn:
     return Turn(chat, sampling, _CHOICES[choice.type], named, is_parallel, form)
 
 
-def chat_of(body: CountTokensRequest) -> Chat:
+def chat_of(body: CountTokensRequest, attachments: Attachments) -> Chat:
     refuse_fields(body, UNSUPPORTED)
-    conversation = _Conversation(body)
+    conversation = _Conversation(body, attachments)
     messages = conversation.history.messages()
     # A last message of the assistant is the start of its answer.
     is_open = bool(messages) and messages[-1]["role"] == "assistant"
@@ -61,28 +62,30 @@ def chat_of(body: CountTokensRequest) -> Chat:
 
 
 class _Conversation:
-    def __init__(self, body: CountTokensRequest) -> None:
+    def __init__(self, body: CountTokensRequest, attachments: Attachments) -> None:
         forced = body.tool_choice.name if body.tool_choice else None
         self.history, self.tools = History(), Tools(body.tools or [], forced)
-        texts = (self._text(x, where) for x, where in _blocks(body.system or [], "system"))
-        if system := "\n".join(filter(None, (_BILLING_LINE.sub("", text) for text in texts))):
-            self.history.add_message("system", system)
+        self._attachments = attachments
+        given = self._all_pieces(body.system or [], "system", "system")
+        pieces = (_BILLING_LINE.sub("", x) if isinstance(x, str) else x for x in given)
+        if system := list(filter(None, pieces)):
+            self.history.add_message("system", *system)
         for index, message in enumerate(body.messages):
             self._add_message(message, f"messages.{index}")
 
     def _add_message(self, message: dict[str, Any], where: str) -> None:
         if (role := message.get("role")) not in ("user", "assistant", "system"):
             refuse_part(where, "the role must be 'user', 'assistant' or 'system'")
-        texts, has_more = [], False
+        pieces, has_more = list[Piece](), False
         for block, place in _blocks(message.get("content"), f"{where}.content"):
             if self._add_special(block, place):
                 has_more = True
             elif role == "assistant":
-                self.history.add_message(role, self._text(block, place))
+                self.history.add_message(role, *self._pieces(block, place, role))
             else:
-                texts.append(self._text(block, place))
-        if texts or not has_more:  # after the results, which must follow their calls
-            self.history.add_message(str(role), "\n".join(texts))
+                pieces += self._pieces(block, place, role)
+        if pieces or not has_more:  # after the results, which must follow their calls
+            self.history.add_message(str(role), *pieces)
 
     def _add_special(self, block: dict[str, Any], where: str) -> bool:
         """Says whether the block was something other than text."""
@@ -92,8 +95,11 @@ class _Conversation:
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(given)}:
                 self.history.add_call(call_id, name, given)
             case {"type": "tool_result", "tool_use_id": str(call_id)}:
-                text = self._texts(block.get("content") or [], f"{where}.content", True)
-                self.history.add_result(call_id, "Error: " * bool(block.get("is_error")) + text)
+                pieces = self._all_pieces(block.get("content") or [], f"{where}.content", "tool")
+                if block.get("is_error"):
+                    first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+                    pieces.insert(0, f"Error: {first}")
+                self.history.add_result(call_id, *pieces)
             case {"type": "thinking" | "tool_use" | "tool_result" as kind}:
                 refuse_part(where, f"this {kind} block lacks a field, or has one of a wrong type")
             case {"type": "redacted_thinking" | "server_tool_use"}:
@@ -102,21 +108,22 @@ class _Conversation:
                 return str(block.get("type")).endswith("_tool_result")  # of a vendor's own tool
         return True
 
-    def _texts(self, content: Any, where: str, is_in_result: bool) -> str:
-        return "\n".join(self._text(x, place, is_in_result) for x, place in _blocks(content, where))
+    def _all_pieces(self, content: Any, where: str, role: str) -> list[Piece]:
+        blocks = _blocks(content, where)
+        return [piece for x, place in blocks for piece in self._pieces(x, place, role)]
 
-    def _text(self, block: dict[str, Any], where: str, is_in_result: bool = False) -> str:
+    def _pieces(self, block: dict[str, Any], where: str, role: str) -> list[Piece]:
         match block:
             case {"type": "text", "text": str(text)}:
-                return text
+                return [text]
             case {"type": "tool_reference", "tool_name": str(name)}:
-                return self.tools.load(name)
+                return [self.tools.load(name)]
             case {"type": "tool_addition", "tool": {"definition": tool}}:
-                return self.tools.add(tool, where)
+                return [self.tools.add(tool, where)]
             case {"type": "tool_addition", "tool": {"name": str(name)}}:
-                return self.tools.load(name)
+                return [self.tools.load(name)]
             case {"type": "tool_removal", "tool": {"name": str(name)}}:
-                return self.tools.remove(name)
+                return [self.tools.remove(name)]
             case {"type": "text"}:
                 refuse_part(where, "a text block needs its text")
             case {"type": "tool_reference" | "tool_addition" | "tool_removal" as kind}:
@@ -128,11 +135,11 @@ class _Conversation:
             case {"type": "search_result", "content": content}:
                 pass
             case _:
-                return unreadable(block.get("type"), is_in_result, where)
+                return [self._attachments.add(block, where, role)]
         labels = [
             x for key in ("title", "source", "context") if isinstance(x := block.get(key), str)
         ]
-        return "\n".join([*labels, self._texts(content, where, is_in_result)])
+        return [*labels, *self._all_pieces(content, where, role)]
 
 
 def _blocks(content: Any, where: str) -> Iterator[tuple[dict[str, Any], str]]:

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator
+from functools import partial
 from typing import Any
 
 from jaxllm.server.anthropic.conversation import turn_of
@@ -24,7 +25,7 @@ def create_message(
 ) -> AsyncGenerator[Reply, None]:
     model, id_ = service.fleet.find(body.model), f"msg_{uuid.uuid4().hex}"
     job = Job(service, upload, model, id_, bool(body.stream), body)
-    return _MessageWriter(job, body).replies(lambda: turn_of(body))
+    return _MessageWriter(job, body).replies(partial(turn_of, body))
 
 
 class _MessageWriter(BlockWriter):

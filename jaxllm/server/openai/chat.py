@@ -8,8 +8,9 @@ from pydantic import ValidationError
 
 from jaxllm.engine.requests.logprobs import PackedLogprobs
 from jaxllm.outputs import Logprob
+from jaxllm.server.attachments import Attachments
 from jaxllm.server.chat_plan import ChatPlan, require_declared
-from jaxllm.server.generation import Part, Service
+from jaxllm.server.generation import InTwoSteps, Part, Service
 from jaxllm.server.openai import unsupported_fields as unsupported
 from jaxllm.server.openai.job import OpenAIJob, finite
 from jaxllm.server.openai.protocol import AllowedToolsChoice, ChatRequest, Templated, Tool
@@ -25,24 +26,27 @@ def chat(service: Service, body: ChatRequest, upload: Upload) -> AsyncGenerator[
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     job = OpenAIJob(service, body, upload, "chatcmpl", kind)
     plan = ChatPlan(job.model, is_automatic=False)
-    prepare, write = lambda: plan.prepare(_turn(job, body, plan)), partial(_choice, job, body, plan)
-    return job.replies(body.n or 1, prepare, write, tells_prompt=True)
+    prepare = InTwoSteps(partial(_turn, job, body, plan), plan.prepare)
+    return job.replies(body.n or 1, prepare, partial(_choice, job, body, plan), tells_prompt=True)
 
 
-def chat_of(body: Templated, messages: Any, tools: Any, add_special_tokens: bool) -> Chat:
+def chat_of(
+    body: Templated, messages: Any, tools: Any, add_special_tokens: bool, attachments: Attachments
+) -> Chat:
     refuse_fields(body, unsupported.FOR_TEMPLATES)
     variables = body.reasoning_effort, None, body.chat_template_kwargs
     ending = body.add_generation_prompt, body.continue_final_message
-    return Chat(messages, tools or [], *variables, *ending, add_special_tokens)
+    messages, options = attachments.in_messages(messages), body.mm_processor_kwargs
+    return Chat(messages, tools or [], *variables, *ending, add_special_tokens, options)
 
 
-def _turn(job: OpenAIJob, body: ChatRequest, plan: ChatPlan) -> Turn:
+def _turn(job: OpenAIJob, body: ChatRequest, plan: ChatPlan, attachments: Attachments) -> Turn:
     tools, choice = _tools(body)
     if body.echo:
         raise ApiError(400, "echo is supported only by /v1/completions", "echo")
     if plan.reasoning_format:
         refuse_fields(body, unsupported.WITH_REASONING)
-    chat = chat_of(body, body.messages, tools, body.add_special_tokens)
+    chat = chat_of(body, body.messages, tools, body.add_special_tokens, attachments)
     kept = kept_tokens(body, job.model)
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs=true", "top_logprobs")

@@ -88,6 +88,7 @@ class Templated(ForModel):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: JsonObject | None = None
+    mm_processor_kwargs: JsonObject | None = None
     reasoning_effort: str | None = None
 
 

@@ -16,7 +16,7 @@ _VLLM: Defaults = {
     **dict.fromkeys(("repetition_detection", "return_prompt_text", "structural_tag"), OFF),
     **dict.fromkeys(("trace_decode_token_ids", "use_beam_search", "watermarking"), OFF),
     **dict.fromkeys(("ec_transfer_params", "kv_transfer_params", "lora_request"), EMPTY),
-    **dict.fromkeys(("extra_args", "vllm_xargs"), EMPTY),
+    **dict.fromkeys(("extra_args", "multi_modal_data", "vllm_xargs"), EMPTY),
     "prompt_logprob_start": (0,),
     "detokenize": (True,),
     "logits_processors": OFF,
@@ -26,6 +26,7 @@ _SGLANG: Defaults = {
     **dict.fromkeys(("lora_path", "no_stop_trim", "regex", "stop_regex"), OFF),
     **dict.fromkeys(("return_hidden_states", "return_meta_info", "return_routed_experts"), OFF),
     **dict.fromkeys(("return_cached_tokens_details", "return_prompt_token_ids"), OFF),
+    **dict.fromkeys(("audio_data", "image_data", "video_data"), OFF),
     **dict.fromkeys(("custom_params", "session_params"), EMPTY),
     "min_new_tokens": (0,),
 }

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxllm.server.settings import (
+    BODY_BYTES,
     MIN_BODY_BYTES_PER_S,
     NUM_LARGEST_BODIES,
     READ_TIMEOUT_S,
@@ -24,13 +25,17 @@ class Guard:
     """Plain ASGI, since Starlette's own middleware class would hide disconnects."""
 
     def __init__(
-        self, app: ASGIApp, settings: Settings, shape_for: Callable[[str], ErrorShape]
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        max_body_bytes: int,
+        shape_for: Callable[[str], ErrorShape],
     ) -> None:
         self._shape_for = shape_for
         self._open_paths = {"/health", *["/metrics", "/ping"] * settings.metrics_without_key}
-        self._app, self._max_bytes = app, settings.max_body_bytes
+        self._app, self._max_bytes = app, max_body_bytes
         self._keys = [key.encode() for key in settings.api_keys]
-        largest = max(settings.max_body_bytes, Settings.max_body_bytes)
+        largest = max(max_body_bytes, BODY_BYTES)
         self._budget = Budget("request bodies", NUM_LARGEST_BODIES * largest)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,9 +1,13 @@
 """A request's items, and those that it refers to, as a `Turn`."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from jaxllm.sampling_params import StructuredOutputsParams
-from jaxllm.server.history import History, refuse_part, unreadable, unseal
+from jaxllm.server.attachments import Attachments
+from jaxllm.server.history import History, Piece, refuse_part, text_of, unseal
 from jaxllm.server.openai import unsupported_fields as unsupported
 from jaxllm.server.openai.responses.protocol import InputTokensRequest, ResponsesRequest
 from jaxllm.server.openai.responses.store import Key, ResponseStore
@@ -48,9 +52,10 @@ class Conversation:
             self._stored["item", id_], size = text, size + len(text)
         return size
 
-    def chat(self) -> tuple[Chat, Any, str | None]:
+    def chat(self, attachments: Attachments) -> tuple[Chat, Any, str | None]:
         """With the choice of tools, and the tool that it names."""
         body, history = self._body, History()
+        pieces = partial(_pieces, attachments)
         refuse_fields(body, unsupported.FOR_RESPONSES)
         self.tools.add(body.tools or [], "tools")
         if body.instructions:
@@ -60,7 +65,7 @@ class Conversation:
         num_earlier = len(self.items)
         self.items += self._given_items()
         for index, item in enumerate(self.items, -num_earlier):
-            self._add_item(history, item, f"input.{index}")
+            self._add_item(history, pieces, item, f"input.{index}")
         if not (messages := history.messages()):
             refuse_part("input", "it is empty")
         offered, choice, named = self.tools.choose(body.tool_choice)
@@ -68,12 +73,12 @@ class Conversation:
         thinks = effort != "none" if effort else None
         tools, variables = self.tools.at_top(offered), body.chat_template_kwargs
         chat = Chat(messages, tools, effort, thinks, variables, offered_tools=offered)
-        return chat, choice, named
+        return replace(chat, mm_processor_kwargs=body.mm_processor_kwargs), choice, named
 
-    def turn(self, body: ResponsesRequest) -> Turn:
+    def turn(self, body: ResponsesRequest, attachments: Attachments) -> Turn:
         if "message.output_text.logprobs" in (body.include or ()):
             refuse_part("include", "logprobs are supported only by the completions routes")
-        chat, choice, named = self.chat()
+        chat, choice, named = self.chat(attachments)
         sampling = body.sampling() | {"max_tokens": body.max_output_tokens}
         is_parallel, drops = body.parallel_tool_calls is not False, body.truncation == "auto"
         return Turn(chat, sampling, choice, named, is_parallel, _form(body), drops_old_turns=drops)
@@ -88,22 +93,25 @@ class Conversation:
             for item in given or ()
         ]
 
-    def _add_item(self, history: History, item: Any, where: str) -> None:
+    def _add_item(
+        self, history: History, pieces: Callable[..., list[Piece]], item: Any, where: str
+    ) -> None:
         if not isinstance(item, dict):
             refuse_part(where, "an item must be an object")
         match item.get("type") or "message", item:
             case "message", {"role": role, "content": content} if role in _ROLES:
-                history.add_message(role, _text(content, f"{where}.content"))
+                history.add_message(role, *pieces(content, f"{where}.content", role))
             case "reasoning", _:
                 parts = item.get("content") or item.get("summary") or []
-                history.add_reasoning(unseal(item.get("encrypted_content")) or _text(parts, where))
+                sealed = unseal(item.get("encrypted_content"))
+                history.add_reasoning(sealed or text_of(pieces(parts, where, "assistant")))
             case "function_call", {"call_id": str(call_id), "name": str(), "arguments": str(text)}:
                 history.add_call(call_id, flat_name(item), text)
             case "custom_tool_call", {"call_id": str(call_id), "name": str(), "input": str(text)}:
                 history.add_call(call_id, flat_name(item), {CUSTOM_KEY: text})
             case "function_call_output" | "custom_tool_call_output", {"output": output}:
-                text = _text(output or "", f"{where}.output", is_in_result=True)
-                history.add_result(str(item.get("call_id") or ""), text)
+                result = pieces(output or "", f"{where}.output", "tool")
+                history.add_result(str(item.get("call_id") or ""), *result)
             case "additional_tools" | "tool_search_output", {"tools": list(tools)}:
                 if not history.has_begun:
                     self.tools.add(tools, f"{where}.tools")
@@ -124,19 +132,19 @@ def _referred_id(item: Any) -> str | None:
     return None
 
 
-def _text(content: Any, where: str, is_in_result: bool = False) -> str:
+def _pieces(attachments: Attachments, content: Any, where: str, role: str) -> list[Piece]:
     if not isinstance(content, str | list):
         refuse_part(where, "it must be a string or a list of parts")
-    texts = []
+    pieces: list[Piece] = []
     for index, part in enumerate([content] if isinstance(content, str) else content):
         match part:
             case str(text) | {"text": str(text)} | {"refusal": str(text)}:
-                texts.append(text)
+                pieces.append(text)
             case {"type": str(kind)} if not kind.endswith("text"):
-                texts.append(unreadable(kind, is_in_result, f"{where}.{index}"))
+                pieces.append(attachments.add(part, f"{where}.{index}", role))
             case _:
                 refuse_part(f"{where}.{index}", "a part needs a type and its text")
-    return "\n".join(texts)
+    return pieces
 
 
 def _form(body: ResponsesRequest) -> StructuredOutputsParams | None:

@@ -29,6 +29,7 @@ class InputTokensRequest(ForModel):
     tool_choice: SkipValidation[Literal["none", "auto", "required"] | JsonObject | None] = None
     reasoning: ReasoningOptions | None = None
     chat_template_kwargs: JsonObject | None = None
+    mm_processor_kwargs: JsonObject | None = None
 
 
 class ResponsesRequest(Sampling, InputTokensRequest):

@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
+from jaxllm.server.attachments import Attachments
 from jaxllm.server.blocks import Block, BlockWriter
 from jaxllm.server.chat_plan import render
 from jaxllm.server.generation import Job, Service
@@ -63,11 +64,12 @@ class Responses:
     async def count(self, body: InputTokensRequest, upload: Upload) -> dict[str, Any]:
         model, conversation = self._service.fleet.find(body.model), Conversation(body)
         await self._fetch(conversation, upload)
-
-        def count() -> int:
-            return len(render(model, conversation.chat()[0])["prompt_token_ids"])
-
-        num_tokens = await self._service.readers.run(upload.num_bytes, count)
+        num_tokens = await self._service.media.run(
+            model.engine.inputs,
+            upload.num_bytes,
+            lambda attachments: conversation.chat(attachments)[0],
+            lambda chat: len(render(model, chat)["prompt_token_ids"]),
+        )
         return {"object": "response.input_tokens", "input_tokens": num_tokens}
 
     def retrieve(self, id_: str) -> str:
@@ -84,7 +86,7 @@ class Responses:
     async def _fetch(self, conversation: Conversation, upload: Upload) -> None:
         """What a request refers to counts as part of its body."""
         size = await self._service.readers.run(upload.num_bytes, conversation.fetch, self._store)
-        if size > (limit := self._service.settings.max_body_bytes):
+        if size > (limit := self._service.max_body_bytes):
             raise ApiError(413, f"the request refers to more than {limit:,} stored bytes")
         upload.hold(upload.num_bytes + size)
 
@@ -115,8 +117,8 @@ class _ResponseWriter(BlockWriter):
     def cost(self) -> int:
         return super().cost + self._request_cost  # a response repeats its request, and is stored
 
-    def turn(self) -> Turn:
-        turn, body = self._conversation.turn(self._body), self._body
+    def turn(self, attachments: Attachments) -> Turn:
+        turn, body = self._conversation.turn(self._body, attachments), self._body
         given = {name: x for name in _REPEATED if (x := getattr(body, name)) is not None}
         given |= body.model_dump(include={"text", "reasoning"}, by_alias=True, exclude_none=True)
         self._repeated = _REPEATED | given
