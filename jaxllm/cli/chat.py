@@ -2,18 +2,25 @@
 
 import argparse
 import io
+import os
 import re
+import shlex
 import sys
 from contextlib import closing, suppress
 from dataclasses import replace
+from typing import Any
 
 from jaxllm._base_llm import handle_of
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
 from jaxllm.errors import EngineError, InvalidArgumentError, JaxLLMError
 from jaxllm.llm import LLM
+from jaxllm.media.decoding.limits import DEFAULT_LIMITS
 from jaxllm.sampling_params import SamplingParams
 
-_HELP = "Commands: /sleep [1|2], /wake, /clear, /exit. Ctrl-C stops an answer, and Ctrl-D exits."
+_HELP = (
+    "Commands: /image FILE, /audio FILE, /sleep [1|2], /wake, /clear, /exit. "
+    "Ctrl-C stops an answer, and Ctrl-D exits."
+)
 # A model's text must not be able to send escape sequences to the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _BYTE_ORDER_MARK = "\ufeff"
@@ -22,6 +29,9 @@ _BYTE_ORDER_MARK = "\ufeff"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id, folder or GGUF file")
     add_flag(parser, "prompt", str, "answer this and exit; with --sleep-level, sleep and repeat it")
+    for name, noun in {"image": "picture", "audio": "sound"}.items():
+        text = f"a file or URL of a {noun} for the first message; it may repeat"
+        add_flag(parser, name, str, text, action="append")
     add_flag(parser, "system_prompt", str, "a system message to start with")
     add_flag(parser, "temperature", float, "0 is greedy; the default is the model's")
     add_flag(parser, "max_tokens", int, "the most tokens in an answer")
@@ -39,11 +49,14 @@ def run(arguments: argparse.Namespace) -> None:
         sys.stdin.reconfigure(errors="surrogateescape")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    given = {"image": arguments.image, "audio": arguments.audio}
+    parts = [_media_part(kind, name) for kind, names in given.items() for name in names or ()]
     with LLM(arguments.model, **engine_keywords(arguments)) as llm:
         chosen["max_tokens"] = arguments.max_tokens or handle_of(llm).inputs.defaults.max_new_tokens
         chat = _Chat(
             llm, replace(llm.get_default_sampling_params(), **chosen), arguments.system_prompt
         )
+        chat.attach(parts)
         if arguments.prompt is None:
             chat.converse()
             return
@@ -52,6 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
             chat.sleep(arguments.sleep_level)
             chat.wake()
             chat.clear()
+            chat.attach(parts)
             is_same = chat.answer(arguments.prompt) == first
             _note("The same answer." if is_same else "Another answer; try --temperature 0.")
 
@@ -63,7 +77,15 @@ class _Chat:
 
     def clear(self) -> None:
         system = self._system_prompt
-        self._history = [] if system is None else [{"role": "system", "content": system}]
+        self._history: list[Any] = [] if system is None else [{"role": "system", "content": system}]
+        self._attached: list[dict[str, Any]] = []
+
+    def attach(self, parts: list[dict[str, Any]]) -> None:
+        """They go with the next message."""
+        for part in parts:
+            if obstacle := handle_of(self._llm).inputs.media.obstacle(part["type"]):
+                raise InvalidArgumentError(obstacle)
+        self._attached += parts
 
     def converse(self) -> None:
         is_terminal = sys.stdin.isatty()
@@ -91,7 +113,9 @@ class _Chat:
                 _note(f"jaxllm: error: {error}" if isinstance(error, JaxLLMError) else "Stopped.")
 
     def answer(self, prompt: str) -> str:
-        messages, text = [*self._history, {"role": "user", "content": prompt}], ""
+        parts, self._attached = self._attached, []  # so that a damaged file fails only once
+        content = [*parts, {"type": "text", "text": prompt}] if parts else prompt
+        messages, text = [*self._history, {"role": "user", "content": content}], ""
         with closing(self._llm.stream_chat(messages, self._params)) as stream:
             try:
                 for output in stream:
@@ -124,6 +148,8 @@ class _Chat:
                 self.sleep(int(level))
             case ["/wake"]:
                 self.wake()
+            case ["/image" | "/audio" as command, _, *_]:
+                self.attach([_media_part(command[1:], line.removeprefix(command).strip())])
             case ["/clear"]:
                 self.clear()
             case [word, *_] if re.fullmatch(r"/[a-z]+", word):
@@ -132,6 +158,22 @@ class _Chat:
                 if self._llm.is_sleeping():
                     self.wake()
                 self.answer(line)
+
+
+def _media_part(modality: str, name: str) -> dict[str, Any]:
+    """A file that its own user names needs no flag. A URL does, as it would anywhere."""
+    if re.match(r"(data|file|https?):", name):
+        return {"type": modality, modality: name}
+    with suppress(ValueError):  # a terminal quotes the path of a file that is dropped on it
+        if not os.path.lexists(os.path.expanduser(name)):
+            [name] = shlex.split(name)
+    try:
+        with open(os.path.expanduser(name), "rb") as file:
+            data = file.read(DEFAULT_LIMITS.max_bytes + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InvalidArgumentError(f"cannot read {name!r:.300}: {cause}") from None
+    return {"type": modality, modality: data}
 
 
 def _note(text: str) -> None:

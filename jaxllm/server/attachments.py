@@ -94,12 +94,12 @@ class Attachments:
     def _in_message(self, message: dict[str, Any], where: str) -> dict[str, Any]:
         if not isinstance(content := message.get("content"), list):
             return message
-        parts = [
-            self.add(part, f"{where}.content.{index}", message.get("role"))
-            if isinstance(part, dict) and _kind_of(part) not in _TEXT_TYPES
-            else part
-            for index, part in enumerate(content)
-        ]
+        parts = list(content)
+        for index, part in enumerate(parts):
+            if isinstance(part, dict) and (kind := _kind_of(part)) in _TEXT_TYPES:
+                parts[index] = part | {"type": kind}
+            elif isinstance(part, dict):
+                parts[index] = self.add(part, f"{where}.content.{index}", message.get("role"))
         return message | {"content": parts}
 
 
@@ -107,7 +107,7 @@ def _kind_of(part: dict[str, Any]) -> str:
     """vLLM lets the type be left out, where a key tells it."""
     if isinstance(kind := part.get("type"), str):
         return kind
-    keys = ("text", *_MODALITIES, *_UNSUPPORTED) if kind is None else ()
+    keys = (*_MODALITIES, *_UNSUPPORTED, "text") if kind is None else ()
     return next((key for key in keys if key in part), "none")
 
 
