@@ -2,7 +2,7 @@
 # CUDA's libraries come from pip, and the container's runtime supplies the driver.
 FROM python:3.12-slim-bookworm
 
-ARG EXTRAS=cuda13,server
+ARG EXTRAS=cuda13,media,server
 
 COPY . /tmp/source
 # vLLM's Helm chart starts a program named vllm.

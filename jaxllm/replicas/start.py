@@ -8,6 +8,7 @@ from jaxllm._reporting import logger
 from jaxllm.engine.handle import EngineInfo
 from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import CheckpointError, EngineError, JaxLLMError
+from jaxllm.media.fetching import Fetcher
 from jaxllm.replicas.backends.processes import Processes
 from jaxllm.replicas.backends.threads import Threads
 from jaxllm.replicas.engine import Identity, Launch, ReplicaEngine
@@ -33,6 +34,9 @@ def start_replicas(
         info = _common_info(_wait_for(replicas))
         description = replicas[0].call(ReplicaEngine.describe).result()
         inputs = description.input_processor(info.capacity.max_model_len)
+        # Files are read in this process, where a path may lead elsewhere than on a replica's host.
+        places = options.allowed_local_media_path, options.allowed_media_domains
+        inputs.media.fetcher = Fetcher(*places)
         for replica in replicas:
             replica.inputs = inputs
         if warms_up is not False and inputs.grammars:

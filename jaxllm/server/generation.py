@@ -170,9 +170,9 @@ class Job:
             return [replace(x, is_paced=self.streams, priority=priority) for x in requests]
 
         requests = await service.media.run(inputs, upload.num_bytes, steps.read, check)
-        if items := [item for x in requests for item in x.media]:
+        if crops := [placed.crop for x in requests if x.media for placed in x.media.crops]:
             share = Share(service.media.budget)
-            share.resize(sum(item.num_bytes for item in items))
+            share.resize(sum(x.nbytes for crop in crops for x in crop.arrays.values()))
             self._release.callback(share.resize, 0)
         num_tokens, params = sum(len(x.prompt_token_ids) for x in requests), requests[0].params
         if params.prompt_logprobs is not None:

@@ -295,7 +295,7 @@ def test_updates_come_only_from_the_named_folder(server, complete, tiny_folder, 
     [
         ({"model": "other"}, 404, "'tiny'"),
         ({"messages": []}, 400, "messages"),
-        ({"messages": [{"role": "user", "content": IMAGE}]}, 400, "text"),
+        ({"messages": [{"role": "user", "content": IMAGE}]}, 400, "takes no images"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Unicode"),
         ({"messages": [{"role": "user", "content": "x" * 600}]}, 400, "max_model_len=512"),
         ({"logit_bias": {"-1": 1}}, 400, "logit_bias"),

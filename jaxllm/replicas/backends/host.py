@@ -17,8 +17,10 @@ from jaxllm._reporting import logger
 from jaxllm.engine.requests.request import SampleDelta
 from jaxllm.errors import JaxLLMError
 from jaxllm.files.hub import hub_settings
+from jaxllm.media.processor import Crop
 from jaxllm.replicas.backends import wire
 from jaxllm.replicas.backends.adapters import AdapterReceiver, with_own_adapters
+from jaxllm.replicas.backends.crops import with_crops
 from jaxllm.replicas.backends.wire import Call, Kind
 from jaxllm.replicas.engine import ReplicaEngine
 from jaxllm.runtime.threads import in_thread
@@ -35,6 +37,7 @@ class Host:
         self._outbox: queue.SimpleQueue[wire.Event] = queue.SimpleQueue()
         self._state_time, self._was_busy = 0.0, False
         self._for_life, self._adapters = ExitStack(), AdapterReceiver()
+        self._crops: dict[bytes, Crop] = {}
         started = in_thread("jaxllm-start", partial(self._start, setup))
         started.add_done_callback(partial(self._answer, wire.START_ID))
 
@@ -44,7 +47,7 @@ class Host:
         assert engine is not None
         for message in messages:
             if not isinstance(message, Call):
-                self._adapters.apply(message)
+                self._apply(message)
                 continue
             id_, command, arguments = message
             try:
@@ -52,7 +55,7 @@ class Host:
                     sink = partial(self._deliver, id_, set())
                     own = partial(self._adapters.resolve, engine.adapters)
                     requests = with_own_adapters(wire.unpack(arguments, engine.inputs), own)
-                    done = engine.submit(requests, sink)
+                    done = engine.submit(with_crops(requests, self._crops.__getitem__), sink)
                 else:
                     done = command(engine, *arguments)
             except Exception as error:
@@ -79,6 +82,14 @@ class Host:
                 value = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if value is not None else None
             events[place] = int(kind), id_, value
         return wire.pack((self._state() if is_due else None, events))
+
+    def _apply(self, change: wire.AdapterChange | wire.CropChange) -> None:
+        if isinstance(change, wire.AdapterChange):
+            self._adapters.apply(change)
+        elif change.pickled is None:
+            del self._crops[change.key]
+        else:
+            self._crops[change.key] = pickle.loads(change.pickled)
 
     def _start(self, packed: bytes) -> Any:
         setup: wire.Setup = pickle.loads(packed)

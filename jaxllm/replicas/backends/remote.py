@@ -24,6 +24,7 @@ from jaxllm.files.hub import current_hub_settings
 from jaxllm.files.source import ALL_ROWS, StoredTensor
 from jaxllm.replicas.backends import wire
 from jaxllm.replicas.backends.adapters import AdapterSender, with_own_adapters
+from jaxllm.replicas.backends.crops import CropSender, with_crops
 from jaxllm.replicas.backends.wire import Call, Kind
 from jaxllm.replicas.engine import Launch
 from jaxllm.replicas.replica import Command, P, Replica, T
@@ -73,6 +74,7 @@ class RemoteReplica(Replica):
         self._ids, self._failure = itertools.count(wire.START_ID + 1), list[str]()
         self._state: wire.State | None = None
         self._adapters = AdapterSender(self._outbox.put)
+        self._crops = CropSender(launch.options.mm_processor_cache_gb * 2**30)
         settings = jax_settings, current_hub_settings(), logger.getEffectiveLevel()
         setup = pickle.dumps(wire.Setup(_portable(launch), *settings))
         timeout_s = launch.options.step_timeout
@@ -129,12 +131,15 @@ class RemoteReplica(Replica):
             yield call
             return
         yield from self._adapters.introduce(call.arguments)
+        yield from self._crops.introduce(call.arguments)
         try:
             requests = with_own_adapters(call.arguments, self._adapters.reference)
+            requests = with_crops(requests, lambda key: None)
             yield call._replace(arguments=wire.pack(list(map(wire.portable, requests))))
         except Exception as error:
             refusal = InvalidArgumentError(f"a request cannot be sent to a replica: {error}")
             self._settle(call.id, Kind.ERROR, refusal)
+        yield from self._crops.trim()
 
     def _read(self, setup: bytes, timeout_s: float) -> None:
         try:

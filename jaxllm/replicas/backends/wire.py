@@ -44,7 +44,15 @@ class AdapterChange(NamedTuple):
     content: Adapter | None  # None once no request can name the key again
 
 
-Message = Call | AdapterChange
+class CropChange(NamedTuple):
+    """It gets no answer either."""
+
+    key: bytes
+    # None drops it. As arrays, it would keep its whole batch of messages in Ray's object store.
+    pickled: bytes | None
+
+
+Message = Call | AdapterChange | CropChange
 
 
 class Kind(IntEnum):
