@@ -36,8 +36,8 @@ class SharedWeights:
         self._members, self._backend, self.naming = members, backend, naming
         self._files: _Files | None = _Files(None, identity.fingerprint)
         self.version, self._highest_version = "default", 0
-        # Until an update writes the draft, a replica that starts from these files has it already.
-        self._first_draft: str | None = identity.fingerprint
+        # A replica that starts from these files has the draft and towers, until one is updated.
+        self._first_optional: str | None = identity.fingerprint
         # A replica that catches up after a merge takes the merged weights for its base.
         self._is_merged, self._bases_differ = identity.is_merged, False
 
@@ -68,8 +68,8 @@ class SharedWeights:
         tried = [*outcomes.results, *outcomes.errors]
         written = set((await members.each(tried, ReplicaEngine.latest_update)).results.values())
         self._is_merged |= is_merge and any(x.names for x in written)
-        if any(self.naming.is_draft(name) for x in written for name in x.names):
-            self._first_draft = None
+        if any(self.naming.is_optional(name) for x in written for name in x.names):
+            self._first_optional = None
         try:
             outcomes.require_some("update_weights")
             if len({x.fingerprint for x in written}) > 1:
@@ -111,7 +111,7 @@ class SharedWeights:
         if files == (None, fingerprint := replica.started.result().fingerprint):
             return
         self._bases_differ |= self._is_merged
-        outdated = self.naming.parameters() if fingerprint == self._first_draft else None
+        outdated = self.naming.parameters() if fingerprint == self._first_optional else None
         await answer(replica.call(forget, outdated, self.version))
         if files and files.path and not await self._take_files(replica, files.path):
             await answer(replica.call(forget, None, self.version))
@@ -139,7 +139,7 @@ class SharedWeights:
         for names in self._batches(missing):
             if (tensors := await self._read(names)) is None:
                 return
-            if tensors:  # the donor may lack the draft too
+            if tensors:  # the donor may lack the draft or a tower too
                 self._bases_differ |= self._is_merged
                 async with self.shared(tensors) as shared:
                     await answer(replica.call(ReplicaEngine.write_weights, shared, self.version))
