@@ -7,6 +7,7 @@ from functools import partial
 from jaxllm._reporting import format_bytes, logger
 from jaxllm.engine.core import Engine
 from jaxllm.engine.handle import EngineInfo
+from jaxllm.engine.media_start import MediaStart
 from jaxllm.engine.model_files import ModelFiles
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.cache import StateCosts
@@ -21,6 +22,7 @@ from jaxllm.engine.speculation.kinds import StepKinds, speculating
 from jaxllm.engine.step import pooling
 from jaxllm.engine.step.adapters import AdapterWriter
 from jaxllm.engine.step.compiler import Compiler
+from jaxllm.engine.step.encoders import Encoders
 from jaxllm.engine.step.packing import StepPacker
 from jaxllm.engine.step.programs import Programs, without_generation
 from jaxllm.engine.step.runner import Runner
@@ -37,6 +39,7 @@ from jaxllm.weights.adapter_slots.slots import AdapterSlots
 from jaxllm.weights.layout import WeightLayout
 from jaxllm.weights.loader import WeightLoader
 from jaxllm.weights.store import WeightStore
+from jaxllm.weights.towers import TowerLayouts
 from pallas_kernels.backend import Backend, choose_backend
 
 
@@ -60,6 +63,7 @@ class Parts:
 
 def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, team: Team) -> Parts:
     """The engine is asleep: nothing is loaded or allocated yet."""
+    media = MediaStart(files, options)
     checkpoint, device, show_progress = files.checkpoint, devices.local[0], options.use_tqdm_on_load
     model, splits = split_model(checkpoint.model, devices.count)  # one device's part
     route = route_spec(model) if options.enable_return_routed_experts else None
@@ -75,14 +79,19 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     usable = Usable(*map(min, zip(*by_host, strict=True)))
     layout = WeightLayout(model, backend)
     adapters = AdapterLayout(layout, splits, x) if (x := options.slot_limits()) else None
-    memory = plan_memory(model, options, backend, usable, bool(gpu), layout, adapters)
+    num_parts = 1 if options.mm_encoder_tp_mode == "data" else devices.count
+    towers, memory = media.plan(
+        TowerLayouts(checkpoint.towers, layout, splits, backend, num_parts),
+        partial(plan_memory, model, options, backend, usable, bool(gpu), layout, adapters),
+    )
     memory.log_notices()
-    capacity = memory.capacity
+    checkpoint, capacity = files.checkpoint, memory.capacity  # it may have lost its towers
 
     if backend.mosaic:  # the import tells XLA where the libraries are that a stored kernel needs
         importlib.import_module("jax.experimental.pallas.mosaic_gpu")
     store = ProgramStore(devices)
-    loader = WeightLoader(layout, checkpoint.naming, devices, splits, memory.is_tight, store)
+    whole, splits = (towers.whole, towers.splits) if towers else (layout, splits)
+    loader = WeightLoader(whole, checkpoint.naming, devices, splits, memory.is_tight, store)
     weights = WeightStore(loader, checkpoint.open_tensors(options.seed), team, show_progress)
     steps = StepKinds()
     if model.proposer:
@@ -93,6 +102,8 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     compiler = Compiler(table, devices, store, team, show_progress)
     if not files.pooling.obstacle:
         compiler.add(pooling.programs(files.pooling, model, layout, capacity))
+    cache, length = programs.state_shapes.media, capacity.max_model_len
+    encoders = Encoders(towers, cache, length, backend, compiler) if towers else None
     if memory.is_tight:
         compiler.finish_tuning()
     writer = None
@@ -102,15 +113,18 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     runner = steps.runner(
         programs.allocation, compiler, weights.on_device, options.logprobs_mode, writer
     )
-    packer = steps.packer(runner, programs, compiler, team, capacity, model.vocab_size)
+    packer = steps.packer(runner, programs, compiler, team, capacity, model.vocab_size, encoders)
     background = BackgroundWarmUp(
         compiler,
         packer.by_sequences,
         packer.by_tokens,
         loader.warm_up,
         memory.can_tune_beside_steps,
+        encoders.buckets.values() if encoders else (),
     )
     scheduler = partial(Scheduler, capacity, options.enable_prefix_caching, pairs_per_token(model))
+    if encoders:
+        scheduler = partial(scheduler, can_encode=encoders.is_ready)
     engine = Engine(
         weights,
         packer,
@@ -136,6 +150,7 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     )
     _report_start(info, options, backend, StateCosts(model, backend, capacity.page_dtype), gpu)
     inputs = files.input_processor(capacity.max_model_len, options.max_logprobs)
+    inputs.media = media.inputs(capacity)
     return Parts(
         info,
         inputs,

@@ -15,13 +15,17 @@ from jaxllm.engine.requests.embedding import Embedding
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.engine.requests.routed_experts import RouteRecorder
 from jaxllm.engine.sampling.settings import NO_TOKEN, NOT_FINITE, REJECTED
+from jaxllm.engine.scheduling.media import PromptMedia
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan, Scheduler
 from jaxllm.engine.scheduling.sequence import Sequence
 from jaxllm.engine.stats import Stats
 from jaxllm.engine.step.packing import StepPacker
 from jaxllm.engine.step.runner import Runner, SlotFill, StepResult
-from jaxllm.errors import EngineError, EngineSleepingError
+from jaxllm.errors import EngineError, EngineSleepingError, InvalidArgumentError
+from jaxllm.media.processor import Modality
 from jaxllm.weights.store import WeightStore
+
+_COMPILING_POLL_S = 0.005
 
 
 class Engine:
@@ -60,6 +64,9 @@ class Engine:
             if self.draining_for == "sleep":
                 raise EngineSleepingError("the engine is finishing its requests in order to sleep")
             self._weights.require_complete()
+        for request in requests:
+            if request.media:
+                self._require_towers(request.media)
         queue = self._late.append if self.draining_for else self.scheduler.add
         # All are built before any is queued, so that a failure leaves nothing behind.
         for completion in [x for request in requests for x in self._make_completions(request)]:
@@ -68,6 +75,8 @@ class Engine:
             self._live_samples.setdefault(completion.request.id, {})[sequence] = completion
             if lora_request := completion.request.lora_request:
                 self._num_by_adapter[lora_request.name] += 1
+            if media := sequence.prompt.media:
+                self._with_media[sequence] = media
             queue(sequence)
 
     def pause(self, aborts: bool, keeps_state: bool) -> None:
@@ -95,11 +104,15 @@ class Engine:
     def step(self) -> None:
         """Launches the next step before it reads the last, so that the device never waits."""
         self._weights.require_complete()
+        can_encode = not self._with_media or self._check_media()
         num_preemptions = self.scheduler.num_preemptions
         if not (plan := self.scheduler.schedule()):
-            if self._in_flight is None:
+            if self._in_flight:
+                self.complete_step()
+            elif not can_encode:
+                time.sleep(_COMPILING_POLL_S)
+            elif self.scheduler.has_work:
                 raise EngineError("requests are waiting, but none of them can be scheduled")
-            self.complete_step()
             return
         self.latest_plan = plan
         self.stats.num_preemptions += self.scheduler.num_preemptions - num_preemptions
@@ -168,10 +181,31 @@ class Engine:
         self._completions: dict[Sequence, Completion] = {}
         self._live_samples: dict[int, dict[Sequence, Completion]] = {}
         self._num_by_adapter: Counter[str] = Counter()  # samples, by its name
+        self._with_media: dict[Sequence, PromptMedia] = {}
         self._late.clear()
         self._deltas.clear()
         self._pacer = Pacer()
         self._in_flight = None
+
+    def _require_towers(self, media: PromptMedia) -> None:
+        """During a pause, they may yet come."""
+        if not self.is_paused and (obstacle := self._tower_obstacle(media.modalities)):
+            raise InvalidArgumentError(obstacle)
+        if not self.scheduler.can_ever_run(media):  # it was checked against another replica
+            raise InvalidArgumentError("an item has more tokens than max_num_batched_tokens")
+
+    def _check_media(self) -> bool:
+        """Ends the samples that need a tower which a sleep has lost. False while towers compile."""
+        if self._tower_obstacle(self._weights.loader.naming.towers):
+            for sequence, media in list(self._with_media.items()):
+                needs_rows = sequence.num_scheduled < media.end
+                if needs_rows and (obstacle := self._tower_obstacle(media.modalities)):
+                    self._completions[sequence].fail(InvalidArgumentError(obstacle))
+                    self._retire(self._completions[sequence])
+        return self.scheduler.can_encode()
+
+    def _tower_obstacle(self, modalities: Iterable[Modality]) -> str | None:
+        return next(filter(None, map(self._weights.tower_obstacle, modalities)), None)
 
     def _forget_weights(self) -> None:
         """What was computed from them outside the cache, since they may be about to change."""
@@ -244,12 +278,15 @@ class Engine:
         end = chunk.sequence.length if chunk.is_decoding else chunk.end
         problem = f"the model gave non-finite {values} (NaN or infinity) by token {end}"
         completion.fail(EngineError(f"{problem} in {self._dtype}; {advice}"))
+        if chunk.sequence.prompt.media:  # a tower's rows are kept before they are known
+            self.scheduler.cache.media.blocks.forget_keys()
         self._retire(completion)
 
     def _retire(self, completion: Completion) -> None:
         sequence, request_id = completion.sequence, completion.request.id
         self.scheduler.finish(sequence)
         self._pacer.forget(completion)
+        self._with_media.pop(sequence, None)
         del self._completions[sequence], self._live_samples[request_id][sequence]
         if not self._live_samples[request_id]:
             del self._live_samples[request_id]

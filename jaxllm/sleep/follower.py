@@ -10,6 +10,7 @@ import numpy as np
 from jaxllm._reporting import logger
 from jaxllm.engine.build import Parts
 from jaxllm.engine.step.adapters import AdapterFill
+from jaxllm.engine.step.encoders import Encode
 from jaxllm.engine.step.runner import Forward, Sample, SlotFill
 from jaxllm.errors import EngineStalledError
 from jaxllm.files.source import StoredTensor, TensorSource, array_tensor
@@ -26,6 +27,7 @@ class FollowerLoop:
         self._steps: dict[str, Callable[..., Any]] = {
             SlotFill.__name__: lambda *fields: runner.fill_slot(SlotFill(*fields)),
             AdapterFill.__name__: lambda *fields: runner.fill_adapter(AdapterFill(*fields)),
+            Encode.__name__: lambda *fields: runner.encode(Encode(*fields)),
             Forward.__name__: lambda *fields: runner.forward(Forward(*fields)),
             Sample.__name__: lambda *fields: runner.sample(Sample(*fields)),
         }

@@ -23,17 +23,20 @@ _EXPERT_TILE = 128
 
 def pairs_per_token(model: CausalLM) -> float:
     """The context at which a token's global attention takes as long as its matmuls."""
-    weights, per_pair = 0.0, 0
-    for _, layer in nnx.iter_modules(model.model):
-        if isinstance(layer, Linear):
-            weights += layer.in_size * layer.out_size
-        elif isinstance(layer, Attention) and not layer.config.window:
-            per_pair += 2 * layer.config.num_heads * layer.config.head_dim
+    configs = (x.config for _, x in nnx.iter_modules(model.model) if isinstance(x, Attention))
+    per_pair = sum(2 * x.num_heads * x.head_dim for x in configs if not x.window)
+    return _ATTENTION_SPEED * weights_per_token(model) / per_pair if per_pair else math.inf
+
+
+def weights_per_token(model: CausalLM) -> float:
+    """By which its layers multiply a token."""
+    linears = (x for _, x in nnx.iter_modules(model.model) if isinstance(x, Linear))
+    weights: float = sum(x.in_size * x.out_size for x in linears)
     for experts in expert_layers(model).values():
         own = experts.config
         num_used = own.num_choices * own.num_experts / experts.whole.num_experts
         weights += num_used * (2 + own.gated) * own.hidden_size * own.width
-    return _ATTENTION_SPEED * weights / per_pair if per_pair else math.inf
+    return weights
 
 
 def activation_bytes(model: CausalLM, num_tokens: int, num_seqs: int, backend: Backend) -> int:

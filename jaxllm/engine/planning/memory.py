@@ -14,6 +14,7 @@ from jaxllm._reporting import format_bytes, logger
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.cache import USEFUL_LENGTH, StateCosts, divide_cache
 from jaxllm.engine.planning.costs import activation_bytes, adapter_bytes
+from jaxllm.engine.planning.towers import TowerCosts
 from jaxllm.engine.sampling import logprobs, stages
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.errors import EngineError, InvalidArgumentError
@@ -22,6 +23,7 @@ from jaxllm.runtime.devices import total_bytes
 from jaxllm.runtime.memory.host_memory import available_host_bytes
 from jaxllm.weights.adapter_slots.layout import AdapterLayout
 from jaxllm.weights.layout import WeightLayout
+from jaxllm.weights.towers import TowerLayouts
 from pallas_kernels.backend import Backend
 
 
@@ -72,7 +74,7 @@ class MemoryPlan:
     """For one device."""
 
     capacity: Capacity
-    weight_bytes: int  # with the slots for adapters
+    weight_bytes: int  # with towers, and the slots for adapters
     working_bytes: int
     cache_bytes: int
     is_tight: bool  # a GPU with no room for copies of whole matrices
@@ -107,12 +109,13 @@ def plan_memory(
     is_gpu: bool,
     layout: WeightLayout | None = None,
     adapters: AdapterLayout | None = None,
+    towers: TowerLayouts | None = None,
 ) -> MemoryPlan:
     """For one device and its part of the model.
 
     Runs before the weights are loaded, so that what cannot fit is refused at once.
     """
-    return Planner(model, options, backend, is_gpu, layout, adapters).plan(usable)
+    return Planner(model, options, backend, is_gpu, layout, adapters, towers).plan(usable)
 
 
 def _working_bytes(
@@ -121,20 +124,23 @@ def _working_bytes(
     backend: Backend,
     max_logprobs: int,
     adapters: AdapterLayout | None,
+    towers: TowerCosts | None,
 ) -> int:
     """A generous estimate of what two steps in flight need besides weights and cache."""
     logit_rows = 6 * capacity.max_logit_rows + 2 * logprobs.PROMPT_ROWS
     sampler_state = stages.abstract_state(capacity.max_num_seqs, model.vocab_size)
+    num_tokens = capacity.max_num_batched_tokens
+    of_layers = activation_bytes(model, num_tokens, capacity.max_num_seqs, backend)
+    if towers:  # they run before the layers, and so never beside them
+        of_layers = max(of_layers, towers.working_bytes) + towers.cache_bytes(num_tokens)
     return (
         _GPU_RUNTIME_BYTES
         + _COLLECTIVES_BYTES * (model.num_shards > 1)
-        + activation_bytes(model, capacity.max_num_batched_tokens, capacity.max_num_seqs, backend)
-        + (adapter_bytes(model, adapters, capacity.max_num_batched_tokens) if adapters else 0)
+        + of_layers
+        + (adapter_bytes(model, adapters, num_tokens) if adapters else 0)
         + logit_rows * model.vocab_size * 4
         + total_bytes(sampler_state)
-        + logprobs.wide_bytes(
-            max_logprobs, model.vocab_size, capacity.max_logit_rows, capacity.max_num_batched_tokens
-        )
+        + logprobs.wide_bytes(max_logprobs, model.vocab_size, capacity.max_logit_rows, num_tokens)
     )
 
 
@@ -147,6 +153,7 @@ class Planner:
         is_gpu: bool,
         layout: WeightLayout | None = None,
         adapters: AdapterLayout | None = None,
+        towers: TowerLayouts | None = None,
     ) -> None:
         self._options, self._is_gpu, self._page_size = options, is_gpu, backend.page_size
         self._max_len = options.max_model_len or model.max_length
@@ -167,12 +174,14 @@ class Planner:
             adapters = adapters or AdapterLayout(layout, {}, limits)
         self._max_loras, shapes = limits.num_slots if limits else 0, layout.shapes
         self.weight_bytes = total_bytes(shapes) + (adapters.num_bytes if adapters else 0)
+        self._towers = own = TowerCosts(towers, model, self._max_len) if towers else None
+        self.weight_bytes += towers.num_bytes if towers else 0
         self._tuning_bytes = _GPU_RUNTIME_BYTES + _TUNING_COPIES * max(map(total_bytes, shapes))
         self.costs = StateCosts(model, backend, self._page_dtype)
         self._working_bytes = cache(
             lambda step: (
                 _working_bytes(
-                    model, self._undivided(step), backend, options.max_logprobs, adapters
+                    model, self._undivided(step), backend, options.max_logprobs, adapters, own
                 )
                 if is_gpu
                 else 0
@@ -213,7 +222,8 @@ class Planner:
 
     def _undivided(self, step: _Step) -> Capacity:
         sizes = Capacity(self._max_len, *step, self._page_size, {}, max_loras=self._max_loras)
-        return replace(sizes, page_dtype=self._page_dtype, num_drafts=self._num_drafts)
+        media = self._towers.capacity(step.num_tokens) if self._towers else None
+        return replace(sizes, page_dtype=self._page_dtype, num_drafts=self._num_drafts, media=media)
 
     def _bytes_to_take(self, usable: Usable) -> int:
         """The share, or as little more as makes the cache useful."""

@@ -18,7 +18,7 @@ class Embedding(PromptOnly):
     def __init__(self, request: Request, pooling: Pooling) -> None:
         # Under causal attention, no later token changes the first.
         token_ids = request.prompt_token_ids[: 1 if pooling.kind == "CLS" else None]
-        prompt = SharedPrompt(token_ids, request.salts)
+        prompt = SharedPrompt(token_ids, request.salts, request.media)
         super().__init__(request, prompt, 0, 0, len(token_ids) + 1, frozenset(), None)
         self._pooling, self._total = pooling, np.zeros(0)
         self._embedding: np.ndarray | None = None

@@ -24,7 +24,7 @@ class CompletionFactory:
         params, detokenizer = request.params, None
         seed = request.seed if params.seed is None else params.seed
         seed = self._seeds.getrandbits(64) if seed is None else seed
-        prompt = SharedPrompt(request.prompt_token_ids, request.salts)
+        prompt = SharedPrompt(request.prompt_token_ids, request.salts, request.media)
         if self._tokenizer and params.detokenize:
             detokenizer = Detokenizer(self._tokenizer, prompt.token_ids, params.skip_special_tokens)
         kind = PromptOnly if params.max_tokens == 0 else Completion

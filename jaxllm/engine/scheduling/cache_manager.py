@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxllm.engine.scheduling.capacity import Capacity
+from jaxllm.engine.scheduling.media import MediaPool, PromptMedia
 from jaxllm.engine.scheduling.pool import Pool
 from jaxllm.engine.scheduling.sequence import Sequence
 from pallas_kernels.window import NO_WINDOW, Window
@@ -21,6 +22,7 @@ class CacheManager:
         self.free_slots = list(range(num_slots - 1, 0, -1))
         self.snapshots = Pool(range(num_slots, num_slots + capacity.num_snapshots))
         self.pools = {window: Pool(range(1, 1 + n)) for window, n in capacity.num_pages.items()}
+        self.media = MediaPool(capacity.media.num_blocks if capacity.media else 0)
         # Entries that a slot's sequence does not hold are 0.
         self.page_tables = np.zeros(capacity.page_tables_shape, np.int32)
         self._tables = dict(zip(self.pools, self.page_tables, strict=True))
@@ -44,12 +46,13 @@ class CacheManager:
         size = self._page_size
         return sequence.page_keys(sequence.num_computed // size, end // size, size)
 
-    def count_cached_pages(self, keys: list[bytes]) -> int:
+    def count_cached_pages(self, keys: list[bytes], media: PromptMedia | None = None) -> int:
         """The longest prefix that every kind of state can serve."""
         everything = self.pools.get(NO_WINDOW)
         count = everything.count_found(keys) if everything else len(keys)
+        count = self._outside_spans(count, media)
         while count and (num_missing := self._count_unserved(keys, count)):
-            count -= num_missing
+            count = self._outside_spans(count - num_missing, media)
         return count
 
     def can_admit(self, sequence: Sequence, cached: list[bytes]) -> bool:
@@ -145,8 +148,12 @@ class CacheManager:
         return sorted(set(range(1, len(self._table_ends))).difference(self.free_slots))
 
     def forget_prefixes(self) -> None:
-        for pool in (*self.pools.values(), self.snapshots):
+        for pool in (*self.pools.values(), self.snapshots, self.media.blocks):
             pool.forget_keys()
+
+    def _outside_spans(self, num_pages: int, media: PromptMedia | None) -> int:
+        size = self._page_size
+        return media.last_cut(num_pages * size, size) // size if media else num_pages
 
     def _count_unserved(self, keys: list[bytes], count: int) -> int:
         """How many pages at least must go from the end of a prefix of `count`; 0 if it is a hit."""
@@ -168,6 +175,7 @@ class CacheManager:
         while pool and fork < len(keys) and pool.has(keys[fork]):
             fork += 1
         counts = [fork, for_next_turn] if fork < for_next_turn else [for_next_turn]
+        counts = [self._outside_spans(count, sequence.prompt.media) for count in counts]
         return tuple(count * self._page_size for count in counts if count > 0)
 
     def _release_pages(self, window: Window, slot: int, start: int, stop: int) -> None:

@@ -10,6 +10,13 @@ _MAX_VERIFIED_TOKENS = 512  # in larger steps, a draft costs as much as the toke
 
 
 @dataclass(frozen=True)
+class MediaCapacity:
+    num_blocks: int  # of encoder output
+    has_rope_axes: bool = False  # M-RoPE
+    has_whole_spans: bool = False  # whose tokens see each other both ways
+
+
+@dataclass(frozen=True)
 class Capacity:
     """Counts leave out page 0 and slot 0, which take the writes of padding."""
 
@@ -23,6 +30,7 @@ class Capacity:
     page_dtype: str | None = None  # if not the model's
     num_drafts: int = 0  # the most for one sequence in one step
     max_loras: int = 0  # slots for adapters
+    media: MediaCapacity | None = None  # in an engine with towers
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)

@@ -1,7 +1,7 @@
 """Where a prompt's images and audio lie, and which encoder outputs the device holds."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxllm.engine.scheduling.pool import Pool
-from jaxllm.media.processor import Crop
+from jaxllm.media.processor import Crop, Modality
 
 BLOCK_ROWS = 16
 
@@ -20,7 +20,7 @@ class PlacedCrop(NamedTuple):
     positions: np.ndarray  # of each
     key: bytes  # a digest of its content
     cost: float  # of encoding it, in the language model's tokens
-    modality: str
+    modality: Modality
     crop: Crop
 
 
@@ -37,6 +37,10 @@ class PromptMedia:
     def end(self) -> int:
         return self.crops[-1].end
 
+    @property
+    def modalities(self) -> set[Modality]:
+        return {crop.modality for crop in self.crops}
+
     def crops_in(self, start: int, end: int) -> tuple[PlacedCrop, ...]:
         first = bisect_right(self.crops, start, key=attrgetter("end"))
         return self.crops[first : bisect_left(self.crops, end, key=attrgetter("start"))]
@@ -51,6 +55,11 @@ class PromptMedia:
             length = cut[0][0] // multiple * multiple
         return length
 
+    def text_shift(self, position: int) -> int:
+        if self.rope_shifts is None or position >= self.rope_shifts.shape[1]:
+            return self.last_rope_shift
+        return self.rope_shifts[0, position]
+
     def least_end(self, start: int) -> int:
         """Of a chunk that begins there."""
         return spans[0][1] if (spans := self.spans_in(start, start + 1)) else start + 1
@@ -59,40 +68,28 @@ class PromptMedia:
 class MediaPool:
     """Blocks of encoder output, by content.
 
-    The device runs steps in order, so a block is held only while the step that reads it is planned.
-    No sequence can then keep another waiting, and a preemption or a sleep has nothing to give back.
-    A crop that is evicted before its last row was read is encoded again.
+    The device runs steps in order, so no block is held from one step to the next. No sequence can
+    then keep another waiting, and a preemption or a sleep has nothing to give back. A crop that is
+    evicted before its last row was read is encoded again.
     """
 
-    def __init__(self, num_blocks: int, is_ready: Callable[[], bool] = lambda: True) -> None:
-        self.blocks, self.is_ready = Pool(range(1, 1 + num_blocks)), is_ready
-        self.held: dict[bytes, list[int]] = {}  # by the step that was planned last
+    def __init__(self, size: int) -> None:
+        self.blocks = Pool(range(1, 1 + size))
 
     def has(self, crop: PlacedCrop) -> bool:
-        return crop.key in self.held or all(map(self.blocks.has, _block_keys(crop)))
+        return all(map(self.blocks.has, _block_keys(crop)))
 
-    def has_room(self, crop: PlacedCrop) -> bool:
-        return crop.key in self.held or num_blocks(crop.crop.num_rows) <= self.blocks.num_available
-
-    def hold(self, crop: PlacedCrop) -> None:
-        """Unless the pool had all of it, the step must encode it."""
-        if crop.key in self.held:
-            return
-        keys = _block_keys(crop)
-        ids = {key: self.blocks.hold(key) for key in keys if self.blocks.has(key)}
+    def assign(self, crops: Collection[PlacedCrop]) -> dict[bytes, list[int]]:
+        """The blocks of one step's crops. It must encode those that the pool did not have."""
+        pool, keys = self.blocks, [key for crop in crops for key in _block_keys(crop)]
+        ids = {key: pool.hold(key) for key in keys if pool.has(key)}
         for key in keys:
             if key not in ids:
-                ids[key] = self.blocks.take()
-                self.blocks.publish(ids[key], key)
-        self.held[crop.key] = [ids[key] for key in keys]
-
-    def end_step(self) -> dict[bytes, list[int]]:
-        """Gives each crop's blocks."""
-        held, self.held = self.held, {}
-        for ids in held.values():
-            for id_ in ids:
-                self.blocks.release(id_)
-        return held
+                ids[key] = pool.take()
+                pool.publish(ids[key], key)
+        for key in keys:
+            pool.release(ids[key])
+        return {crop.key: [ids[key] for key in _block_keys(crop)] for crop in crops}
 
 
 def num_blocks(num_rows: int) -> int:

@@ -5,6 +5,7 @@ tokens as the step has room for. They go by priority and then by age, and the la
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Protocol
@@ -12,6 +13,7 @@ from typing import Protocol
 from jaxllm.engine.scheduling.adapter_pool import AdapterPool
 from jaxllm.engine.scheduling.cache_manager import CacheManager
 from jaxllm.engine.scheduling.capacity import Capacity
+from jaxllm.engine.scheduling.media import PlacedCrop, PromptMedia, num_blocks
 from jaxllm.engine.scheduling.sequence import Sequence
 from jaxllm.engine.scheduling.waiting import WaitingQueue
 
@@ -45,6 +47,11 @@ class Plan:
     max_tokens: int = 0  # lowered by a chunk that is deep in its prompt
     num_pairs: int = 0  # of a token in a prompt, and an earlier one that it attends to
     width: int = 1  # the most tokens that it gives a sequence
+    crops: dict[bytes, PlacedCrop] = field(default_factory=dict)  # whose rows it reads, by key
+    encoded: list[PlacedCrop] = field(default_factory=list)  # those that it must encode first
+    media_blocks: dict[bytes, list[int]] = field(default_factory=dict)  # for each of `crops`
+    encoder_cost: float = 0  # in tokens
+    is_closed: bool = False  # a running sequence found no room, and no newcomer may pass it
 
     def __str__(self) -> str:
         """For the log, so without what users wrote."""
@@ -67,6 +74,7 @@ class Scheduler:
         prefix_caching: bool,
         pairs_per_token: float = math.inf,
         draft_policy: DraftPolicy | None = None,
+        can_encode: Callable[[], bool] = lambda: True,
     ) -> None:
         """Attention over `pairs_per_token` pairs costs as much as the rest of one token."""
         self._capacity, self._pairs_per_token = capacity, pairs_per_token
@@ -77,7 +85,7 @@ class Scheduler:
         self._waiting = WaitingQueue()
         self._running: dict[Sequence, None] = {}  # by priority, and then by admission
         self._num_chunks_in_flight = 0
-        self.num_preemptions = 0
+        self.num_preemptions, self.can_encode = 0, can_encode
 
     @property
     def has_work(self) -> bool:
@@ -91,6 +99,10 @@ class Scheduler:
         """Sequences running and waiting, and the share held of the fullest pool. For any thread."""
         shares = (1 - pool.num_available / pool.size for pool in self.cache.pools.values())
         return len(self._running), len(self._waiting), max(shares, default=0.0)
+
+    def can_ever_run(self, media: PromptMedia) -> bool:
+        most = self._capacity.max_num_batched_tokens
+        return all(end - start <= most for start, end in media.whole_spans)
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.add(sequence)
@@ -125,8 +137,10 @@ class Scheduler:
         num_preemptions = self.num_preemptions
         if not self._continue_running(plan):
             return None
-        if self._waiting and self.num_preemptions == num_preemptions:
+        if self._waiting and self.num_preemptions == num_preemptions and not plan.is_closed:
             self._admit_waiting(plan)
+        if plan.crops:  # only now is it certain that the step will run
+            plan.media_blocks = self.cache.media.assign(plan.crops.values())
         if self.draft_policy and plan.chunks:
             self._add_drafts(plan, self.draft_policy)
         for chunk in plan.chunks:
@@ -204,11 +218,15 @@ class Scheduler:
         for sequence in self.adapters.admissible(self._waiting) if self.adapters else self._waiting:
             if not seats or plan.num_tokens == plan.max_tokens or num_reused > _MAX_REUSED_PAGES:
                 break
+            if (media := sequence.prompt.media) and not self.can_encode():
+                continue
             seats -= 1
             if (cached := self._find_prefix(sequence, coming)) is None:
                 continue
             num_reused += len(cached)
             if not self.cache.can_admit(sequence, cached):
+                break
+            if media and not self._can_begin(plan, media, len(cached) * self._capacity.page_size):
                 break
             plan.admitted.append((sequence, self.cache.admit(sequence, cached)))
             if self.adapters:
@@ -230,7 +248,7 @@ class Scheduler:
         if is_all_prompt and sequence.prompt.awaited_key in coming:
             return None
         keys = self.cache.reusable_keys(sequence)
-        num_cached = self.cache.count_cached_pages(keys)
+        num_cached = self.cache.count_cached_pages(keys, sequence.prompt.media)
         awaited = next(filter(coming.__contains__, reversed(keys[num_cached:])), None)
         if awaited and is_all_prompt:
             sequence.prompt.awaited_key = awaited
@@ -243,8 +261,16 @@ class Scheduler:
             if len(self._running) > 1:
                 max_tokens = self._affordable_tokens(plan, num_taken, start, end)
             end = self.cache.chunk_end(sequence, min(end, start + max_tokens - num_taken))
+        if (media := sequence.prompt.media) and start < media.end:
+            if not self._can_begin(plan, media, start, num_reserved):
+                plan.is_closed = True
+                return True
+            end = self._end_among_crops(plan, media, start, max(end, media.least_end(start)))
+            max_tokens = max(max_tokens, plan.num_tokens + num_reserved + end - start)
         if not self.cache.grow(sequence, end):
             return False
+        if media and start < media.end:
+            self._add_crops(plan, media.crops_in(start, end))
         plan.chunks.append(Chunk(sequence, start, end))
         plan.num_tokens += end - start
         if is_prefill:
@@ -252,13 +278,50 @@ class Scheduler:
             plan.num_pairs += _num_pairs(start, end)
         return True
 
+    def _can_begin(self, plan: Plan, media: PromptMedia, start: int, num_reserved: int = 0) -> bool:
+        """Whether the least chunk from there fits. It does in a step that has nothing else."""
+        end = media.least_end(start)
+        has_tokens = plan.num_tokens + num_reserved + end - start <= plan.max_tokens
+        return has_tokens and self._end_among_crops(plan, media, start, end) == end
+
+    def _end_among_crops(self, plan: Plan, media: PromptMedia, start: int, end: int) -> int:
+        """Where the cache of encoder outputs is full, or encoding has made the step too dear.
+
+        A step may always encode what its first span needs, and then read those rows.
+        """
+        pool, taken, is_encoding = self.cache.media, set(plan.crops), bool(plan.encoded)
+        room = pool.blocks.size - sum(num_blocks(x.crop.num_rows) for x in plan.crops.values())
+        spent = plan.num_tokens + plan.num_pairs / self._pairs_per_token + plan.encoder_cost
+        reach, least = start + self._max_cost - spent, start  # the end that the step can afford
+        for crop in media.crops_in(start, end):
+            if crop.key in taken or crop.start >= end:
+                continue
+            taken.add(crop.key)
+            if (room := room - num_blocks(crop.crop.num_rows)) < 0:
+                end = crop.start
+            elif not pool.has(crop):
+                reach -= crop.cost
+                if is_encoding and crop.start >= least and reach < crop.end:
+                    end = crop.start
+                else:
+                    is_encoding, least = True, media.least_end(crop.end - 1)
+                    end = min(end, max(least, int(reach)))
+        return media.last_cut(max(start, end))
+
+    def _add_crops(self, plan: Plan, crops: tuple[PlacedCrop, ...]) -> None:
+        for crop in crops:
+            if crop.key not in plan.crops and not self.cache.media.has(crop):
+                plan.encoded.append(crop)
+                plan.encoder_cost += crop.cost
+            plan.crops[crop.key] = crop
+
     def _affordable_tokens(self, plan: Plan, num_taken: int, start: int, end: int) -> int:
         """For the whole step. It is a bucket, since padding would cost as much as tokens."""
         size = plan.max_tokens
         for smaller in reversed(self._capacity.token_buckets):
             stop = min(end, start + size - num_taken)
             num_pairs = plan.num_pairs + _num_pairs(start, stop)
-            cost = num_taken + stop - start + num_pairs / self._pairs_per_token
+            cost = num_taken + stop - start + num_pairs / self._pairs_per_token + plan.encoder_cost
             if cost <= self._max_cost or smaller <= num_taken or smaller < _MIN_CHUNK:
                 break
             size = min(size, smaller)

@@ -5,6 +5,8 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from jaxllm.engine.scheduling.media import PromptMedia
+
 # What decides a page's contents beside its tokens: a position, and bytes that enter the key there.
 Salts = tuple[tuple[int, bytes], ...]
 
@@ -12,10 +14,12 @@ Salts = tuple[tuple[int, bytes], ...]
 class SharedPrompt:
     """One for all of a request's samples."""
 
-    __slots__ = ("awaited_key", "page_keys", "salts", "token_ids")
+    __slots__ = ("awaited_key", "media", "page_keys", "salts", "token_ids")
 
-    def __init__(self, token_ids: Iterable[int], salts: Salts = ()) -> None:
-        self.token_ids, self.salts = array("i", token_ids), salts
+    def __init__(
+        self, token_ids: Iterable[int], salts: Salts = (), media: PromptMedia | None = None
+    ) -> None:
+        self.token_ids, self.salts, self.media = array("i", token_ids), salts, media
         self.page_keys: list[bytes] = []
         self.awaited_key = b""  # of a page that another sequence was last seen to be computing
 
@@ -68,11 +72,16 @@ class Sequence:
         """A page's key is a digest of every token and salt up to the page's end."""
         shared, own = self.prompt.page_keys, self._page_keys
         num_shared = len(self.prompt.token_ids) // page_size
-        for index in range(len(shared) + len(own), stop):
+        missing, salts = range(len(shared) + len(own), stop), dict[int, bytes]()
+        for position, salt in self.prompt.salts if missing else ():
+            if (index := position // page_size) in missing:
+                # At a fixed size, so that none run together.
+                entry = position.to_bytes(4) + hashlib.sha256(salt).digest()
+                salts[index] = salts.get(index, b"") + entry
+        for index in missing:
             tokens = array("i", self.tokens(index * page_size, (index + 1) * page_size))
             key = hashlib.sha256((own or shared or [b""])[-1] + tokens.tobytes())
-            for position, salt in self.prompt.salts:
-                if position // page_size == index:  # at a fixed size, so that none run together
-                    key.update(position.to_bytes(4) + hashlib.sha256(salt).digest())
+            if index in salts:
+                key.update(salts[index])
             (shared if index < num_shared else own).append(key.digest())
         return shared[start:stop] + own[max(0, start - num_shared) : max(0, stop - num_shared)]

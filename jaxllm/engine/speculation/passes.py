@@ -10,6 +10,7 @@ from jax import Array
 from jaxllm.engine.sampling import stages
 from jaxllm.engine.speculation.batches import SettledBatch, moved_back
 from jaxllm.engine.step.inputs import BatchLayout
+from jaxllm.engine.step.media_inputs import with_media
 from jaxllm.engine.step.programs import (
     StepOutputs,
     Weights,
@@ -89,6 +90,7 @@ def forward(
     route_dtype: str = "",
     adapters: AdapterLayout | None = None,
     stacks: Any = None,
+    media: Any = None,
     **_donated: Any,
 ) -> StepOutputs:
     model, (*of_target, own, ledger) = weight_layout.bind(weights), layers
@@ -98,11 +100,11 @@ def forward(
         packed, page_tables, last_tokens, num_shards=model.num_shards, taps=asked
     )
     settled = SettledBatch(planned, layout.read(packed, "flags"), ledger)
-    batch, shifts = settled.batch, settled.shifts
+    (batch, media_rows), shifts = with_media(settled.batch, layout, packed, media), settled.shifts
     ids: Any = batch.adapter_ids
     # Only the target has adapters, so a proposer borrows the base's embedding and head.
     target = adapters.bind(weights, stacks, ids) if adapters else model
-    embedded = target.model.embed(batch.token_ids)
+    embedded = target.model.embed(batch.token_ids, media_rows)
     hidden, of_target = target.model.run_layers(embedded, of_target, batch)
     features = proposer.features(model, asked.pop(RESIDUALS_TAP))
     if proposer.always_follows or batch.tokens_per_sequence != 1:

@@ -16,6 +16,7 @@ from jaxllm.runtime.program_store import Options, ProgramStore
 from jaxllm.runtime.threads import Workers, num_cores
 
 Key = tuple[str, int]  # a name, and a bucket or 0
+ENCODE = "encode_"  # and a modality: the name of a tower's programs
 
 _TUNED = (("decode", 1), ("logits", 1), ("draft", 1))  # the others' matmuls go to cuBLAS
 _DECODING = ("decode", "verify", "draft")
@@ -146,7 +147,7 @@ def gpu_options(key: Key, num_devices: int = 1, has_adapters: bool = False) -> d
     name, bucket = key
     options: dict[str, Any] = {
         # cuBLAS needs no autotuning and is faster, except for a single row.
-        "xla_gpu_enable_triton_gemm": bucket == 1,
+        "xla_gpu_enable_triton_gemm": bucket == 1 and not name.startswith(ENCODE),
         # It hands kernels views into other buffers, less aligned than Mosaic's 256 bytes.
         "xla_gpu_enable_dynamic_slice_fusion": False,
         # XLA assumes that it has 80% of the GPU, so beside a full cache it would recompute in vain.

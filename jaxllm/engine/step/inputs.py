@@ -6,8 +6,9 @@ grow with `max_model_len`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ import numpy as np
 
 from jaxllm.engine.sampling.settings import NUM_SETTINGS
 from jaxllm.engine.scheduling.capacity import Capacity
+from jaxllm.engine.scheduling.media import PromptMedia
 from jaxllm.engine.scheduling.scheduler import Chunk
 from jaxllm.layers.batch import Batch, PageTable
 from pallas_kernels.backend import Backend
@@ -27,6 +29,8 @@ _ALIGNMENT = 64  # elements; Mosaic takes only buffers that start at a multiple 
 class HostBatch:
     """What the inputs are computed from, without padding."""
 
+    media_blocks: Mapping[bytes, list[int]]  # only a step that reads crops has them
+
     def __init__(self, chunks: list[Chunk], page_tables: np.ndarray, settings: np.ndarray) -> None:
         self.chunks, self.page_tables, self.settings = chunks, page_tables, settings
         rows = [(chunk.sequence.slot, chunk.start, chunk.end) for chunk in chunks]
@@ -37,6 +41,11 @@ class HostBatch:
             offsets = (self.ends - self.query_ends).repeat(lengths)
             self.positions = np.arange(len(offsets)) + offsets
             self.token_slots = self.slots.repeat(lengths)
+
+    @cached_property
+    def with_media(self) -> list[tuple[int, PromptMedia]]:
+        """The numbers of the chunks whose prompts have any."""
+        return [(i, media) for i, x in enumerate(self.chunks) if (media := x.sequence.prompt.media)]
 
 
 class StepInput(NamedTuple):
@@ -113,6 +122,9 @@ class BatchLayout:
             else:
                 buffer[span].reshape(shape)[..., : values.shape[-1]] = values
         return buffer
+
+    def has(self, name: str) -> bool:
+        return name in self._inputs
 
     def read(self, buffer: Any, name: str) -> Any:
         return buffer[self._spans[name]].reshape(self._inputs[name].shape)

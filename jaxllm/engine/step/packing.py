@@ -17,6 +17,7 @@ from jaxllm.engine.scheduling.sequence import Sequence
 from jaxllm.engine.step import pooling
 from jaxllm.engine.step.adapters import AdapterFill
 from jaxllm.engine.step.compiler import Compiler, Key
+from jaxllm.engine.step.encoders import Encode, Encoders
 from jaxllm.engine.step.inputs import HostBatch
 from jaxllm.engine.step.programs import Programs
 from jaxllm.engine.step.runner import Forward, Runner, Sample, SlotFill, StepResult
@@ -25,7 +26,7 @@ from jaxllm.runtime.hosts.team import Team
 from jaxllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
 _T = TypeVar("_T")
-_Call = TypeVar("_Call", AdapterFill, SlotFill, Forward, Sample)
+_Call = TypeVar("_Call", AdapterFill, Encode, SlotFill, Forward, Sample)
 
 
 class StepPacker:
@@ -37,9 +38,10 @@ class StepPacker:
         team: Team,
         capacity: Capacity,
         vocab_size: int,
+        encoders: Encoders | None = None,
     ) -> None:
         self._runner, self._batch_layouts, self._compiler = runner, programs.batch_layouts, compiler
-        self._team, self._vocab_size = team, vocab_size
+        self._team, self._vocab_size, self._encoders = team, vocab_size, encoders
         self._settings_by_slot = np.zeros(1 + capacity.max_num_seqs, SETTINGS)
         self.by_sequences = Buckets(programs.by_sequences, compiler)
         self.by_tokens = Buckets(programs.by_tokens, compiler)
@@ -66,17 +68,23 @@ class StepPacker:
         if adapters := self._runner.adapters:
             for missing in adapters.missing(rows):
                 self._on_every_host(self._runner.fill_adapter, missing)
+        for crop in plan.encoded:
+            assert self._encoders is not None
+            call = self._encoders.call(crop, plan.media_blocks[crop.key])
+            self._on_every_host(self._runner.encode, call)
         scores_prompt = any(row.needs_prompt_logprobs for row in rows)
         pooled = next((row.request.pooling for row in rows if row.is_pooled), None)
 
         records = self._settings(plan, self.by_sequences.pick(len(chunks)))
-        num_rows, kind = len(records), "mixed" if scores_prompt or pooled else self._kind(plan)
+        num_rows = len(records)
+        kind = "mixed" if scores_prompt or pooled or plan.crops else self._kind(plan)
         num_tokens = self.by_tokens.pick(plan.num_tokens) if kind == "mixed" else num_rows
         logits, *stages, choice = self._after_forward(plan, records)
         others = ["buffers", *stages, choice] + ([logits] if kind == "mixed" else [])
         self._compiler.compile([(kind, num_tokens), *((name, num_rows) for name in others)])
 
         batch = HostBatch(chunks, page_tables, records.view(np.int32).reshape(num_rows, -1))
+        batch.media_blocks = plan.media_blocks
         self._on_every_host(self._runner.forward, self._forward(plan, (kind, num_tokens), batch))
         # First, since reading the step before may complete a prompt's scores.
         of_prompts = self._prompt_logprobs(rows, chunks, num_tokens) if scores_prompt else None

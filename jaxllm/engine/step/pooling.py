@@ -12,6 +12,7 @@ import numpy as np
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.scheduling.scheduler import Chunk
 from jaxllm.engine.step.compiler import Key
+from jaxllm.engine.step.programs import language_weights
 from jaxllm.files.pooling_files import Pooling
 from jaxllm.models.decoder import CausalLM
 from jaxllm.runtime.devices import Input, Program
@@ -34,7 +35,7 @@ def programs(
         states = layout.bind(weights).last_hidden_state(hidden)
         return jax.ops.segment_sum(states, token_rows, min(len(hidden), capacity.max_num_seqs))
 
-    inputs = {"weights": Input(layout.shapes, is_sharded=True)}
+    inputs = {"weights": language_weights(layout, capacity)}
     if pooling.kind != "MEAN":
         yield (
             ("pool", 0),

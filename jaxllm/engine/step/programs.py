@@ -18,8 +18,10 @@ from jaxllm.engine.planning.cache import abstract_state
 from jaxllm.engine.sampling import logprobs, stages
 from jaxllm.engine.sampling.settings import DRAWS, NUM_SETTINGS, SamplerState
 from jaxllm.engine.scheduling.capacity import Capacity
+from jaxllm.engine.scheduling.media import BLOCK_ROWS
 from jaxllm.engine.step.compiler import Key
 from jaxllm.engine.step.inputs import BatchLayout, StepInput, step_inputs
+from jaxllm.engine.step.media_inputs import media_inputs, with_media
 from jaxllm.layers.experts import EXPERTS_TAP
 from jaxllm.layers.state import SlotSpec, StateTree
 from jaxllm.models.decoder import CausalLM
@@ -42,6 +44,7 @@ class DeviceState:
     layers: StateTree  # pages and slots, of which each device has its part
     page_tables: Any
     sampler: SamplerState
+    media: Any = None  # `[block, row, hidden]`: encoder outputs, in an engine with towers
 
 
 class StepOutputs(NamedTuple):
@@ -98,13 +101,17 @@ class Programs:
             _ints(*capacity.page_tables_shape),
             stages.abstract_state(capacity.max_num_seqs, model.vocab_size),
         )
-        self._weights = Input(layout.shapes, is_sharded=True)
+        if media := capacity.media:
+            size = 1 + media.num_blocks, BLOCK_ROWS, model.hidden_size
+            shapes.media = jax.ShapeDtypeStruct(size, model.dtype)
+        self._weights = language_weights(layout, capacity)
         self._layers = Input(shapes.layers, is_sharded=True, is_donated=True)
         self._allocators: dict[tuple[jax.ShapeDtypeStruct, bool], int] = {}
         # For each array of the state, the number of the program that allocates it.
+        replicated = shapes.page_tables, shapes.sampler, shapes.media
         self.allocation = DeviceState(
             jax.tree.map(partial(self._allocator, True), shapes.layers),
-            *jax.tree.map(partial(self._allocator, False), (shapes.page_tables, shapes.sampler)),
+            *jax.tree.map(partial(self._allocator, False), replicated),
         )
         tokens = {size: dict(self._token_programs(size)) for size in capacity.token_buckets}
         sequences = {x: dict(self._sequence_programs(x)) for x in capacity.sequence_buckets}
@@ -219,7 +226,8 @@ class Programs:
         )
 
     def _step_inputs(self, *sizes: int) -> dict[str, StepInput]:
-        return step_inputs(self._capacity, *sizes)
+        inputs, media = step_inputs(self._capacity, *sizes), self._capacity.media
+        return inputs | media_inputs(media, sizes[0], "settings" not in inputs) if media else inputs
 
     def _forward_program(
         self, key: Key, declared: dict[str, StepInput], width: int | None, **buffers: Any
@@ -238,10 +246,16 @@ class Programs:
     def _pass_inputs(self, layout: BatchLayout) -> dict[str, Input]:
         shapes, inputs = self.state_shapes, {"weights": self._weights, "layers": self._layers}
         inputs |= _donated(page_tables=shapes.page_tables)
+        inputs |= _read(media=shapes.media) if layout.has("media_rows") else {}
         return inputs | _read(last_tokens=shapes.sampler.last_token, packed=_ints(layout.size))
 
     def _hidden(self, num_rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((num_rows, self._model.hidden_size), self._model.dtype)
+
+
+def language_weights(layout: WeightLayout, capacity: Capacity) -> Input:
+    """Towers' arrays follow them in the same list."""
+    return layout.as_input() if capacity.media else Input(layout.shapes, is_sharded=True)
 
 
 def _forward(
@@ -257,6 +271,7 @@ def _forward(
     route_dtype: str = "",
     adapters: AdapterLayout | None = None,
     stacks: Any = None,
+    media: Any = None,
     **_donated: Any,
 ) -> StepOutputs:
     ids, asked = adapters and layout.read(packed, "adapter_ids"), empty_taps(taps, route_dtype)
@@ -264,7 +279,8 @@ def _forward(
     batch, page_tables, settings = layout.unpack(
         packed, page_tables, last_tokens, num_shards=model.num_shards, taps=asked
     )
-    hidden, layers = model.model.run_layers(model.model.embed(batch.token_ids), layers, batch)
+    batch, rows = with_media(batch, layout, packed, media)
+    hidden, layers = model.model.run_layers(model.model.embed(batch.token_ids, rows), layers, batch)
     routes = stacked_routes(asked, route_dtype)
     if settings is not None:  # it goes on to the logits, to spare the host a call
         reported = {name: jnp.stack(asked[name]) for name in taps}

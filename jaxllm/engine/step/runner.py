@@ -13,6 +13,7 @@ from jaxllm.engine.sampling.logprobs import MAX_NARROW_WIDTH
 from jaxllm.engine.sampling.settings import Logprobs, SamplerState
 from jaxllm.engine.step.adapters import AdapterFill, AdapterWriter
 from jaxllm.engine.step.compiler import Compiler
+from jaxllm.engine.step.encoders import Encode
 from jaxllm.engine.step.programs import DeviceState, StepBuffers, StepOutputs, Weights
 from jaxllm.runtime.memory.moves import delete_arrays
 
@@ -115,6 +116,12 @@ class Runner:
     def fill_adapter(self, fill: AdapterFill) -> None:
         assert self.adapters is not None
         self.adapters.write(fill)
+
+    def encode(self, call: Encode) -> None:
+        inputs = {"arrays": call.arrays, "size": np.int32(call.size), "blocks": call.blocks}
+        self.state.media = self._compiler.run(
+            call.program, call.bucket, weights=self._weights, media=self.state.media, **inputs
+        )
 
     def forward(self, step: Forward) -> None:
         """Up to the logits."""

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import copy_context
@@ -32,6 +32,9 @@ class Buckets:
         )
         return next(ready)
 
+    def has_largest(self) -> bool:
+        return not (self.takes_only_ready and self._compiler.missing(self.keys(self.sizes[-1:])))
+
     def keys(self, sizes: list[int]) -> list[Key]:
         return [key for size in sizes for key in self._programs[size]]
 
@@ -46,7 +49,10 @@ class BackgroundWarmUp:
         by_tokens: Buckets,
         warm_up_updates: Callable[[threading.Event], None],
         has_room_to_tune: bool,
+        by_crops: Collection[Buckets] = (),
     ) -> None:
+        """No tower's program is among the first, so that text is answered as soon as without."""
+        self._by_crops, self._kinds = by_crops, (by_sequences, by_tokens, *by_crops)
         self._compiler, self._by_sequences, self._by_tokens = compiler, by_sequences, by_tokens
         self._warm_up_updates, self._has_room_to_tune = warm_up_updates, has_room_to_tune
         self._thread: threading.Thread | None = None
@@ -61,7 +67,7 @@ class BackgroundWarmUp:
             compiler.finish_tuning()
         short = tokens.pick(min(_SHORT_PROMPT_TOKENS, tokens.sizes[-1]))
         first = [*tokens.keys([tokens.sizes[-1], short]), *sequences.keys(sequences.sizes[-1:])]
-        bucketed = {*tokens.keys(tokens.sizes), *sequences.keys(sequences.sizes)}
+        bucketed = {key for kind in self._kinds for key in kind.keys(kind.sizes)}
         first += [key for key in compiler.missing() if key not in bucketed]
         with Workers(1) as workers:
             try:
@@ -72,7 +78,7 @@ class BackgroundWarmUp:
                 finish()
             finally:
                 self._stop.set()
-        sequences.takes_only_ready = tokens.takes_only_ready = True
+        _take_only_ready(self._kinds, True)
         self.done = Future()
         self.done.set_running_or_notify_cancel()
         logger.info("%d programs will get ready in the background", len(compiler.missing()))
@@ -101,18 +107,26 @@ class BackgroundWarmUp:
             self.done.set_exception(EngineClosedError("the engine is closed"))
 
     def _run(self, done: Future[None]) -> None:
-        kinds = self._by_sequences, self._by_tokens
-        # Every third size comes first, so that soon no step has much padding.
-        keys = chain(*(x.keys(x.sizes[first::3]) for first in range(3) for x in kinds))
+        awaited = [x.keys(x.sizes[-1:]) for x in self._by_crops]
+        # Then every third size, so that soon no step has much padding.
+        thirds = (x.keys(x.sizes[first::3]) for first in range(3) for x in self._kinds)
+        keys = dict.fromkeys(chain(*awaited, *thirds))
         try:
             with shared_gil():
                 self._compiler.compile_aside(keys, self._stop)
                 self._warm_up_updates(self._stop)
         except Exception as error:
             logger.exception("compiling failed, so some steps stay padded to larger buckets")
+            # Or prompts with media would wait for ever.
+            _take_only_ready([x for x in self._by_crops if not x.has_largest()], False)
             done.set_exception(as_jaxllm_error("warm-up", error))
             return
         if not self._stop.is_set():
-            self._by_sequences.takes_only_ready = self._by_tokens.takes_only_ready = False
+            _take_only_ready(self._kinds, False)
             logger.info("all programs are ready after %.0f s", time.monotonic() - self._start_time)
             done.set_result(None)
+
+
+def _take_only_ready(kinds: Collection[Buckets], value: bool) -> None:
+    for kind in kinds:
+        kind.takes_only_ready = value
