@@ -254,6 +254,37 @@ def without_drafts(llm):
     return mock.patch.object(scheduler_of(llm).draft_policy, "num_drafts", return_value=0)
 
 
+# Images and audio.
+
+
+def media_places(llm, prompt):
+    """From the first to past the last row of each crop, and of each bidirectional span."""
+    media = handle_of(llm).inputs.check_prompt(prompt).media
+    return [(crop.start, crop.end) for crop in media.crops], media.whole_spans
+
+
+@contextmanager
+def cutting_chunks_at(llm, positions):
+    """Prefills pause there as they do at anchors. Yields a list of where the chunks ended."""
+    cache = scheduler_of(llm).cache
+    chunk_end = cache.chunk_end
+
+    def sooner(sequence, wanted):
+        later = (x for x in positions if x > sequence.num_scheduled)
+        return chunk_end(sequence, min([wanted, *later]))
+
+    with (
+        mock.patch.object(cache, "chunk_end", sooner),
+        _recording_launches(llm, lambda plan, _: plan.chunks[0].end) as ends,
+    ):
+        yield ends
+
+
+def encoded_crops(llm):
+    """Yields a list of how many crops each step encodes."""
+    return _recording_launches(llm, lambda plan, _: len(plan.encoded))
+
+
 # Requests.
 
 
@@ -311,7 +342,7 @@ def assert_all_free(scheduler):
     cache = scheduler.cache
     assert not scheduler.has_work
     assert sorted(cache.free_slots) == list(range(1, len(cache._table_ends)))
-    for pool in (*cache.pools.values(), cache.snapshots):
+    for pool in (*cache.pools.values(), cache.snapshots, cache.media.blocks):
         assert pool.num_available == pool.size
     assert not cache.page_tables.any()
     if adapters := scheduler.adapters:
