@@ -22,6 +22,7 @@ _DEFAULTS = {
     # The trainer's weights and optimizer stay while the engine samples, and may not exist yet.
     "gpu_memory_utilization": 0.3,
     "logprobs_mode": "processed_logprobs",  # trainers divide their logits by the temperature
+    "language_model_only": True,  # rollouts are text, and a tower would take the trainer's memory
     "skip_tokenizer_init": True,
     "sleep_level": 2,
 }
