@@ -1,6 +1,6 @@
 """The attention kernel against its twin and cuDNN on a GPU, at Llama-3.1-8B's head sizes.
 
-python benchmarks/paged_attention.py [--only-fp8]
+python benchmarks/paged_attention.py [--only-fp8 | --spans]
 """
 
 import argparse
@@ -23,10 +23,13 @@ from pallas_kernels.paged_attention import (
     pages_shape,
 )
 from pallas_kernels.ragged import Ragged
+from pallas_kernels.window import Window
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 CASES = [(128, 1, 4096), (1, 1, 100_000), (4, 4096, 4096)]  # sequences, queries, keys
 CALLS = 16
+# Heads, KV heads, channels and window, as in Gemma 3 27B and Gemma 4 26B.
+SPAN_SHAPES, SPAN = [(32, 16, 128, 0), (16, 8, 256, 1024)], 256
 
 
 normal = partial(jax.random.normal, jax.random.key(0), dtype=jnp.bfloat16)
@@ -82,14 +85,37 @@ def report(num_seqs: int, queries: int, keys: int, label: str, seconds: float, f
     print(f"{num_seqs} x {queries} x {keys}, {label}: {seconds * 1e3:.3f} ms, {rate}", flush=True)
 
 
+def report_spans(backend: Backend, queries: int = 4096) -> None:
+    """What text pays in an engine that takes bidirectional spans, and what the spans cost."""
+    table = jnp.arange(queries // backend.page_size)[None]
+    ragged = Ragged(jnp.array([0, queries]), jnp.array([queries]))
+    spans = jnp.arange(queries) // SPAN * SPAN + SPAN
+    for heads, kv_heads, dim, window in SPAN_SHAPES:
+        q = normal((queries, heads, dim))
+        pages = normal(pages_shape(table.size, kv_heads, dim, backend))
+
+        def attend(q: jax.Array, *arrays: Any, window: int = window) -> jax.Array:
+            scale = q.shape[-1] ** -0.5
+            inputs = AttentionInputs(q, *arrays[:3], scale, Window(window), visible_end=arrays[3])
+            return paged_attention(inputs, backend)
+
+        for label, ends in {"causal": None, "text": 0 * spans, "spans": spans}.items():
+            seconds = chained_seconds(attend, q, pages, table, ragged, ends)
+            print(f"{heads} x {dim}, window {window}, {label}: {seconds * 1e3:.3f} ms", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only-fp8", action="store_true", help="time only FP8 pages")
-    only_fp8, device = parser.parse_args().only_fp8, jax.devices()[0]
+    parser.add_argument("--spans", action="store_true", help="time only bidirectional spans")
+    arguments, device = parser.parse_args(), jax.devices()[0]
+    only_fp8 = arguments.only_fp8
     kernel, twin = choose_backend(device, jnp.bfloat16), Backend(reason="the twin")
     rows = [(kernel, True)] if only_fp8 else [(kernel, False), (kernel, True), (twin, False)]
     print(f"{device.device_kind}, JAX {jax.__version__}")
-    for num_seqs, queries, keys in CASES:
+    if arguments.spans:
+        report_spans(kernel)
+    for num_seqs, queries, keys in [] if arguments.spans else CASES:
         for backend, fp8 in rows:
             seconds = seconds_per_call(num_seqs, queries, keys, backend, fp8)
             label = f"{backend}, FP8 pages" if fp8 else str(backend)

@@ -79,16 +79,20 @@ def attention_probe(
     head_dim: int,
     has_window: bool,
     has_sinks: bool,
+    has_spans: bool = False,
 ) -> Probe:
     """For `group` query heads to a KV head."""
     normal, window = _normal(dtype), Window(100 * has_window)
     pages = normal(*pages_shape(8, 1, head_dim, backend)).astype(page_dtype)
     table, kv_lens = np.array([[5, 2, 7, 0], [1, 6, 3, 4]], np.int32), [200, 70]
+    ends = np.repeat(np.int32([0, 68, 0]), [4, 26, 2])  # a span from position 42
 
     def function(backend: Backend, q: jax.Array, sinks: Any, pages: Any, table: Any) -> Any:
+        visible_end = jnp.asarray(ends) if has_spans else None
+
         def attend(q: jax.Array, ragged: Ragged) -> jax.Array:
             inputs = AttentionInputs(q, pages, table, ragged, head_dim**-0.5, window, sinks)
-            return paged_attention(inputs, backend)
+            return paged_attention(replace(inputs, visible_end=visible_end), backend)
 
         return (
             attend(q[:2], Ragged(jnp.arange(3), jnp.asarray(kv_lens), tokens_per_sequence=1)),

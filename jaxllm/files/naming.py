@@ -28,7 +28,7 @@ _RENAMED_PREFIXES = {
 }
 # A table that follows from the config, and scales for attention that computes in FP8.
 _UNUSED_SUFFIXES = (".rotary_emb.inv_freq", ".q_scale", ".prob_scale")
-_TOWER_TABLES = (".inv_freq", ".position_ids")
+_UNUSED_IN_TOWERS = (".inv_freq", ".position_ids", ".num_batches_tracked")
 _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 _KV_SCALE_OWNER = re.compile(r"\.(?:[kv]_proj|attn)(?=\.(?:k|v|kv)_scale$)")
 _KV_OUTPUT_SCALE = re.compile(r"\.([kv])_proj\.output_scale$")
@@ -95,7 +95,7 @@ class Naming:
         """The name without a wrapper's prefix, or None for a tensor that is to be skipped."""
         for spec in self._tower_specs:
             if path := spec.path_of(stored_name):
-                is_unused = path.startswith(spec.unused) or path.endswith(_TOWER_TABLES)
+                is_unused = path.startswith(spec.unused) or path.endswith(_UNUSED_IN_TOWERS)
                 return None if is_unused else spec.name_of(path)
         name = without_wrapper(stored_name).replace(".moe.experts.", ".experts.")  # some Gemma 4s
         if name.endswith("_scale"):

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels._mosaic import div, iota, per_row, rem
+from pallas_kernels._mosaic import BY_ROW, div, iota, load_untiled, per_row, rem
 from pallas_kernels.backend import MOSAIC_PAGE_SIZE as PAGE
 from pallas_kernels.backend import MOSAIC_PART_DIM
 from pallas_kernels.paged_attention.inputs import AttentionInputs
+from pallas_kernels.paged_attention.spans import Reach, plan_reach
 from pallas_kernels.ragged import Tiles
 from pallas_kernels.window import Window
 
@@ -64,6 +66,19 @@ def on_own_tile(plan: Plan, tiles: Tiles, attend: Callable[[jax.Array, Tiles], N
         attend(index, Tiles._make((*own, kv_end)))
 
 
+def reach_of_rows(inputs: AttentionInputs, plan: Plan, tiles: Tiles) -> Reach | None:
+    return plan_reach(inputs, tiles, np.arange(ROWS) // plan.tile_heads)
+
+
+def own_reach(
+    reach: Reach | None, tile: jax.Array, kv_end: jax.Array
+) -> tuple[jax.Array, jax.Array | None]:
+    """One past the last key that a tile sees and, with spans, that each of its rows does."""
+    if reach is None:
+        return kv_end, None
+    return reach.of_tile[tile], load_untiled(reach.of_rows.at[tile], BY_ROW)
+
+
 def own_share(
     plan: Plan, split: jax.Array, start: jax.Array, stop: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -74,11 +89,19 @@ def own_share(
     return start, jnp.minimum(start + share, stop)
 
 
-def masked(plan: Plan, scores: jax.Array, first_key: jax.Array, position: jax.Array) -> jax.Array:
+def masked(
+    plan: Plan,
+    scores: jax.Array,
+    first_key: jax.Array,
+    position: jax.Array,
+    row_ends: jax.Array | None,
+) -> jax.Array:
     """`scores` is `[row, key]`, of a tile whose first query is at `position`."""
     row, key, window = iota(scores.shape, 0), iota(scores.shape, 1) + first_key, plan.window
-    # key <= position + row // tile_heads, without the division
-    is_visible = (key - position) * plan.tile_heads <= row
+    if row_ends is None:  # key <= position + row // tile_heads, without the division
+        is_visible = (key - position) * plan.tile_heads <= row
+    else:
+        is_visible = key < per_row(row_ends, scores)
     if window:
         first_blind = window.size + (key - rem(key, window.size) if window.chunked else key)
         is_visible &= row < (first_blind - position) * plan.tile_heads

@@ -28,6 +28,7 @@ from pallas_kernels.paged_attention import hopper_fp8
 from pallas_kernels.paged_attention._shared import NO_SCORE, PAGE, ROWS, Plan, Softmax
 from pallas_kernels.paged_attention.fp8 import FP8, KVScales
 from pallas_kernels.paged_attention.inputs import AttentionInputs
+from pallas_kernels.paged_attention.spans import Reach
 from pallas_kernels.ragged import Tiles, plan_tiles
 
 _BUSY_SMS = 0.95  # splitting stops once this share has a block: more would only slow the merge
@@ -59,6 +60,7 @@ def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
     # XLA would compute the unused ones again for every layer.
     used_tiles = Tiles(*[inputs.ragged.kv_lens] * len(tiles)) if plan.decode else tiles
     kv_scales = jax.tree.map(jnp.atleast_1d, inputs.kv_scales)
+    reach = shared.reach_of_rows(inputs, plan, tiles)
     partials, log_totals = plgpu.kernel(
         partial(_kernel, plan),
         out_type=(
@@ -79,7 +81,7 @@ def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
         grid_names=("tile", "heads", "split", "part"),
         compiler_params=mosaic.FAST_MATH,
         kernel_name="paged_attention",
-    )(q, pages, inputs.page_table, inputs.sinks, kv_scales, used_tiles)
+    )(q, pages, inputs.page_table, inputs.sinks, kv_scales, used_tiles, reach)
     if plan.num_splits == 1:
         return partials[0]
     return shared.merge_splits(partials, _by_token(log_totals, tiles, plan, num_tokens))
@@ -93,6 +95,7 @@ def _kernel(
     sinks: Ref | None,
     kv_scales: KVScales | None,
     tiles: Tiles,
+    reach: Reach | None,
     out_ref: Ref,
     log_total_ref: Ref,
     *scratch_refs: Ref,
@@ -102,6 +105,7 @@ def _kernel(
 
     def attend_tile(tile: jax.Array, own: Tiles) -> None:
         sequence, first_token, num_tokens, kv_end = own
+        key_end, row_ends = shared.own_reach(reach, tile, kv_end)
         heads = pl.ds(head_block * plan.tile_heads, plan.tile_heads)
         num_parts, _, part_dim = smem.rows.shape
 
@@ -127,7 +131,8 @@ def _kernel(
             value_channels=channels,
             split=split,
             first_position=kv_end - num_tokens,
-            kv_end=kv_end,
+            key_end=key_end,
+            row_ends=row_ends,
         )
 
         total = jnp.maximum(total, 1e-30)
@@ -178,13 +183,14 @@ def _walk_pages(
     value_channels: Any,
     split: jax.Array,
     first_position: jax.Array,
-    kv_end: jax.Array,
+    key_end: jax.Array,
+    row_ends: jax.Array | None,
 ) -> Softmax:
     """Online softmax over this split's share of the pages that the tile can see."""
     num_stages, start = smem.k.shape[0], jnp.int32(0)
     if plan.window:
         start = div(plan.window.first_visible(first_position), PAGE)
-    stop = div(kv_end + PAGE - 1, PAGE)
+    stop = div(key_end + PAGE - 1, PAGE)
     last_page = stop - 1
     start, stop = shared.own_share(plan, split, start, stop)
 
@@ -226,7 +232,7 @@ def _walk_pages(
             scores = reduce(jnp.add, [_fp8_scores(smem, stage, channels) for channels in parts])
         fetch(index + num_stages, next_page, stage, values=False)
         if masked:
-            scores = shared.masked(plan, scores, index * PAGE, first_position)
+            scores = shared.masked(plan, scores, index * PAGE, first_position, row_ends)
         new_peak, decay, weights = shared.weigh(scores, peak)
 
         plgpu.barrier_wait(smem.v_ready.at[stage])
@@ -235,7 +241,7 @@ def _walk_pages(
             hopper_fp8.convert(v, smem.converted)
             v = smem.converted
         if masked:
-            mosaic.keep_rows(v, 0, kv_end - index * PAGE)
+            mosaic.keep_rows(v, 0, key_end - index * PAGE)
         rounded = weights.astype(v.dtype)
         acc = mosaic.add_product(acc * per_row(decay, acc), rounded, v)
         fetch(index + num_stages, next_page, stage, values=True)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -25,7 +26,8 @@ from pallas_kernels._mosaic import BY_ROW, MATRIX, Ref, div, iota, per_row, rem
 from pallas_kernels.paged_attention._shared import NO_SCORE, PAGE, ROWS, Plan, make_plan
 from pallas_kernels.paged_attention.inputs import AttentionInputs
 from pallas_kernels.paged_attention.prefill_plan import Work, plan_work
-from pallas_kernels.ragged import plan_tiles
+from pallas_kernels.paged_attention.spans import plan_reach
+from pallas_kernels.ragged import Tiles, plan_tiles
 
 _WORKERS = 2  # each takes `ROWS` rows, and so `tile_tokens` of the plan
 _STAGES = 2
@@ -93,8 +95,8 @@ def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
     (num_tokens, _, dim), plan = q.shape, make_plan(inputs)
     tile_heads, head_blocks = plan.tile_heads, plan.head_blocks
     tiles = plan_tiles(ragged, num_tokens, _WORKERS * plan.tile_tokens)
-    step_keys = _STAGE_VALUES // dim
-    work, bounds = plan_work(tiles, ragged, plan.window, step_keys, num_sms / head_blocks)
+    step_keys, reach = _STAGE_VALUES // dim, plan_reach(inputs, tiles, 0)
+    work, bounds = plan_work(tiles, ragged, plan.window, step_keys, num_sms / head_blocks, reach)
     if sinks is not None:  # by row, in base 2
         by_head = sinks.astype(jnp.float32).reshape(head_blocks, tile_heads) * math.log2(math.e)
         sinks = jnp.tile(by_head, math.ceil(ROWS / tile_heads))[:, :ROWS]
@@ -127,7 +129,17 @@ def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
         thread_name="warpgroup",
         compiler_params=_PARAMS,
         kernel_name="paged_prefill",
-    )(q, pages, inputs.page_table, sinks, work, bounds)
+    )(q, pages, inputs.page_table, sinks, work, bounds, _row_ends(inputs, plan, work))
+
+
+def _row_ends(inputs: AttentionInputs, plan: Plan, work: Work) -> jax.Array | None:
+    """With spans, one past the last key of each `[tile, worker, row]`."""
+    if inputs.visible_end is None:
+        return None
+    tiles = Tiles(*work[:3], kv_end=work.first_position + work.num_tokens)
+    offsets = np.arange(_WORKERS)[:, None] * plan.tile_tokens + np.arange(ROWS) // plan.tile_heads
+    reach = plan_reach(inputs, tiles, offsets)
+    return reach and reach.of_rows
 
 
 def _kernel(
@@ -138,6 +150,7 @@ def _kernel(
     sinks: Ref | None,
     work: Work,
     bounds: Ref,
+    row_ends: Ref | None,
     out_ref: Ref,
     buffers: Sequence[Ref],
     *scratch_refs: Ref,
@@ -147,12 +160,12 @@ def _kernel(
     run, warpgroup = lax.axis_index("run"), lax.axis_index("warpgroup")
     start, stop = bounds[run], bounds[run + 1]
 
-    def each_tile(visit: Callable[[Work, jax.Array], None]) -> None:
+    def each_tile(visit: Callable[..., None], *by_tile: Ref) -> None:
         """Steps are numbered through the run, and take the stages in turn."""
 
         def body(index: jax.Array, first_step: jax.Array) -> jax.Array:
             tile = Work(*(x[index] for x in work))
-            visit(tile, first_step)
+            visit(tile, first_step, *(x.at[index] for x in by_tile))
             return first_step + tile.num_steps
 
         lax.fori_loop(start, stop, body, jnp.int32(0))
@@ -170,7 +183,8 @@ def _kernel(
         for free in frees:
             plgpu.barrier_arrive(free)
         pl.when(warpgroup == _WORKERS - 1)(lambda: _pass_turn(smem))
-        each_tile(partial(_attend_tile, plan, smem, sinks, out_ref))
+        spans = () if row_ends is None else (row_ends,)
+        each_tile(partial(_attend_tile, plan, smem, sinks, out_ref), *spans)
         pl.when(warpgroup == 0)(lambda: _await_turn(smem))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -273,6 +287,7 @@ def _attend_tile(
     out_ref: Ref,
     tile: Work,
     first_step: jax.Array,
+    row_ends: Ref | None = None,
 ) -> None:
     worker = lax.axis_index("warpgroup")
     skipped = worker * plan.tile_tokens
@@ -287,12 +302,13 @@ def _attend_tile(
     plgpu.barrier_wait(smem.q_ready)
 
     def compute() -> None:
+        ends = None if row_ends is None else mosaic.load_untiled(row_ends.at[worker], BY_ROW)
         queries = mosaic.load_untiled(smem.q_rows.at[worker], wide)
         q[...] = queries  # a store begins with a barrier
         plgpu.commit_smem()
         if not smem.has_one_buffer:
             plgpu.barrier_arrive(smem.q_free)
-        q[...] = _walk_pages(plan, smem, q, sinks, own, first_step).astype(q.dtype)
+        q[...] = _walk_pages(plan, smem, q, sinks, own, first_step, ends).astype(q.dtype)
         out = plgpu.load(q, layout=wide)  # type: ignore[call-arg]
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # and this ends with one
         mosaic.store_untiled(smem.out_rows.at[worker], out)
@@ -330,7 +346,13 @@ def _copy_out(plan: Plan, rows: Ref, out_ref: Ref, tile: Work) -> None:
 
 
 def _walk_pages(
-    plan: Plan, smem: _Scratch, q: Ref, sinks: Ref | None, tile: Work, first_step: jax.Array
+    plan: Plan,
+    smem: _Scratch,
+    q: Ref,
+    sinks: Ref | None,
+    tile: Work,
+    first_step: jax.Array,
+    row_ends: jax.Array | None,
 ) -> jax.Array:
     """Online softmax, with the values one step behind the keys."""
     step_keys = smem.step_keys
@@ -346,9 +368,8 @@ def _walk_pages(
     def weigh(step: jax.Array | int, scores: jax.Array, last: _Softmax, masked: bool) -> _Softmax:
         if masked:
             first_key = tile.first_page * PAGE + step * step_keys
-            scores = jnp.where(
-                _visible(plan, scores, tile.first_position, first_key), scores, -jnp.inf
-            )
+            visible = _visible(plan, scores, tile.first_position, first_key, row_ends)
+            scores = jnp.where(visible, scores, -jnp.inf)
         peak = jnp.maximum(last.peak, scores.max(axis=1) * plan.log2_scale)
         decay = jnp.exp2(last.peak - peak)
         weights = jnp.exp2(scores * plan.log2_scale - per_row(peak, scores))
@@ -407,12 +428,19 @@ def _walk_pages(
 
 
 def _visible(
-    plan: Plan, scores: jax.Array, first_position: jax.Array, first_key: jax.Array
+    plan: Plan,
+    scores: jax.Array,
+    first_position: jax.Array,
+    first_key: jax.Array,
+    row_ends: jax.Array | None,
 ) -> jax.Array:
     """`[row, key]`. The arithmetic is on the rows' side, of which a thread has only two."""
     row, key = iota(scores.shape, 0), iota(scores.shape, 1)
     position = first_position + div(row, plan.tile_heads)
-    visible = key <= position - first_key
+    if row_ends is None:
+        visible = key <= position - first_key
+    else:
+        visible = key < per_row(row_ends - first_key, scores)
     if plan.window:
         size = plan.window.size
         oldest = position - (rem(position, size) if plan.window.chunked else size - 1)

@@ -25,6 +25,7 @@ from pallas_kernels.paged_attention import _shared as shared
 from pallas_kernels.paged_attention._shared import NO_SCORE, PAGE, ROWS, Plan, Softmax
 from pallas_kernels.paged_attention.fp8 import FP8, KVScales
 from pallas_kernels.paged_attention.inputs import AttentionInputs
+from pallas_kernels.paged_attention.spans import Reach
 from pallas_kernels.ragged import Tiles, plan_tiles
 
 _BLOCKS_PER_SM = 2
@@ -51,6 +52,8 @@ def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
     if sinks is not None:  # by row, in base 2
         by_head = sinks.astype(jnp.float32).reshape(head_blocks, plan.tile_heads) / math.log(2)
         sinks = jnp.tile(by_head, math.ceil(ROWS / plan.tile_heads))[:, :ROWS]
+    kv_scales = jax.tree.map(jnp.atleast_1d, inputs.kv_scales)
+    reach = shared.reach_of_rows(inputs, plan, tiles)
 
     partials, log_totals = plgpu.kernel(
         partial(_kernel, plan),
@@ -63,7 +66,7 @@ def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
         grid_names=("tile", "heads", "split", "part"),
         compiler_params=portable.PARAMS,
         kernel_name="portable_paged_attention",
-    )(q, pages, inputs.page_table, sinks, jax.tree.map(jnp.atleast_1d, inputs.kv_scales), tiles)
+    )(q, pages, inputs.page_table, sinks, kv_scales, tiles, reach)
     return partials[0] if num_splits == 1 else _merge(plan, tiles, partials, log_totals)
 
 
@@ -89,6 +92,7 @@ def _kernel(
     sinks: Ref | None,
     kv_scales: KVScales | None,
     tiles: Tiles,
+    reach: Reach | None,
     out_ref: Ref,
     log_total_ref: Ref,
     *scratch_refs: Ref,
@@ -98,6 +102,7 @@ def _kernel(
 
     def attend_tile(tile: jax.Array, own: Tiles) -> None:
         sequence, first_token, num_tokens, kv_end = own
+        key_end, row_ends = shared.own_reach(reach, tile, kv_end)
         heads = pl.ds(head_block * plan.tile_heads, plan.tile_heads)
         inline.start_copy(q_ref.at[:, heads], smem.q, first_token, num_tokens)
 
@@ -118,7 +123,8 @@ def _kernel(
             scale=k_scale * plan.log2_scale,
             split=split,
             first_position=kv_end - num_tokens,
-            kv_end=kv_end,
+            key_end=key_end,
+            row_ends=row_ends,
         )
 
         total, rows = jnp.maximum(total, 1e-30), smem.q.at[:, :part_dim]
@@ -143,16 +149,17 @@ def _walk_keys(
     scale: jax.Array | float,
     split: jax.Array,
     first_position: jax.Array,
-    kv_end: jax.Array,
+    key_end: jax.Array,
+    row_ends: jax.Array | None,
 ) -> Softmax:
     """Online softmax over this split's share of the keys that the tile can see."""
     step_keys, dim = smem.k.shape
     start = div(plan.window.first_visible(first_position), step_keys)
-    start, stop = shared.own_share(plan, split, start, div(kv_end + step_keys - 1, step_keys))
-    end = jnp.minimum(kv_end, stop * step_keys)
+    start, stop = shared.own_share(plan, split, start, div(key_end + step_keys - 1, step_keys))
+    end = jnp.minimum(key_end, stop * step_keys)
 
     def look_up(step: jax.Array) -> jax.Array:
-        return table_row[div(jnp.minimum(step * step_keys, kv_end - 1), PAGE)]
+        return table_row[div(jnp.minimum(step * step_keys, key_end - 1), PAGE)]
 
     def fetch(step: jax.Array, page: jax.Array, values: bool) -> None:
         # Rows past the end become zeros, since a zero weight would not cancel a NaN.
@@ -174,7 +181,7 @@ def _walk_keys(
 
         scores *= scale
         if masked:
-            scores = shared.masked(plan, scores, step * step_keys, first_position)
+            scores = shared.masked(plan, scores, step * step_keys, first_position, row_ends)
         new_peak, decay, weights = shared.weigh(scores, peak)
         acc, rounded = acc * per_row(decay, acc), weights.astype(smem.q.dtype)
 

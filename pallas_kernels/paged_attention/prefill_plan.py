@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.backend import MOSAIC_PAGE_SIZE
+from pallas_kernels.paged_attention.spans import Reach
 from pallas_kernels.ragged import Ragged, Tiles
 from pallas_kernels.window import Window
 
@@ -26,16 +27,22 @@ class Work(NamedTuple):
 
 
 def plan_work(
-    tiles: Tiles, ragged: Ragged, window: Window, step_keys: int, num_sms: float
+    tiles: Tiles,
+    ragged: Ragged,
+    window: Window,
+    step_keys: int,
+    num_sms: float,
+    reach: Reach | None = None,
 ) -> tuple[Work, jax.Array]:
     """Also gives the bounds of the runs of tiles. `num_sms` is one block of heads' share."""
     first_position = tiles.kv_end - tiles.num_tokens
     first_page = window.first_visible(first_position) // MOSAIC_PAGE_SIZE
+    key_end = tiles.kv_end if reach is None else reach.of_tile
     work = Work(
         *tiles[:3],
         first_position=first_position,
         first_page=first_page,
-        num_steps=-((first_page * MOSAIC_PAGE_SIZE - tiles.kv_end) // step_keys),
+        num_steps=-((first_page * MOSAIC_PAGE_SIZE - key_end) // step_keys),
         first_key=window.first_visible(ragged.kv_lens - jnp.diff(ragged.query_starts))[
             tiles.sequence
         ],

@@ -1,6 +1,7 @@
 """Ragged batches for the attention tests, with a NumPy float64 oracle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,19 +32,24 @@ class Case:
     dtype: str = "bfloat16"
     fp8: bool = False
     kv_scales: tuple | None = None
+    spans: tuple | None = None  # (sequence, start, stop): new tokens that see each other
 
     def __str__(self):
         kind = "decode" if tokens_per_sequence(self.lengths) == 1 else "mixed"
         shape = f"{self.heads}over{self.kv_heads}x{self.dim}"
         reach = f"{'chunk' if self.chunked else 'window'}{self.window}{'-sinks' * self.sinks}"
-        pages = "-fp8" * self.fp8 + "-scaled" * bool(self.kv_scales)
+        pages = "-fp8" * self.fp8 + "-scaled" * bool(self.kv_scales) + "-spans" * bool(self.spans)
         return f"{kind}{len(self.lengths)}-{shape}-{reach}-{self.dtype}{pages}"
 
-    def visible(self, queries, keys):
+    def visible(self, queries, keys, sequence=None):
         query, key = np.arange(keys - queries, keys)[:, None], np.arange(keys)
+        is_seen = key <= query
+        for own, start, stop in self.spans or ():
+            if own == sequence:
+                is_seen |= (start <= query) & (query < stop) & (start <= key) & (key < stop)
         if self.chunked:
-            return (key <= query) & (key // self.window == query // self.window)
-        return (key <= query) & (query - key < (self.window or keys))
+            return is_seen & (key // self.window >= query // self.window)
+        return is_seen & (query - key < (self.window or keys))
 
 
 DECODE = ((1, 1), (1, 63), (1, 64), (1, 65), (1, 700))
@@ -61,6 +67,8 @@ SHAPES = [
     {"heads": 96, "kv_heads": 1, "dim": 64},
 ]
 REAL_SHAPES = [Case(lengths, **shape) for shape in SHAPES for lengths in (DECODE, MIXED)]
+# For `MIXED`: at both ends of a chunk, side by side, and over several tiles and pages.
+SPANS = ((1, 0, 5), (1, 5, 7), (1, 30, 37), (2, 64, 128), (4, 185, 190), (4, 191, 322))
 SCALED = {"fp8": True, "kv_scales": (0.013, 0.3)}
 
 
@@ -88,6 +96,11 @@ class Problem:
             scales = np.array(case.kv_scales or (1, 1), np.float32).reshape(2, 1, 1, 1)
             self.kv = [(kv / scales).astype(FP8).astype(np.float32) * scales for kv in self.kv]
 
+        self.visible_end = None if case.spans is None else np.zeros(len(self.q), np.int32)
+        for sequence, start, stop in case.spans or ():
+            shift = self.query_starts[sequence + 1] - kv_lens[sequence]
+            self.visible_end[start + shift : stop + shift] = stop
+
         self.sinks = 2 * normal(case.heads) if case.sinks else None
 
         counts = -(-kv_lens // page_size)
@@ -114,7 +127,8 @@ class Problem:
         case = self.case
         arrays = self.q, self.pages, self.table, self.ragged
         window = Window(case.window, case.chunked)
-        return AttentionInputs(*arrays, case.dim**-0.5, window, self.sinks, self.kv_scales)
+        options = window, self.sinks, self.kv_scales, self.visible_end
+        return AttentionInputs(*arrays, case.dim**-0.5, *options)
 
     def attend(self, inputs, backend=None):
         return paged_attention(inputs, backend or self.backend)
@@ -125,14 +139,13 @@ class Problem:
 
     def expected(self):
         case, outs = self.case, []
-        for start, (queries, keys), kv in zip(
-            self.query_starts, case.lengths, self.kv, strict=False
-        ):
+        for index, ((queries, keys), kv) in enumerate(zip(case.lengths, self.kv, strict=True)):
+            start = self.query_starts[index]
             q = self.q[start : start + queries].astype(np.float64).transpose(1, 0, 2)
             k, v = (
                 kv.astype(np.float64).transpose(0, 2, 1, 3).repeat(case.heads // case.kv_heads, 1)
             )
-            visible = case.visible(queries, keys)
+            visible = case.visible(queries, keys, index)
             scores = np.where(visible, q @ k.transpose(0, 2, 1) * case.dim**-0.5, -np.inf)
             total = np.exp(scores).sum(-1, keepdims=True)
             if case.sinks:
@@ -155,6 +168,14 @@ def check_fp8_infinities(backend):
     kv[0, 0, 0, 5] = kv[1, 1, 0, 5] = -np.inf
     problem.pages = write_pages(problem.pages, *kv, problem.table[:2, 0], np.array([1, 1]))
     assert np.isfinite(problem.run()).all(axis=(1, 2)).tolist() == [False, False, True]
+
+
+def with_random_spans(case, seed):
+    rng, spans = np.random.default_rng(seed), []
+    for sequence, (queries, keys) in enumerate(case.lengths):
+        cuts = np.unique([keys, *rng.integers(keys - queries, keys, 4)]).tolist()
+        spans += [(sequence, *pair) for pair in pairwise(cuts) if rng.random() < 0.7]
+    return replace(case, spans=tuple(spans))
 
 
 def random_case(seed, max_keys, **fields):

@@ -12,19 +12,23 @@ from pallas_kernels.paged_attention import (
     pages_shape,
     write_pages,
 )
-from pallas_kernels.ragged import Ragged
+from pallas_kernels.paged_attention.spans import plan_reach
+from pallas_kernels.ragged import Ragged, plan_tiles
 from tests.kernels.attention_cases import (
     DECODE,
     MIXED,
     REAL_SHAPES,
     SCALED,
+    SPANS,
     Case,
     Problem,
     check_fp8_infinities,
     check_on_gpu,
     random_case,
+    with_random_spans,
 )
 from tests.kernels.common import HOPPER, TWIN, assert_lowers, assert_rows_close, needs_mosaic
+from tests.support.exhaustive import IS_EXHAUSTIVE
 
 SPLIT = Backend(mosaic=True, num_sms=1000)
 UNSPLIT = Backend(mosaic=True, num_sms=1)
@@ -34,6 +38,13 @@ UNSPLIT = Backend(mosaic=True, num_sms=1)
 @pytest.mark.parametrize("seed", range(12))
 def test_twin_matches_numpy(seed):
     problem = Problem(random_case(seed, max_keys=300, dim=8, dtype="float32"), TWIN, seed)
+    assert_rows_close(problem.run(), problem.expected(), "float32")
+
+
+@pytest.mark.parametrize("seed", range(1, 60 if IS_EXHAUSTIVE else 4, 2))
+def test_twin_matches_numpy_with_spans(seed):
+    case = with_random_spans(random_case(seed, max_keys=300, dim=8, dtype="float32"), seed)
+    problem = Problem(case, TWIN, seed)
     assert_rows_close(problem.run(), problem.expected(), "float32")
 
 
@@ -72,6 +83,50 @@ def test_kernel_lowers_for_cuda(case):
 def test_interpreted_kernel_matches_numpy(case, num_sms, interpreter):
     problem = Problem(case, Backend(mosaic=True, num_sms=num_sms))
     assert_rows_close(problem.run(), problem.expected(), case.dtype)
+
+
+def test_spans_never_reach_past_their_sequence():
+    """A kernel's loops and its reads of the page table end where the plan says."""
+    problem = Problem(Case(MIXED, dim=8, spans=()), TWIN)
+    problem.visible_end = np.random.default_rng(0).integers(-400, 900, len(problem.q), np.int32)
+    tiles = plan_tiles(problem.ragged, len(problem.q), 16)
+    reach = jax.device_get(jax.jit(plan_reach)(problem.inputs, tiles, np.arange(16)))
+    kv_lens = np.where(tiles.num_tokens, problem.ragged.kv_lens[tiles.sequence], 0)
+    assert ((tiles.kv_end <= reach.of_tile) & (reach.of_tile <= kv_lens)).all()
+    assert (reach.of_rows <= reach.of_tile[:, None]).all()
+
+
+@needs_mosaic
+def test_kernel_lowers_with_spans():
+    problem = Problem(Case(MIXED, dim=256, window=100, spans=SPANS, **SCALED), HOPPER)
+    assert_lowers(problem.attend, problem.inputs)
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("fields", "num_sms"),
+    [({"window": 40}, 8), ({"fp8": True}, 1), ({}, 8), ({"window": 40}, 1)][
+        : 4 if IS_EXHAUSTIVE else 1
+    ],
+)
+def test_interpreted_kernel_matches_numpy_with_spans(fields, num_sms, interpreter):
+    spans = ((1, 55, 58), (1, 59, 70))
+    case = Case(((1, 9), (17, 72)), 10, 1, padding=0, spans=spans, **fields)
+    problem = Problem(case, Backend(mosaic=True, num_sms=num_sms))
+    assert_rows_close(problem.run(), problem.expected(), case.dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [
+        (Case(MIXED, 4, 2, 256, window=100, spans=SPANS), SPLIT),
+        (Case(MIXED, 6, 2, 128, spans=SPANS, **SCALED), UNSPLIT),
+    ],
+    ids=["split", "whole"],
+)
+def test_kernel_matches_twin_with_spans(case, backend):
+    check_on_gpu(Problem(case, backend))
 
 
 @pytest.mark.gpu

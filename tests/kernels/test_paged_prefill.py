@@ -13,8 +13,9 @@ from pallas_kernels.paged_attention import FP8, AttentionInputs, paged_attention
 from pallas_kernels.paged_attention.prefill_plan import plan_work
 from pallas_kernels.ragged import Ragged, plan_tiles
 from pallas_kernels.window import NO_WINDOW, Window
-from tests.kernels.attention_cases import Case, Problem, check_on_gpu, random_case
+from tests.kernels.attention_cases import SPANS, Case, Problem, check_on_gpu, random_case
 from tests.kernels.common import HOPPER, assert_rows_close, needs_mosaic
+from tests.support.exhaustive import IS_EXHAUSTIVE
 
 ONE_SM = Backend(mosaic=True, num_sms=1)  # so that a block takes many tiles
 MIXED = ((1, 200), (37, 37), (64, 128), (1, 1), (150, 333), (300, 1700), (1, 1025))
@@ -54,13 +55,26 @@ def test_large_steps_lower_to_the_prefill_kernel():
 
     large = trace(1024, window=Window(8192, chunked=True), sinks=np.ones(40))
     assert "paged_prefill" in large.lower(lowering_platforms=("cuda",)).as_text()
+    with_spans = trace(1024, window=Window(1024), visible_end=np.zeros(1024, np.int32))
+    assert "paged_prefill" in with_spans.lower(lowering_platforms=("cuda",)).as_text()
     for other in (trace(512), trace(1024, FP8)):
         assert "paged_prefill" not in str(other.jaxpr)
 
 
 @needs_mosaic
-@pytest.mark.parametrize("dim", [128, 256])
-def test_interpreted_prefill_matches_numpy(dim, interpreter, monkeypatch):
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"dim": 128},
+        {"dim": 256},
+        # The first tile sees a step of keys more than it would without its span.
+        {"dim": 128, "lengths": ((1, 70), (17, 259)), "spans": ((1, 243, 246), (1, 247, 258))},
+        {"dim": 256, "lengths": ((30, 270),), "spans": ((0, 241, 270),), "window": 20},
+        {"dim": 256, "lengths": ((30, 135),), "spans": ((0, 105, 130),), "window": 0},
+    ][: 5 if IS_EXHAUSTIVE else 3],
+    ids=str,
+)
+def test_interpreted_prefill_matches_numpy(fields, interpreter, monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     from pallas_kernels.paged_attention import hopper_prefill
@@ -78,8 +92,8 @@ def test_interpreted_prefill_matches_numpy(dim, interpreter, monkeypatch):
             plgpu.barrier_arrive(ready)
 
     monkeypatch.setattr(hopper_prefill, "_copy_tokens", copy_tokens)
-    case = Case(((1, 70), (17, 570)), heads=10, kv_heads=1, dim=dim, window=400, sinks=True)
-    problem = Prefill(case, ONE_SM)
+    case = Case(((1, 70), (17, 570)), heads=10, kv_heads=1, window=400, sinks=True)
+    problem = Prefill(replace(case, **fields), ONE_SM)
     assert_rows_close(problem.run(), problem.expected(), case.dtype)
 
 
@@ -99,6 +113,13 @@ def test_interpreted_prefill_matches_numpy(dim, interpreter, monkeypatch):
 )
 def test_prefill_matches_twin(case):
     check_on_gpu(Prefill(case, ONE_SM))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "window"), [(128, 0), (256, 200)])
+def test_prefill_matches_twin_with_spans(dim, window):
+    spans = (*SPANS, (5, 1410, 1666))
+    check_on_gpu(Prefill(Case(MIXED, 4, 2, dim, window, spans=spans), ONE_SM))
 
 
 @pytest.mark.gpu

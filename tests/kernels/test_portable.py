@@ -18,6 +18,7 @@ from tests.kernels import routing_cases as routing
 from tests.kernels.attention_cases import Case, Problem
 from tests.kernels.common import PORTABLE, TWIN, assert_lowers, assert_rows_close, needs_mosaic
 from tests.kernels.packed_cases import FORMS, Dense, Grouped
+from tests.support.exhaustive import IS_EXHAUSTIVE
 
 pytestmark = needs_mosaic
 
@@ -86,6 +87,7 @@ def with_arrays(problem):
 # Those that need the most shared memory.
 LARGEST = {
     "attention": lambda: Problem(Case(((2, 9),), 2, 1, 512, 5, sinks=True, **SCALED), PORTABLE),
+    "spans": lambda: Problem(Case(((2, 9),), 2, 1, window=5, spans=((0, 7, 9),)), PORTABLE),
     "grouped": lambda: grouped.Problem(200, (2, 64, 64, True)),
     "packed": lambda: Dense("q8_0", 100, 128, 128),
     "recurrence": lambda: recurrence.Problem(((2, 1),), (1, 1, 128, 64, True)),
@@ -104,6 +106,13 @@ def test_kernels_lower_for(card, lower_for):
 def test_interpreted_attention_matches_numpy(portable_interpreter):
     case = Case(((1, 70), (5, 140)), 3, 1, window=70, sinks=True, padding=0)
     problem = Problem(case, SPLIT)
+    assert_rows_close(problem.run(), problem.expected(), case.dtype)
+
+
+@pytest.mark.parametrize("window", [40, 0][: 1 + IS_EXHAUSTIVE])
+def test_interpreted_attention_matches_numpy_with_spans(window, portable_interpreter):
+    case = Case(((17, 72),), 10, 1, window=window, padding=0, spans=((0, 55, 58), (0, 59, 70)))
+    problem = Problem(case, SPLIT if window else UNSPLIT)
     assert_rows_close(problem.run(), problem.expected(), case.dtype)
 
 
@@ -140,6 +149,12 @@ ATTENTION_CASES = [
 def test_attention_matches_twin(case, on_gpu):
     for backend in (SPLIT, UNSPLIT):
         attention.check_on_gpu(Problem(case, backend))
+
+
+@pytest.mark.gpu
+def test_attention_matches_twin_with_spans():
+    case = Case(MIXED, 4, 2, 256, window=100, spans=attention.SPANS)
+    attention.check_on_gpu(Problem(case, SPLIT))
 
 
 @pytest.mark.gpu
