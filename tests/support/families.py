@@ -202,6 +202,8 @@ def randomize(model, seed=0):
                 continue
             if name.endswith("A_log"):  # from a memory of a hundred tokens to one of a single one
                 tensor.copy_(torch.linspace(-4, 0.5, len(tensor)))
+            elif name.endswith(("put_min", "put_max")):  # Gemma 4's, which then clamp some values
+                tensor.uniform_(1, 2, generator=generator).mul_(1 if name.endswith("max") else -1)
             elif tensor.ndim <= 1:
                 is_gain = name.endswith(("weight", "scale", "scalar"))
                 # Around 1, or around 0 where the model adds the 1.

@@ -13,7 +13,7 @@ import jaxllm._checks as check
 from jaxllm.layers.activations import geglu
 from jaxllm.layers.attention import AttentionConfig
 from jaxllm.layers.batch import AnyBatch
-from jaxllm.layers.embedding import Embedding
+from jaxllm.layers.embedding import Embedding, MediaRows
 from jaxllm.layers.experts import Experts, ExpertsConfig
 from jaxllm.layers.linear import Linear, declare, split_heads
 from jaxllm.layers.norm import NormConfig, RMSNorm, rms_normalize
@@ -26,6 +26,7 @@ from jaxllm.models.families import gemma3
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig, whole
 from jaxllm.models.hf_config.readers import FULL, SLIDING
+from jaxllm.models.towers.gemma4 import TOWER
 from pallas_kernels.window import NO_WINDOW
 
 _DEFAULTS = gemma3.DEFAULTS | {
@@ -102,6 +103,8 @@ class Model(Decoder):
         self.donors, self.input_size = _find_donors(attention), _layer_input_size(config)
         if self.input_size:
             vocab_size = config.size("vocab_size_per_layer_input", 262_144)
+            pad_id = whole(config.get("pad_token_id"))
+            self.pad_id = pad_id if isinstance(pad_id, int) and 0 <= pad_id < vocab_size else 0
             total = len(layers) * self.input_size
             self.embed_tokens_per_layer = Embedding(vocab_size, total, dtype, self.input_size**0.5)
             self.per_layer_model_projection = Linear(size, total, dtype)
@@ -111,10 +114,12 @@ class Model(Decoder):
         borrowers = [index for index, donor in enumerate(self.donors) if donor is not None]
         return tuple(f"model.layers.{i}.self_attn.{kv}_" for i in borrowers for kv in "kv")
 
-    def embed(self, token_ids: jax.Array) -> Embedded:
-        x = super().embed(token_ids).rows
+    def embed(self, token_ids: jax.Array, media: MediaRows | None = None) -> Embedded:
+        x = super().embed(token_ids, media).rows
         if not self.input_size:
             return Embedded(x)
+        if media is not None:  # the projection sees a tower's rows, and the table sees padding
+            token_ids = jnp.where(media.is_media, self.pad_id, token_ids)
         projected = self.per_layer_model_projection(x) * x.shape[-1] ** -0.5
         normed = self.per_layer_projection_norm(split_heads(projected, self.input_size))
         embedded = split_heads(self.embed_tokens_per_layer(token_ids), self.input_size)
@@ -149,6 +154,7 @@ def read_layers(config: HFConfig) -> tuple[HFConfig, list[AttentionConfig]]:
         readers.read_attention(
             _layer_config(config, index, kind).with_fields(rope_parameters=ropes.get(kind)),
             window=readers.read_window(config) if kind == SLIDING else NO_WINDOW,
+            sees_spans=kind == SLIDING,
             scale=1.0,
             qk_norm=norm,
             v_norm=replace(norm, has_weight=False),
@@ -194,4 +200,5 @@ FAMILY = Family(
     ("Gemma4ForConditionalGeneration", "Gemma4ForCausalLM"),
     ("model.vision_tower.", "model.audio_tower.", "model.embed_vision.", "model.embed_audio."),
     Parsers("gemma4", "gemma4"),
+    towers=(TOWER,),
 )

@@ -5,6 +5,7 @@ from jax.typing import DTypeLike
 from jaxllm.models.decoder import CausalLM, Family
 from jaxllm.models.families import gemma4
 from jaxllm.models.hf_config.config import HFConfig
+from jaxllm.models.towers.gemma4_unified import TOWER
 
 
 def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
@@ -20,4 +21,5 @@ FAMILY = Family(
     ("Gemma4UnifiedForConditionalGeneration", "Gemma4UnifiedForCausalLM"),
     ("model.vision_embedder.", "model.embed_vision.", "model.embed_audio."),
     gemma4.FAMILY.parsers,
+    towers=(TOWER,),
 )

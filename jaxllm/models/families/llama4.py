@@ -21,6 +21,7 @@ from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.hf_config.readers import FULL
 from jaxllm.models.hf_config.rope import read_rope
+from jaxllm.models.towers.llama4 import TOWER
 from pallas_kernels.window import NO_WINDOW
 
 _CHUNKED = "chunked_attention"
@@ -99,6 +100,7 @@ FAMILY = Family(
     build,
     ("llama4", "llama4_text"),
     ("Llama4ForConditionalGeneration", "Llama4ForCausalLM"),
-    ("vision_model.", "multi_modal_projector."),
+    tuple(TOWER.prefixes),
     Parsers(calls="llama4_pythonic"),
+    towers=(TOWER,),
 )

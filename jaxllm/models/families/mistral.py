@@ -11,8 +11,7 @@ from jaxllm.models.families import llama
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.hf_config.readers import FULL, SLIDING
-
-_TOWER = ("vision_tower.", "multi_modal_projector.")
+from jaxllm.models.towers.pixtral import TOWER
 
 
 def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
@@ -32,8 +31,8 @@ def assemble(config: HFConfig, full: AttentionConfig, dtype: DTypeLike) -> Causa
 def family(build: Callable[[HFConfig, DTypeLike], CausalLM], name: str, class_name: str) -> Family:
     """One of the language models that the `mistral3` wrapper may hold."""
     architectures = class_name, "Mistral3ForConditionalGeneration"
-    skipped = *_TOWER, *(f"model.{prefix}" for prefix in _TOWER)  # in the old and the new layout
-    return Family(build, (name, "mistral3"), architectures, skipped, Parsers(calls="mistral"))
+    skipped, parsers = tuple(TOWER.prefixes), Parsers(calls="mistral")
+    return Family(build, (name, "mistral3"), architectures, skipped, parsers, towers=(TOWER,))
 
 
 FAMILY = family(build, "mistral", "MistralForCausalLM")

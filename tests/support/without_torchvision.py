@@ -1,0 +1,63 @@
+"""Runs those of transformers' image processors that have no variant for Pillow.
+
+Their own code runs, and the three functions that it takes from torchvision are replaced.
+"""
+
+import importlib.util
+import sys
+from functools import cache
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers.models.pixtral import image_processing_pil_pixtral
+
+
+def _resize(images, size, interpolation, antialias=True):
+    """Pillow's, which is a level or two from torchvision's in one byte of 200."""
+    height, width = map(int, size)
+    pictures = images.reshape(-1, *images.shape[-3:]).permute(0, 2, 3, 1).numpy()
+    resized = np.stack(
+        [Image.fromarray(x).resize((width, height), interpolation) for x in pictures]
+    )
+    return torch.from_numpy(resized).permute(0, 3, 1, 2).reshape(*images.shape[:-2], height, width)
+
+
+def _pad(images, padding, fill):
+    left, top, right, bottom = map(int, padding)
+    return torch.nn.functional.pad(images, (left, right, top, bottom), value=max(fill))
+
+
+def _normalize(images, mean, std, **_):
+    mean, std = (torch.as_tensor(x, dtype=images.dtype)[:, None, None] for x in (mean, std))
+    return ((images - mean) / std).float()  # Llama 4's are bfloat16, and its oracle is float32
+
+
+def _import_privately(name, standing_in):
+    """`standing_in` are modules that only this copy sees."""
+    spec = importlib.util.find_spec(f"transformers.models.{name}")
+    module = importlib.util.module_from_spec(spec)
+    with mock.patch.dict(sys.modules, standing_in | {spec.name: module}):
+        spec.loader.exec_module(module)
+    return module
+
+
+@cache
+def image_processor(model_type, class_name):
+    functional = SimpleNamespace(resize=_resize, pad=_pad, InterpolationMode=Image.Resampling)
+    standing_in = {"torchvision.transforms.v2": SimpleNamespace(functional=functional)}
+    module = _import_privately(f"{model_type}.image_processing_{model_type}", standing_in)
+    processor = getattr(module, class_name)
+    processor.resize = lambda _, x, size, resample: _resize(x, (size.height, size.width), resample)
+    processor.normalize = staticmethod(_normalize)
+    return processor
+
+
+@cache
+def pixtral_processor():
+    """It has a variant of its image processor for Pillow, and yet imports the other."""
+    other = image_processing_pil_pixtral.__name__.replace("_pil", "")
+    module = _import_privately("pixtral.processing_pixtral", {other: image_processing_pil_pixtral})
+    return module.PixtralProcessor
