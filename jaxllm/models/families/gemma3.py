@@ -104,7 +104,11 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     kinds = {FULL: (full, NO_WINDOW), SLIDING: (local, readers.read_window(config))}
     attention = {
         kind: readers.read_attention(
-            config.with_fields(rope_parameters=rope), qk_norm=norm, scale=scale, window=window
+            config.with_fields(rope_parameters=rope),
+            qk_norm=norm,
+            scale=scale,
+            window=window,
+            sees_spans=True,
         )
         for kind, (rope, window) in kinds.items()
     }

@@ -1,7 +1,6 @@
 """Qwen3.5 and Qwen3.6, dense or with experts: Gated DeltaNet, and gated attention in between."""
 
 from collections.abc import Callable
-from functools import partial
 
 from flax import nnx
 from jax.typing import DTypeLike
@@ -15,7 +14,7 @@ from jaxllm.models.families.qwen3_moe import ExpertBlock
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.hf_config.readers import FULL, LINEAR
-from jaxllm.models.hf_config.rope import read_rope
+from jaxllm.models.hf_config.rope import read_mrope
 from jaxllm.models.towers.qwen3_5 import TOWER
 
 
@@ -31,8 +30,8 @@ def assemble(
     readers.require_silu(config, "output_gate_type")
     if not config.flag("attn_output_gate", True):
         raise InvalidArgumentError("attention without attn_output_gate is not supported")
-    norm, rope = readers.read_norm(config, offset=1), partial(read_rope, may_be_partial=True)
-    attention = readers.read_attention(config, rope, qk_norm=norm, gated=True)
+    norm = readers.read_norm(config, offset=1)
+    attention = readers.read_attention(config, read_mrope, qk_norm=norm, gated=True)
     recurrent = RecurrentConfig(
         attention.hidden_size,
         *readers.read_heads(config, "linear_num_key_heads", "linear_num_value_heads"),
