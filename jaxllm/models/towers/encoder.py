@@ -26,19 +26,20 @@ from pallas_kernels.tower_attention import MAX_WORKING_BYTES, TowerInputs, tower
 class Rotation:
     """Rope. In each run of `2 * span` channels of a head, i turns with `i + span`."""
 
-    cos: jax.Array  # [patch, 1, run, span]
-    sin: jax.Array
+    cos: jax.Array  # [patch, 1, run, 2, span]
+    sin: jax.Array  # negated for the first of each pair
 
     @classmethod
     def by(cls, angles: jax.Array, span: int | None = None) -> "Rotation":
         """`angles` is float32 `[patch, head_dim / 2]`. By default, a head is one run."""
-        runs = angles.reshape(len(angles), 1, -1, span or angles.shape[-1])
-        return cls(jnp.cos(runs), jnp.sin(runs))
+        runs = angles.reshape(len(angles), 1, -1, 1, span or angles.shape[-1])
+        signed = jnp.concatenate([-runs, runs], axis=-2)
+        return cls(jnp.cos(signed), jnp.sin(signed))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        low, high = jnp.split(x.reshape(*x.shape[:-1], self.cos.shape[-2], -1), 2, axis=-1)
-        turned = [low * self.cos - high * self.sin, high * self.cos + low * self.sin]
-        return jnp.concatenate(turned, axis=-1).astype(x.dtype).reshape(x.shape)
+        """Without a concatenation, XLA turns the queries and the keys in one kernel."""
+        pairs = x.reshape(*x.shape[:-1], *self.cos.shape[2:])
+        return (pairs * self.cos + jnp.flip(pairs, -2) * self.sin).astype(x.dtype).reshape(x.shape)
 
 
 def axial_angles(places: jax.Array, head_dim: int, theta: float) -> jax.Array:
@@ -132,7 +133,10 @@ class MLP(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         up, down = (getattr(self, name) for name in self.names)
-        return down(self.activation(up(x).astype(jnp.float32)).astype(x.dtype))
+        # XLA hands this GELU to cuBLAS, which does it in float32, unless a cast comes between.
+        is_fused = self.activation is jax.nn.gelu and up.backend.mosaic and not up.format
+        hidden = up(x) if is_fused else up(x).astype(jnp.float32)
+        return down(self.activation(hidden).astype(x.dtype))
 
 
 class GatedMLP(ParallelProjections):
