@@ -1,14 +1,37 @@
 """The towers and processors of Idefics 3, Qwen3.5 and Gemma 3, against transformers'."""
 
+import json
 from functools import cache
 
+import numpy as np
 import pytest
+import transformers
 
-from tests.support.pictures import picture_file
+from jaxllm.errors import CheckpointError, InvalidArgumentError
+from jaxllm.models import build_model, find_family
+from jaxllm.models.hf_config.config import HFConfig
+from jaxllm.models.towers.layers import pixel_values
+from tests.support.exhaustive import IS_EXHAUSTIVE
+from tests.support.helpers import assert_same_logits
+from tests.support.pictures import picture, picture_file
 from tests.support.seeing import SEEING
-from tests.support.towers import assert_tower_matches, save_media_model
+from tests.support.towers import MediaModel, assert_tower_matches, load_tower, save_media_model
 
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FILES = [picture_file(61, 45), picture_file(19, 70, format="JPEG"), picture_file(9, 9)]
+PAN = {
+    "do_pan_and_scan": True,
+    "pan_and_scan_min_crop_size": 12,
+    "pan_and_scan_max_num_crops": 3,
+    "pan_and_scan_min_ratio_to_activate": 1.2,
+}
+OPTIONS = [
+    ("idefics3", {"size": {"longest_edge": 41}}),
+    ("idefics3", {"size": {"longest_edge": 13}}),
+    ("idefics3", {"do_image_splitting": False}),
+    ("qwen3_5", {"size": {"shortest_edge": 900, "longest_edge": 1500}}),
+    ("gemma3", PAN),
+]
 
 
 @pytest.fixture(scope="module")
@@ -16,6 +39,98 @@ def model_of(tmp_path_factory):
     return cache(lambda name: save_media_model(SEEING[name], tmp_path_factory.mktemp(name)))
 
 
-@pytest.mark.parametrize("name", SEEING)
-def test_rows_match_transformers(model_of, name):
-    assert_tower_matches(model_of(name), FILES)
+@pytest.fixture(scope="module")
+def processor_of(model_of):
+    return cache(lambda name: load_tower(model_of(name).folder)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "options"), [*((x, {}) for x in SEEING), *OPTIONS], ids=str)
+def test_rows_match_transformers(model_of, name, options):
+    assert_tower_matches(model_of(name), FILES, options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["idefics3", "smolvlm"])
+def test_the_wrapper_loads_as_its_llama(model_of, name):
+    assert_same_logits(*model_of(name)[:2])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not IS_EXHAUSTIVE, reason="encodes 14 tiles twice, with real weights")
+def test_smolvlms_rows_match_transformers():
+    reference = transformers.AutoModelForMultimodalLM.from_pretrained(SMOLVLM, dtype="float32")
+    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
+    model = MediaModel(SMOLVLM, reference, processor, {"image": "<image>"})
+    assert_tower_matches(model, [picture_file(640, 300), picture_file(90, 700, format="JPEG")])
+
+
+@pytest.mark.parametrize(("name", "options"), [("qwen3_5", {}), *OPTIONS], ids=str)
+def test_pictures_of_any_shape_give_transformers_pixels(model_of, processor_of, name, options):
+    processor, rng = processor_of(name).with_options(options), np.random.default_rng(0)
+    # The first three are halfway between two numbers of Qwen's tokens, or as thin as can be.
+    for size in [(20, 28), (1, 150), (150, 1), *np.exp(rng.uniform(0, 5, (12, 2))).astype(int)]:
+        image = picture(*size)
+        theirs = model_of(name).processor.image_processor(
+            [[image]], **options, input_data_format="channels_last", return_tensors="np"
+        )["pixel_values"]
+        if name == "qwen3_5":  # the first of its two frames
+            patches = theirs.reshape(-1, 3, 2, 4, 4)[:, :, 0].transpose(0, 2, 3, 1)
+        else:
+            count = theirs.shape[-1] // 4
+            patches = theirs.reshape(-1, 3, count, 4, count, 4).transpose(0, 2, 4, 3, 5, 1)
+        ours = np.concatenate([pixel_values(x.arrays) for x in processor.prepare(image).crops])
+        np.testing.assert_allclose(ours, patches.reshape(-1, 48), atol=1e-5, err_msg=str(size))
+
+
+def test_qwens_areas_have_two_spellings(processor_of):
+    processor, size = processor_of("qwen3_5"), {"shortest_edge": 900, "longest_edge": 1500}
+    both = processor.with_options({"min_pixels": 900, "max_pixels": 1500})
+    assert processor != both == processor.with_options({"size": size})
+    assert processor.with_options({"max_pixels": 1500}).min_pixels == processor.min_pixels
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "size", "message"),
+    [
+        ("qwen3_5", {}, (402, 2), "402 x 2 pixels.*over 200 times"),
+        ("qwen3_5", {"min_pixels": 2**31}, (9, 9), "patches, and the most is 65,536"),
+        ("qwen3_5", {"max_pixels": "big"}, (9, 9), "max_pixels must be an integer"),
+        ("qwen3_5", {"size": {"height": 9}}, (9, 9), "size must be an object with shortest_edge"),
+        ("idefics3", {"size": 512}, (9, 9), "size must be an object with longest_edge"),
+        ("idefics3", {"size": {"longest_edge": 10**6}}, (9, 9), "longest_edge must be .* 4096"),
+        ("idefics3", {"do_image_splitting": "no"}, (9, 9), "do_image_splitting must be True or"),
+        ("gemma3", {"pan_and_scan_max_num_crops": 99}, (9, 9), "num_crops must be .* 1 to 16"),
+    ],
+)
+def test_what_a_processor_cannot_take_is_refused(processor_of, name, options, size, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        processor_of(name).with_options(options).prepare(picture(*size))
+
+
+@pytest.mark.parametrize(
+    ("name", "vision", "settings", "message"),
+    [
+        ("qwen3_5", {"deepstack_visual_indexes": [1]}, {}, "deepstack_visual_indexes"),
+        ("qwen3_5", {"out_hidden_size": 40}, {}, "out_hidden_size is 40"),
+        ("qwen3_5", {"hidden_act": "mish"}, {}, "hidden_act must be one of"),
+        ("qwen3_5", {}, {"image_std": [1, 0, 1]}, "image_std must be a number"),
+        ("qwen3_5", {}, {"do_resize": False}, "without do_resize"),
+        ("gemma3", {"num_attention_heads": 5}, {}, "hidden_size by num_attention_heads"),
+        ("gemma3", {}, {"size": {"height": 24, "width": 48}}, "width is 48.*image_size is 24"),
+        ("idefics3", {"image_size": 32}, {}, "max_image_size is 16"),
+    ],
+)
+def test_files_that_are_not_understood_are_refused(model_of, name, vision, settings, message):
+    fields = json.loads((model_of(name).folder / "config.json").read_text())
+    config = HFConfig(fields | {"vision_config": fields["vision_config"] | vision})
+    settings = HFConfig(model_of(name).processor.image_processor.to_dict() | settings)
+    [spec] = find_family(config).towers
+    with pytest.raises(InvalidArgumentError, match=message):
+        spec.build(config, "float32"), spec.build_processor(config, settings)
+
+
+def test_idefics3_holds_only_a_llama():
+    config = HFConfig({"model_type": "idefics3", "text_config": {"model_type": "qwen2"}})
+    with pytest.raises(CheckpointError, match=r"text_config's model_type .* got 'qwen2'"):
+        build_model(config, "float32")

@@ -38,9 +38,10 @@ class Idefics3Processor(Processor):
 
     def prepare(self, decoded: "Image") -> Prepared:
         resize, side = self.pixels.resize, self.tile_size
-        image = resize(decoded, *_with_longer_side(decoded, self.longest_edge, 2))
+        image = resize(decoded, *_with_longer_side(decoded, self.longest_edge, 2, least=1))
         if self.do_image_splitting:
-            image = resize(image, *_with_longer_side(image, _round_up(max(image.size), side), side))
+            longer = _round_up(max(image.size), side)
+            image = resize(image, *_with_longer_side(image, longer, side, least=side))
         rows_text, tiles, text = self.row_token * self.rows_per_tile, [], ""
         if self.do_image_splitting and max(image.size) > side:
             for row, top in enumerate(range(0, image.height, side), 1):
@@ -54,10 +55,10 @@ class Idefics3Processor(Processor):
         return Prepared(crops, f"{text}{_AROUND}{_WHOLE}{rows_text}{_AROUND}")
 
 
-def _with_longer_side(image: "Image", longer: int, multiple: int) -> tuple[int, int]:
+def _with_longer_side(image: "Image", longer: int, multiple: int, least: int) -> tuple[int, int]:
     """Height and width, of which the shorter is rounded up to a multiple."""
     is_wide, ratio = image.width >= image.height, image.width / image.height
-    shorter = _round_up(max(int(longer / ratio if is_wide else longer * ratio), 1), multiple)
+    shorter = max(_round_up(int(longer / ratio if is_wide else longer * ratio), multiple), least)
     return (shorter, longer) if is_wide else (longer, shorter)
 
 
