@@ -3,6 +3,7 @@
 import os
 import random
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -16,9 +17,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from jaxllm.engine.scheduling.capacity import Capacity
+from jaxllm.engine.scheduling import media
+from jaxllm.engine.scheduling.capacity import Capacity, MediaCapacity
 from pallas_kernels.window import Window
-from tests.support.pretend_device import PAGE, Simulation, salted
+from tests.support.pretend_device import MAX_CROP_ROWS, PAGE, ROW, Simulation, salted, with_media
 
 RANDOMS = st.integers(0, 2**32).map(random.Random)
 
@@ -46,10 +48,16 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(rng=RANDOMS)
     def start(self, rng):
-        self.device = Simulation(random_capacity(rng), rng.random() < 0.9, rng)
+        self.device = Simulation(self.capacity(rng), rng.random() < 0.9, rng)
         self.scheduler = self.device.scheduler
         self.priorities = rng.choice([[0], [0, 0, 1], range(-3, 4)])
         self.adapters = [b"", b"a", b"b", b"c"] if self.device.capacity.max_loras else [b""]
+
+    def capacity(self, rng):
+        return random_capacity(rng)
+
+    def prompt(self, stem, ending, adapter, rng):
+        return salted(stem + ending, adapter)
 
     @rule(rng=RANDOMS)
     def arrive(self, rng):
@@ -60,7 +68,7 @@ class Machine(RuleBasedStateMachine):
         prompt = stem + rng.choices([0, 1], k=rng.randint(1, min(12, max_len - 1 - len(stem))))
         max_length = rng.randint(len(prompt) + 1, max_len)
         priority, adapter = rng.choice(self.priorities), rng.choice(self.adapters)
-        shared = salted(prompt, adapter)
+        shared = self.prompt(stem, prompt[len(stem) :], adapter, rng)
         for _ in range(rng.choice([1, 1, 3])):
             stop_length = rng.choice([None, rng.randint(len(prompt) + 1, max_length)])
             self.device.add(shared, max_length, stop_length, rng.random() < 0.9, priority, adapter)
@@ -140,18 +148,37 @@ class Machine(RuleBasedStateMachine):
         self.reached[f"a rejected draft with {kind}"] += self.device.num_rejected
         self.reached["an urgent sequence among others"] += self.device.num_overtaken
         self.reached["an evicted adapter"] += self.device.num_adapter_writes > capacity.max_loras
+        self.reached += self.device.media_counts
+
+
+class MachineWithMedia(Machine):
+    def capacity(self, rng):
+        """The cache of encoder outputs may hold only one crop."""
+        size = media.num_blocks(MAX_CROP_ROWS) + rng.choice([0, 0, 2, 20])
+        own = MediaCapacity(size, has_whole_spans=rng.random() < 0.5)
+        return replace(random_capacity(rng), media=own)
+
+    def prompt(self, stem, ending, adapter, rng):
+        ending = [ROW if rng.random() < 0.75 else x for x in ending]
+        return with_media(stem + ending, adapter, self.device.capacity, rng)
 
 
 @pytest.mark.slow
-def test_every_request_ends_with_the_right_tokens_and_nothing_leaks():
+@pytest.mark.parametrize(
+    ("machine", "share", "num_cases"), [(Machine, 10, 12), (MachineWithMedia, 5, 15)]
+)
+def test_every_request_ends_with_the_right_tokens_and_nothing_leaks(
+    machine, share, num_cases, monkeypatch
+):
+    monkeypatch.setattr(media, "BLOCK_ROWS", 2)
     reached = Counter()
     options = settings(
-        max_examples=10 * int(os.environ.get("JAXLLM_HISTORIES", 10)),
+        max_examples=share * int(os.environ.get("JAXLLM_HISTORIES", 10)),
         stateful_step_count=20,
         derandomize=True,
         deadline=None,
         phases=[Phase.generate, Phase.shrink],
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(partial(Machine, reached), settings=options)
-    assert len(+reached) == 12, reached
+    run_state_machine_as_test(partial(machine, reached), settings=options)
+    assert len(+reached) == num_cases, reached

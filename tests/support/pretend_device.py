@@ -2,16 +2,20 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import groupby
 from types import SimpleNamespace
 
 import numpy as np
 
+from jaxllm.engine.scheduling.media import PlacedCrop, PromptMedia
 from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.engine.scheduling.sequence import Sequence, SharedPrompt
+from jaxllm.media.processor import Crop
 from pallas_kernels.window import NO_WINDOW, Window
 from tests.support.engine import assert_all_free
 
 PAGE = 4
+ROW, MAX_CROP_ROWS = 2, 6  # the token that takes a tower's row
 KINDS = {
     "global": {"num_pages": {NO_WINDOW: 200}},
     "windowed": {"num_pages": {NO_WINDOW: 200, Window(6): 200}},
@@ -25,6 +29,25 @@ def next_token(prefix):
 
 def salted(token_ids, adapter):
     return SharedPrompt(token_ids, ((0, adapter),) if adapter else ())
+
+
+def with_media(token_ids, adapter, capacity, rng):
+    """Each run of `ROW` is an item, mostly the same one wherever it is equally long."""
+    crops, spans, salts = [], [], list(salted(token_ids, adapter).salts)
+    for token, run in groupby(range(len(token_ids)), token_ids.__getitem__):
+        if token != ROW:
+            continue
+        rows = np.array(list(run))
+        if capacity.media.has_whole_spans:
+            rows = rows[: min(MAX_CROP_ROWS, capacity.max_num_batched_tokens)]
+            spans.append((rows[0], rows[-1] + 1))
+        content = bytes([len(rows), rng.random() < 0.2])
+        salts.append((int(rows[0]), content))
+        for index, own in enumerate(np.array_split(rows, -(-len(rows) // MAX_CROP_ROWS))):
+            fields = content + bytes([index]), rng.choice([0, 2, 99]), "image"
+            crops.append(PlacedCrop(own[0], own[-1] + 1, own, *fields, Crop(1, {}, len(own))))
+    media = PromptMedia(tuple(crops), tuple(spans)) if crops else None
+    return SharedPrompt(token_ids, tuple(salts), media)
 
 
 class Simulation:
@@ -41,6 +64,7 @@ class Simulation:
         self.truth, self.in_flight, self.num_computed = {}, None, 0
         self.num_overtaken = self.num_rejected = 0
         self.adapter_in, self.num_adapter_writes = {0: b""}, 0  # by its slot
+        self.blocks, self.media_counts = {}, Counter()
         self.version, self.broken = 0, set()  # sequences that compute NaN
 
     def add(self, prompt, max_length, stop_length=None, reads_cache=True, priority=0, adapter=b""):
@@ -71,11 +95,30 @@ class Simulation:
                     self.adapter_in.get(sequence.adapter_slot) != sequence.adapter
                 )
                 self.adapter_in[sequence.adapter_slot] = sequence.adapter
+            self.encode(plan)
             results = [(chunk, self.compute(chunk)) for chunk in plan.chunks]
         else:
             assert self.in_flight, "deadlock"
         self.complete_step()
         self.in_flight = results
+
+    def encode(self, plan):
+        for crop in plan.encoded:
+            for index, block in enumerate(plan.media_blocks[crop.key]):
+                self.blocks[block] = self.version, crop.key, index
+        for chunk in plan.chunks:
+            if media := chunk.sequence.prompt.media:
+                for start, end in media.whole_spans:
+                    assert not any(start < x < end for x in (chunk.start, chunk.end))
+                for crop in (x for x in media.crops if chunk.start < x.end and x.start < chunk.end):
+                    held = [self.blocks[block] for block in plan.media_blocks[crop.key]]
+                    assert held == [(self.version, crop.key, x) for x in range(len(held))]
+                    is_again = crop.start < chunk.start and crop.key in (
+                        x.key for x in plan.encoded
+                    )
+                    self.media_counts["a crop that is encoded from its middle"] += is_again
+        self.media_counts["a crop that was cached"] += len(plan.crops) - len(plan.encoded)
+        self.media_counts["a sequence that sits a step out"] += plan.is_closed
 
     def assert_in_order(self, before, admitted):
         """The least urgent are preempted. Only a wait for a prefix or adapter is passed."""
@@ -112,7 +155,8 @@ class Simulation:
 
         def state_after(length):
             is_good = not is_broken and length <= end
-            return (self.version, truth[:length], sequence.adapter) if is_good else "NaN"
+            salts = [x for x in sequence.prompt.salts if x[0] < length]
+            return (self.version, truth[:length], sequence.adapter, salts) if is_good else "NaN"
 
         assert not sequence.is_finished
         assert self.adapter_in[sequence.adapter_slot] == sequence.adapter
@@ -154,7 +198,8 @@ class Simulation:
         assert not np.count_nonzero(cache.page_tables[:, [0, *cache.free_slots]])
         users = [table[table > 0].tolist() for table in cache.page_tables]
         users.append([x.snapshot for x, _ in self.in_flight or () if x.snapshot is not None])
-        pools = [*cache.pools.values(), cache.snapshots]
+        pools = [*cache.pools.values(), cache.snapshots, cache.media.blocks]
+        users.append([])
         if adapters := self.scheduler.adapters:
             pools.append(adapters.slots)
             users.append([x.adapter_slot for x in running if x.adapter])
