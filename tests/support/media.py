@@ -1,7 +1,8 @@
 """Prompts with images and audio, and transformers' log-probabilities for them."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ class MediaCase(NamedTuple):
     family: MediaFamily
     modality: str = "image"
     make_files: Callable[[], list[bytes]] = three_pictures
-    keywords: dict[str, Any] = {}  # of the engine
+    keywords: Mapping[str, Any] = MappingProxyType({})  # of the engine
     is_sampled: bool = True  # whether CI runs it
 
 
