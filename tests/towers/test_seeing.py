@@ -3,6 +3,8 @@
 import json
 from functools import cache
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import transformers
@@ -10,12 +12,23 @@ import transformers
 from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.models import build_model, find_family
 from jaxllm.models.hf_config.config import HFConfig
+from jaxllm.models.inspect import named_shapes
+from jaxllm.models.splitting import split_tower
 from jaxllm.models.towers.layers import pixel_values
+from jaxllm.runtime.devices import AXIS
+from jaxllm.weights.layout import WeightLayout
+from pallas_kernels.backend import Backend
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.helpers import assert_same_logits
 from tests.support.pictures import picture, picture_file
 from tests.support.seeing import SEEING
-from tests.support.towers import MediaModel, assert_tower_matches, load_tower, save_media_model
+from tests.support.towers import (
+    MediaModel,
+    assert_tower_matches,
+    encode,
+    load_tower,
+    save_media_model,
+)
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FILES = [picture_file(61, 45), picture_file(19, 70, format="JPEG"), picture_file(9, 9)]
@@ -134,3 +147,23 @@ def test_idefics3_holds_only_a_llama():
     config = HFConfig({"model_type": "idefics3", "text_config": {"model_type": "qwen2"}})
     with pytest.raises(CheckpointError, match=r"text_config's model_type .* got 'qwen2'"):
         build_model(config, "float32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])  # q, k and v in one matrix, and in three
+def test_a_split_tower_gives_the_same_rows(model_of, name):
+    tower, processor = load_tower(model_of(name).folder)
+    [crop] = (prepared := processor.prepare(picture(61, 45))).crops
+    part, splits = split_tower(tower, 2)
+    assert len(splits) > 10
+    layout, tensors = WeightLayout(part, None), named_shapes(tower)
+
+    def call(shard):
+        weights = [jnp.asarray(tensors[name]) for name in layout.names]
+        for index, split in enumerate(map(splits.get, layout.names)):
+            if split:
+                weights[index] = weights[index].take(jnp.array(split.indices)[shard], split.axis)
+        return layout.bind(weights)(tower.pad(crop, tower.buckets[0]), crop.size, Backend())
+
+    for rows in jax.jit(jax.vmap(call, axis_name=AXIS))(np.arange(2)):
+        np.testing.assert_allclose(rows[: crop.num_rows], encode(tower, prepared), atol=1e-5)
