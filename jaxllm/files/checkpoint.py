@@ -185,7 +185,7 @@ class Checkpoint:
             return None
         if folder.has_weights() or (names := folder.indexed_tensors()) is None:
             return _tower_misfit(naming, modality, (self._stored or stored_tensors(folder))[0])
-        return _lack(naming, modality, filter(naming.modality_of, names))
+        return _lack(naming, modality, names)
 
     def list_stored(self) -> Stored | None:
         """None for dummy weights, unless their files are here already."""
@@ -223,7 +223,7 @@ class Checkpoint:
         for modality in self.towers:
             if misfit := _tower_misfit(naming, modality, tensors):
                 logger.warning("the %s tower is not loaded: %s", modality, misfit)
-                tensors = [x for x in tensors if naming.modality_of(x.name) != modality]
+                tensors = [x for x in tensors if not _is_of(modality, x, naming)]
         source = TensorSource(tensors, naming, stamps, self._is_online)
         source.require_all()
         if not self._ties_are_checked:
@@ -291,8 +291,7 @@ class Checkpoint:
 
 
 def _tower_misfit(naming: Naming, modality: Modality, stored: list[StoredTensor]) -> str | None:
-    own = [x for x in stored if naming.modality_of(x.name) == modality]
-    used = [x for x in own if naming.plain_name(x.name)]
+    used = [x for x in stored if _is_of(modality, x, naming)]
     if coded := [x.name for x in used if not is_float(x)]:
         return f"only an unquantized tower can run, and {some_of(coded)} are not plain floats"
     try:
@@ -300,6 +299,10 @@ def _tower_misfit(naming: Naming, modality: Modality, stored: list[StoredTensor]
     except CheckpointError as error:
         return str(error)
     return _lack(naming, modality, (x.name for x in used))
+
+
+def _is_of(modality: Modality, tensor: StoredTensor, naming: Naming) -> bool:
+    return naming.modality_of(naming.plain_name(tensor.name)) == modality
 
 
 def _lack(naming: Naming, modality: Modality, stored_names: Iterable[str]) -> str | None:

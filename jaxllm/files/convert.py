@@ -10,12 +10,21 @@ import numpy as np
 
 from jaxllm._reporting import logger, progress_bar
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.files import safetensors_files
+from jaxllm.files import published_config, safetensors_files
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.files.folder import CONFIG_FILE, MODELOPT_FILE
-from jaxllm.files.naming import Naming, without_wrapper
-from jaxllm.files.saving import check_target, save_folder, save_orbax, small_files, to_json
+from jaxllm.files.naming import Naming
+from jaxllm.files.saving import (
+    SmallFiles,
+    check_target,
+    processor_files,
+    save_folder,
+    save_orbax,
+    small_files,
+    to_json,
+)
 from jaxllm.files.source import ALL_ROWS, StoredTensor, TensorSource, array_tensor, stack_experts
+from jaxllm.files.towers import open_towers
 from jaxllm.models import find_family
 from jaxllm.models.hf_config.config import HFConfig
 
@@ -34,23 +43,49 @@ def convert(name: str, path: str, revision: str | None, overwrite: bool) -> Path
     target = check_target(path, may_replace=to_orbax and overwrite)
     if not to_orbax and checkpoint.scheme and checkpoint.scheme.method == "gguf":
         raise InvalidArgumentError(f"{name!r} holds GGUF's blocks, which transformers cannot load")
+    checkpoint = _with_towers(checkpoint)
     source, naming = checkpoint.open_tensors(0), checkpoint.naming
-    files = small_files(checkpoint, checkpoint.folder)
-    if checkpoint.config.language_model() is not checkpoint.config:
-        logger.warning("only the language model of this multimodal model is converted")
+    files = {**small_files(checkpoint, checkpoint.folder), **processor_files(checkpoint)}
     with progress_bar("Converting", len(naming.shapes), "tensor", show=True) as bar:
         tensors = [_whole(logical, source, naming, bar.update) for logical in naming.shapes]
         if to_orbax:
             save_orbax(target, tensors, files)
         else:
-            plain = [tensor for tensor in tensors if tensor.name not in naming.fields]
-            config = checkpoint.as_saved(HFConfig(_text_only(checkpoint.config, plain)))
-            files = {**files, CONFIG_FILE: to_json(config.fields)}
-            if modelopt := checkpoint.folder.read_json(MODELOPT_FILE):
-                files[MODELOPT_FILE] = to_json(_with_plain_names(modelopt))
+            files |= _published_configs(checkpoint, tensors)
             tensors = list(_as_published(tensors, naming))
+            if checkpoint.towers:
+                rename = partial(published_config.wrapped_name, checkpoint)
+                tensors = [replace(tensor, name=rename(tensor.name)) for tensor in tensors]
             save_folder(target, tensors, safetensors_files.write_tensors, files)
     return target
+
+
+def _with_towers(checkpoint: Checkpoint) -> Checkpoint:
+    config = checkpoint.config
+    if config.language_model() is config:
+        return checkpoint
+    checkpoint.list_stored()  # so that a tower is judged by its tensors, and not by an index
+    wanted = [spec.modality for spec in find_family(config).towers if config.get(spec.section)]
+    checkpoint, obstacles = open_towers(checkpoint, wanted if checkpoint.has_head else ())
+    for obstacle in obstacles.values():
+        logger.warning("%s", obstacle)
+    if not checkpoint.towers:
+        logger.warning("only the language model of this multimodal model is converted")
+    return checkpoint
+
+
+def _published_configs(checkpoint: Checkpoint, tensors: Sequence[StoredTensor]) -> SmallFiles:
+    files = {}
+    if checkpoint.towers:
+        fields = published_config.with_towers(checkpoint)
+    else:
+        fields = published_config.text_only(checkpoint.config)
+        if modelopt := checkpoint.folder.read_json(MODELOPT_FILE):
+            files[MODELOPT_FILE] = to_json(published_config.with_plain_names(modelopt))
+    fields.pop("torch_dtype", None)
+    plain = (tensor for tensor in tensors if tensor.name not in checkpoint.naming.fields)
+    fields["dtype"] = max(plain, key=lambda x: x.num_bytes).dtype.name
+    return files | {CONFIG_FILE: to_json(checkpoint.as_saved(HFConfig(fields)).fields)}
 
 
 def _whole(
@@ -90,31 +125,3 @@ def _unstack(stacked: StoredTensor, pieces: list[str], naming: Naming) -> Iterat
 
     for name in pieces:
         yield replace(stacked, name=name, shape=stacked.shape[2:], read=partial(read, name))
-
-
-def _text_only(config: HFConfig, tensors: Sequence[StoredTensor]) -> dict[str, Any]:
-    """The config under which transformers expects just these tensors."""
-    family, inner = find_family(config), config.language_model()
-    fields = dict(inner.fields)
-    if inner is not config:
-        shared = ("bos_token_id", "eos_token_id", "pad_token_id", "quantization_config")
-        fields |= {name: config.get(name) for name in shared if config.get(name) is not None}
-        text_types = (name for name in family.model_types if name.endswith("_text"))
-        fields["model_type"] = next(text_types, family.model_types[0])
-    fields["architectures"] = [name for name in family.architectures if name.endswith("CausalLM")]
-    fields.pop("torch_dtype", None)
-    if fields.get("quantization_config"):
-        fields["quantization_config"] = _with_plain_names(fields["quantization_config"])
-    return fields | {"dtype": max(tensors, key=lambda x: x.num_bytes).dtype.name}
-
-
-def _with_plain_names(value: Any) -> Any:
-    """A quantization config names modules, and they have lost their wrapper's prefix."""
-    if isinstance(value, dict):
-        return {_with_plain_names(key): _with_plain_names(x) for key, x in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_plain_names, value))
-    if isinstance(value, str):
-        kind = "re:" if value.startswith("re:") else ""
-        return kind + without_wrapper(value.removeprefix(kind))
-    return value

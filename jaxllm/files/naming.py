@@ -73,6 +73,7 @@ class Naming:
             self._tower_specs.append(spec)
             self.towers[spec.modality] = list(shapes)
             self.shapes |= shapes
+        self._tower_prefixes = tuple(x for spec in self._tower_specs for x in spec.prefixes)
         if draft:
             self.tied |= {draft.prefix + a: draft.prefix + b for a, b in draft.tied.items()}
         self.dtype, self.targets = model.dtype, find_targets(model)
@@ -93,10 +94,9 @@ class Naming:
 
     def plain_name(self, stored_name: str) -> str | None:
         """The name without a wrapper's prefix, or None for a tensor that is to be skipped."""
-        for spec in self._tower_specs:
-            if path := spec.path_of(stored_name):
-                is_unused = path.startswith(spec.unused) or path.endswith(_UNUSED_IN_TOWERS)
-                return None if is_unused else spec.name_of(path)
+        if (spec := self._tower_of(stored_name)) and (path := spec.path_of(stored_name)):
+            is_unused = path.startswith(spec.unused) or path.endswith(_UNUSED_IN_TOWERS)
+            return None if is_unused else spec.name_of(path)
         name = without_wrapper(stored_name).replace(".moe.experts.", ".experts.")  # some Gemma 4s
         if name.endswith("_scale"):
             name = _KV_SCALE_OWNER.sub("", _KV_OUTPUT_SCALE.sub(r".\1_scale", name))
@@ -111,9 +111,14 @@ class Naming:
         """`name` is plain. The language model runs without such tensors."""
         return self.draft is not None and name.startswith(self.draft.prefix)
 
-    def modality_of(self, name: str) -> Modality | None:
-        """Of the tower that the tensor belongs to, if any. Any spelling will do."""
-        return next((spec.modality for spec in self._tower_specs if spec.path_of(name)), None)
+    def modality_of(self, name: str | None) -> Modality | None:
+        """Of the tower that the tensor belongs to, if any. `name` is plain."""
+        return spec.modality if name and (spec := self._tower_of(name)) else None
+
+    def _tower_of(self, name: str) -> TowerSpec | None:
+        if not name.startswith(self._tower_prefixes):  # a checkpoint may have 300,000 tensors
+            return None
+        return next((spec for spec in self._tower_specs if spec.path_of(name)), None)
 
     def is_optional(self, name: str) -> bool:
         """Whether it is the draft's or a tower's. `name` is plain."""

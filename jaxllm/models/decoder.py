@@ -283,3 +283,4 @@ class Family:
     skipped: tuple[str, ...] = ()  # prefixes of tensors that are no part of the language model
     parsers: Parsers = Parsers()  # unless the chat template shows others
     towers: tuple[TowerSpec, ...] = ()  # at most one for each modality
+    decoder_name: str = "language_model"  # in a wrapper that has towers

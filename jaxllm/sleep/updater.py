@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxllm._reporting import logger
 from jaxllm.engine.build import Parts
 from jaxllm.engine.handle import WEIGHTS
 from jaxllm.errors import CheckpointError
@@ -45,7 +46,7 @@ class WeightUpdater:
             source = self._base.merge(update) if update.factors else update
         self._weights.require_same_files(source)
         try:
-            if source.tensors:  # or it held only those of a vision tower, say
+            if source.tensors:  # or it held only those of a tower that is off, say
                 with self._team.together("checking an update"):
                     self._weights.check_update(source, uses_host)
                 fingerprint = source.fingerprint() if source.is_rereadable else None
@@ -76,6 +77,11 @@ class WeightUpdater:
     def save_checkpoint(self, target: Path, files: SmallFiles) -> None:
         try:
             target, tensors = check_target(target), self._weights.logical_tensors()
+            saved = {self._naming.modality_of(tensor.name) for tensor in tensors}
+            for modality in self._naming.towers.keys() - saved:
+                logger.warning(
+                    "the checkpoint will lack the %s tower, as the engine does", modality
+                )
             save_orbax(target, tensors, files, self._naming.draft)
         finally:
             self.release_after_reading()

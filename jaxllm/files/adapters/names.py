@@ -57,8 +57,15 @@ def sort_tensors(
         unused = some_of(name for name, module in modules.items() if not module)
         if not used:
             raise InvalidArgumentError(f"only {unused} are adapted, which no text passes through")
-        logger.warning("the adapter's %s are left out, since no text passes through them", unused)
+        warn_left_out(unused)
     return used, others
+
+
+def warn_left_out(names: str) -> None:
+    logger.warning(
+        f"the adapter's {names} are left out, since no text passes through them. Any images and "
+        "audio pass through the base's towers"
+    )
 
 
 def plain_name(name: str, naming: Naming) -> str | None:

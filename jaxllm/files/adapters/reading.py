@@ -11,7 +11,7 @@ from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.files.adapters import origins, trainers
 from jaxllm.files.adapters.adapter import Adapter, LowRank
 from jaxllm.files.adapters.factors import Factors
-from jaxllm.files.adapters.names import WRAPPED, plain_name, sort_tensors, unwrapped
+from jaxllm.files.adapters.names import WRAPPED, plain_name, sort_tensors, unwrapped, warn_left_out
 from jaxllm.files.adapters.origins import Origin
 from jaxllm.files.adapters.targets import HEAD_PATH, Target
 from jaxllm.files.naming import Naming
@@ -68,9 +68,10 @@ def read_factors(factors: Factors, origin: Origin) -> dict[str, LowRank]:
 
 def find_wholes(others: Mapping[str, Any], origin: Origin, naming: Naming) -> dict[str, Whole]:
     """By plain name."""
-    wholes, config = {}, origin.config
+    wholes, config, left_out = {}, origin.config, list[str]()
     for name, tensor in others.items():
         if not (plain := plain_name(unwrapped(name), naming)):
+            left_out.append(name)
             continue
         target = naming.targets.get(plain.removesuffix(".weight"))
         is_matrix = target and plain.endswith(".weight")
@@ -85,6 +86,8 @@ def find_wholes(others: Mapping[str, Any], origin: Origin, naming: Naming) -> di
             )
         is_own = config.saves_module(unwrapped(name).rpartition(".")[0])
         wholes[plain] = Whole(name, tensor, config.ties_weights or not is_own)
+    if left_out:
+        warn_left_out(some_of(left_out))
     return wholes
 
 

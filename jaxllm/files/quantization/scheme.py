@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 from typing import NamedTuple
 
 import jaxllm._checks as check
@@ -22,11 +23,11 @@ _METHODS_OF = {
     "fp8": ("fp8",),
     "gguf": ("gguf",),
 }
-_WRAPPED = ("model.", "model.language_model.", "backbone.")
+_WRAPPED = ("model.", "model.language_model.", "model.text_model.", "backbone.")
 # What `quantization="fp8"` makes of an unquantized checkpoint, and declares when it is saved. A
 # scale for each row suits every shape and every split among devices.
 _FP8_ARGUMENTS = {"num_bits": 8, "type": "float", "symmetric": True}
-ONLINE_FP8_CONFIG = {
+ONLINE_FP8_CONFIG: dict[str, Any] = {
     "quant_method": "compressed-tensors",
     "format": "float-quantized",
     "quantization_status": "compressed",
