@@ -52,7 +52,7 @@ def without_tower(tensors):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES if IS_EXHAUSTIVE else ["idefics3", "gemma3"])
+@pytest.mark.parametrize("name", CASES if IS_EXHAUSTIVE else ["qwen3_5", "gemma3"])
 def test_a_tower_comes_from_transformers_and_goes_back(name, tmp_path):
     model = save_media_model(CASES[name].family, tmp_path / "a")
     checkpoint, _ = opened(model.folder)
@@ -67,7 +67,9 @@ def test_a_tower_comes_from_transformers_and_goes_back(name, tmp_path):
     assert not open_checkpoint(saved).open_tensors(0).tensors.keys() & in_files.keys()
     back = convert(saved, tmp_path / "c", None, False)
     theirs = transformers.AutoModelForMultimodalLM.from_pretrained(back)
-    torch.testing.assert_close(theirs.state_dict(), state, rtol=0, atol=0)
+    used = [x for x in state if naming.plain_name(x)]  # and not SigLIP's pooling head, say
+    pair = ({name: own[name] for name in used} for own in (theirs.state_dict(), state))
+    torch.testing.assert_close(*pair, rtol=0, atol=0)
     for modality, tower in opened(back)[0].towers.items():
         assert tower.processor == checkpoint.towers[modality].processor
 
@@ -106,6 +108,14 @@ def test_the_language_model_opens_whatever_is_wrong_with_the_tower(folder, damag
     assert reason in obstacles["image"]
     assert "has no audio tower" in obstacles["audio"]
     assert checkpoint.open_tensors(0).tensors.keys() == expected
+
+
+def test_dummy_weights_fill_a_tower_that_the_files_lack(folder):
+    edit_tensors(folder, without_tower)
+    checkpoint, _ = opened(folder, load_format="dummy")
+    tensors = checkpoint.open_tensors(0).tensors
+    assert tensors.keys() == checkpoint.naming.shapes.keys()
+    assert np.asarray(tensors[BIAS].read(ALL_ROWS)).all()
 
 
 def test_an_index_decides_before_the_weights_are_there(folder, caplog):

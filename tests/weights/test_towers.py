@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from jaxllm import load_model
 from jaxllm.files.convert import convert
 from tests.support.engine import held_tensors
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.helpers import small_engine
 from tests.support.seeing import SEEING
 from tests.support.towers import save_media_model
@@ -66,6 +67,7 @@ def test_a_tower_stays_until_no_memory_and_no_file_holds_it(qwen, tmp_path, capl
         np.testing.assert_equal(held_tower(llm), tower)
 
 
+@pytest.mark.skipif(not IS_EXHAUSTIVE, reason="it compiles the quantizers")
 def test_a_quantized_model_keeps_a_plain_tower_from_dummy_weights_on(qwen, tmp_path):
     tower = stored_tower(qwen.folder)
     with small_engine(qwen.folder, quantization="fp8", load_format="dummy") as llm:

@@ -4,8 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jaxllm._checks as check
 from jaxllm.errors import CheckpointError, InvalidArgumentError
