@@ -178,13 +178,15 @@ class Checkpoint:
         both.towers = towers
         return both
 
-    def tower_misfit(self, modality: Modality) -> str | None:
-        """Why the files cannot fill that tower. Nothing is downloaded if an index can tell."""
-        folder, naming = self._weights_folder, self.naming
+    def tower_misfit(self, tower: OpenTower) -> str | None:
+        """Why the files cannot fill the tower. Nothing is downloaded if an index can tell."""
         if self._is_dummy:
             return None
+        folder, modality = self._weights_folder, tower.spec.modality
+        naming = self.with_towers({modality: tower}).naming
         if folder.has_weights() or (names := folder.indexed_tensors()) is None:
-            return _tower_misfit(naming, modality, (self._stored or stored_tensors(folder))[0])
+            self._stored = self._stored or stored_tensors(folder)
+            return _tower_misfit(naming, modality, self._stored[0])
         return _lack(naming, modality, names)
 
     def list_stored(self) -> Stored | None:

@@ -34,6 +34,6 @@ def open_towers(
 def _open_tower(checkpoint: Checkpoint, spec: TowerSpec) -> OpenTower:
     processor = spec.read_processor(checkpoint.config, checkpoint.folder.read_json)
     tower = OpenTower(spec, spec.build(checkpoint.config, checkpoint.dtype), processor)
-    if obstacle := checkpoint.with_towers({spec.modality: tower}).tower_misfit(spec.modality):
+    if obstacle := checkpoint.tower_misfit(tower):
         raise CheckpointError(obstacle)
     return tower

@@ -124,6 +124,8 @@ def test_an_engine_chats_wakes_updates_and_saves(tiny_folder, tmp_path, path):
         [chat] = llm.chat(_CHAT, params, use_tqdm=False)
         assert chat.prompt_token_ids == byte_ids("<s>[user]hi<eot>[assistant]")
         assert_matches([chat], partial(reference_logprobs, make_reference("llama")))
+        with pytest.raises(ValueError, match="is read from GGUF, which has no image tower"):
+            generate(llm, {"prompt": "a", "multi_modal_data": {"image": b"a"}})
         llm.sleep(2)
         llm.wake_up()
         assert tokens_of(llm.chat(_CHAT, params, use_tqdm=False)) == tokens_of([chat])
