@@ -18,9 +18,11 @@ from jaxllm.models.towers.layers import pixel_values
 from jaxllm.runtime.devices import AXIS
 from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
+from tests.kernels.common import HOPPER
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.helpers import assert_same_logits
 from tests.support.pictures import picture, picture_file
+from tests.support.pretend_cudnn import pretend_cudnn
 from tests.support.seeing import SEEING
 from tests.support.towers import (
     MediaModel,
@@ -167,3 +169,22 @@ def test_a_split_tower_gives_the_same_rows(model_of, name):
 
     for rows in jax.jit(jax.vmap(call, axis_name=AXIS))(np.arange(2)):
         np.testing.assert_allclose(rows[: crop.num_rows], encode(tower, prepared), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_split_tower_lowers_to_cudnn(model_of):
+    whole, _ = load_tower(model_of("qwen3_5").folder, dtype="bfloat16")
+    layout = WeightLayout(split_tower(whole, 2)[0], HOPPER)
+    call = jax.shard_map(
+        lambda weights, *inputs: layout.bind(weights)(*inputs, HOPPER),
+        mesh=jax.sharding.Mesh(jax.devices()[:2], (AXIS,)),
+        in_specs=jax.P(),
+        out_specs=jax.P(),
+        check_vma=False,
+    )
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in layout.shapes]
+    with pretend_cudnn():
+        traced = jax.jit(call).trace(shapes, whole.input_shapes(4096), np.int32(4000))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert 4096 in whole.buckets  # a picture of 1,024 x 1,024 needs no padding
+    assert text.count("__cudnn$fmha") == 1  # the blocks share one function

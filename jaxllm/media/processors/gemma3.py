@@ -1,7 +1,7 @@
 """Gemma 3 sees a picture stretched to a square, and with pan and scan also parts of a long one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _MAX_CROPS = 16
-_CHECKS = {
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "do_pan_and_scan": check.flag,
     "pan_and_scan_min_crop_size": partial(check.integer, low=1),
     "pan_and_scan_max_num_crops": partial(check.integer, low=1, high=_MAX_CROPS),

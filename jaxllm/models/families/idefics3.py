@@ -22,6 +22,7 @@ FAMILY = Family(
     ("Idefics3ForConditionalGeneration",),
     skipped=tuple(TOWER.prefixes),
     towers=(TOWER,),
+    decoder_name="text_model",
 )
 SMOLVLM = replace(
     FAMILY, model_types=("smolvlm",), architectures=("SmolVLMForConditionalGeneration",)
