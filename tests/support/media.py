@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from jaxllm.media.decoding import decode_audio
+from tests.support import seeing_more
 from tests.support.helpers import assert_matches, greedy, small_engine
 from tests.support.pictures import open_picture, picture_file
 from tests.support.seeing import SEEING
@@ -35,6 +36,14 @@ CASES = {
     "qwen3_5": MediaCase(SEEING["qwen3_5"]),
     "qwen3_5_moe": MediaCase(SEEING["qwen3_5_moe"], is_sampled=False),
     "gemma3": MediaCase(SEEING["gemma3"]),
+    "gemma4": MediaCase(seeing_more.GEMMA4, keywords={"max_num_batched_tokens": 80}),
+    "gemma4-small": MediaCase(seeing_more.GEMMA4_SMALL),
+    "gemma4_unified": MediaCase(
+        seeing_more.GEMMA4_UNIFIED, keywords={"max_num_batched_tokens": 80}, is_sampled=False
+    ),
+    "mistral3": MediaCase(seeing_more.MISTRAL3, is_sampled=False),
+    "ministral3": MediaCase(seeing_more.MINISTRAL3, is_sampled=False),
+    "llama4": MediaCase(seeing_more.LLAMA4),
 }
 
 

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 import transformers
+from transformers.masking_utils import create_masks_for_generate
+from transformers.models.gemma4_unified import modeling_gemma4_unified
 from transformers.models.gemma4_unified.processing_gemma4_unified import Gemma4UnifiedProcessor
 from transformers.models.llama4.processing_llama4 import Llama4Processor
 
@@ -18,6 +20,16 @@ _TOWER = {
 _GEMMA_PATCHES = {"patch_size": 2, "pooling_kernel_size": 3}
 
 
+def _unified_masks(**keywords):
+    """Those of its `generate`, of the other Gemma 4s and of vLLM.
+
+    Its `forward` alone lets a picture see itself both ways in global layers, and past the window.
+    """
+    if "block_sequence_ids" in keywords:
+        return modeling_gemma4_unified.create_masks_for_vision_model(**keywords)
+    return create_masks_for_generate(**keywords)
+
+
 def _gemma4_processor(tokenizer):
     images = transformers.Gemma4ImageProcessorPil(**_GEMMA_PATCHES, max_soft_tokens=70)
     sounds = transformers.Gemma4AudioFeatureExtractor()
@@ -25,6 +37,7 @@ def _gemma4_processor(tokenizer):
 
 
 def _unified_processor(tokenizer):
+    modeling_gemma4_unified.create_masks_for_generate = _unified_masks
     make = image_processor("gemma4_unified", "Gemma4UnifiedImageProcessor")
     images = make(**_GEMMA_PATCHES, max_soft_tokens=70)
     sounds = transformers.Gemma4UnifiedAudioFeatureExtractor()
