@@ -1,15 +1,14 @@
 """Small models of Gemma 4, Mistral 3 and Llama 4, for `save_media_model`."""
 
 from dataclasses import replace
+from functools import partial
 
 import transformers
 from transformers.masking_utils import create_masks_for_generate
 from transformers.models.gemma4_unified import modeling_gemma4_unified
-from transformers.models.gemma4_unified.processing_gemma4_unified import Gemma4UnifiedProcessor
-from transformers.models.llama4.processing_llama4 import Llama4Processor
 
 from tests.support.towers import MediaFamily
-from tests.support.without_torchvision import image_processor, pixtral_processor
+from tests.support.without_torchvision import image_processor, whole_processor
 
 _TOWER = {
     "hidden_size": 32,
@@ -17,42 +16,45 @@ _TOWER = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
 }
-_GEMMA_PATCHES = {"patch_size": 2, "pooling_kernel_size": 3}
+_GEMMA_PATCHES = {"patch_size": 2}
 
 
 def _unified_masks(**keywords):
-    """Those of its `generate`, of the other Gemma 4s and of vLLM.
+    """Those that it has with a static cache, and that the other Gemma 4s and vLLM have.
 
-    Its `forward` alone lets a picture see itself both ways in global layers, and past the window.
+    Its `forward` lets a picture see itself both ways in global layers too, and past the window.
     """
     if "block_sequence_ids" in keywords:
         return modeling_gemma4_unified.create_masks_for_vision_model(**keywords)
     return create_masks_for_generate(**keywords)
 
 
-def _gemma4_processor(tokenizer):
-    images = transformers.Gemma4ImageProcessorPil(**_GEMMA_PATCHES, max_soft_tokens=70)
+def _gemma4_processor(tokenizer, patch_size=2, max_soft_tokens=70):
+    sizes = {"patch_size": patch_size, "max_soft_tokens": max_soft_tokens}
+    images = transformers.Gemma4ImageProcessorPil(**sizes)
     sounds = transformers.Gemma4AudioFeatureExtractor()
-    return transformers.Gemma4Processor(sounds, images, tokenizer, None)
+    return whole_processor("gemma4", "Gemma4Processor")(sounds, images, tokenizer, None)
 
 
-def _unified_processor(tokenizer):
+def _unified_processor(tokenizer, patch_size=2):
     modeling_gemma4_unified.create_masks_for_generate = _unified_masks
     make = image_processor("gemma4_unified", "Gemma4UnifiedImageProcessor")
-    images = make(**_GEMMA_PATCHES, max_soft_tokens=70)
+    images = make(patch_size=patch_size, max_soft_tokens=70)
     sounds = transformers.Gemma4UnifiedAudioFeatureExtractor()
-    return Gemma4UnifiedProcessor(sounds, images, tokenizer, None)
+    make = whole_processor("gemma4_unified", "Gemma4UnifiedProcessor")
+    return make(sounds, images, tokenizer, None)
 
 
-def _pixtral_processor(tokenizer):
-    images = transformers.PixtralImageProcessorPil(size={"longest_edge": 44}, patch_size=4)
-    return pixtral_processor()(images, tokenizer, patch_size=4, spatial_merge_size=2)
+def _pixtral_processor(tokenizer, patch_size=4, edge=44):
+    images = transformers.PixtralImageProcessorPil(size={"longest_edge": edge})
+    make = whole_processor("pixtral", "PixtralProcessor")
+    return make(images, tokenizer, patch_size, spatial_merge_size=2)
 
 
-def _llama4_processor(tokenizer):
+def _llama4_processor(tokenizer, patch_size=4, side=16):
     make = image_processor("llama4", "Llama4ImageProcessor")
-    images = make(size={"height": 16, "width": 16}, max_patches=6)
-    return Llama4Processor(images, tokenizer, patch_size=4)
+    images = make(size={"height": side, "width": side}, max_patches=6)
+    return whole_processor("llama4", "Llama4Processor")(images, tokenizer, patch_size)
 
 
 _GEMMA_TOKENS = {
@@ -134,4 +136,32 @@ SEEING = {
     "mistral3": MISTRAL3,
     "ministral3": MINISTRAL3,
     "llama4": LLAMA4,
+}
+
+
+def _wide(size, width, num_heads, **fields):
+    sizes = {"hidden_size": size, "intermediate_size": width, "num_attention_heads": num_heads}
+    return {"vision_config": sizes | {"num_hidden_layers": 2} | fields}
+
+
+_REAL_GEMMA = partial(_gemma4_processor, patch_size=16, max_soft_tokens=280)
+# The wrapper's fields and the processor of the published towers, cut to two layers.
+REAL_WIDTHS = {
+    "gemma4": (
+        _wide(1152, 4304, 16, num_key_value_heads=16, head_dim=72, standardize=True),
+        _REAL_GEMMA,
+    ),
+    "gemma4-small": (_wide(768, 3072, 12, use_clipped_linears=True), _REAL_GEMMA),
+    "gemma4_unified": (
+        {"vision_config": {"mm_embed_dim": 3840}},
+        partial(_unified_processor, patch_size=16),
+    ),
+    "mistral3": (
+        _wide(1024, 4096, 16, patch_size=14, image_size=1540, hidden_act="silu"),
+        partial(_pixtral_processor, patch_size=14, edge=1540),
+    ),
+    "llama4": (
+        _wide(1408, 5632, 16, image_size=336, vision_output_dim=4096, rope_theta=10_000),
+        partial(_llama4_processor, patch_size=14, side=336),
+    ),
 }

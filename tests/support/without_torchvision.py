@@ -1,6 +1,6 @@
 """Runs those of transformers' image processors that have no variant for Pillow.
 
-Their own code runs, and the three functions that it takes from torchvision are replaced.
+Their own code runs, and the few functions that it takes from torchvision are replaced.
 """
 
 import importlib.util
@@ -12,7 +12,6 @@ from unittest import mock
 import numpy as np
 import torch
 from PIL import Image
-from transformers.models.pixtral import image_processing_pil_pixtral
 
 
 def _resize(images, size, interpolation, antialias=True):
@@ -45,19 +44,23 @@ def _import_privately(name, standing_in):
 
 
 @cache
-def image_processor(model_type, class_name):
+def _image_module(model_type):
     functional = SimpleNamespace(resize=_resize, pad=_pad, InterpolationMode=Image.Resampling)
     standing_in = {"torchvision.transforms.v2": SimpleNamespace(functional=functional)}
-    module = _import_privately(f"{model_type}.image_processing_{model_type}", standing_in)
-    processor = getattr(module, class_name)
+    return _import_privately(f"{model_type}.image_processing_{model_type}", standing_in)
+
+
+def image_processor(model_type, class_name):
+    processor = getattr(_image_module(model_type), class_name)
     processor.resize = lambda _, x, size, resample: _resize(x, (size.height, size.width), resample)
+    processor.process_image = lambda _, x, **__: torch.tensor(np.array(x)).permute(2, 0, 1)
     processor.normalize = staticmethod(_normalize)
     return processor
 
 
 @cache
-def pixtral_processor():
-    """It has a variant of its image processor for Pillow, and yet imports the other."""
-    other = image_processing_pil_pixtral.__name__.replace("_pil", "")
-    module = _import_privately("pixtral.processing_pixtral", {other: image_processing_pil_pixtral})
-    return module.PixtralProcessor
+def whole_processor(model_type, class_name):
+    """Some import the variant for torchvision, even if they are given that for Pillow."""
+    images = _image_module(model_type)
+    module = _import_privately(f"{model_type}.processing_{model_type}", {images.__name__: images})
+    return getattr(module, class_name)
