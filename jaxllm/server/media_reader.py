@@ -68,9 +68,9 @@ async def _download(fetcher: Fetcher, urls: list[str], share: Share) -> dict[str
     download = asyncio.wrap_future(fetcher.start_download(urls, on_progress=report))
     try:
         await asyncio.wait([download, refusal], return_when=asyncio.FIRST_COMPLETED)
-        if download.done():
-            return download.result()
-        raise refusal.result()
+        if refusal.done():
+            raise refusal.result()
+        return download.result()
     finally:
         download.cancel()
         refusal.cancel()
