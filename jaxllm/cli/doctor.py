@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from importlib import import_module, metadata
+from importlib.util import find_spec
 
 import jax
 
@@ -20,6 +21,7 @@ from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
 from jaxllm.cli.model_fit import Machine, ModelFit
 from jaxllm.cli.serve import INSTALL_SERVER
 from jaxllm.errors import EngineError, InvalidArgumentError
+from jaxllm.media.decoding import missing_library
 from jaxllm.runtime.compile_cache import enable_disk_cache
 from jaxllm.runtime.memory import cuda_driver
 from jaxllm.runtime.memory.allocator import ALLOCATOR, FRACTIONS, PREALLOCATE, chosen_allocator
@@ -82,7 +84,7 @@ def _findings(survey: Survey) -> Iterator[Finding]:
     yield _allocator(survey)
     if survey.devices:
         yield _kernels(survey)
-    yield from (_host_memory(survey), _compile_cache(), _server())
+    yield from (_host_memory(survey), _compile_cache(), _server(), _media())
 
 
 def _cuda(survey: Survey) -> Finding:
@@ -203,6 +205,13 @@ def _server() -> Finding:
         advice = f"jaxllm serve needs the server extra: {INSTALL_SERVER}"
         return Finding("Server", str(error), advice)
     return Finding("Server", "installed")
+
+
+def _media() -> Finding:
+    """It is no advice, since most programs need none of it."""
+    if missing_library("image") or missing_library("audio") or not find_spec("aiohttp"):
+        return Finding("Media", """images and audio need the extra: pip install 'jaxllm[media]'""")
+    return Finding("Media", "installed")
 
 
 def _settings(*names: str) -> str:

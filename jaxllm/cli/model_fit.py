@@ -4,8 +4,8 @@ import bisect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, Self
+from functools import cache, partial
+from typing import Any, NamedTuple, Self
 
 import jax
 
@@ -18,8 +18,14 @@ from jaxllm.engine.planning.cache import USEFUL_LENGTH
 from jaxllm.engine.planning.memory import MEMORY_OPTIONS, MemoryPlan, Planner, usable_bytes
 from jaxllm.errors import JaxLLMError
 from jaxllm.files.checkpoint import Checkpoint
+from jaxllm.files.towers import open_towers
+from jaxllm.media.decoding import missing_library
+from jaxllm.media.processor import Modality
+from jaxllm.models import find_family
 from jaxllm.models.inspect import describe_fallbacks
 from jaxllm.models.splitting import split_model
+from jaxllm.weights.layout import WeightLayout
+from jaxllm.weights.towers import TowerLayouts
 from pallas_kernels.backend import Backend
 
 _GIB = 2**30
@@ -58,6 +64,11 @@ class Machine:
         return self.free_bytes, self.total_bytes
 
 
+class _Planners(NamedTuple):
+    for_text: Planner
+    with_towers: Planner | None
+
+
 class ModelFit:
     def __init__(self, name: str, keywords: dict[str, Any], machine: Machine) -> None:
         jax.config.update("jax_platforms", "cpu")  # shapes need no GPU, and it may be full
@@ -67,12 +78,14 @@ class ModelFit:
         checkpoint = opened(options.quantization)
         self._model, self._is_quantized = checkpoint.model, bool(checkpoint.scheme)
         self._backend = Backend(mosaic=machine.has_kernels and self._model.dtype.itemsize == 2)
-        self._part = cache(lambda count, scheme: split_model(opened(scheme).model, count).model)
-        self._planner = self._make_planner(options)
+        self._split = cache(lambda count, scheme: split_model(opened(scheme).model, count))
+        self._with_towers = cache(lambda scheme: self._open_towers(opened(scheme)))
+        self._planners = self._make_planners(options)
+        self._planner = self._planners.for_text
         self._plan: MemoryPlan | None = None
         self.refusal: str | None = None
         try:
-            self._plan = self._plan_on(machine, self._planner, options)
+            self._planner, self._plan = self._plan_on(machine, self._planners, options)
         except JaxLLMError as error:
             self.refusal = str(error).partition(". ")[0]  # its advice is for those who lack ours
 
@@ -88,15 +101,27 @@ class ModelFit:
         )
         return attach_draft(checkpoint, replace(options, load_format="dummy"), None, 1)[0]
 
+    def _open_towers(self, checkpoint: Checkpoint) -> tuple[Checkpoint, dict[Modality, str]]:
+        """And why any other tower of its config would be off."""
+        config = checkpoint.config
+        own = [x.modality for x in find_family(config).towers if config.get(x.section)]
+        off = {
+            x: missing_library(x) if self._options.media_limit(x) else "the flags allow none"
+            for x in own
+        }
+        checkpoint, unusable = open_towers(checkpoint, [x for x in own if not off[x]])
+        return checkpoint, {name: x for name, x in off.items() if x} | unusable
+
     def findings(self) -> Iterator[Finding]:
         count, plan = self._options.tensor_parallel_size or 1, self._plan
         each = f" on each of {count}" if count > 1 else ""
         yield Finding("Model", f"{self._name}, {self._model.dtype}")
         yield Finding("Planned for", self._machine.name)
         if self._backend.mosaic:
-            part = self._part(count, self._options.quantization)
+            part = self._split(count, self._options.quantization).model
             yield Finding("Plain JAX for", describe_fallbacks(part))
         yield Finding("Weights", format_bytes(self._planner.weight_bytes) + each)
+        yield from self._towers()
         if plan:
             capacity = plan.capacity
             yield Finding("Working memory", format_bytes(plan.working_bytes) * self._machine.is_gpu)
@@ -109,6 +134,22 @@ class ModelFit:
             yield Finding("Does not fit", str(self.refusal))
         if not (plan and plan.capacity.max_model_len >= self._wanted_length()):
             yield from (Finding("", "", remedy) for remedy in self._remedies())
+
+    def _towers(self) -> Iterator[Finding]:
+        checkpoint, obstacles = self._with_towers(self._options.quantization)
+        if checkpoint.towers:
+            size = self._planner.weight_bytes - self._planners.for_text.weight_bytes
+            names, gain = " and ".join(checkpoint.towers), ""
+            if not size:
+                value = f"no room for {names}, so it takes only text"
+            else:
+                value = f"{names}, {format_bytes(size)} of those weights"
+                length = self._length_with(language_model_only=True)
+                if self._plan and length > self._plan.capacity.max_model_len:
+                    gain = f"; with --language-model-only, a context of {length} tokens"
+            yield Finding("Towers", value + gain)
+        for modality, obstacle in obstacles.items():
+            yield Finding("Tower off", f"{modality}: {obstacle}")
 
     def _wanted_length(self) -> int:
         return self._options.max_model_len or min(USEFUL_LENGTH, self._model.max_length)
@@ -138,7 +179,7 @@ class ModelFit:
             yield "A quantized checkpoint needs less: about half in FP8, and a third in 4 bits."
 
     def _larger_machines(self) -> Iterator[str]:
-        wanted, planner, options = self._wanted_length(), self._planner, self._options
+        wanted, planners, options = self._wanted_length(), self._planners, self._options
         for count in (x for x in _GPU_COUNTS if x > (options.tensor_parallel_size or 1)):
             if (length := self._length_with(tensor_parallel_size=count)) >= wanted:
                 flag = f"--tensor-parallel-size {count}"
@@ -147,7 +188,7 @@ class ModelFit:
 
         def is_enough(size_gib: int) -> bool:
             with suppress(JaxLLMError):
-                plan = self._plan_on(Machine.of_size(size_gib), planner, options)
+                _, plan = self._plan_on(Machine.of_size(size_gib), planners, options)
                 return plan.capacity.max_model_len >= wanted
             return False
 
@@ -158,18 +199,37 @@ class ModelFit:
     def _length_with(self, **changes: Any) -> int:
         with suppress(JaxLLMError):
             options = replace(self._options, **changes)
-            plan = self._plan_on(self._machine, self._make_planner(options), options)
+            _, plan = self._plan_on(self._machine, self._make_planners(options), options)
             return plan.capacity.max_model_len
         return 0
 
-    def _make_planner(self, options: EngineOptions) -> Planner:
-        part = self._part(options.tensor_parallel_size or 1, options.quantization)
-        return Planner(part, options, self._backend, self._machine.is_gpu)
+    def _make_planners(self, options: EngineOptions) -> _Planners:
+        count, backend = options.tensor_parallel_size or 1, self._backend
+        part, splits = self._split(count, options.quantization)
+        layout = WeightLayout(part, backend)
+        make = partial(Planner, part, options, backend, self._machine.is_gpu, layout)
+        towers = self._with_towers(options.quantization)[0].towers
+        if options.language_model_only or not towers:
+            return _Planners(make(), None)
+        num_parts = 1 if options.mm_encoder_tp_mode == "data" else count
+        return _Planners(
+            make(), make(towers=TowerLayouts(towers, layout, splits, backend, num_parts))
+        )
 
     @staticmethod
-    def _plan_on(machine: Machine, planner: Planner, options: EngineOptions) -> MemoryPlan:
+    def _plan_on(
+        machine: Machine, planners: _Planners, options: EngineOptions
+    ) -> tuple[Planner, MemoryPlan]:
+        """As in an engine, towers go if they would cost the cache asked for, or a useful one."""
         gpu = machine if machine.is_gpu else None
-        return planner.plan(usable_bytes(options, gpu, options.tensor_parallel_size or 1))
+        usable = usable_bytes(options, gpu, options.tensor_parallel_size or 1)
+        plain = planners.for_text.plan(usable)
+        if planner := planners.with_towers:
+            with suppress(JaxLLMError):
+                plan = planner.plan(usable)
+                if plan.capacity.max_model_len >= min(USEFUL_LENGTH, plain.capacity.max_model_len):
+                    return planner, plan
+        return planners.for_text, plain
 
 
 def _flag(option: str) -> str:

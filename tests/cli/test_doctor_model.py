@@ -5,13 +5,17 @@ import re
 from dataclasses import replace
 
 import pytest
+from safetensors.numpy import load_file
 
 from jaxllm import LLM
+from jaxllm._reporting import format_bytes
 from jaxllm.cli import doctor, main
 from jaxllm.cli.device_survey import Survey
 from tests.support.configs import write_config_files
 from tests.support.engine import capacity_of
 from tests.support.real_widths import SHAPES
+from tests.support.seeing import IDEFICS3
+from tests.support.towers import save_media_model
 
 GIB = 2**30
 LLAMA = str(SHAPES / "llama-3.1-8b-shape")
@@ -109,6 +113,20 @@ def test_on_this_machine_it_says_what_an_engine_gets(ask, own_folder):
 )
 def test_bad_input_gets_one_line(ask, words, message):
     assert message in ask(*words, status=1).splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_towers_count_unless_they_are_off_or_have_no_room(ask, tmp_path, monkeypatch):
+    save_media_model(IDEFICS3, tmp_path)
+    gpu = ["--gpu-memory-gib", 24, "--dtype", "float32"]
+    tensors = load_file(tmp_path / "model.safetensors")
+    size = sum(x.nbytes for name, x in tensors.items() if re.search("vision|connector", name))
+    assert f"image, {format_bytes(size)} of those weights" in ask(tmp_path, *gpu)
+    assert "image: the flags allow none" in ask(tmp_path, *gpu, "--language-model-only")
+    large = ["--hf-overrides.vision_config.intermediate_size", 2**26]
+    assert "no room for image" in ask(tmp_path, *gpu, *large)
+    monkeypatch.setattr("jaxllm.media.decoding.libraries.find_spec", lambda _: None)
+    assert re.search(r"Tower off +image: .*jaxllm\[media\]", ask(tmp_path, *gpu))
 
 
 @pytest.mark.slow

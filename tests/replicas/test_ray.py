@@ -15,9 +15,11 @@ if not importlib.util.find_spec("ray"):
 from jaxllm import CheckpointError, InvalidArgumentError, SamplingParams
 from tests.support import engine, ray_cluster
 from tests.support.engine import handle_of, on_replica
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.helpers import greedy, random_prompts, small_engine
 from tests.support.manual import ROOT
 from tests.support.ray_cluster import ray
+from tests.support.replica_media import assert_chats_stay_on_their_replicas, seeing_pair
 from tests.support.replicas import (
     CHECKED_PAIR,
     PAIR,
@@ -137,3 +139,10 @@ def test_the_ray_data_example_answers_each_row_as_one_engine_does(cluster, share
     expected = [x.outputs[0].text for x in shared_llm.chat(chats, params, use_tqdm=False)]
     assert [row["answer"] for row in found] == expected
     assert len(set(expected)) == len(rows)
+
+
+@pytest.mark.skipif(not IS_EXHAUSTIVE, reason="processes share all that carries pictures")
+def test_chats_with_pictures_stay_on_their_replicas(cluster, tmp_path):
+    model, llm = seeing_pair(tmp_path, distributed_executor_backend="ray")
+    with llm:
+        assert_chats_stay_on_their_replicas(llm, model)

@@ -118,7 +118,7 @@ def server(model, host, pictures):
     options |= {"limit_mm_per_prompt": {"image": 3}, "max_num_batched_tokens": 16}
     options |= {"max_num_seqs": 2, "max_model_len": 1024}
     with (
-        mock.patch.object(media_reader, "Budget", lambda *_: BUDGET),
+        mock.patch.object(media_reader, "Budget", return_value=BUDGET),
         server_thread({"m": model.folder}, 2**60, options, enable_log_requests=True) as server,
     ):
         server.anthropic = anthropic_client(server)
