@@ -16,8 +16,9 @@ from jaxllm.server.transport.budget import Budget
 from tests.support.agents import anthropic_client
 from tests.support.file_host import file_host
 from tests.support.helpers import TOLERANCE
-from tests.support.media import data_url, media_logprobs, media_prompt, reference_inputs
+from tests.support.media import media_logprobs, media_prompt, reference_inputs
 from tests.support.pictures import picture_file
+from tests.support.protocol_parts import CHAT, MESSAGES, RESPONSES, count, result, user
 from tests.support.seeing import IDEFICS3
 from tests.support.servers import server_thread, wait_until
 from tests.support.towers import save_media_model
@@ -25,44 +26,8 @@ from tests.support.towers import save_media_model
 pytestmark = pytest.mark.slow
 
 A, B, C = (picture_file(56, 40, seed) for seed in range(3))
-CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 BUDGET = Budget("images and audio", 2**30)
 LETTERS = {"temperature": 0, "allowed_token_ids": list(range(65, 91))}  # of the byte tokenizer
-
-
-def part(path, source):
-    """Text, a file's bytes, or a URL in a list."""
-    if isinstance(source, str):
-        return {"type": "input_text" if path == RESPONSES else "text", "text": source}
-    if isinstance(source, dict):
-        return source
-    url = source[0] if isinstance(source, list) else data_url(source)
-    if path == CHAT:
-        return {"type": "image_url", "image_url": {"url": url, "detail": "high"}}
-    if path == RESPONSES:
-        return {"type": "input_image", "image_url": url, "detail": "auto"}
-    inline = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
-    is_url = isinstance(source, list)
-    return {"type": "image", "source": {"type": "url", "url": url} if is_url else inline}
-
-
-def user(path, *sources):
-    return [{"role": "user", "content": [part(path, x) for x in sources]}]
-
-
-def result(path, *sources):
-    """A call, and its result."""
-    parts, function = [part(path, x) for x in sources], {"name": "look", "arguments": "{}"}
-    if path == CHAT:
-        calls = [{"id": "a", "type": "function", "function": function}]
-        answer = {"role": "tool", "tool_call_id": "a", "content": parts}
-        return [{"role": "assistant", "tool_calls": calls}, answer]
-    if path == RESPONSES:
-        answer = {"type": "function_call_output", "call_id": "a", "output": parts}
-        return [{"type": "function_call", "call_id": "a"} | function, answer]
-    call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
-    answer = {"type": "tool_result", "tool_use_id": "a", "content": parts}
-    return [{"role": "assistant", "content": [call]}, {"role": "user", "content": [answer]}]
 
 
 def ask(server, path, messages, **fields):
@@ -80,14 +45,6 @@ def ask(server, path, messages, **fields):
         reply = stream.get_final_message()
     cached = reply.usage.cache_read_input_tokens
     return reply.content[0].text, reply.usage.input_tokens + cached, cached
-
-
-def count(server, path, messages):
-    if path == CHAT:
-        return server.http.post("/tokenize", json={"messages": messages}).json()["count"]
-    if path == RESPONSES:
-        return server.client.responses.input_tokens.count(model="m", input=messages).input_tokens
-    return server.anthropic.messages.count_tokens(model="m", messages=messages).input_tokens
 
 
 def refusal(server, path, messages, **fields):
