@@ -123,7 +123,7 @@ def test_towers_count_unless_they_are_off_or_have_no_room(ask, tmp_path, monkeyp
     size = sum(x.nbytes for name, x in tensors.items() if re.search("vision|connector", name))
     assert f"image, {format_bytes(size)} of those weights" in ask(tmp_path, *gpu)
     assert "image: the flags allow none" in ask(tmp_path, *gpu, "--language-model-only")
-    tower = IDEFICS3.fields["vision_config"] | {"intermediate_size": 2**26}
+    tower = IDEFICS3.fields["vision_config"] | {"intermediate_size": 2**24, "hidden_size": 128}
     large = ["--hf-overrides", json.dumps({"vision_config": tower})]
     assert "no room for image" in ask(tmp_path, *gpu, *large)
     monkeypatch.setattr("jaxllm.media.decoding.libraries.find_spec", lambda _: None)

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 CHECKS = {
     "quick-start": "assert 'Peru' in output.outputs[0].text",
+    "pictures": "assert 'flag' in second.outputs[0].text and second.num_cached_tokens > 64",
     "sleep-and-wake": """
 used = [memory.get("GPU", memory["host"]) for _, memory in samples]
 assert used[0] - min(used) > 0.7 < used[-1] - min(used)
@@ -62,6 +63,8 @@ def test_a_notebook_is_stored_with_its_outputs_and_still_runs(path, tmp_path):
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
     stored = {kind for output in outputs_of(notebook) for kind in output.get("data", ())}
+    if path.stem == "pictures" and not IS_EXHAUSTIVE:
+        pytest.skip("takes a minute on a CPU")
 
     notebook.cells.append(nbformat.v4.new_code_cell(CHECKS[path.stem]))
     outputs = outputs_of(execute(notebook, tmp_path))
