@@ -210,7 +210,7 @@ def _server() -> Finding:
 def _media() -> Finding:
     """It is no advice, since most programs need none of it."""
     if missing_library("image") or missing_library("audio") or not find_spec("aiohttp"):
-        return Finding("Media", """images and audio need the extra: pip install 'jaxllm[media]'""")
+        return Finding("Media", "images and audio need the extra: pip install 'jaxllm[media]'")
     return Finding("Media", "installed")
 
 

@@ -64,16 +64,8 @@ def start_download(
     """All URLs are checked before any is asked for. Cancelling it closes the connections."""
     if not hosts:
         raise InvalidArgumentError(f"no URL is fetched unless its host is in {_HOSTS}")
-    try:
-        import aiohttp  # noqa: F401
-    except ImportError:
-        raise InvalidArgumentError("fetching a URL needs `pip install 'jaxllm[media]'`") from None
-    parsed = {url: _parse(url) for url in urls}
-    for url in parsed.values():
-        if not hosts.allow(url):
-            raise _failure(url, f"its host is not in {_HOSTS}")
     download = _Download(hosts, max_bytes, on_progress)
-    return asyncio.run_coroutine_threadsafe(download.run(parsed), _loop(os.getpid()))
+    return asyncio.run_coroutine_threadsafe(download.run(list(urls)), _loop(os.getpid()))
 
 
 @cache
@@ -114,9 +106,15 @@ class _Download:
     on_progress: Callable[[int], Any]
     num_bytes: int = 0
 
-    async def run(self, urls: dict[str, "URL"]) -> dict[str, bytes]:
-        import aiohttp
-
+    async def run(self, texts: list[str]) -> dict[str, bytes]:
+        try:
+            import aiohttp  # on this thread, since it is slow and the caller may be a server's loop
+        except ImportError:
+            raise InvalidArgumentError("to fetch URLs, run: pip install 'jaxllm[media]'") from None
+        urls = {text: _parse(text) for text in texts}
+        for url in urls.values():
+            if not self.hosts.allow(url):
+                raise _failure(url, f"its host is not in {_HOSTS}")
         deadline = asyncio.get_running_loop().time() + TIMEOUT_S
         # It reads no proxy and no password from the environment.
         session = aiohttp.ClientSession(

@@ -6,6 +6,9 @@ import gzip
 import os
 import pickle
 import random
+import shutil
+import ssl
+import subprocess
 import threading
 import traceback
 from urllib.parse import quote, quote_from_bytes
@@ -150,6 +153,18 @@ def test_credentials_reach_only_their_own_host(host, other):
         assert "secret" not in message
     assert "status 404" in refusal(fetcher, host.url("/absent"))
     assert "secret" not in refusal(fetcher, "http://me:secret@127.0.0.1:port/")
+
+
+def test_a_host_must_prove_its_name(host, fetcher, tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    make = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=127.0.0.1"]
+    subprocess.run([*make, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    host.socket = context.wrap_socket(host.socket, server_side=True)
+    assert "certificate" in refusal(fetcher, host.url("/a", DATA).replace("http", "https")).lower()
+    assert host.asked == []
 
 
 def test_the_limit_on_size_holds_for_all_urls_and_after_decoding(host, fetcher):
