@@ -1,5 +1,6 @@
 """Which towers a checkpoint gives, under which names, and what becomes of them in a conversion."""
 
+import copy
 import json
 import pickle
 import shutil
@@ -17,8 +18,10 @@ from jaxllm.files.towers import open_towers
 from jaxllm.weights.updates import prepare_update
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.folders import open_checkpoint
+from tests.support.formats import NVFP4
 from tests.support.helpers import edit_json
 from tests.support.media import CASES
+from tests.support.quantizers import save_quantized
 from tests.support.towers import save_media_model
 
 BIAS = "model.visual.merger.linear_fc2.bias"
@@ -82,6 +85,28 @@ def test_without_its_tower_a_wrapper_converts_to_its_language_model(tmp_path):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(back).model
     expected = model.reference.get_decoder().state_dict()
     torch.testing.assert_close(theirs.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_quantized_language_model_keeps_its_plain_tower(qwen, folder, tmp_path):
+    only = r"language_model.*mlp"
+    stored = save_quantized(copy.deepcopy(qwen.reference), folder, *NVFP4[:2], only=only)
+    checkpoint, _ = opened(folder)
+    assert checkpoint.naming.fields
+    assert list(checkpoint.towers) == ["image"]
+    back = convert(convert(folder, tmp_path / "b", None, False), tmp_path / "c", None, False)
+    written = load_file(back / "model.safetensors")
+    assert written.keys() == stored.keys()
+    for name, tensor in stored.items():
+        assert written[name].flatten().view(torch.uint8).equal(tensor.flatten().view(torch.uint8))
+
+
+def test_a_base_model_has_its_tower_too(qwen, folder):
+    qwen.reference.model.save_pretrained(folder)
+    checkpoint, _ = opened(folder)
+    assert not checkpoint.has_head
+    bias = tower_values(checkpoint.open_tensors(0), checkpoint.naming)[BIAS]
+    np.testing.assert_array_equal(bias, qwen.reference.state_dict()[BIAS])
 
 
 def _in_fp8(tensors):
