@@ -85,7 +85,7 @@ def attention_probe(
     normal, window = _normal(dtype), Window(100 * has_window)
     pages = normal(*pages_shape(8, 1, head_dim, backend)).astype(page_dtype)
     table, kv_lens = np.array([[5, 2, 7, 0], [1, 6, 3, 4]], np.int32), [200, 70]
-    ends = np.repeat(np.int32([0, 68, 0]), [4, 26, 2])  # a span from position 42
+    ends = np.array([0, 68, 0], np.int32).repeat([4, 26, 2])  # a span from position 42
 
     def function(backend: Backend, q: jax.Array, sinks: Any, pages: Any, table: Any) -> Any:
         visible_end = jnp.asarray(ends) if has_spans else None

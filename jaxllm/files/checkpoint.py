@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +16,7 @@ from flax import nnx
 import jaxllm._checks as check
 from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError
-from jaxllm.files import orbax_files, safetensors_files
+from jaxllm.files import orbax_files, safetensors_files, tower_tensors
 from jaxllm.files.adapters.adapted_folder import AdaptedFolder
 from jaxllm.files.adapters.origins import read_adapter_config
 from jaxllm.files.dummy import random_tensors
@@ -40,8 +40,6 @@ from jaxllm.files.source import (
     StoredTensor,
     TensorSource,
     equal_on_host,
-    is_float,
-    some_of,
     stamp_files,
     with_prefix,
 )
@@ -186,8 +184,8 @@ class Checkpoint:
         naming = self.with_towers({modality: tower}).naming
         if folder.has_weights() or (names := folder.indexed_tensors()) is None:
             self._stored = self._stored or stored_tensors(folder)
-            return _tower_misfit(naming, modality, self._stored[0])
-        return _lack(naming, modality, names)
+            return tower_tensors.misfit(naming, modality, self._stored[0])
+        return tower_tensors.lack(naming, modality, names)
 
     def list_stored(self) -> Stored | None:
         """None for dummy weights, unless their files are here already."""
@@ -222,10 +220,7 @@ class Checkpoint:
             tensors = [
                 x for x in tensors if not without_wrapper(x.name).startswith(naming.draft.prefix)
             ]
-        for modality in self.towers:
-            if misfit := _tower_misfit(naming, modality, tensors):
-                logger.warning("the %s tower is not loaded: %s", modality, misfit)
-                tensors = [x for x in tensors if not _is_of(modality, x, naming)]
+        tensors = tower_tensors.without_misfits(naming, tensors)
         source = TensorSource(tensors, naming, stamps, self._is_online)
         source.require_all()
         if not self._ties_are_checked:
@@ -290,26 +285,6 @@ class Checkpoint:
         if not stored and isinstance(self._weights_folder, GGUFFolder):
             stored = self._weights_folder.list_tensors()
         self._constants = quantize_model(self.model, scheme, plain, stored)
-
-
-def _tower_misfit(naming: Naming, modality: Modality, stored: list[StoredTensor]) -> str | None:
-    used = [x for x in stored if _is_of(modality, x, naming)]
-    if coded := [x.name for x in used if not is_float(x)]:
-        return f"only an unquantized tower can run, and {some_of(coded)} are not plain floats"
-    try:
-        TensorSource(used, naming, {})
-    except CheckpointError as error:
-        return str(error)
-    return _lack(naming, modality, (x.name for x in used))
-
-
-def _is_of(modality: Modality, tensor: StoredTensor, naming: Naming) -> bool:
-    return naming.modality_of(naming.plain_name(tensor.name)) == modality
-
-
-def _lack(naming: Naming, modality: Modality, stored_names: Iterable[str]) -> str | None:
-    missing = set(naming.towers[modality]).difference(map(naming.plain_name, stored_names))
-    return f"the checkpoint lacks {some_of(missing)}" if missing else None
 
 
 def find_folder(name: str | os.PathLike[str], revision: str | None = None) -> ModelFolder:

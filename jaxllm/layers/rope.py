@@ -29,8 +29,9 @@ class Rope:
         if positions.ndim == x.ndim - 2:
             by_pair = positions[..., None, None]
         else:  # selections, which XLA fuses as it does a broadcast
-            axes, by_axis = np.array(self.axes or 0), jnp.split(positions[..., None, :], 3, -1)
-            by_pair = jnp.where(axes == 0, by_axis[0], jnp.where(axes == 1, *by_axis[1:]))
+            axes = np.array(self.axes or 0)
+            time, row, column = jnp.split(positions[..., None, :], 3, axis=-1)
+            by_pair = jnp.where(axes == 0, time, jnp.where(axes == 1, row, column))
         angles = by_pair * np.array(self.frequencies, np.float32)
         cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
         num_pairs = len(self.frequencies)
