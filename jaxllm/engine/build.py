@@ -71,7 +71,8 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     backend = replace(backend, fp8_activations=backend.fp8_activations and options.fp8_activations)
     if backend.mosaic and (fallbacks := describe_fallbacks(model)):
         logger.warning("slower plain JAX runs in place of the kernels for %s", fallbacks)
-    backend = without_failing_kernels(backend, model, options, device, team)
+    has_spans = any(own.tower.is_bidirectional for own in checkpoint.towers.values())
+    backend = without_failing_kernels(backend, model, options, device, team, has_spans)
     gpu = GpuMemory(*devices.local) if device.platform == "gpu" else None
     if gpu:
         gpu.keep_until_released()

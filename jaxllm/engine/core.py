@@ -46,6 +46,7 @@ class Engine:
         self._late: list[Sequence] = []  # came while a pause waits for the others to finish
         self._in_flight: tuple[Plan, StepResult] | None = None
         self.latest_plan, self.stats, self.weight_version = Plan(), Stats(), "default"
+        self.encoder_cost = 0.0  # of the two steps that may be under way, in tokens
         self.is_sleeping = True  # a `Sleeper` loads the weights and makes the cache
         self.is_paused = False
         self.keeps_state = False  # of running sequences through an update; only a pause asks that
@@ -114,6 +115,7 @@ class Engine:
             elif self.scheduler.has_work:
                 raise EngineError("requests are waiting, but none of them can be scheduled")
             return
+        self.encoder_cost = self.latest_plan.encoder_cost + plan.encoder_cost
         self.latest_plan = plan
         self.stats.num_preemptions += self.scheduler.num_preemptions - num_preemptions
         self.stats.histograms["iteration_tokens_total"].add(plan.num_tokens)

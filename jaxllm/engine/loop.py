@@ -4,6 +4,7 @@ Signals go to the main thread, so Ctrl-C can never land in the middle of a step.
 """
 
 import atexit
+import math
 import os
 import queue
 import threading
@@ -83,7 +84,7 @@ class EngineLoop:
             target=copy_context().run, args=(self._run,), name="jaxllm-engine", daemon=True
         )
         self._is_stalled, self._step_timeout_s = False, step_timeout_s
-        self._watchdog = Watchdog(step_timeout_s, self._is_excused, self._declare_stall)
+        self._watchdog = Watchdog(step_timeout_s, self._patience, self._declare_stall)
         self._team.on_failure = self._note_lost_process
         atexit.register(self._close_at_exit)
         self._thread.start()
@@ -192,10 +193,13 @@ class EngineLoop:
             "has stopped. If the device is hung, only a new process can use it again"
         )
 
-    def _is_excused(self) -> bool:
+    def _patience(self) -> float:
         """Compiling may be slow, and grammars have a limit that fails only their own request."""
         parts = self._parts
-        return self._thread.ident in parts.compiler.busy_threads or parts.packer.is_masking
+        if self._thread.ident in parts.compiler.busy_threads or parts.packer.is_masking:
+            return math.inf
+        # A crop cannot be cut, and may cost as much as many steps.
+        return 1 + self._engine.encoder_cost / parts.info.capacity.max_num_batched_tokens
 
     def _declare_stall(self) -> None:
         """On the watchdog's thread, while the engine's is inside a step."""

@@ -1,5 +1,6 @@
 """Notices a step that does not return, from a thread of its own."""
 
+import math
 import sys
 import threading
 import traceback
@@ -12,10 +13,13 @@ _MAX_TICK_S = 0.5
 
 class Watchdog:
     def __init__(
-        self, timeout_s: float, is_excused: Callable[[], bool], on_stall: Callable[[], None]
+        self, timeout_s: float, patience: Callable[[], float], on_stall: Callable[[], None]
     ) -> None:
-        """`on_stall` runs at most once, and the step cannot end while it does. 0 is never."""
-        self._timeout_s, self._is_excused, self._on_stall = timeout_s, is_excused, on_stall
+        """`on_stall` runs at most once, and the step cannot end while it does. 0 is never.
+
+        Time counts the less, the more `patience` the work at hand is due.
+        """
+        self._timeout_s, self._patience, self._on_stall = timeout_s, patience, on_stall
         self._elapsed_s: float | None = None  # None between steps
         self._lock, self._stopped = threading.RLock(), threading.Event()
         self._thread = threading.Thread(
@@ -50,12 +54,12 @@ class Watchdog:
         tick_s = min(_MAX_TICK_S, self._timeout_s / 10)
         while not self._stopped.wait(tick_s):
             with self._lock:
-                if self._elapsed_s is None or self._is_excused():
+                if self._elapsed_s is None or (patience := self._patience()) == math.inf:
                     continue
                 if self._elapsed_s >= self._timeout_s:
                     self._stall()
                     return
-                self._elapsed_s += tick_s
+                self._elapsed_s += tick_s / patience
 
     def _stall(self) -> None:
         self._elapsed_s = None

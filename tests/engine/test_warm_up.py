@@ -15,6 +15,7 @@ from jaxllm.engine.step.compiler import Compiler
 from jaxllm.errors import CheckpointError, EngineClosedError, EngineError
 from jaxllm.sleep.sleeper import Sleeper
 from tests.support.engine import handle_of, missing_programs, program_runner
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import VOCAB_SIZE
 from tests.support.helpers import (
     assert_matches,
@@ -25,8 +26,12 @@ from tests.support.helpers import (
     reference_logprobs,
     small_engine,
 )
+from tests.support.media import assert_media_matches, media_prompt, plain_tokens
+from tests.support.pictures import picture_file
 from tests.support.proposers import ALWAYS, counted_drafts
-from tests.support.servers import run_serve_command
+from tests.support.seeing import IDEFICS3
+from tests.support.servers import run_serve_command, wait_until
+from tests.support.towers import save_media_model
 
 pytestmark = pytest.mark.slow
 THREAD = "jaxllm-warm-up"
@@ -111,6 +116,30 @@ def test_steps_have_drafts_once_their_bucket_is_ready(tiny_folder, reference, ca
             outputs += generate(llm, prompt)
     assert early.drafted == 0 < late.drafted
     assert_matches(outputs, partial(reference_logprobs, reference))
+
+
+@pytest.mark.parametrize("error", [None, RuntimeError("injected")][: 1 + IS_EXHAUSTIVE])
+def test_text_passes_a_picture_whose_tower_still_compiles(error, tmp_path, caplog):
+    model, sizes = save_media_model(IDEFICS3, tmp_path), {"max_num_batched_tokens": 16}
+    prompts, key = [media_prompt(model, "{}", picture_file(30, 20))], ("encode_image", 16)
+    with (
+        held_back(tmp_path, key, error, max_num_seqs=1, **sizes) as (llm, may_go_on),
+        ThreadPoolExecutor(1) as thread,
+    ):
+        with assert_nothing_compiles(caplog):
+            waiting = thread.submit(generate, llm, prompts, plain_tokens())
+            wait_until(lambda: handle_of(llm).snapshot().num_waiting)
+            assert generate(llm, "Text")[0].finished
+        assert not waiting.done()
+        may_go_on.set()
+        assert_media_matches(model, prompts, waiting.result(200))
+        if not handle_of(llm).background_warm_up.exception(200):
+            with assert_nothing_compiles(caplog):
+                llm.update_weights(model.reference)
+                llm.sleep(1)
+                llm.wake_up()
+                outputs = generate(llm, prompts, plain_tokens())
+            assert_media_matches(model, prompts, outputs)
 
 
 def test_a_sleep_waits_for_the_compiler_and_a_wake_sets_it_going(tiny_folder, reference):

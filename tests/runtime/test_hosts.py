@@ -20,6 +20,7 @@ from jaxllm.runtime.hosts import joining
 from jaxllm.runtime.hosts.channel import Channel
 from jaxllm.runtime.hosts.team import Team
 from tests.support.adapted import LORA, Adapted
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import make_reference
 from tests.support.folders import open_checkpoint
 from tests.support.helpers import (
@@ -30,7 +31,11 @@ from tests.support.helpers import (
     small_engine,
     tokens_of,
 )
+from tests.support.media import assert_media_matches, media_prompt, plain_tokens
+from tests.support.pictures import picture_file
+from tests.support.seeing import QWEN3_5
 from tests.support.servers import server_process
+from tests.support.towers import save_media_model
 
 pytestmark = pytest.mark.slow
 
@@ -124,6 +129,18 @@ def through_a_pause(label, *changes):
 through_a_pause("cleared", handle.clear_cache)
 through_a_pause("state kept", lambda: handle.update_weights("../saved", None))
 """
+WITH_A_PICTURE = """
+import json, pickle, sys
+from pathlib import Path
+import jaxllm
+from tests.support import engine
+
+llm = jaxllm.LLM("model", **json.loads(sys.argv[1]))
+handle, call = engine.handle_of(llm), pickle.loads(Path("call").read_bytes())
+changes = lambda: handle.sleep(1, "keep"), lambda: handle.wake_up(None)
+with engine.interrupted(llm, *call, 1, *changes) as (outputs, *_):
+    Path("outputs").write_bytes(pickle.dumps(outputs.result()))
+"""
 # A trainer in two processes, each with an engine of its own. They list the tensors differently.
 TRAINER = """
 import json, sys
@@ -189,6 +206,18 @@ def run_script(root, *options, script=SCRIPT):
 def expected_tokens(folder, params):
     with small_engine(folder, **LIMITS) as llm:
         return tokens_of(generate(llm, PROMPT, params))[0]
+
+
+@pytest.mark.skipif(not IS_EXHAUSTIVE, reason="two more processes")
+def test_a_picture_on_two_hosts_is_kept_through_a_sleep(tmp_path):
+    model = save_media_model(QWEN3_5, tmp_path / "0/model")
+    shutil.copytree(model.folder, tmp_path / "1/model")
+    prompts = [media_prompt(model, "See {} Why?", picture_file(56, 40))]
+    (tmp_path / "0/call").write_bytes(pickle.dumps((prompts, plain_tokens())))
+    own = {"skip_tokenizer_init": False, "tensor_parallel_size": 2, "dtype": "float32"}
+    leader, follower = run_script(tmp_path, own, own, script=WITH_A_PICTURE)
+    assert (leader.returncode, follower.returncode) == (0, 0), leader.stderr + follower.stderr
+    assert_media_matches(model, prompts, pickle.loads((tmp_path / "0/outputs").read_bytes()))
 
 
 def test_one_script_on_two_hosts_sleeps_updates_and_saves(tmp_path):

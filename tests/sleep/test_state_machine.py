@@ -42,6 +42,7 @@ from tests.support.engine import (
     sleep_as_on,
     stepping_while,
 )
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import make_variant
 from tests.support.helpers import (
     TOLERANCE,
@@ -52,8 +53,11 @@ from tests.support.helpers import (
     small_engine,
     tokens_of,
 )
+from tests.support.pictures import picture_file
 from tests.support.proposers import ALWAYS, NUM_DRAFTS, PROPOSERS, spoil
 from tests.support.published import split_experts
+from tests.support.seeing import QWEN3_5
+from tests.support.towers import save_media_model
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +88,7 @@ class World:
 
     def start(self, tensors, speculates=False):
         folder = Path(mkdtemp(dir=self.root))
-        self.models[0].config.save_pretrained(folder)
+        self.save_small_files(folder)
         save_file(tensors, folder / "model.safetensors")
         keywords = {"speculative_config": ALWAYS if speculates else None}
         keywords |= LORA | {"max_loras": 1, "max_cpu_loras": 2} if self.adapted else {}
@@ -92,8 +96,44 @@ class World:
         share_programs(llm, self._draft_programs if speculates else self._programs)
         return folder, llm
 
+    def save_small_files(self, folder):
+        self.models[0].config.save_pretrained(folder)
+
+    def first_tokens(self, prompt):
+        return prompt["prompt_token_ids"]
+
+    def prompt_of(self, token_ids):
+        """For tokens that go on from some `first_tokens`."""
+        return {"prompt_token_ids": token_ids}
+
     def _fresh_engine(self, seeds):
         return self.engines.enter_context(self.start(self.tensors(dict(enumerate(seeds))))[1])
+
+
+class SeeingWorld(World):
+    """Two of the prompts have a picture. Each group of tensors has some of the tower's."""
+
+    def __init__(self, root):
+        super().__init__("llama", root, False)
+        own = [save_media_model(QWEN3_5, root / str(seed), seed) for seed in (0, 1)]
+        self.folder, self.models = own[0].folder, [x.reference for x in own]
+        self.pad_id = own[0].processor.image_token_id
+        for model in self.models:  # so that no answer ends early, or has a placeholder
+            model.lm_head.weight.data[257:] = 0
+        self.files = {6: picture_file(24, 16), 20: picture_file(32, 40)}  # by their tokens
+
+    def save_small_files(self, folder):
+        others = shutil.ignore_patterns("*.safetensors")
+        shutil.copytree(self.folder, folder, ignore=others, dirs_exist_ok=True)
+
+    def first_tokens(self, prompt):
+        text = [x % 257 for x in prompt["prompt_token_ids"][:30]]
+        count = {3: 6, 37: 20, 70: 0}[len(prompt["prompt_token_ids"])]
+        return text[:2] + [self.pad_id] * count + text[2:]
+
+    def prompt_of(self, token_ids):
+        file = self.files.get(token_ids.count(self.pad_id))
+        return {"prompt_token_ids": token_ids, "multi_modal_data": {"image": file}}
 
 
 class Machine(RuleBasedStateMachine):
@@ -146,6 +186,7 @@ class Machine(RuleBasedStateMachine):
         self.step(num_steps)
 
     def request(self, prompt):
+        prompt = self.world.prompt_of(self.world.first_tokens(prompt))
         return self.handle.inputs.requests(prompt, greedy(8, logprobs=0), streams=False)[0]
 
     def adapter_of(self, output):
@@ -338,7 +379,7 @@ class Machine(RuleBasedStateMachine):
         assert sample.finish_reason == "length" or (may_abort and sample.finish_reason == "abort")
         order = [first_version, *(span.version for span in sample.weight_versions)]
         assert order == sorted(order, key=versions.index)
-        whole, checked = {"prompt_token_ids": output.prompt_token_ids + sample.token_ids}, []
+        whole, checked = self.world.prompt_of(output.prompt_token_ids + sample.token_ids), []
         for span in sample.weight_versions:
             if span.kept_from:  # no fresh engine has such state; test_pause.py has an oracle
                 assert span.kept_from in self.kept_versions
@@ -412,6 +453,10 @@ def play(machine, world, num_histories):
 
 def test_every_output_is_from_the_adapter_that_its_id_had_at_the_start(adapted, tmp_path):
     play(MachineWithAdapters, World("llama", tmp_path, False, adapted), 3)
+
+
+def test_every_output_about_a_picture_is_a_fresh_engines(tmp_path):
+    play(Machine, SeeingWorld(tmp_path), 10 if IS_EXHAUSTIVE else 1)
 
 
 @pytest.mark.parametrize(

@@ -280,6 +280,14 @@ def cutting_chunks_at(llm, positions):
         yield ends
 
 
+def with_media_blocks(llm, count):
+    """A context in which the cache of encoder outputs has only so many blocks."""
+    own = capacity_of(llm)
+    return scheduled_by(
+        llm, Scheduler(replace(own, media=replace(own.media, num_blocks=count)), True)
+    )
+
+
 def encoded_crops(llm):
     """Yields a list of how many crops each step encodes."""
     return _recording_launches(llm, lambda plan, _: len(plan.encoded))

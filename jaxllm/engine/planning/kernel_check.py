@@ -24,14 +24,19 @@ from pallas_kernels.backend import Backend
 
 
 def without_failing_kernels(
-    backend: Backend, model: CausalLM, options: EngineOptions, device: jax.Device, team: Team
+    backend: Backend,
+    model: CausalLM,
+    options: EngineOptions,
+    device: jax.Device,
+    team: Team,
+    has_spans: bool = False,
 ) -> Backend:
     """Gives each operation whose kernel fails, on any host, to its twin, and logs why."""
     failures = {}
     if backend.portable:
         enable_disk_cache()
         page_dtype = options.page_dtype(model.dtype.name) or model.dtype
-        needed = dict.fromkeys(_needed_probes(backend, model, page_dtype))
+        needed = dict.fromkeys(_needed_probes(backend, model, page_dtype, has_spans))
         failures = probes.failures((make(*sizes) for make, *sizes in needed), backend, device)
     failures = {name: why for own in team.gather("kernels", failures) for name, why in own.items()}
     for name, why in failures.items():
@@ -43,7 +48,7 @@ def without_failing_kernels(
 
 
 def _needed_probes(
-    backend: Backend, model: CausalLM, page_dtype: Any
+    backend: Backend, model: CausalLM, page_dtype: Any, has_spans: bool
 ) -> Iterator[tuple[Callable[..., probes.Probe], *tuple[Any, ...]]]:
     """Each as a function and its arguments, which are equal for layers that are alike."""
     dtype, on_twins = model.dtype, kernel_obstacles(model)
@@ -55,7 +60,8 @@ def _needed_probes(
         if isinstance(layer, Attention):
             config = layer.config
             form = config.num_heads // config.num_kv_heads, config.head_dim, bool(config.window)
-            yield probes.attention_probe, backend, dtype, page_dtype, *form, config.sinks
+            extras = config.sinks, has_spans and config.sees_spans
+            yield probes.attention_probe, backend, dtype, page_dtype, *form, *extras
         elif isinstance(layer, GatedDeltaNet | Mamba2):
             delta_rule = isinstance(layer, GatedDeltaNet)
             yield probes.recurrence_probe, dtype, layer.config.key_dim, delta_rule
