@@ -331,7 +331,7 @@ def open_folder(folder: ModelFolder, naming: Naming) -> TensorSource:
         if scheme and scheme.method == "gptq" and zero_offset(scheme) != naming.zero_offset:
             raise CheckpointError(f"{folder.name!r} has another checkpoint_format than the model")
     tensors, stamps = stored_tensors(folder)
-    source = TensorSource(tensors, naming, stamps)
+    source = TensorSource(tower_tensors.with_gains(naming, tensors), naming, stamps)
     return source.joined(draft) if (draft := _open_subfolder(folder, naming)) else source
 
 

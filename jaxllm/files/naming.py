@@ -68,11 +68,19 @@ class Naming:
         self.shapes, self.tied = named_shapes(model), model.tied_weights()
         self._tower_specs: list[TowerSpec] = []
         self.towers: dict[Modality, list[str]] = {}  # parameters, as transformers names them
+        self.gains: set[str] = set()  # as `TowerSpec` has it, like the next
+        self.held_as: dict[str, tuple[str, ...]] = {}
+        self._held_by: dict[str, TowerSpec] = {}
         for spec, tower in towers:
             shapes = {spec.name_of(path): x for path, x in named_shapes(tower).items()}
             self._tower_specs.append(spec)
             self.towers[spec.modality] = list(shapes)
             self.shapes |= shapes
+            self.gains.update(name for name in shapes if name.endswith(spec.gains))
+            if spec.held_as:
+                own_names = {name: x for name in shapes if (x := spec.held_as(name))}
+                self.held_as |= own_names
+                self._held_by |= {x: spec for names in own_names.values() for x in names}
         self._tower_prefixes = tuple(x for spec in self._tower_specs for x in spec.prefixes)
         if draft:
             self.tied |= {draft.prefix + a: draft.prefix + b for a, b in draft.tied.items()}
@@ -94,6 +102,8 @@ class Naming:
 
     def plain_name(self, stored_name: str) -> str | None:
         """The name without a wrapper's prefix, or None for a tensor that is to be skipped."""
+        if stored_name in self._held_by:
+            return stored_name
         if (spec := self._tower_of(stored_name)) and (path := spec.path_of(stored_name)):
             is_unused = path.startswith(spec.unused) or path.endswith(_UNUSED_IN_TOWERS)
             return None if is_unused else spec.name_of(path)
@@ -117,7 +127,7 @@ class Naming:
 
     def _tower_of(self, name: str) -> TowerSpec | None:
         if not name.startswith(self._tower_prefixes):  # a checkpoint may have 300,000 tensors
-            return None
+            return self._held_by.get(name)
         return next((spec for spec in self._tower_specs if spec.path_of(name)), None)
 
     def is_optional(self, name: str) -> bool:

@@ -67,7 +67,7 @@ class TensorSource:
         self.stamps = stamps or {}
         self._parts: tuple[TensorSource, ...] = ()
         self.tensors: dict[str, StoredTensor] = {}
-        stored = list(stored)
+        stored = self._with_parts_joined(list(stored))
         # They have no place to be written to, until they are merged into their matrices.
         self.factors = {x.name: x for x in stored if x.name.endswith(FACTORS)}
         wholes = (x for x in stored if x.name not in self.factors)
@@ -136,6 +136,22 @@ class TensorSource:
         """A hash of samples of the files, which is the same for copies of them."""
         stamps = sorted((stamp[0], stamp[2]) for stamp in self.stamps.values() if stamp)
         return hashlib.sha256(repr(stamps).encode()).hexdigest()[:12]
+
+    def _with_parts_joined(self, stored: list[StoredTensor]) -> list[StoredTensor]:
+        """Gives a tower's tensors their published form, if transformers' model has another."""
+        by_name = {x.name: x for x in stored} if self._naming.held_as else {}
+        joined, taken = [], set[str]()
+        for name, names in self._naming.held_as.items():
+            if not (parts := [by_name[x] for x in names if x in by_name]):
+                continue
+            if len(parts) < len(names) or len({(x.shape, x.dtype) for x in parts}) > 1:
+                raise self._error(
+                    f"{some_of(names)} must come together and be alike, since they are the rows "
+                    f"of one tensor{self._naming.hint_for(name)}"
+                )
+            joined.append(_concatenated(name, parts))
+            taken.update(names)
+        return [x for x in stored if x.name not in taken] + joined
 
     def _missing_units(self, of_draft: bool) -> set[str]:
         naming = self._naming
@@ -232,6 +248,18 @@ class TensorSource:
             if name.endswith("g_idx"):
                 rule = "Groups must be of equal size, and an update must keep their columns"
             raise self._error(f"tensor {tensor.name!r} is not what the model was built for. {rule}")
+
+
+def _concatenated(name: str, parts: list[StoredTensor]) -> StoredTensor:
+    first = parts[0]
+    if len(parts) == 1 or not first.shape:
+        return replace(first, name=name)
+
+    def read(_rows: slice) -> np.ndarray:
+        return np.concatenate([np.asarray(part.read(ALL_ROWS)) for part in parts])
+
+    shape = len(parts) * first.shape[0], *first.shape[1:]
+    return StoredTensor(name, shape, first.dtype, read, first.origin, reads_in_parts=False)
 
 
 def is_float(tensor: StoredTensor) -> bool:

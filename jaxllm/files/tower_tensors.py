@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import StoredTensor, TensorSource, is_float, some_of
+from jaxllm.files.source import StoredTensor, TensorSource, array_tensor, is_float, some_of
 from jaxllm.media.processor import Modality
 
 
@@ -15,14 +17,15 @@ def misfit(naming: Naming, modality: Modality, stored: list[StoredTensor]) -> st
     if coded := [x.name for x in own if not is_float(x)]:
         return f"only an unquantized tower can run, and {some_of(coded)} are not plain floats"
     try:
-        TensorSource(own, naming, {})
+        source = TensorSource(own, naming, {})
     except CheckpointError as error:
         return str(error)
-    return lack(naming, modality, (x.name for x in own))
+    return lack(naming, modality, source.tensors)
 
 
 def lack(naming: Naming, modality: Modality, stored_names: Iterable[str]) -> str | None:
-    missing = set(naming.towers[modality]).difference(map(naming.plain_name, stored_names))
+    given = map(naming.plain_name, stored_names)
+    missing = set(naming.towers[modality]).difference(given, naming.gains)
     return f"the checkpoint lacks {some_of(missing)}" if missing else None
 
 
@@ -32,7 +35,16 @@ def without_misfits(naming: Naming, stored: list[StoredTensor]) -> list[StoredTe
         if reason := misfit(naming, modality, stored):
             logger.warning("the %s tower is not loaded: %s", modality, reason)
             stored = [x for x in stored if _modality_of(x, naming) != modality]
-    return stored
+    return with_gains(naming, stored)
+
+
+def with_gains(naming: Naming, stored: list[StoredTensor]) -> list[StoredTensor]:
+    """Adds the gains that are left out of a tower which is otherwise whole."""
+    given = {naming.plain_name(x.name) for x in stored} if naming.gains else set()
+    lacking = (set(names) - given for names in naming.towers.values())
+    names = sorted(name for own in lacking if own <= naming.gains for name in own)
+    ones = (np.ones(naming.shapes[name].shape, naming.dtype) for name in names)
+    return [*stored, *(array_tensor(*x, "the config") for x in zip(names, ones, strict=True))]
 
 
 def _modality_of(tensor: StoredTensor, naming: Naming) -> Modality | None:

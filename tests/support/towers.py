@@ -109,6 +109,8 @@ def load_tower(folder, modality="image", dtype="float32"):
         if isinstance(parameter, nnx.Param):
             name = name_of(path)
             assert spec.path_of(spec.name_of(name)) == name
+            if name.endswith(spec.gains):
+                tensors.setdefault(name, torch.ones(parameter.shape))
             assert tensors[name].shape == parameter.shape, name
             parameter.set_value(jnp.asarray(tensors.pop(name).float().numpy(), parameter.dtype))
     assert [path for path in tensors if not path.startswith(spec.unused)] == []

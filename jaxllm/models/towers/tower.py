@@ -64,6 +64,10 @@ class TowerSpec:
     # The first for a path is that of the published checkpoints, and the one that we save.
     prefixes: Mapping[str, str]
     unused: tuple[str, ...] = ()  # prefixes of paths whose tensors serve no purpose
+    gains: tuple[str, ...] = ()  # endings of tensors that are all ones where files lack them
+    # Where transformers' model differs by more than a prefix: from a published name to those of
+    # the tensors that hold its rows there, in order.
+    held_as: Callable[[str], tuple[str, ...]] | None = None
 
     def path_of(self, stored_name: str) -> str | None:
         """None for a tensor of another part of the model."""
