@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 from urllib.parse import urlsplit
 
 from jaxllm._version import __version__
@@ -30,7 +30,7 @@ _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
 _HOSTS = "allowed_media_domains (--allowed-media-domains)"
 
 
-def is_remote(url: Any) -> bool:
+def is_remote(url: Any) -> TypeGuard[str]:
     return isinstance(url, str) and bool(_REMOTE_URL.match(url))
 
 

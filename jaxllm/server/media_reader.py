@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 from jaxllm.engine.requests.inputs import InputProcessor
@@ -64,8 +63,8 @@ async def _download(fetcher: Fetcher, urls: list[str], share: Share) -> dict[str
         except ApiError as error:
             refusal.set_result(error)
 
-    report = partial(loop.call_soon_threadsafe, hold)
-    download = asyncio.wrap_future(fetcher.start_download(urls, on_progress=report))
+    started = fetcher.start_download(urls, on_progress=lambda x: loop.call_soon_threadsafe(hold, x))
+    download: asyncio.Future[Any] = asyncio.wrap_future(started)
     try:
         await asyncio.wait([download, refusal], return_when=asyncio.FIRST_COMPLETED)
         if refusal.done():
