@@ -27,6 +27,7 @@ from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig, whole
 from jaxllm.models.hf_config.readers import FULL, SLIDING
 from jaxllm.models.towers.gemma4 import TOWER
+from jaxllm.models.towers.gemma4_audio import TOWER as AUDIO_TOWER
 from pallas_kernels.window import NO_WINDOW
 
 _DEFAULTS = gemma3.DEFAULTS | {
@@ -200,5 +201,5 @@ FAMILY = Family(
     ("Gemma4ForConditionalGeneration", "Gemma4ForCausalLM"),
     ("model.vision_tower.", "model.audio_tower.", "model.embed_vision.", "model.embed_audio."),
     Parsers("gemma4", "gemma4"),
-    towers=(TOWER,),
+    towers=(TOWER, AUDIO_TOWER),
 )

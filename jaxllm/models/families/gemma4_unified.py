@@ -6,6 +6,7 @@ from jaxllm.models.decoder import CausalLM, Family
 from jaxllm.models.families import gemma4
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers.gemma4_unified import TOWER
+from jaxllm.models.towers.gemma4_unified_audio import TOWER as AUDIO_TOWER
 
 
 def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
@@ -21,5 +22,5 @@ FAMILY = Family(
     ("Gemma4UnifiedForConditionalGeneration", "Gemma4UnifiedForCausalLM"),
     ("model.vision_embedder.", "model.embed_vision.", "model.embed_audio."),
     gemma4.FAMILY.parsers,
-    towers=(TOWER,),
+    towers=(TOWER, AUDIO_TOWER),
 )
