@@ -26,6 +26,7 @@ from jaxllm.layers.state import StateTree
 from jaxllm.models.decoder import CausalLM, Decoder, Family, Parsers
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
+from jaxllm.models.towers import parakeet, radio
 from pallas_kernels.top_k import TopKInputs, top_k
 
 _SYMBOLS = {readers.LINEAR: "M", "mamba": "M", readers.FULL: "*", "attention": "*"}
@@ -186,4 +187,5 @@ FAMILY = Family(
         *("multi_modal_projector.", "audio_tower.", "embed_audio."),
     ),
     parsers=Parsers("qwen3", "qwen3_coder"),
+    towers=(radio.TOWER, parakeet.TOWER),
 )

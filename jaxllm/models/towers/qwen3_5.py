@@ -22,6 +22,7 @@ from jaxllm.models.towers.settings import (
     read_activation,
     read_pixels,
 )
+from jaxllm.models.towers.tables import sample_table
 from jaxllm.models.towers.tower import Tower, TowerSpec
 from pallas_kernels.backend import Backend
 
@@ -103,16 +104,8 @@ class QwenTower(Tower):
 
 def _interpolate(table: jax.Array, places: jax.Array) -> jax.Array:
     """Stretches a square table bilinearly, so that its corners are those of the picture."""
-    side = math.isqrt(len(table))
-    exact = places * (side - 1) / jnp.maximum(places.max(0), 1)
-    below = jnp.floor(exact)
-    taps = (below, 1 - (exact - below)), (jnp.minimum(below + 1, side - 1), exact - below)
-    terms = [
-        table[(y[:, 0] * side + x[:, 1]).astype(jnp.int32)] * (y_share[:, :1] * x_share[:, 1:])
-        for y, y_share in taps
-        for x, x_share in taps
-    ]
-    return sum(terms[1:], terms[0])
+    last = math.isqrt(len(table)) - 1
+    return sample_table(table, places * last / jnp.maximum(places.max(0), 1))
 
 
 def _build_processor(config: HFConfig, settings: HFConfig) -> QwenProcessor:
