@@ -15,6 +15,7 @@ from jaxllm.errors import InvalidArgumentError
 from jaxllm.files.convert import convert
 from jaxllm.files.source import ALL_ROWS
 from jaxllm.files.towers import open_towers
+from jaxllm.weights.update_paths import open_path
 from jaxllm.weights.updates import prepare_update
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.folders import open_checkpoint
@@ -164,6 +165,24 @@ def test_an_update_that_does_not_fit_the_tower_is_refused_by_name(qwen):
     with pytest.raises(InvalidArgumentError, match=r"'visual.more.weight'.*language_model_only"):
         prepare_update(unknown, naming)
     assert not prepare_update(unknown, open_checkpoint(qwen.folder).naming).tensors
+
+
+@pytest.mark.slow
+def test_nemotron_omni_takes_its_tower_as_nvidia_and_transformers_keep_it(tmp_path):
+    """One has no gains in its blocks. The other has, and keeps queries, keys and values apart."""
+    model = save_media_model(CASES["nemotron_omni"].family, tmp_path)
+    edit_tensors(tmp_path, lambda own: {k: x for k, x in own.items() if "lambda1" not in k})
+    checkpoint, _ = opened(tmp_path)
+    naming, state = checkpoint.naming, model.reference.state_dict()
+    trained = tower_values(prepare_update(state, naming), naming)
+    assert naming.gains
+    assert all((trained[name] != 1).any() for name in naming.gains)
+    expected = trained | {name: np.ones_like(trained[name]) for name in naming.gains}
+    for source in (checkpoint.open_tensors(0), open_path(tmp_path, naming)):
+        np.testing.assert_equal(tower_values(source, naming), expected)
+    name = "vision_model.encoder.layer.0.attention.q_proj.bias"
+    with pytest.raises(InvalidArgumentError, match="must come together"):
+        prepare_update({name: state[name]}, naming)
 
 
 def test_an_adapter_says_what_it_leaves_out_of_a_tower(qwen, caplog):

@@ -205,7 +205,7 @@ def randomize(model, seed=0):
             elif name.endswith(("put_min", "put_max")):  # Gemma 4's, which then clamp some values
                 tensor.uniform_(1, 2, generator=generator).mul_(1 if name.endswith("max") else -1)
             elif tensor.ndim <= 1:
-                is_gain = name.endswith(("weight", "scale", "scalar"))
+                is_gain = name.endswith(("weight", "scale", "scalar", "running_var", "lambda1"))
                 # Around 1, or around 0 where the model adds the 1.
                 tensor.normal_(tensor.mean().round().item() * is_gain, 0.2, generator=generator)
             else:

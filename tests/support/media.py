@@ -10,6 +10,7 @@ import torch
 
 from jaxllm.media.decoding import decode_audio
 from tests.support import seeing_more
+from tests.support.hearing import HEARING, three_sounds
 from tests.support.helpers import assert_matches, greedy, small_engine
 from tests.support.pictures import open_picture, picture_file
 from tests.support.seeing import SEEING
@@ -31,6 +32,9 @@ class MediaCase(NamedTuple):
 
 # Each runs in `tests/engine/test_media_families.py`.
 CASES = {
+    # CI runs these with a picture beside the sound, in `tests/engine/test_picture_and_sound.py`.
+    **{f"{k}-audio": MediaCase(x, "audio", three_sounds, {}, False) for k, x in HEARING.items()},
+    "nemotron_omni": MediaCase(HEARING["nemotron_omni"], is_sampled=False),
     "idefics3": MediaCase(SEEING["idefics3"]),
     "smolvlm": MediaCase(SEEING["smolvlm"], is_sampled=False),
     "qwen3_5": MediaCase(SEEING["qwen3_5"]),

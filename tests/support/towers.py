@@ -104,6 +104,7 @@ def load_tower(folder, modality="image", dtype="float32"):
     [spec] = (x for x in find_family(config).towers if x.modality == modality)
     stored = {k: x for path in files.weight_files() for k, x in load_file(path).items()}
     tensors = {path: x for name, x in stored.items() if (path := spec.path_of(name))}
+    tensors = {path: x for path, x in tensors.items() if x.is_floating_point()}  # not counters
     tower = spec.build(config, jnp.dtype(dtype))
     for path, parameter in nnx.iter_graph(tower):
         if isinstance(parameter, nnx.Param):
