@@ -41,7 +41,7 @@ CASES = {
     "qwen3_5_moe": MediaCase(SEEING["qwen3_5_moe"], is_sampled=False),
     "gemma3": MediaCase(SEEING["gemma3"]),
     "gemma4": MediaCase(seeing_more.GEMMA4, keywords={"max_num_batched_tokens": 80}),
-    "gemma4-small": MediaCase(seeing_more.GEMMA4_SMALL),
+    "gemma4-small": MediaCase(seeing_more.GEMMA4_SMALL, is_sampled=False),
     "gemma4_unified": MediaCase(
         seeing_more.GEMMA4_UNIFIED, keywords={"max_num_batched_tokens": 80}, is_sampled=False
     ),

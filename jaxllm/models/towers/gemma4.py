@@ -15,10 +15,9 @@ from jaxllm.media.processors.gemma4 import TOKEN_BUDGETS, Gemma4Processor
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers import encoder
-from jaxllm.models.towers.axial_rope import read_theta
 from jaxllm.models.towers.gemma4_layers import ClippedLinear, Embedder
 from jaxllm.models.towers.layers import Group, patch_shapes, pixel_values
-from jaxllm.models.towers.settings import MAX_LAYERS, read_activation, read_pixels
+from jaxllm.models.towers.settings import MAX_LAYERS, read_activation, read_pixels, read_theta
 from jaxllm.models.towers.tower import Tower, TowerSpec
 from pallas_kernels.backend import Backend
 

@@ -15,9 +15,8 @@ from jaxllm.media.pixels import BILINEAR, NUM_CHANNELS, patch_places
 from jaxllm.media.processors.llama4 import Llama4Processor
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers import encoder
-from jaxllm.models.towers.axial_rope import read_theta
 from jaxllm.models.towers.layers import Group, LayerNorm, group_squares, patch_shapes
-from jaxllm.models.towers.settings import MAX_LAYERS, divide, exact_gelu, read_pixels
+from jaxllm.models.towers.settings import MAX_LAYERS, divide, exact_gelu, read_pixels, read_theta
 from jaxllm.models.towers.tower import Tower, TowerSpec
 from pallas_kernels.backend import Backend
 

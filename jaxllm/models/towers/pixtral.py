@@ -16,9 +16,14 @@ from jaxllm.media.pixels import BICUBIC, CLIP_MEAN, CLIP_STD, NUM_CHANNELS
 from jaxllm.media.processors.pixtral import PixtralProcessor
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers import encoder
-from jaxllm.models.towers.axial_rope import read_theta
 from jaxllm.models.towers.layers import Group, PatchProjection, patch_shapes
-from jaxllm.models.towers.settings import MAX_LAYERS, divide, read_activation, read_pixels
+from jaxllm.models.towers.settings import (
+    MAX_LAYERS,
+    divide,
+    read_activation,
+    read_pixels,
+    read_theta,
+)
 from jaxllm.models.towers.tower import Tower, TowerSpec
 from pallas_kernels.backend import Backend
 

@@ -30,6 +30,15 @@ def read_activation(config: HFConfig, name: str, default: str) -> Activation:
     return _ACTIVATIONS[check.choice(name, config.get(name, default), _ACTIVATIONS)]
 
 
+def read_theta(vision: HFConfig, head_dim: int, default: float) -> float:
+    """Of a rope by row and column, in the spelling of transformers 4 or 5."""
+    if head_dim % 4:
+        check.refuse("the size of a tower's head", "a multiple of 4", head_dim)
+    rope = vision.section("rope_parameters")
+    check.choice("rope_type", rope.get("rope_type", "axial"), ("axial", "default"))
+    return rope.positive("rope_theta", vision.get("rope_theta", default))
+
+
 def divide(total: int, count: int, what: str) -> int:
     """`what` names the two, as in "hidden_size by num_heads"."""
     if total % count:
