@@ -155,15 +155,16 @@ def test_credentials_reach_only_their_own_host(host, other):
     assert "secret" not in refusal(fetcher, "http://me:secret@127.0.0.1:port/")
 
 
-def test_a_host_must_prove_its_name(host, fetcher, tmp_path):
+def test_a_host_must_prove_its_name(tmp_path):
     if not shutil.which("openssl"):
         pytest.skip("needs openssl")
     key, certificate = tmp_path / "key", tmp_path / "certificate"
     make = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=127.0.0.1"]
     subprocess.run([*make, "-keyout", key, "-out", certificate], check=True, capture_output=True)
     (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
-    host.socket = context.wrap_socket(host.socket, server_side=True)
-    assert "certificate" in refusal(fetcher, host.url("/a", DATA).replace("http", "https")).lower()
+    with file_host(context) as host:
+        url = host.url("/a", DATA).replace("http", "https")
+        assert "certificate" in refusal(Fetcher(None, host.place), url)
     assert host.asked == []
 
 

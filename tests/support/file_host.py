@@ -49,8 +49,10 @@ class FileHost(ThreadingHTTPServer):
 
 
 @contextmanager
-def file_host():
+def file_host(tls=None):
     with FileHost() as host:
+        if tls:
+            host.socket = tls.wrap_socket(host.socket, server_side=True)
         threading.Thread(target=host.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield host
