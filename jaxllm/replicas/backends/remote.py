@@ -153,7 +153,7 @@ class RemoteReplica(Replica):
 
     def _listen(self, timeout_s: float, until_started: bool) -> None:
         give_up = partial(self._fail, f"it gave no sign of life for {timeout_s:g} s")
-        watchdog = Watchdog(timeout_s, lambda: False, give_up)
+        watchdog = Watchdog(timeout_s, lambda: 1.0, give_up)
         try:
             while not (self._failure or (until_started and self.started.done())):
                 with watchdog.step():
