@@ -54,6 +54,9 @@ class MediaStart:
             memory = plan_with(towers)
             length = memory.capacity.max_model_len
             if length >= min(USEFUL_LENGTH, plain.capacity.max_model_len):
+                if length < plain.capacity.max_model_len:
+                    message = "with language_model_only, max_model_len would be %d"
+                    logger.warning(message, plain.capacity.max_model_len)
                 return towers, memory
             cause = f"the context would have only {length} tokens"
         except JaxLLMError as error:

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from jaxllm import AsyncLLM, InvalidArgumentError
+from jaxllm.engine.planning import memory
 from jaxllm.engine.requests import media_items
 from jaxllm.errors import PromptTooLongError
 from tests.support import engine
@@ -306,6 +307,25 @@ def test_an_engine_without_its_tower_has_nothing_of_it(model, keywords, message)
         assert not any(name.startswith("encode") for name in engine.program_names(llm))
         with pytest.raises(InvalidArgumentError, match=f"takes no images.*{message}"):
             generate(llm, media_prompt(model, "{}", FIRST))
+
+
+def test_a_tower_gives_way_to_the_cache_that_was_asked_for(model):
+    with media_engine(model, language_model_only=True) as llm:
+        room = engine.handle_of(llm).info.weight_bytes + 2**20 + 1
+    with (
+        mock.patch.object(memory, "available_host_bytes", return_value=room),
+        media_engine(model, kv_cache_memory_bytes=2**20) as llm,
+    ):
+        assert not any("visual" in name for name in engine.held_tensors(llm))
+        with pytest.raises(InvalidArgumentError, match=r"takes no images.*no room"):
+            generate(llm, media_prompt(model, "{}", FIRST))
+
+
+def test_a_step_takes_none_of_the_towers_arrays(llm, model):
+    with media_engine(model, language_model_only=True) as plain:
+        counts = [engine.num_arrays_taken(x, "logits", 1) for x in (plain, llm)]
+    assert counts[0] == counts[1]
+    assert engine.program_digests(llm)
 
 
 def test_the_event_loop_prepares_nothing(start, model):

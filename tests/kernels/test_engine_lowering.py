@@ -9,7 +9,7 @@ import pytest
 
 from jaxllm.engine.planning.cache import StateCosts
 from jaxllm.engine.requests.routed_experts import route_spec
-from jaxllm.engine.scheduling.capacity import Capacity
+from jaxllm.engine.scheduling.capacity import Capacity, MediaCapacity
 from jaxllm.engine.speculation.programs import SpeculativePrograms
 from jaxllm.engine.speculative_config import DraftRules
 from jaxllm.engine.step.programs import Programs
@@ -27,10 +27,13 @@ from tests.support.real_widths import cut_down_config
 pytestmark = needs_mosaic
 
 
-def lower_step(model, key, size=1, backend=HOPPER, route=None, limits=None, splits=None):
+def lower_step(
+    model, key, size=1, backend=HOPPER, route=None, limits=None, splits=None, media=None
+):
     pools = dict.fromkeys(StateCosts(model, backend).page_bytes, 6000)
     num_drafts = model.proposer.num_drafts if model.proposer else 0
     capacity = Capacity(131_072, 256, 8192, backend.page_size, pools, num_drafts=num_drafts)
+    capacity = replace(capacity, media=media)
     programs = partial(SpeculativePrograms, DraftRules()) if num_drafts else Programs
     layout, adapters = WeightLayout(model, backend), None
     if limits:
@@ -40,13 +43,13 @@ def lower_step(model, key, size=1, backend=HOPPER, route=None, limits=None, spli
     return Devices(jax.devices()[:size]).lower(table[key], "step", "cuda").as_text()
 
 
-def lower(family, key, folder, size=1, num_drafts=0, backend=HOPPER):
+def lower(family, key, folder, size=1, num_drafts=0, backend=HOPPER, media=None):
     model = abstract_model(cut_down_config(family), folder)
     if num_drafts:
         model.attach(NGram(num_drafts, 2, 5, 131_072))
     model = split_model(model, size).model
     assert not kernel_obstacles(model)
-    text = lower_step(model, key, size, backend)
+    text = lower_step(model, key, size, backend, media=media)
     # The state and the page tables are updated in place, and so are a decode step's results.
     results = 0 if key[0] == "mixed" else 2
     assert (
@@ -108,6 +111,22 @@ def test_a_family_that_is_shaped_like_another_lowers_to_the_kernels(family, key,
 )
 def test_steps_with_drafts_lower_to_the_kernels(family, key, num_drafts, backend, tmp_path):
     text = lower(family, key, tmp_path, num_drafts=num_drafts, backend=backend)
+    assert "custom_call @mosaic_gpu" in text
+    assert "stablehlo.while" not in text
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "num_drafts"),
+    [
+        ("gemma3", ("mixed", 512), 0),
+        ("qwen3_5", ("mixed", 512), 3),
+        ("qwen3_5", ("decode", 1), 0),
+        ("qwen3_5", ("verify", 4), 3),
+    ][: None if IS_EXHAUSTIVE else 1],
+)
+def test_steps_with_media_lower_to_the_kernels(family, key, num_drafts, tmp_path):
+    media = MediaCapacity(1024, family == "qwen3_5", family == "gemma3")
+    text = lower(family, key, tmp_path, num_drafts=num_drafts, media=media)
     assert "custom_call @mosaic_gpu" in text
     assert "stablehlo.while" not in text
 

@@ -15,7 +15,10 @@ from jaxllm.engine.options import EngineOptions
 from tests.support.families import make_reference
 from tests.support.helpers import assert_same_logits
 from tests.support.manual import PAGES, ROOT, blocks, command_lines, save_example_config
+from tests.support.seeing import IDEFICS3
 from tests.support.servers import server_thread
+from tests.support.smolvlm import MODEL as SMOLVLM
+from tests.support.towers import save_media_model
 
 FAMILY_PAGE = ROOT / "docs/adding-a-family.md"
 TESTED_APART = FAMILY_PAGE, ROOT / "docs/trl.md", ROOT / "docs/tunix.md"
@@ -64,7 +67,9 @@ def small_engines(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     "code", examples(lambda page: [] if page in TESTED_APART else blocks(page, "python"))
 )
-def test_a_python_example_runs(code, tiny_folder, request):
+def test_a_python_example_runs(code, tiny_folder, request, tmp_path):
+    if SMOLVLM in code:
+        code = code.replace(SMOLVLM, str(save_media_model(IDEFICS3, tmp_path / "model").folder))
     if ADDRESS in code:
         code = code.replace(ADDRESS, request.getfixturevalue("address"))
     else:
