@@ -12,8 +12,9 @@ from tests.support.smolvlm import CIRCLE, MODEL, ONE_TILE, QUESTIONS, SQUARE, as
 pytestmark = pytest.mark.slow
 
 # A tile takes seconds, and a picture has up to 17 unless it is kept whole.
-CASES = [(question, [file], word, ONE_TILE) for question, file, word in QUESTIONS[1:]]
+CASES = [(question, [file], word, ONE_TILE) for question, file, word in QUESTIONS[2:]]
 if IS_EXHAUSTIVE:
+    CASES += [(question, [file], word, ONE_TILE) for question, file, word in QUESTIONS[1:2]]
     CASES += [("Describe this image.", [CIRCLE], "red", ONE_TILE)]
     CASES += [(question, [file], word, {}) for question, file, word in QUESTIONS[2:]]
     CASES += [("Describe both images.", [CIRCLE, SQUARE], "", {"size": {"longest_edge": 1024}})]
@@ -26,7 +27,9 @@ def test_greedy_tokens_equal_transformers():
     params, outputs = SamplingParams(temperature=0, max_tokens=MAX_TOKENS), []
     with LLM(MODEL, dtype="float32", step_timeout=0, use_tqdm_on_load=False, **sizes) as llm:
         for question, files, _, options in CASES:
-            outputs += llm.chat(asking(question, *files), params, mm_processor_kwargs=options)
+            outputs += llm.chat(
+                asking(question, *files), params, False, mm_processor_kwargs=options
+            )
 
     reference = transformers.AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(MODEL, backend="pil")

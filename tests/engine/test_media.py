@@ -233,6 +233,17 @@ def test_an_embedding_of_a_picture(llm, model):
     np.testing.assert_allclose(output.outputs.embedding, hidden / hidden.norm(), atol=TOLERANCE)
 
 
+def test_a_chat_that_is_cut_short_keeps_its_picture_or_is_refused(llm):
+    """As the server cuts it for `truncate_prompt_tokens`."""
+    inputs = engine.handle_of(llm).inputs
+    [prompt] = inputs.chat_prompts([{"role": "user", "content": [image_url(FIRST), QUESTION]}])
+    token_ids = prompt["prompt_token_ids"]
+    assert generate(llm, prompt | {"prompt_token_ids": token_ids[:-9]})[0].finished
+    for kept in (token_ids[1:], token_ids[:20]):
+        with pytest.raises(InvalidArgumentError, match="would cut its images"):
+            generate(llm, prompt | {"prompt_token_ids": kept})
+
+
 def test_a_typed_placeholder_takes_no_picture(llm, model):
     typed = f"What does {PAD} mean?"
     for role in ("user", "tool"):

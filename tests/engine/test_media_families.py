@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import engine
 from tests.support.exhaustive import IS_EXHAUSTIVE
-from tests.support.helpers import TOLERANCE, generate
+from tests.support.helpers import TOLERANCE, generate, tokens_of
 from tests.support.media import (
     CASES,
     assert_media_matches,
@@ -48,6 +48,13 @@ def test_a_family_equals_transformers(name, tmp_path):
         inside = {x for start, end in spans for x in range(start + 1, end)}
         assert cuts - inside <= set(ends)
         assert not inside & set(ends)
+
+        # A prompt of tokens gets the same ones as its text.
+        short = model.processor.tokenizer.encode(prompt["prompt"], add_special_tokens=False)
+        for token_ids in (short, outputs[0].prompt_token_ids):
+            own = {"prompt_token_ids": token_ids, "multi_modal_data": prompt["multi_modal_data"]}
+            assert tokens_of(generate(llm, own, plain_tokens())) == tokens_of(outputs)
+            assert engine.media_places(llm, own) == (items, spans)
 
         url = {"url": data_url(first)}
         parts = [{"type": f"{modality}_url", f"{modality}_url": url}, "What is this?"]

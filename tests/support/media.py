@@ -35,7 +35,7 @@ CASES = {
     # CI runs these with a picture beside the sound, in `tests/engine/test_picture_and_sound.py`.
     **{f"{k}-audio": MediaCase(x, "audio", three_sounds, {}, False) for k, x in HEARING.items()},
     "nemotron_omni": MediaCase(HEARING["nemotron_omni"], is_sampled=False),
-    "idefics3": MediaCase(SEEING["idefics3"]),
+    "idefics3": MediaCase(SEEING["idefics3"], is_sampled=False),
     "smolvlm": MediaCase(SEEING["smolvlm"], is_sampled=False),
     "qwen3_5": MediaCase(SEEING["qwen3_5"]),
     "qwen3_5_moe": MediaCase(SEEING["qwen3_5_moe"], is_sampled=False),

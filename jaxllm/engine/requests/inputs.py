@@ -13,6 +13,7 @@ from jaxllm.engine.requests.defaults import GenerationDefaults
 from jaxllm.engine.requests.embedding_inputs import EmbeddingInputs
 from jaxllm.engine.requests.media_inputs import MediaInputs
 from jaxllm.engine.requests.media_placing import Expanded
+from jaxllm.engine.requests.media_prompts import MediaPrompt
 from jaxllm.engine.requests.request import ReasoningParams, Request
 from jaxllm.engine.requests.token_rules import TokenRules
 from jaxllm.engine.sampling.settings import Lookups
@@ -27,7 +28,7 @@ from jaxllm.text.chat_template import Conversation, read_template, render_chat
 from jaxllm.text.detokenizer import decode_in_parts
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.long_text import LazyTokens
-from jaxllm.text.media_parts import has_media, render_with_media, take_media
+from jaxllm.text.media_parts import MediaPart, has_media, take_media
 from jaxllm.text.thinking_budget import ThinkingBudget, ThoughtFormat
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -127,7 +128,7 @@ class InputProcessor:
                 inputs.resolve(own),
                 self.split_prompt(prompt),
             )
-            if has_media_data(prompt):  # which is cut only once it is expanded
+            if media_inputs.has_media_data(prompt):  # which is cut only once it is expanded
                 given_ids = inputs.tokens_of(text, given_ids, None)
             if expanded := self._expand(prompt, text, given_ids):
                 given_ids = expanded.token_ids
@@ -211,7 +212,7 @@ class InputProcessor:
         listed = _as_list("messages", messages)
         prompts: list[Prompt] = []
         for conversation in [listed] if listed and isinstance(listed[0], Mapping) else listed:
-            parts: list[Any] = []
+            parts: list[MediaPart] = []
             if has_media(conversation):
                 conversation, parts = take_media(conversation)
             render = partial(
@@ -226,12 +227,8 @@ class InputProcessor:
                 token_ids = self.encode(text := render(), add_special_tokens)
                 prompts.append({"prompt": text, "prompt_token_ids": token_ids})
                 continue
-            processors = self.media.processors_for(parts, mm_processor_kwargs)
-            pieces = render_with_media(render, processors)
-            items = self.media.prepare(parts, processors, self._require_room_for_rows)
             encode = partial(self._encode_whole, add_special_tokens=add_special_tokens)
-            own = media_placing.expand_text(pieces, items, tokenizer, encode)
-            text = "".join(x if isinstance(x, str) else processors[x].placeholder for x in pieces)
+            text, own = self._media_prompt(parts, mm_processor_kwargs).from_chat(render, encode)
             prompts.append(
                 {"prompt": text, "prompt_token_ids": own.token_ids, "multi_modal_data": own}
             )
@@ -265,24 +262,19 @@ class InputProcessor:
         """None if the prompt has no media."""
         if isinstance(prompt, str) or not (parts := media_inputs.read_parts(prompt)):
             return None
-        processors = self.media.processors_for(parts, prompt.get("mm_processor_kwargs"))
-        tokenizer = self.require_tokenizer("multi_modal_data")
-        prepare = partial(self.media.prepare, parts, processors, self._require_room_for_rows)
+        own = self._media_prompt(parts, prompt.get("mm_processor_kwargs"))
         if given_ids is None:
             self.check_text(text)
-            pieces = media_inputs.split_text(text, processors)
-            encode = partial(self._encode_whole, add_special_tokens=True)
-            return media_placing.expand_text(pieces, prepare(), tokenizer, encode)
+            return own.from_text(text, partial(self._encode_whole, add_special_tokens=True))
         self.require_room(given_ids, has_output=False)
-        token_ids, items = self._shared_ids(given_ids), prepare()
-        if expanded := media_placing.find_expanded(token_ids, items, tokenizer):
-            return expanded
-        names = {x.placeholder for x in processors}
-        by_id = {media_placing.token_id(tokenizer, name): name for name in names}
-        found = {position: by_id[x] for position, x in enumerate(token_ids) if x in by_id}
-        numbers = media_inputs.number_items(list(found.values()), processors)
-        places = {position: items[x] for position, x in zip(found, numbers, strict=True)}
-        return media_placing.expand_tokens(token_ids, places, tokenizer)
+        return own.from_tokens(self._shared_ids(given_ids))
+
+    def _media_prompt(self, parts: list[MediaPart], options: Any) -> MediaPrompt:
+        def check_rows(num_rows: int) -> None:
+            if num_rows > self.max_model_len:
+                raise self._too_long(f"at least {num_rows} tokens")
+
+        return MediaPrompt(self.media, parts, options, self.require_tokenizer, check_rows)
 
     def _with_media(self, prompt: CheckedPrompt, expanded: Expanded | None) -> CheckedPrompt:
         if expanded is None:
@@ -295,10 +287,6 @@ class InputProcessor:
         if isinstance(token_ids := self.encode(text, add_special_tokens), LazyTokens):
             self.require_room(token_ids)
         return list(token_ids)
-
-    def _require_room_for_rows(self, num_rows: int) -> None:
-        if num_rows > self.max_model_len:
-            raise self._too_long(f"at least {num_rows} tokens")
 
     def _shared_ids(self, given_ids: Any) -> list[int]:
         if not (token_ids := check.token_ids("prompt_token_ids", given_ids, self.vocab_size)):
@@ -391,11 +379,6 @@ class InputProcessor:
         if self.tokenizer is None:
             raise InvalidArgumentError(f"{purpose} needs a tokenizer, but skip_tokenizer_init=True")
         return self.tokenizer
-
-
-def has_media_data(prompt: Any) -> bool:
-    data = prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None
-    return isinstance(data, Mapping) and bool(data)
 
 
 def _paired(prompts: Any, name: str, params: Any) -> tuple[list[Any], Sequence[Any]]:

@@ -1,6 +1,5 @@
-"""Checks a prompt's images and audio, and expands its placeholders, on the caller's thread."""
+"""Checks, fetches and prepares a prompt's images and audio, on the caller's thread."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from jaxllm.engine.requests.media_placing import TowerInfo
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.media.fetching import Fetcher
 from jaxllm.media.processor import Processor
-from jaxllm.text.media_parts import MediaPart, Pieces
+from jaxllm.text.media_parts import MediaPart
 
 PROMPT_KEYS = frozenset({"multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids"})
 NOUNS = {"image": "images", "audio": "audio"}
@@ -89,6 +88,11 @@ def with_options(processors: Mapping[str, Processor], options: Any) -> dict[str,
     return {name: x.with_options(given) if given else x for name, x in processors.items()}
 
 
+def has_media_data(prompt: Any) -> bool:
+    data = prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None
+    return isinstance(data, Mapping) and bool(data)
+
+
 def read_parts(prompt: Mapping[str, Any]) -> list[MediaPart]:
     """Of a prompt's `multi_modal_data`. Items are known by their content, so uuids are not read."""
     for name in sorted(PROMPT_KEYS):
@@ -98,7 +102,7 @@ def read_parts(prompt: Mapping[str, Any]) -> list[MediaPart]:
     for modality, given in (prompt.get("multi_modal_data") or {}).items():
         for source in _listed(modality, given):
             if modality == "video":
-                raise InvalidArgumentError("video is not supported; a prompt may hold images")
+                raise InvalidArgumentError("video is not supported; only images and audio are")
             check.choice("each key of multi_modal_data", modality, NOUNS)
             if source is None:
                 raise InvalidArgumentError(f"an {modality} is None; a uuid cannot stand for it")
@@ -115,25 +119,3 @@ def _listed(modality: str, given: Any) -> Sequence[Any]:
         return [] if given is None else [given]
     is_one_clip = modality == "audio" and given and isinstance(given[-1], Real)  # a rate or sample
     return [given] if is_one_clip else given
-
-
-def split_text(text: str, processors: list[Processor]) -> Pieces:
-    """Each placeholder stands for the next item of its modality."""
-    pattern = "|".join(map(re.escape, {x.placeholder for x in processors}))
-    found = re.split(f"({pattern})", text)
-    pieces: Pieces = [*found]
-    pieces[1::2] = number_items(found[1::2], processors)
-    return pieces
-
-
-def number_items(placeholders: list[str], processors: list[Processor]) -> list[int]:
-    numbers = {}
-    for placeholder, modality in {x.placeholder: x.modality for x in processors}.items():
-        own = [index for index, x in enumerate(processors) if x.placeholder == placeholder]
-        if len(own) != (count := placeholders.count(placeholder)):
-            raise InvalidArgumentError(
-                f"the prompt has {count} of the placeholder {placeholder}, but multi_modal_data "
-                f"has {len(own)} {modality} item(s)"
-            )
-        numbers[placeholder] = iter(own)
-    return [next(numbers[x]) for x in placeholders]

@@ -10,7 +10,8 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from jaxllm.engine.requests.inputs import InputProcessor, has_media_data
+from jaxllm.engine.requests.inputs import InputProcessor
+from jaxllm.engine.requests.media_inputs import has_media_data
 from jaxllm.engine.requests.request import Request
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from jaxllm.text.grammar import lark_rule

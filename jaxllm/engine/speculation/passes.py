@@ -10,7 +10,7 @@ from jax import Array
 from jaxllm.engine.sampling import stages
 from jaxllm.engine.speculation.batches import SettledBatch, moved_back
 from jaxllm.engine.step.inputs import BatchLayout
-from jaxllm.engine.step.media_inputs import with_media
+from jaxllm.engine.step.media_batch import with_media
 from jaxllm.engine.step.programs import (
     StepOutputs,
     Weights,

@@ -21,7 +21,7 @@ from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.scheduling.media import BLOCK_ROWS
 from jaxllm.engine.step.compiler import Key
 from jaxllm.engine.step.inputs import BatchLayout, StepInput, step_inputs
-from jaxllm.engine.step.media_inputs import media_inputs, with_media
+from jaxllm.engine.step.media_batch import media_inputs, with_media
 from jaxllm.layers.experts import EXPERTS_TAP
 from jaxllm.layers.state import SlotSpec, StateTree
 from jaxllm.models.decoder import CausalLM
