@@ -8,6 +8,7 @@ from flax import nnx
 from jaxllm.engine.scheduling.capacity import MediaCapacity
 from jaxllm.engine.scheduling.media import BLOCK_ROWS, num_blocks
 from jaxllm.layers.attention import Attention
+from jaxllm.layers.rope import Rope
 from jaxllm.media.processor import Modality
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.towers.tower import Tower
@@ -34,7 +35,7 @@ class TowerCosts:
         ropes = (
             x.config.rope for _, x in nnx.iter_modules(model.model) if isinstance(x, Attention)
         )
-        self._has_rope_axes = any(rope and rope.axes for rope in ropes)
+        self._has_rope_axes = any(isinstance(rope, Rope) and rope.axes for rope in ropes)
         self._has_whole_spans = any(x.is_bidirectional for x in parts.values())
         self._block_bytes = BLOCK_ROWS * model.hidden_size * model.dtype.itemsize
 

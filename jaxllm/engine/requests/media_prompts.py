@@ -48,6 +48,9 @@ class MediaPrompt:
         if expanded := media_placing.find_expanded(token_ids, items, tokenizer):
             return expanded
         names = {x.placeholder for x in self._processors}
+        for name in {x.row_token for x in self._processors} - names:
+            if media_placing.token_id(tokenizer, name) in token_ids:
+                raise InvalidArgumentError(f"the prompt's {name} tokens do not match its items")
         by_id = {media_placing.token_id(tokenizer, name): name for name in names}
         found = {position: by_id[x] for position, x in enumerate(token_ids) if x in by_id}
         numbers = _number_items(list(found.values()), self._processors)

@@ -47,6 +47,7 @@ class Plan:
     max_tokens: int = 0  # lowered by a chunk that is deep in its prompt
     num_pairs: int = 0  # of a token in a prompt, and an earlier one that it attends to
     width: int = 1  # the most tokens that it gives a sequence
+    has_media: bool = False  # in some chunk's prompt
     crops: dict[bytes, PlacedCrop] = field(default_factory=dict)  # whose rows it reads, by key
     encoded: list[PlacedCrop] = field(default_factory=list)  # those that it must encode first
     media_blocks: dict[bytes, list[int]] = field(default_factory=dict)  # for each of `crops`
@@ -269,7 +270,8 @@ class Scheduler:
             max_tokens = max(max_tokens, plan.num_tokens + num_reserved + end - start)
         if not self.cache.grow(sequence, end):
             return False
-        if media and start < media.end:
+        if media:
+            plan.has_media = True
             self._add_crops(plan, media.crops_in(start, end))
         plan.chunks.append(Chunk(sequence, start, end))
         plan.num_tokens += end - start

@@ -6,9 +6,8 @@ grow with `max_model_len`.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +17,7 @@ import numpy as np
 from jaxllm.engine.sampling.settings import NUM_SETTINGS
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.scheduling.media import PromptMedia
-from jaxllm.engine.scheduling.scheduler import Chunk
+from jaxllm.engine.scheduling.scheduler import Chunk, Plan
 from jaxllm.layers.batch import Batch, PageTable
 from pallas_kernels.backend import Backend
 
@@ -29,7 +28,8 @@ _ALIGNMENT = 64  # elements; Mosaic takes only buffers that start at a multiple 
 class HostBatch:
     """What the inputs are computed from, without padding."""
 
-    media_blocks: Mapping[bytes, list[int]]  # only a step that reads crops has them
+    with_media: Sequence[tuple[int, PromptMedia]] = ()  # by the number of its chunk
+    media_blocks: Mapping[bytes, list[int]]
 
     def __init__(self, chunks: list[Chunk], page_tables: np.ndarray, settings: np.ndarray) -> None:
         self.chunks, self.page_tables, self.settings = chunks, page_tables, settings
@@ -42,10 +42,10 @@ class HostBatch:
             self.positions = np.arange(len(offsets)) + offsets
             self.token_slots = self.slots.repeat(lengths)
 
-    @cached_property
-    def with_media(self) -> list[tuple[int, PromptMedia]]:
-        """The numbers of the chunks whose prompts have any."""
-        return [(i, media) for i, x in enumerate(self.chunks) if (media := x.sequence.prompt.media)]
+    def add_media(self, plan: Plan) -> None:
+        prompts = enumerate(chunk.sequence.prompt for chunk in self.chunks)
+        self.with_media = [(index, x.media) for index, x in prompts if x.media]
+        self.media_blocks = plan.media_blocks
 
 
 class StepInput(NamedTuple):

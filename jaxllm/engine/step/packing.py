@@ -84,7 +84,8 @@ class StepPacker:
         self._compiler.compile([(kind, num_tokens), *((name, num_rows) for name in others)])
 
         batch = HostBatch(chunks, page_tables, records.view(np.int32).reshape(num_rows, -1))
-        batch.media_blocks = plan.media_blocks
+        if plan.has_media:
+            batch.add_media(plan)
         self._on_every_host(self._runner.forward, self._forward(plan, (kind, num_tokens), batch))
         # First, since reading the step before may complete a prompt's scores.
         of_prompts = self._prompt_logprobs(rows, chunks, num_tokens) if scores_prompt else None
