@@ -47,7 +47,8 @@ class ImageProcessor(Processor):
                 f"not fit in the {MAX_PATCHES:,} patches that this model takes"
             )
         sides = rows * self.pixels.patch_size, columns * self.pixels.patch_size
-        channels = [self.pixels.resize(band.convert("F"), *sides) for band in decoded.split()]
+        bands = (self.pixels.resize(band.convert("F"), *sides) for band in decoded.split())
+        channels = [np.asarray(band) for band in bands]
         steps = np.rint(np.stack(channels, axis=-1) * STEPS_PER_LEVEL).astype(np.int16)
         arrays = self.pixels.arrays(steps, MERGE) | {"places": patch_places(rows, columns, MERGE)}
         crop = Crop(rows * columns, arrays, rows * columns // MERGE**2)
