@@ -41,7 +41,7 @@ def errors_of(output, model):
 def test_bfloat16_is_as_close_to_float32_as_pefts_own(max_loras, tmp_path):
     reference = make_reference("qwen3_moe", **SIZES, **EXPERTS)
     reference.save_pretrained(tmp_path)
-    everything = make_adapter(reference, tmp_path / "all", kinds=KINDS, r=12)
+    everything = make_adapter(reference, tmp_path / "all", kinds=KINDS, r=6)
     dora = make_adapter(reference, tmp_path / "dora", 1, use_dora=True, target_modules=ATTENTION)
     requests = [LoRARequest("all", 1, tmp_path / "all"), None, LoRARequest("dora", 2)]
     tensors = jax.device_put(load_file(tmp_path / "dora/adapter_model.safetensors"))
