@@ -53,7 +53,7 @@ def _snapshot(value: Any) -> Any:
 
 def _flatten(key: Any, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     name = ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
-    if isinstance(value, nnx.Variable):
+    if nnx.Variable in type(value).__mro__:  # `isinstance` is slow for it
         yield name, value.get_value()
     elif isinstance(value, Mapping) and depth < _MAX_DEPTH:
         for inner_key, inner in value.items():

@@ -1,7 +1,7 @@
 """Splits a whole tensor into each device's part, and joins those parts again."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -44,9 +44,13 @@ def whole_on(array: Any, target: Sharding | None, devices: Devices) -> jax.Array
     layout = array.format.layout  # type: ignore[attr-defined]
     if layout.major_to_minor != tuple(range(array.ndim)):
         array = array.ravel()
-    own = array.sharding
-    is_there = target and own.device_set == target.device_set and own.memory_kind == "device"
+    is_there = target and _is_on(array.sharding, target)
     return array if is_there else _reshard(array, None, 0, target, devices)
+
+
+@lru_cache(maxsize=64)  # a trainer gives hundreds of arrays in each step
+def _is_on(own: Sharding, target: Sharding) -> bool:
+    return own.device_set == target.device_set and own.memory_kind == "device"
 
 
 def join_parts(parts: Sequence[np.ndarray], split: Split, shape: tuple[int, ...]) -> np.ndarray:

@@ -19,15 +19,16 @@ def copy_end_to_end(arrays: Sequence[jax.Array], target: jax.Array) -> None:
     [device], sizes = target.devices(), [math.prod(x.shape) * x.dtype.itemsize for x in arrays]
     if sum(sizes) > target.nbytes:
         raise ValueError(f"{sum(sizes)} bytes do not fit in {target.nbytes}")
-    start, *sources = (x.unsafe_buffer_pointer() for x in jax.block_until_ready([target, *arrays]))
+    start, *sources = [x.block_until_ready().unsafe_buffer_pointer() for x in (target, *arrays)]
     copies = zip(accumulate(sizes, initial=start), sources, sizes, strict=False)
     if device.platform == "cpu":
         for copy in copies:
             ctypes.memmove(*copy)
         return
+    word = ctypes.c_uint64
     try:
         with cuda.context_of(device):
-            for copy in copies:
-                cuda.call("cuMemcpyDtoDAsync_v2", *map(ctypes.c_uint64, copy), None)
+            for to, source, size in copies:
+                cuda.call("cuMemcpyDtoDAsync_v2", word(to), word(source), word(size), None)
     finally:
         wait_for_copies([device])

@@ -21,7 +21,6 @@ Matrices = Sequence[Sequence[LowRank | None]]  # by site and part
 
 _BFLOAT16, _FLOAT16, _FLOAT32 = range(3)
 _DTYPES = {np.dtype(jnp.bfloat16): _BFLOAT16, np.dtype("f2"): _FLOAT16, np.dtype("f4"): _FLOAT32}
-_ONE = np.float32(1).view(np.int32)
 _Spec = jax.ShapeDtypeStruct
 
 
@@ -71,15 +70,18 @@ def pad_on_host(form: Form, matrices: Matrices) -> Block:
 
 def list_arrays(form: Form, matrices: Matrices, start: int) -> tuple[list[Any], np.ndarray, int]:
     """The arrays to copy end to end from word `start` on, the table for them, and their end."""
-    arrays, table = list[Any](), np.zeros(table_shape(form, len(matrices)).shape, np.int32)
+    arrays, rows = list[Any](), list[float]()  # flat, since NumPy is slow for small pieces
     for site, part, x in _present(form, matrices):
-        rank, scale, entries = x.rank, np.float32(x.scale).view(np.int32), []
-        fields = (rank, x.is_transposed, _ONE), (rank, not x.is_transposed, scale), (1, False, _ONE)
-        for array, field in zip(x.arrays, fields, strict=False):
-            entries.append((start, _DTYPES[dtype := array.dtype], *field))
+        rank, is_transposed = x.rank, x.is_transposed
+        fields = (rank, is_transposed, 1), (rank, not is_transposed, x.scale), (1, False, 1)
+        for field, array in enumerate(x.arrays):
+            rows += site, part, field, start, _DTYPES[dtype := array.dtype], *fields[field]
             start += math.prod(array.shape) * dtype.itemsize // 2
-        table[site, part, : len(entries)] = entries
-        arrays += x.arrays
+            arrays.append(array)
+    table = np.zeros(table_shape(form, len(matrices)).shape, np.int32)
+    places, entries = np.hsplit(np.array(rows, np.float64).reshape(len(arrays), -1), [3])
+    entries[:, -1] = entries[:, -1].astype(np.float32).view(np.int32)
+    table[*places.astype(int).T] = entries
     return arrays, table, start
 
 
