@@ -13,20 +13,20 @@ import torch
 import transformers
 
 from jaxllm import LLM, LoRARequest, SamplingParams
-from tests.support.exhaustive import IS_EXHAUSTIVE
+from tests.support.exhaustive import IS_EXHAUSTIVE, in_ci
 from tests.support.servers import server_process
 
 pytestmark = pytest.mark.slow
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MAX_TOKENS = 40
+MAX_TOKENS = 40 if IS_EXHAUSTIVE else 16
 CONVERSATIONS = [
     [{"role": "user", "content": "Where is Machu Picchu?"}],
     [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is 2 + 2?"}],
     [
         {
             "role": "user",
-            "content": "Translate to French: 你好 😀 " + "The cat sat on the mat. " * 20,
+            "content": "Translate to French: 你好 😀 " + "The cat sat on the mat. " * 6,
         }
     ],
     [
@@ -73,7 +73,7 @@ def chat(llm, conversations, **keywords):
 def test_greedy_tokens_equal_transformers_alone_in_a_batch_and_after_sleep(expected):
     with LLM(MODEL, enable_sleep_mode=True, max_num_batched_tokens=16, dtype="float32") as llm:
         assert [chat(llm, conversation)[0] for conversation in CONVERSATIONS] == expected
-        for level in (1, 2):
+        for level in in_ci([2], [1]):
             llm.sleep(level)
             llm.wake_up()
             assert chat(llm, CONVERSATIONS) == expected

@@ -36,7 +36,7 @@ from tests.support.engine import (
     model_part_of,
     weights_on_device,
 )
-from tests.support.exhaustive import IS_EXHAUSTIVE
+from tests.support.exhaustive import IS_EXHAUSTIVE, in_ci
 from tests.support.families import SAMPLED, VARIANTS, make_reference
 from tests.support.formats import OTHER_FORMATS, PUBLISHED_FORMATS, save_in_format
 from tests.support.gguf_files import write_gguf
@@ -62,14 +62,15 @@ DIVISIBLE = {
     **{"n_groups": 4, "mamba_num_heads": 8},
 }
 FAMILIES = [name for name in SAMPLED if not name.endswith(("-wrapped", "-window"))]
+ON_TWO, ON_FOUR = ([(name, size) for name in FAMILIES] for size in (2, 4))
+FAMILY_CASES = in_ci(ON_TWO[::2] + ON_FOUR[1::2], ON_TWO[1::2] + ON_FOUR[::2])
 FORMATS = PUBLISHED_FORMATS | {name: ("qwen3_moe", *x) for name, x in OTHER_FORMATS.items()}
 
 FORMATS["fp8-partial-blocks"] = ("nemotron_h", *OTHER_FORMATS["fp8-partial-blocks"])
-# Each takes seconds, so by default a format runs at one size, and only on one family.
+# Each takes seconds, so by default a layout runs at one size, and only on one family.
 FORMAT_CASES = [
-    *[("fp8-blocks", 4), ("fp8-channels", 2), ("fp8-tensors", 4), ("nvfp4-omni", 2)],
-    *[("modelopt-scout", 4), ("mxfp4", 2), ("w4a16-zeros", 4), ("gptq-desc-act", 2), ("awq", 4)],
-    ("fp8-static", 2),
+    *[("fp8-blocks", 4), ("fp8-static", 2), ("modelopt-scout", 4), ("mxfp4", 2)],
+    *[("w4a16-zeros", 4), ("gptq-desc-act", 2), ("awq", 4)],
 ]
 if IS_EXHAUSTIVE:
     FORMAT_CASES = [(name, size) for name in FORMATS for size in (2, 4)]
@@ -137,8 +138,7 @@ def llama(tmp_path_factory):
     return folder, reference
 
 
-@pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "size"), FAMILY_CASES)
 def test_every_family_through_sleep_and_an_update(family, size, tmp_path):
     reference, trained = make(family), make(family, seed=1)
     reference.save_pretrained(tmp_path)
