@@ -22,6 +22,7 @@ from tests.support.engine import (
     poison_state,
     squeezed,
 )
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import LLAMA3_ROPE, LOOKALIKES, SAMPLED, make_reference, make_variant
 from tests.support.helpers import (
     TOLERANCE,
@@ -165,7 +166,10 @@ def test_update_save_and_convert(llm, oracle, saved, request, tmp_path):
     assert_matches(generate(llm, prompts), oracle)
 
 
-def test_cache_free_call_and_its_gradients(saved):
+def test_cache_free_call_and_its_gradients(saved, request):
+    inner, is_wrapped, _ = request.node.callspec.params["saved"].partition("-wrapped")
+    if is_wrapped and inner in SAMPLED and not IS_EXHAUSTIVE:
+        pytest.skip("its language model is one of the others")
     folder, reference = saved
     model = jaxllm.load_model(folder, dtype="float32", use_tqdm_on_load=False)
     tokens = np.array([prompt["prompt_token_ids"] for prompt in random_prompts(40, 40)])

@@ -463,4 +463,5 @@ def test_every_output_about_a_picture_is_a_fresh_engines(tmp_path):
     ("variant", "speculates"), [("llama", False), ("qwen3_next", False), ("qwen3_5", True)]
 )
 def test_every_output_is_a_fresh_engines_or_a_named_error(variant, speculates, tmp_path):
-    play(Machine, World(variant, tmp_path, speculates), 4 if speculates else 10)
+    count = 10 if IS_EXHAUSTIVE else 3 if speculates else 5
+    play(Machine, World(variant, tmp_path, speculates), count)
