@@ -7,22 +7,11 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    rule,
-    run_state_machine_as_test,
-)
 
 from jaxllm.engine.scheduling import media
 from jaxllm.engine.scheduling.capacity import Capacity, MediaCapacity
 from pallas_kernels.window import Window
 from tests.support.pretend_device import MAX_CROP_ROWS, PAGE, ROW, Simulation, salted, with_media
-
-RANDOMS = st.integers(0, 2**32).map(random.Random)
 
 
 def random_capacity(rng):
@@ -41,13 +30,9 @@ def random_capacity(rng):
     return Capacity(*sizes, num_drafts=rng.choice([0, 0, 2, 5]), max_loras=rng.choice([0, 0, 1, 2]))
 
 
-class Machine(RuleBasedStateMachine):
-    def __init__(self, reached):
-        super().__init__()
-        self.reached, self.device, self.aborted = reached, None, set()
-
-    @initialize(rng=RANDOMS)
-    def start(self, rng):
+class Machine:
+    def __init__(self, reached, rng):
+        self.reached, self.aborted = reached, set()
         self.device = Simulation(self.capacity(rng), rng.random() < 0.9, rng)
         self.scheduler = self.device.scheduler
         self.priorities = rng.choice([[0], [0, 0, 1], range(-3, 4)])
@@ -59,7 +44,6 @@ class Machine(RuleBasedStateMachine):
     def prompt(self, stem, ending, adapter, rng):
         return salted(stem + ending, adapter)
 
-    @rule(rng=RANDOMS)
     def arrive(self, rng):
         """Most prompts go on from the start of an earlier sequence."""
         max_len = self.device.capacity.max_model_len
@@ -73,21 +57,18 @@ class Machine(RuleBasedStateMachine):
             stop_length = rng.choice([None, rng.randint(len(prompt) + 1, max_length)])
             self.device.add(shared, max_length, stop_length, rng.random() < 0.9, priority, adapter)
 
-    @rule(count=st.integers(1, 12))
     def step(self, count):
         for _ in range(count):
             if self.scheduler.has_work:
                 self.device.step()
                 self.is_sound()
 
-    @rule(rng=RANDOMS)
     def abort(self, rng):
         if live := [x for x in self.device.truth if not x.is_finished]:
             self.aborted.add(victim := rng.choice(live[:8]))
             self.reached["an abort in flight"] += victim.num_computed < victim.num_scheduled
             self.scheduler.finish(victim)
 
-    @rule(rng=RANDOMS)
     def compute_nan_and_retry(self, rng):
         if running := self.scheduler.running:
             self.device.broken.add(victim := rng.choice(running))
@@ -97,18 +78,15 @@ class Machine(RuleBasedStateMachine):
                 retry[: victim.max_length - 1], victim.max_length, adapter=victim.adapter
             )
 
-    @rule()
     def reset_prefixes(self):
         self.scheduler.cache.forget_prefixes()
 
-    @rule()
     def update_weights(self):
         self.device.complete_step()
         self.scheduler.preempt_all()
         self.reset_prefixes()
         self.device.version += 1
 
-    @rule()
     def sleep_and_keep(self):
         """Only held pages and the slots in use come back."""
         device, cache = self.device, self.scheduler.cache
@@ -118,21 +96,25 @@ class Machine(RuleBasedStateMachine):
         device.rows = {row: x for row, x in device.rows.items() if row[:2] in held}
         device.slots = {slot: device.slots[slot] for slot in cache.used_slots()}
 
-    @rule(rng=RANDOMS)
     def traffic(self, rng):
-        """Under the other rules alone, the cache would seldom live long enough to fill."""
+        """Under the other actions alone, the cache would seldom live long enough to fill."""
         for _ in range(12):
             rng.choice([self.arrive] * 4 + [self.abort, self.compute_nan_and_retry])(rng)
             self.step(rng.randrange(8))
 
-    @invariant()
     def is_sound(self):
         self.device.assert_nothing_leaks()
         self.device.assert_only_good_state_is_cached()
 
-    def teardown(self):
-        if self.device is None:
-            return
+    def play(self, rng):
+        actions = [
+            *(partial(x, rng) for x in (self.arrive, self.abort, self.compute_nan_and_retry)),
+            *(partial(self.traffic, rng), lambda: self.step(rng.randint(1, 12))),
+            *(self.reset_prefixes, self.update_weights, self.sleep_and_keep),
+        ]
+        for action in rng.choices(actions, k=rng.randint(1, 20)):
+            action()
+            self.is_sound()
         self.device.drain()
         self.is_sound()
         for sequence, (_, length) in self.device.truth.items():
@@ -172,13 +154,8 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_leaks(
 ):
     monkeypatch.setattr(media, "BLOCK_ROWS", 2)
     reached = Counter()
-    options = settings(
-        max_examples=share * int(os.environ.get("JAXLLM_HISTORIES", 10)),
-        stateful_step_count=20,
-        derandomize=True,
-        deadline=None,
-        phases=[Phase.generate, Phase.shrink],
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(partial(machine, reached), settings=options)
+    # Not by Hypothesis, whose draws change with every constant in the source that it can see.
+    for seed in range(share * int(os.environ.get("JAXLLM_HISTORIES", 10))):
+        rng = random.Random(seed)
+        machine(reached, rng).play(rng)
     assert len(+reached) == num_cases, reached

@@ -175,7 +175,7 @@ class Scheduler:
 
     def _continue_running(self, plan: Plan) -> bool:
         """Each leaves a token for every later one, so that no prefill holds up a decode."""
-        for count, sequence in enumerate(list(self._running), start=1):
+        for count, sequence in enumerate(running := list(self._running), start=1):
             if sequence.num_known == sequence.max_length:  # its last token is in flight
                 continue
             while sequence.slot and not self._add_chunk(plan, sequence, len(self._running) - count):
@@ -184,6 +184,9 @@ class Scheduler:
                     return False
                 self._preempt_last()
                 self.num_preemptions += 1
+        if plan.is_closed and not plan.chunks and len(self._running) < len(running):
+            plan.is_closed = False  # it had left tokens for sequences that were then preempted
+            return self._continue_running(plan)
         return True
 
     def _add_drafts(self, plan: Plan, policy: DraftPolicy) -> None:
