@@ -102,7 +102,7 @@ def _read_part(kind: str, part: Mapping[str, Any]) -> MediaPart:
         source = source.get("data" if kind == "input_audio" else "url")
     if source is None:
         hint = "; a uuid cannot stand for it" if "uuid" in part else ""
-        raise InvalidArgumentError(f"a part of type {kind} needs its data in {key!r}{hint}")
+        raise InvalidArgumentError(f"a message's {kind} part needs its data in {key!r}{hint}")
     if kind == "input_audio" and isinstance(source, str) and not source.startswith("data:"):
         source = decode_base64(source)
     return MediaPart(_MODALITIES[kind], source)
