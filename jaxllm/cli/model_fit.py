@@ -15,7 +15,7 @@ from jaxllm.cli.findings import Finding
 from jaxllm.engine.drafting import attach_draft
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.cache import USEFUL_LENGTH
-from jaxllm.engine.planning.memory import MEMORY_OPTIONS, MemoryPlan, Planner, usable_bytes
+from jaxllm.engine.planning.memory import MEMORY_OPTIONS, MemoryPlan, Planner, Usable, usable_bytes
 from jaxllm.errors import JaxLLMError
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.files.towers import open_towers
@@ -85,7 +85,7 @@ class ModelFit:
         self._plan: MemoryPlan | None = None
         self.refusal: str | None = None
         try:
-            self._planner, self._plan = self._plan_on(machine, self._planners, options)
+            self._planner, self._plan = _plan_on(machine, self._planners, options)
         except JaxLLMError as error:
             self.refusal = str(error).partition(". ")[0]  # its advice is for those who lack ours
 
@@ -139,15 +139,15 @@ class ModelFit:
         checkpoint, obstacles = self._with_towers(self._options.quantization)
         if checkpoint.towers:
             size = self._planner.weight_bytes - self._planners.for_text.weight_bytes
-            names, gain = " and ".join(checkpoint.towers), ""
-            if not size:
-                value = f"no room for {names}, so it takes only text"
+            names = " and ".join(checkpoint.towers)
+            if size:
+                yield Finding("Towers", f"{names}, {format_bytes(size)} of those weights")
             else:
-                value = f"{names}, {format_bytes(size)} of those weights"
-                length = self._length_with(language_model_only=True)
-                if self._plan and length > self._plan.capacity.max_model_len:
-                    gain = f"; with --language-model-only, a context of {length} tokens"
-            yield Finding("Towers", value + gain)
+                plan = _plan_with_towers(self._machine, self._planners, self._options)
+                unless = (
+                    f", unless --max-model-len is {plan.capacity.max_model_len}" if plan else ""
+                )
+                yield Finding("Towers", f"no room for {names}, so it takes only text{unless}")
         for modality, obstacle in obstacles.items():
             yield Finding("Tower off", f"{modality}: {obstacle}")
 
@@ -188,7 +188,7 @@ class ModelFit:
 
         def is_enough(size_gib: int) -> bool:
             with suppress(JaxLLMError):
-                _, plan = self._plan_on(Machine.of_size(size_gib), planners, options)
+                _, plan = _plan_on(Machine.of_size(size_gib), planners, options)
                 return plan.capacity.max_model_len >= wanted
             return False
 
@@ -199,7 +199,7 @@ class ModelFit:
     def _length_with(self, **changes: Any) -> int:
         with suppress(JaxLLMError):
             options = replace(self._options, **changes)
-            _, plan = self._plan_on(self._machine, self._make_planners(options), options)
+            _, plan = _plan_on(self._machine, self._make_planners(options), options)
             return plan.capacity.max_model_len
         return 0
 
@@ -216,20 +216,33 @@ class ModelFit:
             make(), make(towers=TowerLayouts(towers, layout, splits, backend, num_parts))
         )
 
-    @staticmethod
-    def _plan_on(
-        machine: Machine, planners: _Planners, options: EngineOptions
-    ) -> tuple[Planner, MemoryPlan]:
-        """As in an engine, towers go if they would cost the cache asked for, or a useful one."""
-        gpu = machine if machine.is_gpu else None
-        usable = usable_bytes(options, gpu, options.tensor_parallel_size or 1)
-        plain = planners.for_text.plan(usable)
-        if planner := planners.with_towers:
-            with suppress(JaxLLMError):
-                plan = planner.plan(usable)
-                if plan.capacity.max_model_len >= min(USEFUL_LENGTH, plain.capacity.max_model_len):
-                    return planner, plan
-        return planners.for_text, plain
+
+def _plan_on(
+    machine: Machine, planners: _Planners, options: EngineOptions
+) -> tuple[Planner, MemoryPlan]:
+    """As in an engine, towers go if they would cost text any of its context."""
+    plain = planners.for_text.plan(_usable(machine, options))
+    plan = _plan_with_towers(machine, planners, options)
+    if (
+        planners.with_towers
+        and plan
+        and plan.capacity.max_model_len >= plain.capacity.max_model_len
+    ):
+        return planners.with_towers, plan
+    return planners.for_text, plain
+
+
+def _plan_with_towers(
+    machine: Machine, planners: _Planners, options: EngineOptions
+) -> MemoryPlan | None:
+    with suppress(JaxLLMError):
+        return planners.with_towers and planners.with_towers.plan(_usable(machine, options))
+    return None
+
+
+def _usable(machine: Machine, options: EngineOptions) -> Usable:
+    gpu = machine if machine.is_gpu else None
+    return usable_bytes(options, gpu, options.tensor_parallel_size or 1)
 
 
 def _flag(option: str) -> str:

@@ -6,7 +6,6 @@ from typing import get_args
 from jaxllm._reporting import format_bytes, logger
 from jaxllm.engine.model_files import ModelFiles
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.planning.cache import USEFUL_LENGTH
 from jaxllm.engine.planning.costs import weights_per_token
 from jaxllm.engine.planning.memory import MemoryPlan
 from jaxllm.engine.planning.towers import tower_buckets
@@ -46,19 +45,19 @@ class MediaStart:
     def plan(
         self, towers: TowerLayouts, plan_with: Callable[[TowerLayouts | None], MemoryPlan]
     ) -> tuple[TowerLayouts | None, MemoryPlan]:
-        """Without the towers, if they would cost the cache that was asked for or a useful one."""
+        """Without the towers, if they would cost text any of its context or the cache asked for."""
         plain = plan_with(None)
         if not towers.parts:
             return None, plain
         try:
             memory = plan_with(towers)
-            length = memory.capacity.max_model_len
-            if length >= min(USEFUL_LENGTH, plain.capacity.max_model_len):
-                if length < plain.capacity.max_model_len:
-                    message = "with language_model_only, max_model_len would be %d"
-                    logger.warning(message, plain.capacity.max_model_len)
+            length, longest = memory.capacity.max_model_len, plain.capacity.max_model_len
+            if length >= longest:
                 return towers, memory
-            cause = f"the context would have only {length} tokens"
+            cause = (
+                f"they would shorten the context of {longest} tokens. To load them, set "
+                f"max_model_len to {length} or less"
+            )
         except JaxLLMError as error:
             cause = str(error)
         reason = f"there is no room for {format_bytes(towers.num_bytes)} of towers: {cause}"

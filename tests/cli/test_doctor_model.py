@@ -126,6 +126,10 @@ def test_towers_count_unless_they_are_off_or_have_no_room(ask, tmp_path, monkeyp
     tower = IDEFICS3.fields["vision_config"] | {"intermediate_size": 2**24, "hidden_size": 128}
     large = ["--hf-overrides", json.dumps({"vision_config": tower})]
     assert "no room for image" in ask(tmp_path, *gpu, *large)
+    fields = {"vision_config": tower | {"intermediate_size": 2**21}}
+    long = ["--hf-overrides", json.dumps(fields | {"max_position_embeddings": 2**30})]
+    [length] = re.findall(r"unless --max-model-len is (\d+)", ask(tmp_path, *gpu, *long))
+    assert "of those weights" in ask(tmp_path, *gpu, *long, "--max-model-len", length)
     monkeypatch.setattr("jaxllm.media.decoding.libraries.find_spec", lambda _: None)
     assert re.search(r"Tower off +image: .*jaxllm\[media\]", ask(tmp_path, *gpu))
 

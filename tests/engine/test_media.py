@@ -332,6 +332,20 @@ def test_a_tower_gives_way_to_the_cache_that_was_asked_for(model):
             generate(llm, media_prompt(model, "{}", FIRST))
 
 
+def test_a_tower_gives_way_to_the_default_context_and_says_what_would_fit(model):
+    long = {"hf_overrides": {"max_position_embeddings": 2**20}, "max_model_len": None}
+    with mock.patch.object(memory, "available_host_bytes", return_value=2**25):
+        with media_engine(model, language_model_only=True, **long) as llm:
+            length = engine.capacity_of(llm).max_model_len
+        with media_engine(model, **long) as llm:
+            assert engine.capacity_of(llm).max_model_len == length > 2**14
+            with pytest.raises(InvalidArgumentError, match="takes no images") as refusal:
+                generate(llm, media_prompt(model, "{}", FIRST))
+        [offered] = map(int, re.findall(r"set max_model_len to (\d+)", str(refusal.value)))
+        with media_engine(model, **long | {"max_model_len": offered}) as llm:
+            assert engine.capacity_of(llm).media
+
+
 def test_a_step_takes_none_of_the_towers_arrays(llm, model):
     with media_engine(model, language_model_only=True) as plain:
         counts = [engine.num_arrays_taken(x, "logits", 1) for x in (plain, llm)]
