@@ -52,6 +52,14 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def short_collections(request):
+    """Counting live bytes collects garbage each time, which would walk all that JAX has cached."""
+    if hasattr(request.module, "live_bytes"):
+        gc.collect()
+        gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")

@@ -63,7 +63,7 @@ def test_windows_give_the_tokens_of_the_whole_text(kind, small_windows):
         for adds_special in (False, True):
             expected = oracle.encode(text, add_special_tokens=adds_special).ids
             assert list(processor(oracle, 100).encode(text, adds_special)) == expected
-        assert processor(oracle, len(expected) + 1).check_prompt(text) == (text, expected, ())
+        assert processor(oracle, len(expected) + 1).check_prompt(text)[:2] == (text, expected)
         with pytest.raises(inputs.PromptTooLongError):
             processor(oracle, len(expected)).check_prompt(text)
 

@@ -142,6 +142,7 @@ def test_lm_eval_scores_it_as_it_does_transformers(server, tmp_path):
     assert served[1:] == (texts, hits)
 
 
+@pytest.mark.skipif(not IS_EXHAUSTIVE, reason="trains for a minute on a CPU")
 def test_an_adapter_trained_with_peft_gives_its_greedy_tokens(expected, tmp_path):
     torch.manual_seed(0)
     config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -165,6 +166,5 @@ def test_an_adapter_trained_with_peft_gives_its_greedy_tokens(expected, tmp_path
         assert chat(llm, [asked] * 2, lora_request=requests) == [adapted, expected[1]]
         llm.update_weights(tmp_path)
         assert chat(llm, [asked] * 2) == [adapted] * 2
-    if IS_EXHAUSTIVE:
-        with LLM(tmp_path, **options) as llm:
-            assert chat(llm, CONVERSATIONS) == answers_of(model, CONVERSATIONS)
+    with LLM(tmp_path, **options) as llm:
+        assert chat(llm, CONVERSATIONS) == answers_of(model, CONVERSATIONS)

@@ -24,6 +24,7 @@ from jaxllm.runtime.fingerprint import Fingerprints
 from jaxllm.runtime.program_store import ProgramStore, _private_folder
 from jaxllm.weights.layout import WeightLayout
 from tests.kernels.common import HOPPER, PORTABLE, TWIN, abstract_model
+from tests.support.exhaustive import in_ci
 from tests.support.real_widths import CUT_DOWN, QUANTIZED, cut_down_config
 
 FAMILIES = [*CUT_DOWN, *(f"{family}-quantized" for family in QUANTIZED)]
@@ -65,7 +66,7 @@ def assert_equal_keys_mean_equal_text(programs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", in_ci(FAMILIES[::2], FAMILIES[1::2]))
 def test_a_change_to_the_config_changes_the_key_or_leaves_the_program(family, tmp_path):
     config, programs = cut_down_config(family), []
     for own in (config, config, *near_values(config)):

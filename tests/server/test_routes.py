@@ -416,7 +416,7 @@ def test_schemathesis_finds_no_server_error(server):
                     case.body |= {"model": "tiny", "max_tokens": 2, "max_output_tokens": 2}
                     if case.body.get("messages"):
                         case.body["messages"] = HELLO
-                    if case.path == "/v1/responses" and not case.body.get("input"):
+                    if case.path.startswith("/v1/responses") and not case.body.get("input"):
                         case.body["input"] = HELLO
                 reply = case.call(base_url=server.url, headers=HEADERS)
                 statuses[case.path].add(reply.status_code)
