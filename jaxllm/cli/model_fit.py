@@ -235,8 +235,9 @@ def _plan_on(
 def _plan_with_towers(
     machine: Machine, planners: _Planners, options: EngineOptions
 ) -> MemoryPlan | None:
-    with suppress(JaxLLMError):
-        return planners.with_towers and planners.with_towers.plan(_usable(machine, options))
+    if planners.with_towers:
+        with suppress(JaxLLMError):
+            return planners.with_towers.plan(_usable(machine, options))
     return None
 
 
