@@ -31,6 +31,7 @@ class Backend:
     portable: bool = False  # the kernels that need neither wgmma nor TMA, in place of Hopper's
     twins: tuple[Operation, ...] = ()  # whose kernels failed their check on this GPU
     fp8_activations: bool = False  # for weights that declare them; only Hopper has the kernels
+    invariant: bool = False  # a token's bits do not depend on the rest of its step
 
     def has_kernel(self, operation: Operation) -> bool:
         return self.mosaic and operation not in self.twins
