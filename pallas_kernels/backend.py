@@ -1,7 +1,7 @@
 """The choice between the Mosaic GPU kernels and their twins."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import jax
@@ -47,11 +47,17 @@ class Backend:
         return f"{'portable ' * self.portable}Mosaic GPU kernels{twins}"
 
 
-def choose_backend(device: jax.Device, dtype: DTypeLike) -> Backend:
+def choose_backend(device: jax.Device, dtype: DTypeLike, invariant: bool = False) -> Backend:
     """The kernels where they can run; otherwise the twins, with the reason.
 
     A portable backend is for an untested GPU: try it with `probes.failures` before use.
     """
+    backend = _fastest_backend(device, dtype)
+    # Only larger steps would round their activations to FP8.
+    return replace(backend, invariant=True, fp8_activations=False) if invariant else backend
+
+
+def _fastest_backend(device: jax.Device, dtype: DTypeLike) -> Backend:
     if device.platform != "gpu":
         return Backend(reason="no GPU")
     capability = device.compute_capability  # AMD's are names, such as "gfx942"

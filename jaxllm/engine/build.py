@@ -67,7 +67,7 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     checkpoint, device, show_progress = files.checkpoint, devices.local[0], options.use_tqdm_on_load
     model, splits = split_model(checkpoint.model, devices.count)  # one device's part
     route = route_spec(model) if options.enable_return_routed_experts else None
-    backend = choose_backend(device, checkpoint.dtype)
+    backend = choose_backend(device, checkpoint.dtype, options.batch_invariant)
     backend = replace(backend, fp8_activations=backend.fp8_activations and options.fp8_activations)
     if backend.mosaic and (fallbacks := describe_fallbacks(model)):
         logger.warning("slower plain JAX runs in place of the kernels for %s", fallbacks)

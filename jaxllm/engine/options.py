@@ -69,6 +69,7 @@ class EngineOptions:
     dtype: Any = "auto"
     quantization: str | None = None
     fp8_activations: bool = True
+    batch_invariant: bool = False
     seed: int = 0
     max_model_len: int | None = None
     max_num_seqs: int | None = None

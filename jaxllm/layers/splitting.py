@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.deferred import Output, Product, value_of
 from jaxllm.runtime.devices import AXIS
+from pallas_kernels.rounding import fence
 
 Indices = np.ndarray  # [shard, entry]: what each device takes of one axis
 
@@ -105,7 +106,8 @@ def add_onto(x: jax.Array, share: Output, batch: AnyBatch) -> jax.Array:
     """The residual stream, after a block."""
     if isinstance(share, Product) and batch.num_shards == 1:
         return share.onto(x)
-    return (x + add_up(batch, x.dtype, share)[0]).astype(x.dtype)
+    [total] = add_up(batch, x.dtype, share)
+    return fence(x + fence(total, batch.backend), batch.backend, x.dtype)
 
 
 def counted_once(x: jax.Array) -> jax.Array:

@@ -95,7 +95,7 @@ def _pack(
     model: nnx.Module, backend: Backend
 ) -> dict[str, list[tuple[str, QuantTensor, str | None]]]:
     for _, layer in list(nnx.iter_modules(model)):
-        if isinstance(layer, Matrix):
+        if hasattr(layer, "backend"):
             layer.backend = backend
         if isinstance(layer, Experts) or (isinstance(layer, Matrix) and layer.format):
             layer.pack()
