@@ -44,6 +44,7 @@ class Batch:
     adapter_ids: Array | None = None  # [token], in an engine with adapters; 0 is none
     # [token]: one past the last position of its bidirectional span, or 0 if it is in none.
     visible_end: Array | None = None
+    routed_experts: Array | None = None  # [token, choice]: what a trainer replays in this layer
 
     @property
     def ragged(self) -> Ragged:
