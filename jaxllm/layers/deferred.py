@@ -14,10 +14,10 @@ from pallas_kernels.dense_matmul import Norm
 
 
 class Normed(NamedTuple):
-    """`norm(x)`."""
+    """`norm(x)`. For batch invariance no matmul applies a norm, and `x` is already normalised."""
 
     x: jax.Array
-    norm: Norm
+    norm: Norm | None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,6 +40,8 @@ Output = jax.Array | Product
 
 def value_of(x: Input | Output) -> jax.Array:
     if isinstance(x, Normed):
+        if x.norm is None:
+            return x.x
         # XLA would add one token's residual in the norm's single block, which all must wait for.
         return x.norm(lax.optimization_barrier(x.x) if x.shape[:-1] == (1,) else x.x)
     return x.onto(None) if isinstance(x, Product) else x

@@ -15,6 +15,7 @@ from jaxllm.layers.training import is_trained
 from pallas_kernels.derivatives import with_derivative_of
 from pallas_kernels.low_rank import adapt_rows
 from pallas_kernels.packed_matmul import Packed
+from pallas_kernels.rounding import fence
 
 LOOK_UP = "look_up"  # among its `adapters`. Those of a tied head are for the product
 
@@ -46,11 +47,13 @@ class Embedding(Matrix):
             embedded = _nan_outside(lax.psum(share, splitting.AXIS), token_ids, self.vocab_size)
         else:
             embedded = self._look_up(token_ids)
+        if self.scale == 1:
+            return embedded
         # Gemma was trained with its scale rounded like this.
-        return embedded if self.scale == 1 else embedded * jnp.asarray(self.scale, embedded.dtype)
+        return fence(embedded * jnp.asarray(self.scale, embedded.dtype), self.backend)
 
     def _look_up(self, token_ids: jax.Array) -> jax.Array:
-        rows = self._base_rows(token_ids)
+        rows = fence(self._base_rows(token_ids), self.backend)
         if LOOK_UP not in self.adapters:
             return rows
         return adapt_rows(rows, token_ids, self.adapters[LOOK_UP]).astype(rows.dtype)

@@ -133,7 +133,9 @@ class Matrix(nnx.Module):
             return self._multiply_base(x, out_dtype, bias, gating, residual)
         y = self._multiply_base(x, out_dtype)
         adapted = adapt(y, value_of(x), self.adapters[PRODUCT], self.backend)
-        return finish(adapted, bias, gating, residual).astype(y.dtype)
+        if self.backend.invariant:  # so that a token without an adapter gets the base's bits
+            adapted = adapted.astype(y.dtype)
+        return finish(adapted, bias, gating, residual, self.backend).astype(y.dtype)
 
     def _multiply_base(
         self,
@@ -145,24 +147,23 @@ class Matrix(nnx.Module):
     ) -> jax.Array:
         if isinstance(x, fp8.Fp8Rows) or (len(x.shape) == 2 and self.takes_fp8(x.shape[0])):
             return self._multiply_fp8(x, out_dtype or self.dtype, bias, gating, residual)
-        weights = self.matrix()
-        if isinstance(x, Normed) and self._scales_last(x, weights):
+        weights, backend = self.matrix(), self.backend
+        if isinstance(x, Normed) and x.norm and self._scales_last(x, weights):
             # The barrier keeps the sum of squares in a kernel of its own, beside the matmul.
             factors = x.norm.factors(lax.optimization_barrier(x.x))
             y = self._multiply_base(x.norm.gained(x.x).astype(x.dtype), jnp.float32) * factors
             return finish(y.astype(out_dtype or x.dtype), bias, gating, residual)
         if isinstance(weights, Packed):
             rows = value_of(x).reshape(-1, self.in_size)
-            y = multiply_packed(PackedInputs(rows, weights, out_dtype), self.backend)
-            return finish(y[:, : self.out_size].reshape(*x.shape[:-1], -1), bias, gating, residual)
+            y = multiply_packed(PackedInputs(rows, weights, out_dtype), backend)
+            y = y[:, : self.out_size].reshape(*x.shape[:-1], -1)
+            return finish(y, bias, gating, residual, backend)
         raw, norm = x if isinstance(x, Normed) else (x, None)
         inputs = DenseInputs(raw, weights, norm, bias, residual, gating, out_dtype)
-        y = dense_matmul(inputs, self.backend)
-        if is_trained(self) and y.dtype != x.dtype == jnp.bfloat16:
+        y = dense_matmul(inputs, backend)
+        if is_trained(self) and y.dtype != x.dtype == jnp.bfloat16 and not backend.invariant:
             # Or the backward pass would multiply in float32, on a float32 copy of the weights.
-            return with_derivative_of(
-                y, dense_matmul(replace(inputs, out_dtype=None), self.backend)
-            )
+            return with_derivative_of(y, dense_matmul(replace(inputs, out_dtype=None), backend))
         return y
 
     def _scales_last(self, x: Normed, weights: jax.Array | Packed) -> bool:
@@ -232,7 +233,7 @@ class OutputProjection(Linear):
         if self.is_split_by_rows:  # at the cost of gathering the input
             y = jnp.tile(super().__call__(splitting.gather_columns(x)), self.num_shards)
             _, is_own = splitting.own_ids(jnp.arange(y.shape[-1]), self.out_size)
-            return finish(jnp.where(is_own, y, 0), None, None, residual)
+            return finish(jnp.where(is_own, y, 0), None, None, residual, self.backend)
         if bias is not None and self.num_shards > 1:
             bias = splitting.counted_once(bias)
         return self._multiply(x, bias=bias, residual=residual)

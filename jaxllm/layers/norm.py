@@ -46,6 +46,8 @@ class RMSNorm(nnx.Module):
         """For an input that only `Linear`s read. A trainer's adapters need a plain array."""
         if self.weight is None or is_trained(self):
             return self(x)
+        if self.backend.invariant:
+            return Normed(self(x), None)
         return Normed(x, Norm(self.weight[...], self.config.eps, self.config.offset))
 
     def before(self, block: Any, x: jax.Array) -> Input:

@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, Backend
-from pallas_kernels.dense_matmul import twin
+from pallas_kernels.dense_matmul import invariant, twin
 from pallas_kernels.dense_matmul.inputs import Activation, DenseInputs, Norm
-from pallas_kernels.dense_matmul.twin import finish
 
 __all__ = ["MAX_ROUTER_ROWS", "Activation", "DenseInputs", "Norm", "dense_matmul", "finish"]
 
@@ -25,6 +24,8 @@ MAX_ROUTER_ROWS = 512
 def dense_matmul(inputs: DenseInputs, backend: Backend) -> jax.Array:
     """Other sizes than the kernel's get the twin, which on a GPU is cuBLAS."""
     inputs = replace(inputs, out_dtype=jnp.dtype(inputs.out_dtype or inputs.x.dtype))
+    if backend.invariant:
+        return invariant.multiply(inputs, backend)
     if not backend.mosaic or backend.portable or not _suits_kernel(inputs):
         return twin.multiply(inputs)
     # Imported late: the module needs a newer JAX than the twin does.
@@ -34,6 +35,19 @@ def dense_matmul(inputs: DenseInputs, backend: Backend) -> jax.Array:
     if inputs.norm and (is_router or inputs.x.dtype != jnp.bfloat16):  # float16 could overflow
         inputs = replace(inputs, x=inputs.norm(inputs.x), norm=None)
     return hopper.multiply(inputs, backend.num_sms)
+
+
+def finish(
+    y: jax.Array,
+    bias: jax.Array | None,
+    gating: Activation | None,
+    residual: jax.Array | None,
+    backend: Backend | None = None,
+) -> jax.Array:
+    """What `dense_matmul` does after its product, for one that was computed elsewhere."""
+    if backend and backend.invariant:
+        return invariant.finish(y, bias, gating, residual, backend)
+    return twin.finish(y, bias, gating, residual)
 
 
 def _suits_kernel(inputs: DenseInputs) -> bool:
