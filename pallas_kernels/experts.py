@@ -17,6 +17,7 @@ from pallas_kernels.grouped_matmul import (
     spread,
 )
 from pallas_kernels.low_rank import Adapters, adapt_experts
+from pallas_kernels.rounding import fence
 
 
 class Stage(NamedTuple):
@@ -58,10 +59,14 @@ def run_experts(
             rows = fp8.fp8_matmul(inputs, backend)
     else:
         rows = spread(x, groups, backend)
-        for weights, bias, activation in stages:
-            grouped = GroupedInputs(rows, weights, bias, groups.tile_experts, activation)
-            rows = grouped_matmul(grouped, backend)
-    return groups.combine(rows, shares)
+        for stage in stages:
+            rows = _run_plain(rows, stage, groups, backend)
+    return groups.combine(rows, shares, backend)
+
+
+def _run_plain(x: jax.Array, stage: Stage, groups: Groups, backend: Backend) -> jax.Array:
+    inputs = GroupedInputs(x, stage.weights, stage.bias, groups.tile_experts, stage.activation)
+    return grouped_matmul(inputs, backend)
 
 
 def _run_adapted(
@@ -78,10 +83,16 @@ def _run_adapted(
             return grouped_matmul(GroupedInputs(x, weights, None, own), backend)
         return fp8.fp8_matmul(fp8.Fp8Inputs(rows, weights, None, own, None, x.dtype), backend)
 
-    y = jnp.concatenate(list(map(multiply, range(num_parts))), axis=1)
-    y = adapt_experts(y, x, groups, adapters, backend) if adapters else y.astype(jnp.float32)
+    base = jnp.concatenate(list(map(multiply, range(num_parts))), axis=1)
+    y = adapt_experts(base, x, groups, adapters, backend) if adapters else base.astype(jnp.float32)
+    y = adapted = fence(y, backend)
     if stage.bias is not None:
         shifts = jnp.take(stage.bias, experts.repeat(groups.tile_rows), axis=0, mode="clip")
         y += shifts.reshape(y.shape)
     y = stage.activation(*jnp.split(y, num_parts, axis=1)) if stage.activation else y
-    return y.astype(x.dtype)
+    y = fence(y, backend, x.dtype)
+    if backend.invariant and (stage.activation or stage.bias is not None):
+        # A row that no adapter changed must round as it does in an engine without adapters.
+        is_changed = (adapted != base).any(axis=1, keepdims=True)
+        return jnp.where(is_changed, y, _run_plain(x, stage, groups, backend))
+    return y

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -33,6 +33,7 @@ from pallas_kernels.experts import Stage, run_experts
 from pallas_kernels.low_rank import Adapters
 from pallas_kernels.packed_matmul import Packed
 from pallas_kernels.packed_matmul.packed import padded_width
+from pallas_kernels.rounding import fence
 from pallas_kernels.trained_experts import run_trained_experts
 
 EXPERTS_TAP = "experts"  # those that each token was routed to
@@ -222,6 +223,7 @@ class Experts(Rearranged):
         self, x: jax.Array, experts: jax.Array, weights: jax.Array, batch: Batch
     ) -> jax.Array:
         num_experts, total, backend = self.config.num_experts, self.whole.num_experts, batch.backend
+        x, weights = fence(x, backend), fence(weights, backend)
         is_token = batch.token_slots if len(x) > 1 else None  # padding reads no expert
         batch.report(EXPERTS_TAP, jnp.where(batch.token_slots[:, None], experts, total))
         if num_experts < total:
@@ -232,7 +234,7 @@ class Experts(Rearranged):
         if not self.config.weighs_input:
             return run(x, experts, weights, is_token=is_token, adapters=adapters)
         adapters = [own and replace(own, ids=own.ids.repeat(weights.shape[1])) for own in adapters]
-        pairs = (x[:, None] * weights[..., None]).astype(x.dtype).reshape(weights.size, -1)
+        pairs = fence(x[:, None] * weights[..., None], backend, x.dtype).reshape(weights.size, -1)
         is_pair = None if is_token is None else is_token.repeat(weights.shape[1])
         out = run(
             pairs,
@@ -241,7 +243,8 @@ class Experts(Rearranged):
             is_token=is_pair,
             adapters=adapters,
         )
-        return out.reshape(*weights.shape, -1).sum(axis=1)
+        out = out.reshape(*weights.shape, -1)
+        return reduce(jnp.add, jnp.unstack(out, axis=1)) if backend.invariant else out.sum(axis=1)
 
 
 def _as_it_is(stacked: jax.Array) -> jax.Array:

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.layers.batch import AnyBatch
-from jaxllm.layers.sequences import Sequences
-from pallas_kernels.top_k import TopKInputs, top_k
+from pallas_kernels.top_k import TopKInputs, probabilities, top_k
 
 
 class Route(NamedTuple):
@@ -18,7 +17,7 @@ class Route(NamedTuple):
 def softmax_route(
     logits: jax.Array, num_choices: int, batch: AnyBatch, renormalize: bool = True
 ) -> Route:
-    weights = logits if renormalize else jax.nn.softmax(logits)
+    weights = logits if renormalize else probabilities(logits, batch.backend)
     return top_route(weights, num_choices, batch, softmax=renormalize)
 
 
@@ -30,7 +29,15 @@ def top_route(
     softmax: bool = False,
 ) -> Route:
     """The experts with the highest `scores`, or else `weights`. Replayed ones come before all."""
-    if isinstance(batch, Sequences) and batch.routed_experts is not None:
-        is_replayed = (batch.routed_experts[..., None] == jnp.arange(weights.shape[-1])).any(-2)
-        scores = jnp.where(is_replayed, jnp.inf, weights if scores is None else scores)
+    if batch.routed_experts is not None:
+        own = weights if scores is None else scores
+        scores = jnp.where(_is_among(batch.routed_experts, own), jnp.inf, own)
+        if batch.backend.invariant:  # sums follow the experts' order, so the best must come first
+            chosen, _ = top_k(TopKInputs(scores, num_choices), batch.backend)
+            finite = jnp.maximum(own, jnp.finfo(own.dtype).min)
+            scores = jnp.where(_is_among(chosen, own), finite, -jnp.inf)
     return Route(*top_k(TopKInputs(weights, num_choices, scores, softmax), batch.backend))
+
+
+def _is_among(experts: jax.Array, scores: jax.Array) -> jax.Array:
+    return (experts[..., None] == jnp.arange(scores.shape[-1])).any(-2)

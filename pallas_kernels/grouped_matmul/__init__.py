@@ -3,7 +3,7 @@
 groups = group_by_expert(expert_ids, num_experts, backend)
 rows = spread(x, groups, backend)
 y = grouped_matmul(GroupedInputs(rows, weights, None, groups.tile_experts), backend)
-groups.combine(y, shares)  # [token, out]
+groups.combine(y, shares, backend)  # [token, out]
 """
 
 import jax
@@ -53,7 +53,7 @@ def grouped_matmul(inputs: GroupedInputs, backend: Backend) -> jax.Array:
     x, weights, is_packed = inputs.x, inputs.weights, isinstance(inputs.weights, Packed)
     has_kernel = backend.has_kernel("packed_matmul" if is_packed else "grouped_matmul")
     if not has_kernel or kernel_obstacle(weights.shape[3], weights.shape[2]):
-        return twin.multiply(inputs)
+        return twin.multiply(inputs, backend)
     # Imported late: the modules need a newer JAX than the twin does.
     from pallas_kernels.grouped_matmul import hopper, portable
     from pallas_kernels.packed_matmul import hopper_prefill as packed_hopper
@@ -62,8 +62,9 @@ def grouped_matmul(inputs: GroupedInputs, backend: Backend) -> jax.Array:
     if is_packed:
         is_short = inputs.tile_rows <= packed_matmul.MAX_PORTABLE_TILE
         is_small = is_short and len(inputs.tile_experts) <= _MAX_PORTABLE_TILES
-        kernel = packed_portable if backend.portable or is_small else packed_hopper
-        return kernel.multiply_grouped(inputs, backend.num_sms)
+        if backend.portable or (is_small and not backend.invariant):
+            return packed_portable.multiply_grouped(inputs, backend.num_sms, not backend.invariant)
+        return packed_hopper.multiply_grouped(inputs, backend.num_sms)
     if x.dtype != weights.dtype or x.dtype.itemsize != 2:
         raise ValueError(f"need one 16-bit dtype, got {x.dtype} rows and {weights.dtype} weights")
     return (portable if backend.portable else hopper).multiply(inputs)

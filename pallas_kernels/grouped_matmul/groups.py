@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.backend import Backend
+from pallas_kernels.rounding import fence
 
 _MIN_KERNEL_ROWS = 8  # wgmma's narrowest
 _MAX_ROWS = 128
@@ -26,13 +27,14 @@ class Groups(NamedTuple):
         """Whether every tile takes all the tokens, whichever of them chose its expert."""
         return len(self.rows) <= min(self.tile_rows, _MIN_KERNEL_ROWS)
 
-    def combine(self, y: jax.Array, shares: jax.Array) -> jax.Array:
+    def combine(self, y: jax.Array, shares: jax.Array, backend: Backend) -> jax.Array:
         """`[row, size]` to `[token, size]`: the sum of each token's rows times their shares."""
         # XLA makes one fast loop of these terms, but is ten times as slow with a reduction.
-        first, *others = (
+        terms = (
             jnp.where(rows < len(y), jnp.take(y, rows[:, 0], axis=0, mode="clip"), 0) * share
             for rows, share in zip(self.rows.T[..., None], shares.T[..., None], strict=True)
         )
+        first, *others = (fence(term, backend) for term in terms)
         return sum(others, first)
 
 

@@ -1,11 +1,12 @@
-"""The dense packed matmul for one tile of tokens, in Mosaic GPU for Hopper.
+"""The dense packed matmul for few tokens, in Mosaic GPU for Hopper.
 
-A block streams bands of 64 rows of weights past the tile. The weights are the wgmma's left operand,
-which can come from registers. A matrix has too few bands to keep every SM unpacking, so its columns
-are split among blocks too, and XLA adds the results.
+A block streams bands of 64 rows of weights past a tile of tokens. The weights are the wgmma's left
+operand, which can come from registers. A matrix has too few bands to keep every SM unpacking, so
+its columns are split among blocks too, and XLA adds the results. For batch invariance, the tokens
+are split in their place.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -23,7 +24,7 @@ from pallas_kernels.packed_matmul.packed import ROW_MULTIPLE as BAND
 from pallas_kernels.packed_matmul.packed import Packed
 
 _TALL_TILE = 64  # from here, the limit is how often the tokens are read again
-_MAX_SPLITS = 16
+_MAX_SPLITS, _MAX_STAGES = 16, 8
 _STAGE_BYTES = 222_000  # of an SM
 
 
@@ -34,13 +35,16 @@ class _Plan:
     num_bands: int  # in a block
     num_stages: int
     num_splits: int
+    num_tiles: int = 1
 
 
-@partial(jax.jit, static_argnames="num_sms")
-def multiply(inputs: PackedInputs, num_sms: int) -> jax.Array:
+@partial(jax.jit, static_argnames=("num_sms", "may_split"))
+def multiply(inputs: PackedInputs, num_sms: int, may_split: bool) -> jax.Array:
     x, weights = shared.padded_for_copies(inputs.x), inputs.weights[None, None]
-    tile_rows, out_size = shared.count_tile_rows(len(x)), weights.shape[2]
-    plan = (_plan_tall if tile_rows >= _TALL_TILE else _plan_short)(weights, tile_rows, num_sms)
+    plan = (_plan_split if may_split else _plan_unsplit)(weights, len(x), num_sms)
+    tile_rows, out_size = plan.tile_rows, weights.shape[2]
+    grid = {"split": plan.num_splits, "band": pl.cdiv(out_size, plan.num_bands * BAND)}
+    grid |= {"tile": plan.num_tiles} if plan.num_tiles > 1 else {}
     sum_dtype = jnp.dtype(inputs.out_dtype if plan.num_splits == 1 else jnp.float32)
     buffers = shared.weight_buffers(weights, plan.num_stages, plan.num_bands, plan.depth)
     stages = mosaic.swizzled(x.dtype, plan.num_stages, tile_rows, plan.depth)
@@ -54,12 +58,30 @@ def multiply(inputs: PackedInputs, num_sms: int) -> jax.Array:
             buffers,
             plgpu.Barrier(num_arrivals=num_copies, num_barriers=plan.num_stages),
         ),
-        grid=(plan.num_splits, pl.cdiv(out_size, plan.num_bands * BAND)),
-        grid_names=("split", "band"),
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
         compiler_params=mosaic.OWN_BARRIERS,
         kernel_name="packed_matmul",
     )(GroupedInputs(x, weights, None, None))
     return mosaic.add_splits(sums[:, : len(inputs.x)]).astype(inputs.out_dtype)
+
+
+def _plan_split(weights: Packed, num_tokens: int, num_sms: int) -> _Plan:
+    tile_rows = shared.count_tile_rows(num_tokens)
+    return (_plan_tall if tile_rows >= _TALL_TILE else _plan_short)(weights, tile_rows, num_sms)
+
+
+def _plan_unsplit(weights: Packed, num_tokens: int, num_sms: int) -> _Plan:
+    """Tiles shrink while SMs are idle, and a block with an SM to itself copies further ahead."""
+    tile_rows, num_bands = shared.count_tile_rows(num_tokens), weights.shape[2] // BAND
+    while tile_rows > 16 and pl.cdiv(num_tokens, tile_rows // 2) * num_bands <= num_sms:
+        tile_rows //= 2
+    plan, num_tiles = _plan_split(weights, tile_rows, num_sms), pl.cdiv(num_tokens, tile_rows)
+    on_one_sm = pl.cdiv(num_tiles * pl.cdiv(num_bands, plan.num_bands), num_sms)
+    stage_bytes = plan.depth * (plan.num_bands * BAND * weights.bytes_per_value + 2 * tile_rows)
+    affordable = int(0.8 * _STAGE_BYTES / on_one_sm / stage_bytes)  # scales take the rest
+    num_stages = max(plan.num_stages, min(affordable, _MAX_STAGES))
+    return replace(plan, num_stages=num_stages, num_splits=1, num_tiles=num_tiles)
 
 
 def _plan_short(weights: Packed, tile_rows: int, num_sms: int) -> _Plan:
@@ -95,7 +117,8 @@ def _kernel(
 ) -> None:
     weights, encoding, split = refs.weights, refs.weights.encoding, lax.axis_index("split")
     (x, results), depth, num_stages = union, plan.depth, plan.num_stages
-    tokens, num_bands = pl.ds(jnp.int32(0), plan.tile_rows), weights.shape[2] // BAND
+    first_token = lax.axis_index("tile") * plan.tile_rows if plan.num_tiles > 1 else jnp.int32(0)
+    tokens, num_bands = pl.ds(first_token, plan.tile_rows), weights.shape[2] // BAND
     first_step, end = (
         mosaic.div(n * (encoding.width // depth), plan.num_splits) for n in (split, split + 1)
     )

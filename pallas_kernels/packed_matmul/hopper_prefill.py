@@ -45,11 +45,13 @@ class _Scratch(NamedTuple):
     results: Ref
 
 
-@partial(jax.jit, static_argnames="num_sms")
-def multiply(inputs: PackedInputs, num_sms: int) -> jax.Array:
+@partial(jax.jit, static_argnames=("num_sms", "may_split"))
+def multiply(inputs: PackedInputs, num_sms: int, may_split: bool) -> jax.Array:
     x, weights, out_dtype = inputs.x, inputs.weights[None, None], jnp.dtype(inputs.out_dtype)
     plan = _plan(weights, shared.count_tile_rows(len(x)), len(x))
-    work = plan.work.split(len(x) * weights.shape[2], _STEP_US, _UNIT_US, num_sms)
+    work = plan.work
+    if may_split:
+        work = work.split(len(x) * weights.shape[2], _STEP_US, _UNIT_US, num_sms)
     sum_dtype = out_dtype if work.num_splits == 1 else jnp.float32
     grouped = GroupedInputs(x, weights, None, None)
     sums = _launch(replace(plan, work=work), grouped, sum_dtype, num_sms)
@@ -60,6 +62,13 @@ def multiply(inputs: PackedInputs, num_sms: int) -> jax.Array:
 def multiply_grouped(inputs: GroupedInputs[Packed], num_sms: int) -> jax.Array:
     plan = _plan(inputs.weights, inputs.tile_rows, len(inputs.x))
     return _launch(plan, inputs, inputs.x.dtype, num_sms)[0]
+
+
+def count_units(inputs: PackedInputs) -> int:
+    """How many SMs it could keep busy without splitting the columns."""
+    num_tokens = len(inputs.x)
+    work = _plan(inputs.weights[None, None], shared.count_tile_rows(num_tokens), num_tokens).work
+    return work.num_tiles * work.num_columns
 
 
 def _plan(weights: Packed, tile_rows: int, num_rows: int) -> _Plan:

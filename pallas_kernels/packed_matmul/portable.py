@@ -32,25 +32,25 @@ from pallas_kernels.packed_matmul.packed import Packed
 _BLOCKS_PER_SM, _MAX_SPLITS, _MIN_SPLIT_COLUMNS = 4, 8, 512
 
 
-@partial(jax.jit, static_argnames="num_sms")
-def multiply(inputs: PackedInputs, num_sms: int) -> jax.Array:
+@partial(jax.jit, static_argnames=("num_sms", "may_split"))
+def multiply(inputs: PackedInputs, num_sms: int, may_split: bool) -> jax.Array:
     x, weights, out_dtype = inputs.x, inputs.weights[None, None], jnp.dtype(inputs.out_dtype)
     tile_rows = shared.count_tile_rows(len(x))
     num_blocks = pl.cdiv(len(x), tile_rows) * pl.cdiv(weights.shape[2], BAND)
-    most = min(_MAX_SPLITS, weights.encoding.width // _MIN_SPLIT_COLUMNS)
+    most = min(_MAX_SPLITS, weights.encoding.width // _MIN_SPLIT_COLUMNS) if may_split else 1
     num_splits = max(1, min(most, _BLOCKS_PER_SM * num_sms // num_blocks))
     sum_dtype = out_dtype if num_splits == 1 else jnp.float32
     sums = _launch(GroupedInputs(x, weights, None, None), sum_dtype, tile_rows, num_splits)
     return mosaic.add_splits(sums[:, 0, : len(x)]).astype(out_dtype)
 
 
-@partial(jax.jit, static_argnames="num_sms")
-def multiply_grouped(inputs: GroupedInputs[Packed], num_sms: int) -> jax.Array:
+@partial(jax.jit, static_argnames=("num_sms", "may_split"))
+def multiply_grouped(inputs: GroupedInputs[Packed], num_sms: int, may_split: bool) -> jax.Array:
     x, (_, _, out_size, in_size) = inputs.x, inputs.weights.shape
     # One token's small experts would leave most SMs idle.
     num_blocks = len(inputs.tile_experts) * pl.cdiv(out_size, BAND)
     num_splits = min(in_size // _MIN_SPLIT_COLUMNS, 2 * num_sms // num_blocks)
-    if num_splits < 2:
+    if num_splits < 2 or not may_split:
         return _launch(inputs, x.dtype, inputs.tile_rows, 1)[0, 0]
     plain = replace(inputs, bias=None, activation=None)
     parts = mosaic.add_splits(_launch(plain, jnp.float32, inputs.tile_rows, num_splits))

@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.dense_matmul.ordered import ordered_dot
 from pallas_kernels.packed_matmul.inputs import PackedInputs
+from pallas_kernels.rounding import rounded
 
 MAX_DEQUANTIZED = 2**28  # values at once
 
 
-def multiply(inputs: PackedInputs) -> jax.Array:
+def multiply(inputs: PackedInputs, invariant: bool) -> jax.Array:
     x, weights, out_dtype = inputs.x, inputs.weights, inputs.out_dtype
     num_rows, in_size = weights.shape
     band, results = max(1, MAX_DEQUANTIZED // in_size), list[jax.Array]()
@@ -18,6 +20,10 @@ def multiply(inputs: PackedInputs) -> jax.Array:
         x, weights, results = lax.optimization_barrier((x, weights, results))
         rows = jnp.arange(start, min(start + band, num_rows))
         matrix = (weights.take_rows(rows) if band < num_rows else weights).dequantize(x.dtype)
-        exact = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-        results.append(jnp.matmul(x, matrix.T, precision=exact, preferred_element_type=out_dtype))
+        if invariant:
+            y = rounded(ordered_dot(x, rounded(matrix)), out_dtype)
+        else:
+            exact = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+            y = jnp.matmul(x, matrix.T, precision=exact, preferred_element_type=out_dtype)
+        results.append(y)
     return jnp.concatenate(results, axis=-1)

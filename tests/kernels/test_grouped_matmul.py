@@ -59,7 +59,7 @@ def test_a_pair_without_an_expert_adds_nothing_and_leaves_the_last_row_spare(see
     assert groups.tiles_are_alike or len(y) - 1 not in owned
     y[owned, 0], shares = 1 + ids[ids < num_experts], rng.random(ids.shape)
     expected = ((1 + ids) * shares * (ids < num_experts)).sum(axis=1, keepdims=True)
-    np.testing.assert_allclose(groups.combine(y, shares), expected, rtol=1e-6)
+    np.testing.assert_allclose(groups.combine(y, shares, TWIN), expected, rtol=1e-6)
 
 
 @needs_mosaic

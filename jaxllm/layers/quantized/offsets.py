@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.packed_matmul import MAX_KERNEL_TOKENS, Packed, PackedInputs, packed_matmul
+from pallas_kernels.packed_matmul import Packed, PackedInputs, packed_matmul, takes_kernel
+from pallas_kernels.rounding import fence
 
 
 @jax.tree_util.register_dataclass
@@ -31,15 +32,18 @@ class PackedWithOffsets(Packed):
             replace(self.encoding, zero=middle), self.words, self.high_words, self.scales
         )
         offsets = self.offsets.astype(jnp.float32) + middle * self.scales.astype(jnp.float32)
-        sums = x.reshape(len(x), -1, self.encoding.group_size).sum(axis=-1, dtype=jnp.float32)
-        shifts = sums @ offsets[: sums.shape[1]]
+        if backend.invariant:  # XLA's sums vary, so the offsets are the scales of a matrix of ones
+            ones = replace(self.encoding, zero=-1), jnp.zeros_like(self.words)
+            shifts = packed_matmul(PackedInputs(x, Packed(*ones, None, offsets), "f4"), backend)
+        else:
+            sums = x.reshape(len(x), -1, self.encoding.group_size).sum(axis=-1, dtype=jnp.float32)
+            shifts = sums @ offsets[: sums.shape[1]]
         return packed_matmul(PackedInputs(x, centered, jnp.float32), backend) + shifts
 
 
 def multiply_packed(inputs: PackedInputs, backend: Backend) -> jax.Array:
     """`packed_matmul`, for weights with or without offsets. Its twin dequantizes either."""
     x, weights = inputs.x, inputs.weights
-    takes_kernel = backend.has_kernel("packed_matmul") and len(x) <= MAX_KERNEL_TOKENS
-    if takes_kernel and isinstance(weights, PackedWithOffsets):
-        return weights.multiply_apart(x, backend).astype(inputs.out_dtype or x.dtype)
+    if takes_kernel(len(x), backend) and isinstance(weights, PackedWithOffsets):
+        return fence(weights.multiply_apart(x, backend), backend, inputs.out_dtype or x.dtype)
     return packed_matmul(inputs, backend)

@@ -28,6 +28,7 @@ from jaxllm.models.hf_config.config import HFConfig, whole
 from jaxllm.models.hf_config.readers import FULL, SLIDING
 from jaxllm.models.towers.gemma4 import TOWER
 from jaxllm.models.towers.gemma4_audio import TOWER as AUDIO_TOWER
+from pallas_kernels.rounding import fence
 from pallas_kernels.window import NO_WINDOW
 
 _DEFAULTS = gemma3.DEFAULTS | {
@@ -50,8 +51,9 @@ class Router(nnx.Module):
         self.per_expert_scale = declare((experts.num_experts,), dtype)
 
     def __call__(self, x: jax.Array, batch: AnyBatch) -> Route:
-        scaled = rms_normalize(x, self.eps) * read(self, "scale") * x.shape[-1] ** -0.5
-        logits = self.proj(scaled.astype(x.dtype))
+        backend = batch.backend
+        scaled = fence(rms_normalize(x, self.eps, backend) * read(self, "scale"), backend)
+        logits = self.proj(fence(scaled * x.shape[-1] ** -0.5, backend, x.dtype))
         experts, weights = softmax_route(logits, self.num_choices, batch)
         return Route(
             experts, weights * jnp.take(read(self, "per_expert_scale"), experts, mode="clip")

@@ -27,6 +27,8 @@ from jaxllm.models.decoder import CausalLM, Decoder, Family, Parsers
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers import parakeet, radio
+from pallas_kernels.rounding import fence
+from pallas_kernels.row_sums import row_sum
 from pallas_kernels.top_k import TopKInputs, top_k
 
 _SYMBOLS = {readers.LINEAR: "M", "mamba": "M", readers.FULL: "*", "attention": "*"}
@@ -59,13 +61,17 @@ class Router(Linear):
             check.refuse("n_group", expected, self.num_groups)
 
     def route(self, logits: jax.Array, batch: AnyBatch) -> Route:
-        scores = jax.nn.sigmoid(logits)
+        backend = batch.backend
+        scores = fence(jax.nn.sigmoid(logits), backend)
         corrected = scores + self.e_score_correction_bias[...]
         if self.num_best < self.num_groups:
             corrected = self._in_best_groups(corrected)
         experts, weights = top_route(scores, self.num_choices, batch, corrected)
         if self.renormalize:
-            weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
+            total = (
+                row_sum(weights, backend) if backend.invariant else weights.sum(-1, keepdims=True)
+            )
+            weights = fence(weights / (total + 1e-20), backend)
         return Route(experts, weights * self.scale)
 
     def _in_best_groups(self, scores: jax.Array) -> jax.Array:

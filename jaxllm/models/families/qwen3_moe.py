@@ -16,6 +16,7 @@ from jaxllm.models.decoder import CausalLM, Family, Parsers
 from jaxllm.models.families import llama
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
+from pallas_kernels.rounding import fence
 from pallas_kernels.window import NO_WINDOW
 
 
@@ -38,7 +39,8 @@ class ExpertBlock(nnx.Module):
         x = value_of(x)
         out = self.experts(x, route, batch)
         if self.has_shared:
-            out += jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)
+            share = fence(jax.nn.sigmoid(self.shared_expert_gate(x)), batch.backend)
+            out += fence(share * self.shared_expert(x), batch.backend)
         return out
 
 
