@@ -37,8 +37,8 @@ class LLM(BaseLLM):
     `data_parallel_size`, `distributed_executor_backend`, `nnodes`, `node_rank`, `master_addr` and
     `master_port`. For `speculative_config`, see `docs/speculative-settings.md`. For `enable_lora`,
     `max_loras`, `max_lora_rank` and their like, see `docs/adapters.md`. For
-    `limit_mm_per_prompt`, `mm_processor_kwargs` and their like, see `docs/media.md`. Any thread may
-    call any method.
+    `limit_mm_per_prompt`, `mm_processor_kwargs` and their like, see `docs/media.md`. For
+    `batch_invariant`, see `docs/batch-invariance.md`. Any thread may call any method.
     """
 
     # The threads that last did so. If one waits for tokens, nobody may be left to undo it.

@@ -17,7 +17,13 @@ MOSAIC_CHANNEL_MULTIPLE = 64
 MOSAIC_PART_DIM = 256  # wider heads are cut into equal parts
 
 Operation = Literal[
-    "paged_attention", "grouped_matmul", "packed_matmul", "routing", "recurrence", "causal_conv"
+    "paged_attention",
+    "grouped_matmul",
+    "packed_matmul",
+    "routing",
+    "recurrence",
+    "causal_conv",
+    "rms_norm",
 ]
 
 

@@ -26,6 +26,7 @@ from pallas_kernels.recurrence import (
     recur,
     recur_tentatively,
 )
+from pallas_kernels.row_sums import NormInputs, rms_norm
 from pallas_kernels.top_k import TopKInputs, top_k
 from pallas_kernels.window import Window
 
@@ -195,6 +196,14 @@ def convolution_probe(dtype: DTypeLike, num_taps: int) -> Probe:
 
     arrays = normal(32, 1024), normal(num_taps, 1024), normal(1024), tails
     return Probe("causal_conv", function, arrays)
+
+
+def norm_probe(dtype: DTypeLike, size: int) -> Probe:
+    def function(backend: Backend, x: jax.Array, weight: jax.Array) -> Any:
+        return rms_norm(NormInputs(x, weight, 1e-6), backend)
+
+    normal = _normal(dtype)
+    return Probe("rms_norm", function, (normal(3, size), normal(size)))
 
 
 def _decode_and_mixed(describe: Callable[..., Any], by_token: Any, *others: Any) -> Any:

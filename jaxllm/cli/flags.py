@@ -67,6 +67,7 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
         "fp8 to quantize while loading, or vLLM's name for the checkpoint's scheme",
     ),
     "fp8_activations": (bool, "use the FP8 activations that a checkpoint declares (default: on)"),
+    "batch_invariant": (bool, "give a token the same logits, bit for bit, in any batch"),
     "seed": (int, "seeds sampling and dummy weights"),
     "max_model_len": (
         length,

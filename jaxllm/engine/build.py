@@ -12,7 +12,6 @@ from jaxllm.engine.model_files import ModelFiles
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.cache import StateCosts
 from jaxllm.engine.planning.costs import pairs_per_token
-from jaxllm.engine.planning.kernel_check import without_failing_kernels
 from jaxllm.engine.planning.memory import Usable, plan_memory, usable_bytes
 from jaxllm.engine.requests.factory import CompletionFactory
 from jaxllm.engine.requests.inputs import InputProcessor
@@ -29,6 +28,7 @@ from jaxllm.engine.step.runner import Runner
 from jaxllm.engine.step.warm_up import BackgroundWarmUp
 from jaxllm.models import find_family
 from jaxllm.models.inspect import describe_fallbacks
+from jaxllm.models.kernel_check import without_failing_kernels
 from jaxllm.models.splitting import split_model
 from jaxllm.runtime.devices import Devices, total_bytes
 from jaxllm.runtime.hosts.team import Team
@@ -69,10 +69,11 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     route = route_spec(model) if options.enable_return_routed_experts else None
     backend = choose_backend(device, checkpoint.dtype, options.batch_invariant)
     backend = replace(backend, fp8_activations=backend.fp8_activations and options.fp8_activations)
+    has_spans = any(own.tower.is_bidirectional for own in checkpoint.towers.values())
+    page_dtype = options.page_dtype(model.dtype.name)
+    backend = without_failing_kernels(backend, model, device, team, page_dtype, has_spans)
     if backend.mosaic and (fallbacks := describe_fallbacks(model)):
         logger.warning("slower plain JAX runs in place of the kernels for %s", fallbacks)
-    has_spans = any(own.tower.is_bidirectional for own in checkpoint.towers.values())
-    backend = without_failing_kernels(backend, model, options, device, team, has_spans)
     gpu = GpuMemory(*devices.local) if device.platform == "gpu" else None
     if gpu:
         gpu.keep_until_released()
@@ -100,7 +101,7 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     reported = options._taps, options.max_logprobs, route
     programs = steps.programs(model, layout, capacity, backend, *reported, adapters)
     table = without_generation(programs.table) if files.generation_obstacle else programs.table
-    compiler = Compiler(table, devices, store, team, show_progress)
+    compiler = Compiler(table, devices, store, team, show_progress, backend.invariant)
     if not files.pooling.obstacle:
         compiler.add(pooling.programs(files.pooling, model, layout, capacity))
     cache, length = programs.state_shapes.media, capacity.max_model_len
@@ -182,6 +183,8 @@ def _report_start(
         f"{' on each' if info.num_devices > 1 else ''}; "
         f"up to {capacity.max_num_seqs} sequences, and {capacity.max_model_len} tokens in one"
     )
+    if backend.invariant:
+        logger.info("batch invariance is on: a token's logits do not depend on its batch")
     logger.info("the cache holds %s", costs.describe(capacity))
     if options.enable_prefix_caching and not info.has_prefix_caching:
         logger.warning("prefix caching is off, since the cache has no room for a snapshot")

@@ -53,6 +53,10 @@ class ModelFiles:
             only_embeds=options.only_embeds,
         )
         self.pooling = _choose_pooling(checkpoint, options)
+        if options.batch_invariant and self.pooling.kind == "MEAN" and not self.pooling.obstacle:
+            raise InvalidArgumentError(
+                "batch_invariant cannot be combined with MEAN pooling, whose sum follows the chunks"
+            )
         self.generation_obstacle = _generation_obstacle(checkpoint, options)
         _require_same_start(team, options, self)
         self.tokenizer, self.templates, folder, own_template = None, {}, checkpoint.folder, None

@@ -47,6 +47,7 @@ _PURPOSES: dict[str, dict[str, bool | None]] = {
     "convert": {"auto": None, "none": None, "embed": True},
     "task": {"auto": None, "generate": False, "embed": True, "embedding": True},
 }
+_INVARIANT_VARIABLE = "VLLM_BATCH_INVARIANT"
 _FP8_NAMES = ("fp8", "fp8_e4m3")
 _MIN_STEP_TIMEOUT_S = 0.1
 _MAX_NODES = 64
@@ -137,7 +138,11 @@ class EngineOptions:
                 hint = f"; did you mean {close[0]!r}?" if close else ""
                 raise InvalidArgumentError(f"unknown argument {name!r}{hint}")
         # vLLM users pass None for "the default".
-        return cls(**{name: keywords[name] for name in known if keywords.get(name) is not None})
+        given = {name: keywords[name] for name in known if keywords.get(name) is not None}
+        if "batch_invariant" not in given:
+            text = os.environ.get(_INVARIANT_VARIABLE, "").strip() or "0"
+            given["batch_invariant"] = check.choice(_INVARIANT_VARIABLE, text, ("0", "1")) == "1"
+        return cls(**given)
 
     def __post_init__(self) -> None:
         if isinstance(self.max_model_len, int) and self.max_model_len == -1:  # vLLM's "auto"
@@ -188,6 +193,11 @@ class EngineOptions:
         if self.speculation() and self.only_embeds and self._needs_draft:
             raise InvalidArgumentError(
                 "speculative_config is for generation, but the engine was asked only to embed"
+            )
+        if self.batch_invariant and (drafts := self.speculation()) and drafts.synthetic is not None:
+            raise InvalidArgumentError(
+                "batch_invariant cannot be combined with rejection_sample_method='synthetic', "
+                "which accepts drafts by chance"
             )
 
     def speculation(self) -> SpeculativeConfig | None:

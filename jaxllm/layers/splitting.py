@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.deferred import Output, Product, value_of
 from jaxllm.runtime.devices import AXIS
-from pallas_kernels.rounding import fence
+from pallas_kernels.rounding import fence, rounded
 
 Indices = np.ndarray  # [shard, entry]: what each device takes of one axis
 
@@ -99,7 +99,22 @@ def add_up(batch: AnyBatch, dtype: DTypeLike, *shares: Output) -> list[jax.Array
     values = list(map(value_of, shares))
     if batch.num_shards == 1:
         return values
+    if batch.backend.invariant:
+        return list(_add_in_order(jnp.stack([rounded(x, dtype) for x in values]), batch.num_shards))
     return list(lax.psum(jnp.stack([value.astype(dtype) for value in values]), AXIS))
+
+
+def _add_in_order(share: jax.Array, count: int) -> jax.Array:
+    """An all-reduce starts each part of its array at another device, and the parts follow its size.
+
+    Here each device adds up one part, from the first device to the last.
+    """
+    if count == 2:  # which have only one order
+        return rounded(lax.psum(share, AXIS))
+    parts = jnp.pad(share.ravel(), (0, -share.size % count)).reshape(count, -1)
+    first, *others = lax.all_to_all(parts, AXIS, 0, 0, tiled=True).astype(jnp.float32)
+    total = gather_columns(rounded(sum(others, first), share.dtype))
+    return total[: share.size].reshape(share.shape)
 
 
 def add_onto(x: jax.Array, share: Output, batch: AnyBatch) -> jax.Array:

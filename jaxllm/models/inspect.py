@@ -36,10 +36,12 @@ def kernel_obstacles(model: CausalLM) -> dict[str, str]:
     return {name_of(path): why for path, layer in layers if (why := layer.kernel_obstacle())}
 
 
-def describe_fallbacks(model: CausalLM) -> str:
+def describe_fallbacks(model: CausalLM, with_proposer: bool = True) -> str:
     """Such as "model.layers.{0-2,5}.self_attn (no kernel takes ...)". Empty if there are none."""
     alike: dict[str, list[int]] = {}
     for name, why in kernel_obstacles(model).items():
+        if not with_proposer and name.startswith(f"{model.proposer_name}."):
+            continue
         numbers = alike.setdefault(_NUMBER.sub("*", name, count=1) + f" ({why})", [])
         numbers += map(int, _NUMBER.findall(name)[:1])
     return "; ".join(text.replace("*", _ranges(numbers), 1) for text, numbers in alike.items())

@@ -13,6 +13,8 @@ from jaxllm.runtime.jax_settings import default_jax_settings
 AXIS = "model"  # of the mesh
 # Otherwise XLA times its choices of kernel, on copies of their arguments.
 UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+# Every compilation and every run then adds in the same order.
+REPEATABLE = UNTUNED | {"xla_gpu_exclude_nondeterministic_ops": True}
 
 _Function = Callable[..., Any]
 

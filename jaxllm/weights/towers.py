@@ -1,6 +1,7 @@
 """Lays out a model's towers after its language model, in the same list of arrays."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from jaxllm.files.checkpoint import OpenTower
 from jaxllm.layers.splitting import Split
@@ -29,7 +30,12 @@ class TowerLayouts:
         self.whole, self.splits = language, dict(splits)  # for the loader
         for modality, (spec, tower, _) in towers.items():
             self.parts[modality], by_path = split_tower(tower, num_shards)
-            own = WeightLayout(self.parts[modality], backend, len(self.whole.shapes))
+            own = WeightLayout(self.parts[modality], for_towers(backend), len(self.whole.shapes))
             self.layouts[modality], self.whole = own, self.whole.followed_by(own, spec.name_of)
             self.splits |= {spec.name_of(k): x for k, x in by_path.items() if k in own.logical}
         self.num_bytes = total_bytes([own.shapes for own in self.layouts.values()])
+
+
+def for_towers(backend: Backend) -> Backend:
+    """A crop runs alone, so the usual arithmetic does not depend on a batch."""
+    return replace(backend, invariant=False)

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.planning import kernel_check
+from jaxllm.models import kernel_check
 from pallas_kernels import probes
 from pallas_kernels.backend import Backend, choose_backend
 from tests.kernels.common import HOPPER, PORTABLE, abstract_model, needs_mosaic
@@ -24,10 +23,9 @@ def backend_for(capability):
     return choose_backend(gpu, jnp.bfloat16)
 
 
-def check(family, folder, backend=PORTABLE, team=ALONE, changes=None, **options):
+def check(family, folder, backend=PORTABLE, team=ALONE, changes=None, page_dtype=None):
     model = abstract_model(cut_down_config(family) | (changes or {}), folder)
-    arguments = model, EngineOptions(**options), jax.devices()[0], team
-    return kernel_check.without_failing_kernels(backend, *arguments)
+    return kernel_check.without_failing_kernels(backend, model, jax.devices()[0], team, page_dtype)
 
 
 @needs_mosaic
@@ -99,5 +97,5 @@ def test_only_kernels_that_will_run_are_probed(family, changes, probed, tmp_path
     "family", ["gemma4", "nemotron_h", *(f"{family}-quantized" for family in QUANTIZED)]
 )
 def test_the_kernels_pass_their_check(family, tmp_path):
-    cache = "fp8" if family == "nemotron_h" else "auto"
-    assert check(family, tmp_path, kv_cache_dtype=cache) == PORTABLE
+    cache = "float8_e4m3fn" if family == "nemotron_h" else None
+    assert check(family, tmp_path, page_dtype=cache) == PORTABLE

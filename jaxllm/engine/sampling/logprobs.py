@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.engine.sampling.selection import largest
+from jaxllm.engine.sampling.selection import largest, largest_in_order
+from pallas_kernels import softmax
 
 PROMPT_ROWS = 128  # prompt positions whose logits exist at one time
 MAX_NARROW_WIDTH = 256  # wider results leave the device at once, so that they never add up
@@ -29,11 +30,23 @@ def wide_bytes(max_logprobs: int, vocab_size: int, num_seqs: int, num_tokens: in
     return 8 * (sorted_pairs + 2 * (num_seqs + num_tokens) * min(width, MAX_NARROW_WIDTH))
 
 
-def own(logits: jax.Array, token_ids: jax.Array, **_donated: jax.Array) -> jax.Array:
+def own(
+    logits: jax.Array, token_ids: jax.Array, invariant: bool = False, **_donated: jax.Array
+) -> jax.Array:
     """For each row: its token's log-probability and rank, and the log of the softmax's divisor.
 
     It reads the logits once, by carrying each partial sum along with the peak that it is scaled to.
+    With `invariant` it first moves the peak to 0, as a neighbour's temperature may already have
+    done, and `top` and `listed` do likewise.
     """
+    if invariant:
+        logits = softmax.below_peak(logits)
+        chosen, log_total = (
+            jnp.take_along_axis(logits, token_ids, axis=1),
+            softmax.log_total(logits),
+        )
+        rank = 1 + (logits > chosen).sum(1, keepdims=True)
+        return jnp.concatenate([chosen - log_total, rank.astype(jnp.float32), log_total], axis=1)
 
     def merge(first: _Summary, second: _Summary) -> _Summary:
         (peak, total, count), (other_peak, other_total, other_count) = first, second
@@ -56,11 +69,19 @@ def own(logits: jax.Array, token_ids: jax.Array, **_donated: jax.Array) -> jax.A
     return jnp.concatenate([chosen - log_total, rank.astype(jnp.float32), log_total], axis=1)
 
 
-def top(width: int, logits: jax.Array, own: jax.Array) -> tuple[jax.Array, jax.Array]:
+def top(
+    width: int, logits: jax.Array, own: jax.Array, invariant: bool = False
+) -> tuple[jax.Array, jax.Array]:
     """Log-probabilities, and their token ids."""
-    values, token_ids = largest(logits, width)
+    if invariant:
+        values, token_ids = largest_in_order(softmax.below_peak(logits), width)
+    else:
+        values, token_ids = largest(logits, width)
     return values - own[:, 2:], token_ids
 
 
-def listed(logits: jax.Array, own: jax.Array, listed_ids: jax.Array) -> jax.Array:
+def listed(
+    logits: jax.Array, own: jax.Array, listed_ids: jax.Array, invariant: bool = False
+) -> jax.Array:
+    logits = softmax.below_peak(logits) if invariant else logits
     return jnp.take_along_axis(logits, listed_ids, axis=1) - own[:, 2:]

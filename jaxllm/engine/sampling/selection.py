@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels import softmax
+from pallas_kernels.row_sums import row_sum
+
 _GROUP = 16
 _BLOCK = 128
 _SPAN = 4096  # entries that one block of the GPU adds up
@@ -27,8 +30,23 @@ def largest(rows: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return values, jnp.take_along_axis(members, chosen, axis=1)
 
 
+def largest_in_order(rows: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """As `largest`, but of equal entries the first comes first, whatever the count."""
+    num_rows, size = rows.shape
+    if size <= count * _GROUP:
+        return lax.top_k(rows, min(count, size))
+    groups = _padded(rows, _GROUP).reshape(num_rows, -1, _GROUP)
+    best = jnp.sort(largest_in_order(groups.max(axis=2), count)[1])
+    members = (best[:, :, None] * _GROUP + jnp.arange(_GROUP)).reshape(num_rows, -1)
+    values, chosen = lax.top_k(_entries(rows, members), count)
+    return values, jnp.take_along_axis(members, chosen, axis=1)
+
+
 def keep_largest(
-    logits: jax.Array, weigh: Callable[[jax.Array], jax.Array | int], target: jax.Array
+    logits: jax.Array,
+    weigh: Callable[[jax.Array], jax.Array | int],
+    target: jax.Array,
+    invariant: bool = False,
 ) -> jax.Array:
     """Keeps the fewest top logits, ties included, whose weights add up to `target`.
 
@@ -40,44 +58,53 @@ def keep_largest(
     def refine(index: jax.Array, limit: jax.Array) -> jax.Array:
         # `limit` is the deepest found so far above which the weights still fall short.
         unit = jnp.uint32(1) << (30 - 2 * index).astype(jnp.uint32)
-        falls_short = [
-            jnp.where(depth < limit + digit * unit, weigh(logits), 0).sum(-1, keepdims=True)
-            < target
-            for digit in (1, 2, 3)
-        ]
+        masks = [depth < limit + digit * unit for digit in (1, 2, 3)]
+        if invariant:
+            sums = jnp.split(softmax.add_weights(jnp.asarray(weigh(logits)), masks), 3, axis=-1)
+        else:
+            sums = [jnp.where(x, weigh(logits), 0).sum(-1, keepdims=True) for x in masks]
+        falls_short = [total < target for total in sums]
         return limit + unit * sum(short.astype(jnp.uint32) for short in falls_short)
 
     limit = lax.fori_loop(0, 16, refine, jnp.zeros(target.shape, jnp.uint32))
     return jnp.where(depth <= limit, logits, -jnp.inf)
 
 
-def draw(logits: jax.Array, keys: jax.Array, is_random: jax.Array) -> jax.Array:
+def draw(logits: jax.Array, keys: jax.Array, is_random: jax.Array, invariant: bool) -> jax.Array:
     """From each row's softmax, or else its largest. A random row's largest logit must be 0."""
-    return _draw_several(logits, keys, is_random)[0][:, 0]
+    return _draw_several(logits, keys, is_random, invariant)[0][:, 0]
 
 
 def draw_from_nucleus(
-    logits: jax.Array, keys: jax.Array, is_random: jax.Array, top_p: jax.Array
+    logits: jax.Array, keys: jax.Array, is_random: jax.Array, top_p: jax.Array, invariant: bool
 ) -> jax.Array:
     """As `draw` after a cut at `top_p`, which takes one pass here and sixteen in `keep_largest`.
 
     It is the first of several draws that the cut would keep. The last is the largest logit, and is
     reached only if all others miss. A row whose `top_p` is 0 gets what `draw` gives.
     """
-    tokens, total = _draw_several(logits, keys, is_random & (jnp.arange(NUM_DRAWS + 1) < NUM_DRAWS))
+    is_drawn = is_random & (jnp.arange(NUM_DRAWS + 1) < NUM_DRAWS)
+    tokens, total = _draw_several(logits, keys, is_drawn, invariant)
     spans, drawn = _padded(logits, _SPAN).reshape(len(logits), -1, _SPAN), _entries(logits, tokens)
-    likelier = [
-        jnp.where(spans > drawn[:, n, None, None], jnp.exp(spans), 0) for n in range(NUM_DRAWS)
-    ]
-    # One reduction with many results, or XLA would read the logits more than once.
-    sums = lax.reduce(likelier, [np.float32(0)] * NUM_DRAWS, partial(jax.tree.map, lax.add), [2])
-    above = jnp.pad(jnp.stack(sums, axis=1).sum(-1), ((0, 0), (0, 1)))
+    masks = [spans > drawn[:, n, None, None] for n in range(NUM_DRAWS)]
+    if invariant:
+        above = row_sum(softmax.add_weights(jnp.exp(spans), masks).mT)[..., 0]
+    else:
+        likelier, add = (
+            [jnp.where(x, jnp.exp(spans), 0) for x in masks],
+            partial(jax.tree.map, lax.add),
+        )
+        # One reduction with many results, or XLA would read the logits more than once.
+        above = jnp.stack(lax.reduce(likelier, [np.float32(0)] * NUM_DRAWS, add, [2]), axis=1).sum(
+            -1
+        )
+    above = jnp.pad(above, ((0, 0), (0, 1)))
     first = jnp.argmax((above < top_p * total) | (top_p == 0), axis=1, keepdims=True)
     return jnp.take_along_axis(tokens, first, axis=1)[:, 0]
 
 
 def _draw_several(
-    logits: jax.Array, keys: jax.Array, is_random: jax.Array
+    logits: jax.Array, keys: jax.Array, is_random: jax.Array, invariant: bool
 ) -> tuple[jax.Array, jax.Array]:
     """A token for each entry of `is_random [row, draw]`, and each row's total weight.
 
@@ -91,17 +118,22 @@ def _draw_several(
     shape = is_random.shape[1], blocks.shape[1] + _BLOCK
     noise = jax.vmap(lambda key: jax.random.gumbel(key, shape, jnp.float32))(keys)
     for_blocks, within = jnp.split(jnp.where(is_random, noise, 0), [blocks.shape[1]], axis=2)
-    sums, peaks = lax.reduce(
-        (jnp.exp(blocks), blocks),
-        (np.float32(0), np.float32(-np.inf)),
-        lambda a, b: (a[0] + b[0], jnp.maximum(a[1], b[1])),
-        [2],
-    )
-    weights = jnp.where(is_random, jnp.log(sums)[:, None], peaks[:, None])
+    if invariant:
+        sums, peaks = softmax.add_weights(jnp.exp(blocks))[..., 0], blocks.max(axis=2)
+    else:
+        sums, peaks = lax.reduce(
+            (jnp.exp(blocks), blocks),
+            (np.float32(0), np.float32(-np.inf)),
+            lambda a, b: (a[0] + b[0], jnp.maximum(a[1], b[1])),
+            [2],
+        )
+    logs = softmax.log(sums) if invariant else jnp.log(sums)
+    weights = jnp.where(is_random, logs[:, None], peaks[:, None])
     first = jnp.argmax(weights + for_blocks, axis=2) * _BLOCK
     members = (first[..., None] + jnp.arange(_BLOCK)).reshape(len(logits), -1)
     entries = _entries(logits, members).reshape(within.shape)
-    return first + jnp.argmax(entries + within, axis=2), sums.sum(-1, keepdims=True)
+    tokens = first + jnp.argmax(entries + within, axis=2)
+    return tokens, row_sum(sums) if invariant else sums.sum(-1, keepdims=True)
 
 
 def _padded(rows: jax.Array, multiple: int) -> jax.Array:

@@ -3,6 +3,9 @@
 Logits pass through the `STAGES` that some row needs, and the token is drawn from what is left. A
 stage leaves alone the rows that do not need it. The host picks the stages, because a branch
 inside a GPU program would make the host wait for the forward pass.
+
+With `invariant`, a row's result has the same bits in every bucket, whichever stages its
+neighbours need.
 """
 
 from collections.abc import Callable, Iterable
@@ -18,6 +21,8 @@ from jaxllm.engine.sampling.settings import (
     SETTINGS,
     SamplerState,
 )
+from pallas_kernels import softmax
+from pallas_kernels.rounding import rounded
 
 _LARGE = 1e30  # still finite when divided by the lowest temperature
 
@@ -45,7 +50,11 @@ def unpack_settings(packed: jax.Array) -> Settings:
 
 
 def penalties(
-    logits: jax.Array, settings: Settings, state: SamplerState, uncounted: Iterable[jax.Array] = ()
+    logits: jax.Array,
+    settings: Settings,
+    state: SamplerState,
+    invariant: bool = False,
+    uncounted: Iterable[jax.Array] = (),
 ) -> jax.Array:
     """Each of `uncounted` has one more output token for each row, or a negative number."""
     _, counts, in_prompt, is_stop, bias = (table[settings["slot"][:, 0]] for table in state)
@@ -54,44 +63,68 @@ def penalties(
     adjusted, penalty = logits + bias, settings["repetition_penalty"]
     penalised = jnp.where(adjusted > 0, adjusted / penalty, adjusted * penalty)
     adjusted = jnp.where(in_prompt | (counts > 0), penalised, adjusted)
-    adjusted -= settings["frequency_penalty"] * counts + settings["presence_penalty"] * (counts > 0)
+    by_count = settings["frequency_penalty"] * counts
+    if invariant:
+        adjusted, by_count = rounded(adjusted), rounded(by_count)
+    adjusted -= by_count + settings["presence_penalty"] * (counts > 0)
     banned = is_stop & (settings["position"] < settings["min_position"])
     adjusted = jnp.where(banned, -jnp.inf, jnp.clip(adjusted, -_LARGE, _LARGE))
     return jnp.where(settings["has_penalties"], adjusted, logits)
 
 
-def scale(logits: jax.Array, settings: Settings, _: SamplerState | None = None) -> jax.Array:
+def scale(
+    logits: jax.Array, settings: Settings, _: SamplerState | None = None, invariant: bool = False
+) -> jax.Array:
     """By the temperature. Also moves the peak to 0, and applies `min_p`."""
     temperature = jnp.where(settings["temperature"] > 0, settings["temperature"], 1)
+    if invariant:
+        logits = softmax.below_peak(logits, temperature)
+        return jnp.where(logits < softmax.log(settings["min_p"]), -jnp.inf, logits)
     # Or XLA would give each whole row to one block, which is three times as slow.
     peak = lax.optimization_barrier(logits.max(-1, keepdims=True))
     logits = (logits - peak) / temperature
     return jnp.where(logits < jnp.log(settings["min_p"]), -jnp.inf, logits)
 
 
-def _top_k(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
+def _top_k(
+    logits: jax.Array, settings: Settings, _: SamplerState, invariant: bool = False
+) -> jax.Array:
     kept = keep_largest(logits, lambda x: 1, settings["top_k"])
     return jnp.where(settings["top_k"] > 0, kept, logits)
 
 
-def _top_p(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
-    target = settings["top_p"] * jnp.exp(logits).sum(-1, keepdims=True)
-    return jnp.where(settings["top_p"] > 0, keep_largest(logits, jnp.exp, target), logits)
+def _top_p(
+    logits: jax.Array, settings: Settings, _: SamplerState, invariant: bool = False
+) -> jax.Array:
+    target = settings["top_p"] * _total(jnp.exp(logits), invariant)
+    kept = keep_largest(logits, jnp.exp, target, invariant)
+    return jnp.where(settings["top_p"] > 0, kept, logits)
 
 
-def _small_top_k(logits: jax.Array, settings: Settings, _: SamplerState) -> jax.Array:
+def _small_top_k(
+    logits: jax.Array, settings: Settings, _: SamplerState, invariant: bool = False
+) -> jax.Array:
     """`_top_k` and then `_top_p`, in a tenth of the time. Rows without a `top_k` have neither."""
     values, _ids = largest(logits, MAX_SMALL_TOP_K)
     last = jnp.take_along_axis(values, jnp.maximum(settings["top_k"] - 1, 0), axis=1)
-    total = jnp.where(logits >= last, jnp.exp(logits), 0).sum(-1, keepdims=True)  # with every tie
-    is_enough = jnp.cumsum(jnp.exp(values), axis=1) >= settings["top_p"] * total
+    total = _total(jnp.where(logits >= last, jnp.exp(logits), 0), invariant)  # with every tie
+    if invariant:  # the very sums that `_top_p` would find
+        is_before = jnp.tri(values.shape[1], dtype=bool)
+        sums = softmax.add_weights(jnp.exp(values)[:, None], [is_before])[..., 0]
+    else:
+        sums = jnp.cumsum(jnp.exp(values), axis=1)
+    is_enough = sums >= settings["top_p"] * total
     cut = jnp.where(is_enough & (settings["top_p"] > 0), values, last).max(-1, keepdims=True)
     return jnp.where(
         (logits >= jnp.maximum(cut, last)) | (settings["top_k"] == 0), logits, -jnp.inf
     )
 
 
-STAGES: dict[str, Callable[[jax.Array, Settings, SamplerState], jax.Array]] = {
+def _total(weights: jax.Array, invariant: bool) -> jax.Array:
+    return softmax.add_weights(weights) if invariant else weights.sum(-1, keepdims=True)
+
+
+STAGES: dict[str, Callable[[jax.Array, Settings, SamplerState, bool], jax.Array]] = {
     "penalties": penalties,
     "temperature": scale,
     "top_k": _top_k,
@@ -112,7 +145,9 @@ def mask_width(vocab_size: int) -> int:
     return -(-vocab_size // 32)
 
 
-def draw_tokens(logits: jax.Array, settings: Settings, kind: str) -> jax.Array:
+def draw_tokens(
+    logits: jax.Array, settings: Settings, kind: str, invariant: bool = False
+) -> jax.Array:
     """`kind` is what `choose_draw` gives. A row's noise depends only on its key and position."""
     if kind == "greedy":
         return jnp.argmax(logits, axis=-1)
@@ -123,7 +158,9 @@ def draw_tokens(logits: jax.Array, settings: Settings, kind: str) -> jax.Array:
     data = jnp.concatenate([settings["key_high"], settings["key_low"]], axis=1)
     keys = jax.vmap(key_of)(data, settings["position"][:, 0])
     inputs, top_p = (logits, keys, settings["temperature"] > 0), settings["drawn_top_p"]
-    return draw_from_nucleus(*inputs, top_p) if kind == "nucleus" else draw(*inputs)
+    if kind == "nucleus":
+        return draw_from_nucleus(*inputs, top_p, invariant)
+    return draw(*inputs, invariant)
 
 
 def choose_tokens(
@@ -132,9 +169,10 @@ def choose_tokens(
     state: SamplerState,
     raw_logits: jax.Array,
     kind: str,
+    invariant: bool = False,
 ) -> tuple[jax.Array, SamplerState]:
     """A row whose `raw_logits` are not all finite gets `NOT_FINITE` in place of a token."""
-    tokens, slots = draw_tokens(logits, settings, kind), settings["slot"][:, 0]
+    tokens, slots = draw_tokens(logits, settings, kind, invariant), settings["slot"][:, 0]
     return jnp.where(jnp.isfinite(raw_logits).all(axis=-1), tokens, NOT_FINITE), state._replace(
         last_token=state.last_token.at[slots].set(tokens),
         output_counts=state.output_counts.at[slots, tokens].add(1),

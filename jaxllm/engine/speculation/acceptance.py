@@ -17,12 +17,14 @@ from jaxllm.layers.ledger import Ledger
 from jaxllm.layers.proposer import NO_DRAFT
 
 
-def penalties(logits: Array, settings: Array, sampler: SamplerState, ledger: Ledger) -> Array:
+def penalties(
+    logits: Array, settings: Array, sampler: SamplerState, ledger: Ledger, invariant: bool = False
+) -> Array:
     """A row also counts the drafts before it."""
     own, width = stages.unpack_settings(settings), ledger.tokens.shape[1]
     tokens, column = ledger.tokens[own["slot"][:, 0]], jnp.arange(len(logits)) % width
     before = [jnp.where(index <= column, tokens[:, index], NO_DRAFT) for index in range(1, width)]
-    return stages.penalties(logits, own, sampler, before)
+    return stages.penalties(logits, own, sampler, invariant, before)
 
 
 def accept(
@@ -33,10 +35,11 @@ def accept(
     sampler: SamplerState,
     raw_logits: Array,
     ledger: Ledger,
+    invariant: bool = False,
     **_donated: Any,
 ) -> tuple[SamplerState, Ledger, Array]:
     own, width = stages.unpack_settings(settings), ledger.tokens.shape[1]
-    tokens = stages.draw_tokens(logits, own, kind).reshape(-1, width)
+    tokens = stages.draw_tokens(logits, own, kind, invariant).reshape(-1, width)
     is_finite = jnp.isfinite(raw_logits).all(axis=-1).reshape(-1, width)
     slots, column = own["slot"][::width, 0], jnp.arange(width)
     count, fed = jnp.where(slots > 0, ledger.counts[slots, 0], 0), ledger.tokens[slots]

@@ -53,12 +53,12 @@ class SpeculativePrograms(Programs):
         yield from self._row_programs(num_rows)
         ledger = Input(self.state_shapes.layers[-1], is_sharded=True)
         inputs = self._stage_inputs(num_rows) | {"ledger": ledger}
-        yield ("draft_penalties", num_rows), Program(acceptance.penalties, inputs)
+        yield ("draft_penalties", num_rows), self._sampling(acceptance.penalties, inputs)
         inputs = self._draw_inputs(num_rows)
         inputs |= {"ledger": ledger._replace(is_donated=True), "token_ids": inputs.pop("token_ids")}
         for name in DRAWS:
             accept = partial(acceptance.accept, name, rules.synthetic_rates)
-            yield (f"draft_{name}", num_rows), Program(accept, inputs, (False, True, False))
+            yield (f"draft_{name}", num_rows), self._sampling(accept, inputs, (False, True, False))
 
     def _pass_inputs(self, layout: BatchLayout) -> dict[str, Input]:
         inputs, proposer = super()._pass_inputs(layout), self._model.proposer

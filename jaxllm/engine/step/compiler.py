@@ -9,7 +9,7 @@ import jax
 from jax.stages import Compiled
 
 from jaxllm._reporting import progress_bar
-from jaxllm.runtime.devices import UNTUNED, Devices, Program
+from jaxllm.runtime.devices import REPEATABLE, UNTUNED, Devices, Program
 from jaxllm.runtime.garbage import FewerCollections
 from jaxllm.runtime.hosts.team import Team
 from jaxllm.runtime.program_store import Options, ProgramStore
@@ -35,12 +35,13 @@ class Compiler:
         store: ProgramStore,
         team: Team,
         show_progress: bool,
+        is_invariant: bool = False,
     ) -> None:
         self._programs, self.devices, self._store, self._team = dict(programs), devices, store, team
         self._show_progress = show_progress and not team.rank
         self._compiled: dict[Key, Compiled] = {}
         self.busy_threads: set[int] = set()
-        self._tunes = True
+        self._tunes, self._is_invariant = True, is_invariant
 
     def finish_tuning(self) -> None:
         """XLA tunes a matmul on a copy of its matrix, for which a full card has no room.
@@ -131,6 +132,8 @@ class Compiler:
             return None
         has_adapters = key in self._programs and "stacks" in self._programs[key].inputs
         options = gpu_options(key, self.devices.count, has_adapters) | self.devices.compiler_options
+        if self._is_invariant and key[0].startswith(ENCODE):
+            return options | REPEATABLE
         return options if self._tunes else options | UNTUNED
 
 

@@ -14,7 +14,7 @@ from jaxllm.engine.step.compiler import ENCODE, Compiler, Key
 from jaxllm.engine.step.warm_up import Buckets
 from jaxllm.runtime.devices import Input, Program
 from jaxllm.weights.layout import WeightLayout
-from jaxllm.weights.towers import TowerLayouts
+from jaxllm.weights.towers import TowerLayouts, for_towers
 from pallas_kernels.backend import Backend
 
 
@@ -39,12 +39,15 @@ class Encoders:
         self._compiler, self.buckets = compiler, dict[str, Buckets]()
         for modality, tower in towers.parts.items():
             sizes, name = tower_buckets(tower, max_model_len), ENCODE + modality
-            self.buckets[modality] = Buckets({size: [(name, size)] for size in sizes}, compiler)
-            compiler.add(self._programs(modality, towers.layouts[modality], cache, backend))
+            programs = {size: [(name, size)] for size in sizes}
+            # A larger bucket would round a crop's rows differently.
+            self.buckets[modality] = Buckets(programs, compiler, needs_all=backend.invariant)
+            layout = towers.layouts[modality]
+            compiler.add(self._programs(modality, layout, cache, for_towers(backend)))
 
     def is_ready(self) -> bool:
         """Whether any crop can run without a step waiting for the background's compiling."""
-        return all(own.has_largest() for own in self.buckets.values())
+        return all(own.has_enough() for own in self.buckets.values())
 
     def call(self, placed: PlacedCrop, blocks: list[int]) -> Encode:
         tower, name, crop = self._towers[placed.modality], ENCODE + placed.modality, placed.crop

@@ -157,10 +157,13 @@ class Programs:
         """For sampled tokens and prompts alike."""
         logits, own = _floats(size, self._model.vocab_size), _floats(size, 3)
         inputs = _read(logits=logits, token_ids=_ints(size, 1)) | _donated(own=own)
-        yield ("logprobs", size), Program(logprobs.own, inputs)
+        yield ("logprobs", size), self._sampling(logprobs.own, inputs)
         for width in self.top_widths:
             inputs = _read(logits=logits, own=own)
-            yield (f"top_{width}_logprobs", size), Program(partial(logprobs.top, width), inputs)
+            yield (
+                (f"top_{width}_logprobs", size),
+                self._sampling(partial(logprobs.top, width), inputs),
+            )
 
     def _sequence_programs(self, size: int) -> Table:
         own, inputs = self._buffers(size), self._step_inputs(size, size, size)
@@ -169,7 +172,10 @@ class Programs:
         yield ("logits", size), self._logits_program(size)
         yield from self._row_programs(size)
         for name in DRAWS:
-            yield (name, size), Program(partial(_choose_tokens, name), self._draw_inputs(size))
+            yield (
+                (name, size),
+                self._sampling(partial(_choose_tokens, name), self._draw_inputs(size)),
+            )
 
     def _row_programs(self, size: int) -> Table:
         """For rows of logits, whichever tokens they belong to."""
@@ -177,12 +183,15 @@ class Programs:
         logits, own = buffers.logits, buffers.own_logprobs[0]
         yield ("buffers", size), Program(partial(_zeros, buffers), {})
         for name, stage in stages.STAGES.items():
-            yield (name, size), Program(partial(_run_stage, stage), self._stage_inputs(size))
+            yield (name, size), self._sampling(partial(_run_stage, stage), self._stage_inputs(size))
         allowed = _ints(size, stages.mask_width(self._model.vocab_size))
         yield ("mask", size), Program(stages.mask, _read(logits=logits, allowed=allowed))
         yield from self._logprob_programs(size)
         inputs = _read(logits=logits, own=own, listed_ids=_ints(size, MAX_LOGPROB_TOKEN_IDS))
-        yield ("listed_logprobs", size), Program(logprobs.listed, inputs)
+        yield ("listed_logprobs", size), self._sampling(logprobs.listed, inputs)
+
+    def _sampling(self, function: Callable[..., Any], *others: Any) -> Program:
+        return Program(partial(function, invariant=self._backend.invariant), *others)
 
     def _buffers(self, size: int) -> StepBuffers:
         model, token_ids, own = self._model, _ints(size, 1), _floats(size, 3)
@@ -361,9 +370,13 @@ def _donated(**shapes: Any) -> dict[str, Input]:
 
 
 def _run_stage(
-    stage: Callable[..., Array], logits: Array, settings: Array, sampler: SamplerState
+    stage: Callable[..., Array],
+    logits: Array,
+    settings: Array,
+    sampler: SamplerState,
+    invariant: bool,
 ) -> Array:
-    return stage(logits, stages.unpack_settings(settings), sampler)
+    return stage(logits, stages.unpack_settings(settings), sampler, invariant)
 
 
 def _choose_tokens(
@@ -372,10 +385,11 @@ def _choose_tokens(
     settings: Array,
     sampler: SamplerState,
     raw_logits: Array,
+    invariant: bool,
     **_: Any,
 ) -> tuple[SamplerState, Array]:
     unpacked = stages.unpack_settings(settings)
-    tokens, sampler = stages.choose_tokens(logits, unpacked, sampler, raw_logits, kind)
+    tokens, sampler = stages.choose_tokens(logits, unpacked, sampler, raw_logits, kind, invariant)
     return sampler, tokens[:, None]
 
 

@@ -20,9 +20,12 @@ _SHORT_PROMPT_TOKENS = 512  # a first bucket too, or every prompt would cost as 
 class Buckets:
     """The sizes of one kind, each with all the programs that a step of that size may run."""
 
-    def __init__(self, programs: dict[int, list[Key]], compiler: Compiler) -> None:
+    def __init__(
+        self, programs: dict[int, list[Key]], compiler: Compiler, needs_all: bool = False
+    ) -> None:
         self.sizes, self._compiler, self.takes_only_ready = list(programs), compiler, False
         self._programs = programs
+        self.needed = self.keys(self.sizes if needs_all else self.sizes[-1:])  # before any can run
 
     def pick(self, size: int) -> int:
         if not self.takes_only_ready:
@@ -32,8 +35,8 @@ class Buckets:
         )
         return next(ready)
 
-    def has_largest(self) -> bool:
-        return not (self.takes_only_ready and self._compiler.missing(self.keys(self.sizes[-1:])))
+    def has_enough(self) -> bool:
+        return not (self.takes_only_ready and self._compiler.missing(self.needed))
 
     def keys(self, sizes: list[int]) -> list[Key]:
         return [key for size in sizes for key in self._programs[size]]
@@ -107,7 +110,7 @@ class BackgroundWarmUp:
             self.done.set_exception(EngineClosedError("the engine is closed"))
 
     def _run(self, done: Future[None]) -> None:
-        awaited = [x.keys(x.sizes[-1:]) for x in self._by_crops]
+        awaited = [x.needed for x in self._by_crops]
         # Then every third size, so that soon no step has much padding.
         thirds = (x.keys(x.sizes[first::3]) for first in range(3) for x in self._kinds)
         keys = dict.fromkeys(chain(*awaited, *thirds))
@@ -118,7 +121,7 @@ class BackgroundWarmUp:
         except Exception as error:
             logger.exception("compiling failed, so some steps stay padded to larger buckets")
             # Or prompts with media would wait for ever.
-            _take_only_ready([x for x in self._by_crops if not x.has_largest()], False)
+            _take_only_ready([x for x in self._by_crops if not x.has_enough()], False)
             done.set_exception(as_jaxllm_error("warm-up", error))
             return
         if not self._stop.is_set():

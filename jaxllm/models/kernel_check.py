@@ -1,4 +1,7 @@
-"""Tries the kernels that a model needs, on a GPU that they have not been tested on."""
+"""Tries the kernels that a model needs, on a GPU that they have not been tested on.
+
+Batch invariance cannot do without them on a GPU, where XLA tunes each program's sums anew.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,7 +11,7 @@ import jax
 from flax import nnx
 
 from jaxllm._reporting import logger
-from jaxllm.engine.options import EngineOptions
+from jaxllm.errors import InvalidArgumentError
 from jaxllm.layers.attention import Attention
 from jaxllm.layers.deltanet import GatedDeltaNet
 from jaxllm.layers.experts import Experts
@@ -16,29 +19,31 @@ from jaxllm.layers.mamba2 import Mamba2
 from jaxllm.layers.quantized.formats import UNUSED_ROLE
 from jaxllm.layers.recurrent import CausalConv
 from jaxllm.models.decoder import CausalLM
-from jaxllm.models.inspect import kernel_obstacles, name_of, quantized_formats
+from jaxllm.models.inspect import describe_fallbacks, kernel_obstacles, name_of, quantized_formats
 from jaxllm.runtime.compile_cache import enable_disk_cache
 from jaxllm.runtime.hosts.team import Team
 from pallas_kernels import probes
-from pallas_kernels.backend import Backend
+from pallas_kernels.backend import Backend, Operation
 
 
 def without_failing_kernels(
     backend: Backend,
     model: CausalLM,
-    options: EngineOptions,
     device: jax.Device,
-    team: Team,
+    team: Team | None = None,
+    page_dtype: str | None = None,
     has_spans: bool = False,
 ) -> Backend:
     """Gives each operation whose kernel fails, on any host, to its twin, and logs why."""
     failures = {}
     if backend.portable:
         enable_disk_cache()
-        page_dtype = options.page_dtype(model.dtype.name) or model.dtype
-        needed = dict.fromkeys(_needed_probes(backend, model, page_dtype, has_spans))
+        needed = dict.fromkeys(_needed_probes(backend, model, page_dtype or model.dtype, has_spans))
         failures = probes.failures((make(*sizes) for make, *sizes in needed), backend, device)
-    failures = {name: why for own in team.gather("kernels", failures) for name, why in own.items()}
+    by_host = (team or Team()).gather("kernels", failures)
+    failures = {name: why for own in by_host for name, why in own.items()}
+    if backend.invariant and device.platform != "cpu":
+        _require_kernels(backend, model, failures)
     for name, why in failures.items():
         logger.warning(
             "the %s kernel failed its check on %s, so slower plain JAX runs instead: %s",
@@ -47,11 +52,26 @@ def without_failing_kernels(
     return replace(backend, twins=tuple(sorted(failures)))
 
 
+def _require_kernels(backend: Backend, model: CausalLM, failures: dict[Operation, str]) -> None:
+    """A proposer only guesses, and the norm's twin has one order everywhere."""
+    causes = [
+        f"the {x} kernel failed its check: {why}" for x, why in failures.items() if x != "rms_norm"
+    ]
+    if not backend.mosaic:
+        causes.append(backend.reason)
+    elif fallbacks := describe_fallbacks(model, with_proposer=False):
+        causes.append(f"plain JAX would run {fallbacks}")
+    if causes:
+        raise InvalidArgumentError(f"batch_invariant needs the GPU kernels, but {causes[0]}")
+
+
 def _needed_probes(
     backend: Backend, model: CausalLM, page_dtype: Any, has_spans: bool
 ) -> Iterator[tuple[Callable[..., probes.Probe], *tuple[Any, ...]]]:
     """Each as a function and its arguments, which are equal for layers that are alike."""
     dtype, on_twins = model.dtype, kernel_obstacles(model)
+    if backend.invariant:
+        yield probes.norm_probe, dtype, model.hidden_size
     for path, layer in nnx.iter_modules(model):
         if isinstance(layer, Experts):  # whatever the size of an expert
             yield probes.routing_probe, layer.whole.num_experts, layer.config.num_choices
