@@ -4,7 +4,6 @@ Its weights are added as integers, so the order does not matter, and XLA may cho
 """
 
 import math
-from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -29,23 +28,17 @@ def below_peak(logits: jax.Array, temperature: ArrayLike | None = None) -> jax.A
     return rounded(logits / lax.optimization_barrier(jnp.asarray(temperature, jnp.float32)))
 
 
-def add_weights(weights: jax.Array, masks: Sequence[ArrayLike] = (True,)) -> jax.Array:
-    """`[..., mask]`: the sums over the last axis of what each mask keeps, in one pass.
-
-    A weight lies between 0 and 1, and counts to the nearest 2 ** -36.
-    """
+def add_weights(weights: jax.Array) -> jax.Array:
+    """`[..., 1]`. A weight lies between 0 and 1, and counts to the nearest 2 ** -36."""
     digits, rest = [], rounded(weights)
     for index in range(1, 1 + _NUM_DIGITS):
         whole = jnp.floor(rest * _DIGIT + 0.5 * (index == _NUM_DIGITS))
         digits.append(whole.astype(jnp.uint32))
         rest = rest * _DIGIT - whole
-    kept = [jnp.where(mask, digit, 0) for mask in masks for digit in digits]
-    add = partial(jax.tree.map, lax.add)
-    sums = iter(lax.reduce(kept, [np.uint32(0)] * len(kept), add, [kept[0].ndim - 1]))
+    add, zeros = partial(jax.tree.map, lax.add), [np.uint32(0)] * _NUM_DIGITS
+    sums = enumerate(lax.reduce(digits, zeros, add, [weights.ndim - 1]), 1)
     # Products with a power of two are exact, so an FMA changes nothing.
-    units = [_DIGIT**-index for index in range(1, 1 + _NUM_DIGITS)]
-    totals = [sum(next(sums).astype(jnp.float32) * unit for unit in units) for _ in masks]
-    return rounded(jnp.stack(totals, axis=-1))
+    return rounded(sum(x[..., None].astype(jnp.float32) * _DIGIT**-index for index, x in sums))
 
 
 def log_total(shifted: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """The sampler against transformers' logits processors, and against the softmax it draws from."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -17,7 +18,10 @@ VOCAB_SIZE = 3001
 PROMPT, OUTPUT = [3, 4, 5, 5], [5, 6, 6, 6, 7]
 
 
-def sample(logits, all_params, positions=None, cuts=True):
+either_mode = pytest.mark.parametrize("invariant", [False, True], ids=["usual", "invariant"])
+
+
+def sample(logits, all_params, positions=None, cuts=True, invariant=False):
     """The shaped logits and the tokens.
 
     Row i is in slot i, with `PROMPT` and `OUTPUT` behind it and token 2 as a stop.
@@ -33,9 +37,9 @@ def sample(logits, all_params, positions=None, cuts=True):
     def run(logits, packed, state):
         shaped, unpacked = logits, stages.unpack_settings(packed)
         for name in choose_stages(settings):
-            shaped = stages.STAGES[name](shaped, unpacked, state)
+            shaped = stages.STAGES[name](shaped, unpacked, state, invariant)
         kind = choose_draw(settings)
-        return shaped, stages.choose_tokens(shaped, unpacked, state, logits, kind)[0]
+        return shaped, stages.choose_tokens(shaped, unpacked, state, logits, kind, invariant)[0]
 
     return jax.device_get(run(logits, settings.view(np.int32).reshape(len(inputs), -1), state))
 
@@ -76,8 +80,9 @@ def random_params(rng):
     return SamplingParams(**{name: value for name, value in options.items() if rng.random() < 0.45})
 
 
+@either_mode
 @pytest.mark.parametrize("are_small", [False, True])
-def test_a_batch_of_different_settings_matches_transformers(are_small):
+def test_a_batch_of_different_settings_matches_transformers(are_small, invariant):
     rng = np.random.default_rng(0)
     all_params = [random_params(rng) for _ in range(96)]
     if are_small:
@@ -86,7 +91,7 @@ def test_a_batch_of_different_settings_matches_transformers(are_small):
         ]
     logits = rng.normal(0, 3, (len(all_params), VOCAB_SIZE)).astype(np.float32)
     logits[:, :8] += rng.choice([-3, 9], (len(all_params), 8))
-    shaped, tokens = sample(logits, all_params)
+    shaped, tokens = sample(logits, all_params, invariant=invariant)
     assert np.isfinite(shaped[np.arange(len(tokens)), tokens]).all()
     for row, actual, params in zip(logits, shaped, all_params, strict=True):
         expected = expected_probabilities(row, params)
@@ -139,6 +144,40 @@ def test_a_seed_gives_one_token_whatever_its_neighbours_ask_for():
         np.testing.assert_array_equal(apart, together[first::5])
 
 
+def test_the_invariant_draws_are_the_usual_ones():
+    """Rounding alone could part them, and does not for these seeds."""
+    kinds = [{}, {"temperature": 0}, {"top_p": 0.7}, {"top_p": 0.95}]
+    all_params = [SamplingParams(seed=n, **kinds[n % 4]) for n in range(200)]
+    logits = np.random.default_rng(0).normal(0, 2, (200, VOCAB_SIZE)).astype(np.float32)
+    usual, invariant = (sample(logits, all_params, cuts=False, invariant=x) for x in (False, True))
+    np.testing.assert_array_equal(invariant[1], usual[1])
+
+
+def test_both_ways_to_a_cut_agree_where_rounding_decides():
+    """A neighbour's large top-k chooses the other way. Each top-p lies on one of its row's sums."""
+    logits = np.random.default_rng(0).normal(0, 1, (64, VOCAB_SIZE)).astype(np.float32)
+    weights = np.exp(-np.sort(-logits)[:, :50].astype(np.float64))
+    shares = weights[:, :20].sum(axis=1) / weights.sum(axis=1)
+    all_params = [SamplingParams(top_k=50, top_p=x) for x in shares]
+
+    def num_different(invariant):
+        small, large = (
+            sample(logits, [SamplingParams(top_k=k), *all_params[1:]], invariant=invariant)[0]
+            for k in (2, 100)
+        )
+        return (small != large)[1:].any(axis=1).sum()
+
+    assert num_different(invariant=True) == 0 < num_different(invariant=False)
+
+
+def test_invariant_scores_list_equal_logits_in_order():
+    logits = np.random.default_rng(0).integers(-400, 9, (3, VOCAB_SIZE)).astype(np.float32)
+    for width in (5, 20):
+        top = jax.jit(partial(logprobs.top, width, invariant=True))
+        expected = np.argsort(-logits, kind="stable")[:, :width]
+        np.testing.assert_array_equal(top(logits, np.zeros((3, 3), np.float32))[1], expected)
+
+
 @pytest.mark.parametrize("top_k", [3, 100])
 def test_ties_are_kept_whole_and_count_towards_top_p(top_k):
     logits = np.full((2, VOCAB_SIZE), -9, np.float32)
@@ -160,14 +199,17 @@ def test_extreme_settings_still_pick_the_right_token():
     assert tokens.tolist() == [9, 7, 0, 9]
 
 
-@pytest.mark.parametrize("vocab_size", [7, 128, VOCAB_SIZE, 50_000])
-def test_scores_match_a_sort(vocab_size):
+@pytest.mark.parametrize(
+    ("vocab_size", "invariant"),
+    [(7, False), (128, False), (VOCAB_SIZE, False), (50_000, False), (50_000, True)],
+)
+def test_scores_match_a_sort(vocab_size, invariant):
     rng = np.random.default_rng(vocab_size)
     logits = rng.normal(0, 3, (5, vocab_size)).astype(np.float32)
     logits[0].sort()  # the whole top in one block
     tokens = rng.integers(vocab_size, size=5)
-    own = jax.jit(logprobs.own)(logits, tokens[:, None])
-    top_logprobs, top_ids = jax.jit(logprobs.top, static_argnums=0)(20, logits, own)
+    own = jax.jit(partial(logprobs.own, invariant=invariant))(logits, tokens[:, None])
+    top_logprobs, top_ids = jax.jit(partial(logprobs.top, 20, invariant=invariant))(logits, own)
     expected, order = torch.tensor(logits).log_softmax(-1).numpy(), np.argsort(-logits)
     np.testing.assert_array_equal(top_ids, order[:, :20])
     np.testing.assert_array_equal(own[:, 1], 1 + np.argmax(order == tokens[:, None], axis=-1))
@@ -175,11 +217,14 @@ def test_scores_match_a_sort(vocab_size):
     np.testing.assert_allclose(top_logprobs, -np.sort(-expected)[:, :20], atol=1e-5)
 
 
-def test_a_tokens_own_score_survives_extreme_logits():
+@either_mode
+def test_a_tokens_own_score_survives_extreme_logits(invariant):
     logits = np.full((5, 2000), -np.inf, np.float32)
     logits[:, [3, 700, 1999]] = [0, 1, 2], [-500, 400, 400], [1e30, -1e30, 0], [0] * 3, [0] * 3
     logits[3, 900], logits[4, 900] = np.nan, np.inf
-    own = np.asarray(jax.jit(logprobs.own)(logits, np.full((5, 1), 3)))
+    own = np.asarray(
+        jax.jit(partial(logprobs.own, invariant=invariant))(logits, np.full((5, 1), 3))
+    )
     expected = torch.tensor(logits[:3]).log_softmax(-1)[:, 3]
     np.testing.assert_allclose(own[:3, 0], expected, rtol=1e-6)
     assert own[:3, 1].tolist() == [3, 3, 1]

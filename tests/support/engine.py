@@ -10,10 +10,12 @@ import queue
 import signal
 import threading
 import time
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -24,6 +26,7 @@ from jaxllm.engine import build
 from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.engine.step.packing import StepPacker
 from jaxllm.files.source import ALL_ROWS
+from jaxllm.models import decoder
 from jaxllm.runtime.fingerprint import Fingerprints
 from jaxllm.sleep.sleeper import Sleeper
 from pallas_kernels.backend import Backend
@@ -252,6 +255,91 @@ def recorded_runs(llm):
 def without_drafts(llm):
     """A context in which the governor allows none."""
     return mock.patch.object(scheduler_of(llm).draft_policy, "num_drafts", return_value=0)
+
+
+# Buckets, and what happens inside a step.
+
+
+@contextmanager
+def only_buckets(llm, of_sequences, of_tokens):
+    """Steps are padded to the least of these that fits, as while the others are compiling."""
+    packer = _idle_parts_of(llm).packer
+    with (
+        mock.patch.object(packer.by_sequences, "sizes", of_sequences),
+        mock.patch.object(packer.by_tokens, "sizes", of_tokens),
+    ):
+        yield
+        wait_until_idle(llm)
+
+
+@contextmanager
+def recorded_operations(llm, operations):
+    """Compiles the steps anew, with the result of each `(owner, name)` sent to the host.
+
+    Yields a dict by operation, in their order. Each entry has a set of the hashes that were seen
+    for a request's seed and a position. Only for an engine on one device, without drafts.
+    """
+    parts, seen, arrived, tracing = _idle_parts_of(llm), {}, [], SimpleNamespace(num_tokens=None)
+    launch = parts.packer.launch
+
+    def layer_runner(batch):
+        tracing.num_tokens, tracing.layer = len(batch.token_ids), -1
+
+        def run(layer, x, state):
+            tracing.layer, tracing.counts = tracing.layer + 1, Counter()
+            return layer(x, state, batch)
+
+        return run
+
+    def recording(name, function):
+        def call(*arguments, **keywords):
+            result = function(*arguments, **keywords)
+            for x in jax.tree.leaves(result)[:1] if tracing.num_tokens else ():
+                if getattr(x, "shape", ())[:1] == (tracing.num_tokens,):
+                    tracing.counts[name] += 1
+                    label = f"layer {tracing.layer}, call {tracing.counts[name]} of {name}"
+                    seen.setdefault(label, defaultdict(set))
+                    jax.debug.callback(lambda x, label=label: arrived.append((label, x)), x)
+            return result
+
+        return call
+
+    def run_layers(*arguments):
+        try:
+            return plain_run_layers(*arguments)
+        finally:
+            tracing.num_tokens = None
+
+    def recorded_launch(plan, page_tables, completions, *others):
+        seeds = [completions[chunk.sequence].params.seed for chunk in plan.chunks]
+        keys = [
+            (s, n) for s, x in zip(seeds, plan.chunks, strict=True) for n in range(x.start, x.end)
+        ]
+        result = jax.block_until_ready(launch(plan, page_tables, completions, *others))
+        jax.effects_barrier()
+        while arrived:
+            label, rows = arrived.pop()
+            for key, row in zip(keys, np.asarray(rows), strict=False):
+                seen[label][key].add(hash(row.tobytes()))
+        return result
+
+    plain_run_layers = decoder.Decoder.run_layers
+    forwards = ("mixed", "decode")
+    others = {key: x for key, x in parts.compiler._compiled.items() if key[0] not in forwards}
+    with ExitStack() as patches:
+        for owner, name, value in [
+            *(
+                (x, name, recording(f"{x.__name__}.{name}", getattr(x, name)))
+                for x, name in operations
+            ),
+            (decoder, "layer_runner", layer_runner),
+            (decoder.Decoder, "run_layers", run_layers),
+            (parts.compiler, "_compiled", others),
+            (parts.packer, "launch", recorded_launch),
+        ]:
+            patches.enter_context(mock.patch.object(owner, name, value))
+        yield seen
+        wait_until_idle(llm)
 
 
 # Images and audio.

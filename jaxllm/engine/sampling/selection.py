@@ -42,6 +42,11 @@ def largest_in_order(rows: jax.Array, count: int) -> tuple[jax.Array, jax.Array]
     return values, jnp.take_along_axis(members, chosen, axis=1)
 
 
+def add_up(weights: jax.Array, invariant: bool) -> jax.Array:
+    """`[..., 1]`."""
+    return softmax.add_weights(weights) if invariant else weights.sum(-1, keepdims=True)
+
+
 def keep_largest(
     logits: jax.Array,
     weigh: Callable[[jax.Array], jax.Array | int],
@@ -54,19 +59,18 @@ def keep_largest(
     threshold can be searched for two bits at a time.
     """
     depth = lax.bitcast_convert_type(jnp.abs(logits), jnp.uint32)
+    num_bits = 1 if invariant else 2  # XLA would write out the terms of three integer sums
 
     def refine(index: jax.Array, limit: jax.Array) -> jax.Array:
         # `limit` is the deepest found so far above which the weights still fall short.
-        unit = jnp.uint32(1) << (30 - 2 * index).astype(jnp.uint32)
-        masks = [depth < limit + digit * unit for digit in (1, 2, 3)]
-        if invariant:
-            sums = jnp.split(softmax.add_weights(jnp.asarray(weigh(logits)), masks), 3, axis=-1)
-        else:
-            sums = [jnp.where(x, weigh(logits), 0).sum(-1, keepdims=True) for x in masks]
-        falls_short = [total < target for total in sums]
+        unit = jnp.uint32(1) << (32 - num_bits - num_bits * index).astype(jnp.uint32)
+        falls_short = [
+            add_up(jnp.where(depth < limit + digit * unit, weigh(logits), 0), invariant) < target
+            for digit in range(1, 2**num_bits)
+        ]
         return limit + unit * sum(short.astype(jnp.uint32) for short in falls_short)
 
-    limit = lax.fori_loop(0, 16, refine, jnp.zeros(target.shape, jnp.uint32))
+    limit = lax.fori_loop(0, 32 // num_bits, refine, jnp.zeros(target.shape, jnp.uint32))
     return jnp.where(depth <= limit, logits, -jnp.inf)
 
 
@@ -85,22 +89,36 @@ def draw_from_nucleus(
     """
     is_drawn = is_random & (jnp.arange(NUM_DRAWS + 1) < NUM_DRAWS)
     tokens, total = _draw_several(logits, keys, is_drawn, invariant)
-    spans, drawn = _padded(logits, _SPAN).reshape(len(logits), -1, _SPAN), _entries(logits, tokens)
-    masks = [spans > drawn[:, n, None, None] for n in range(NUM_DRAWS)]
-    if invariant:
-        above = row_sum(softmax.add_weights(jnp.exp(spans), masks).mT)[..., 0]
-    else:
-        likelier, add = (
-            [jnp.where(x, jnp.exp(spans), 0) for x in masks],
-            partial(jax.tree.map, lax.add),
-        )
-        # One reduction with many results, or XLA would read the logits more than once.
-        above = jnp.stack(lax.reduce(likelier, [np.float32(0)] * NUM_DRAWS, add, [2]), axis=1).sum(
-            -1
-        )
-    above = jnp.pad(above, ((0, 0), (0, 1)))
-    first = jnp.argmax((above < top_p * total) | (top_p == 0), axis=1, keepdims=True)
+    find_inside = _search_nucleus if invariant else _compare_with_nucleus
+    is_inside = find_inside(logits, _entries(logits, tokens), top_p * total)
+    first = jnp.argmax(is_inside | (top_p == 0), axis=1, keepdims=True)
     return jnp.take_along_axis(tokens, first, axis=1)[:, 0]
+
+
+def _compare_with_nucleus(logits: jax.Array, drawn: jax.Array, target: jax.Array) -> jax.Array:
+    """Whether the logits above each drawn one weigh less than `target`."""
+    spans = _padded(logits, _SPAN).reshape(len(logits), -1, _SPAN)
+    likelier = [
+        jnp.where(spans > drawn[:, n, None, None], jnp.exp(spans), 0) for n in range(NUM_DRAWS)
+    ]
+    # One reduction with many results, or XLA would read the logits more than once.
+    sums = lax.reduce(likelier, [np.float32(0)] * NUM_DRAWS, partial(jax.tree.map, lax.add), [2])
+    return jnp.pad(jnp.stack(sums, axis=1).sum(-1), ((0, 0), (0, 1))) < target
+
+
+def _search_nucleus(logits: jax.Array, drawn: jax.Array, target: jax.Array) -> jax.Array:
+    """The same by bisection, since XLA would not fuse the integer sums of all the draws."""
+    ranked, num_passes = jnp.sort(drawn, descending=True), NUM_DRAWS.bit_length()
+
+    def refine(index: jax.Array, last: jax.Array) -> jax.Array:
+        trial = last + (2 ** (num_passes - 1) >> index)
+        above = softmax.add_weights(
+            jnp.exp(jnp.where(logits > _entries(ranked, trial), logits, -jnp.inf))
+        )
+        return jnp.where(above < target, trial, last)
+
+    last = lax.fori_loop(0, num_passes, refine, jnp.zeros(target.shape, jnp.int32))
+    return drawn >= _entries(ranked, last)
 
 
 def _draw_several(

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.engine.sampling.selection import draw, draw_from_nucleus, keep_largest, largest
+from jaxllm.engine.sampling.selection import add_up, draw, draw_from_nucleus, keep_largest, largest
 from jaxllm.engine.sampling.settings import (
     MAX_SMALL_TOP_K,
     NOT_FINITE,
@@ -96,7 +96,7 @@ def _top_k(
 def _top_p(
     logits: jax.Array, settings: Settings, _: SamplerState, invariant: bool = False
 ) -> jax.Array:
-    target = settings["top_p"] * _total(jnp.exp(logits), invariant)
+    target = settings["top_p"] * add_up(jnp.exp(logits), invariant)
     kept = keep_largest(logits, jnp.exp, target, invariant)
     return jnp.where(settings["top_p"] > 0, kept, logits)
 
@@ -107,10 +107,10 @@ def _small_top_k(
     """`_top_k` and then `_top_p`, in a tenth of the time. Rows without a `top_k` have neither."""
     values, _ids = largest(logits, MAX_SMALL_TOP_K)
     last = jnp.take_along_axis(values, jnp.maximum(settings["top_k"] - 1, 0), axis=1)
-    total = _total(jnp.where(logits >= last, jnp.exp(logits), 0), invariant)  # with every tie
+    total = add_up(jnp.where(logits >= last, jnp.exp(logits), 0), invariant)  # with every tie
     if invariant:  # the very sums that `_top_p` would find
         is_before = jnp.tri(values.shape[1], dtype=bool)
-        sums = softmax.add_weights(jnp.exp(values)[:, None], [is_before])[..., 0]
+        sums = softmax.add_weights(jnp.where(is_before, jnp.exp(values)[:, None], 0))[..., 0]
     else:
         sums = jnp.cumsum(jnp.exp(values), axis=1)
     is_enough = sums >= settings["top_p"] * total
@@ -118,10 +118,6 @@ def _small_top_k(
     return jnp.where(
         (logits >= jnp.maximum(cut, last)) | (settings["top_k"] == 0), logits, -jnp.inf
     )
-
-
-def _total(weights: jax.Array, invariant: bool) -> jax.Array:
-    return softmax.add_weights(weights) if invariant else weights.sum(-1, keepdims=True)
 
 
 STAGES: dict[str, Callable[[jax.Array, Settings, SamplerState, bool], jax.Array]] = {

@@ -20,6 +20,8 @@ from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.hf_config.readers import FULL, SLIDING
 from jaxllm.models.towers.gemma3 import TOWER
+from pallas_kernels.backend import Backend
+from pallas_kernels.rounding import fence
 from pallas_kernels.window import NO_WINDOW
 
 # Published configs leave out every field that has its default.
@@ -36,6 +38,8 @@ _GELUS = ("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast")  # a
 
 
 class Layer(nnx.Module):
+    backend = Backend()
+
     def __init__(
         self, attention: AttentionConfig, width: int, norm: NormConfig, dtype: DTypeLike
     ) -> None:
@@ -54,8 +58,9 @@ class Layer(nnx.Module):
         self, x: jax.Array, state: StateTree, batch: AnyBatch
     ) -> tuple[jax.Array, StateTree]:
         mixed, state = self.self_attn(self.input_layernorm.deferred(x), state, batch)
-        x = x + self.post_attention_layernorm(add_up(batch, x.dtype, mixed)[0])
-        return x + self.post_feedforward_layernorm(self.feed_forward(x, batch)), state
+        x = fence(x + self.post_attention_layernorm(add_up(batch, x.dtype, mixed)[0]), self.backend)
+        fed = self.post_feedforward_layernorm(self.feed_forward(x, batch))
+        return fence(x + fed, self.backend), state
 
     def feed_forward(self, x: jax.Array, batch: AnyBatch) -> jax.Array:
         return add_up(batch, x.dtype, self.mlp(self.pre_feedforward_layernorm.deferred(x)))[0]

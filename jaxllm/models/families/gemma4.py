@@ -28,6 +28,7 @@ from jaxllm.models.hf_config.config import HFConfig, whole
 from jaxllm.models.hf_config.readers import FULL, SLIDING
 from jaxllm.models.towers.gemma4 import TOWER
 from jaxllm.models.towers.gemma4_audio import TOWER as AUDIO_TOWER
+from pallas_kernels.backend import Backend
 from pallas_kernels.rounding import fence
 from pallas_kernels.window import NO_WINDOW
 
@@ -86,17 +87,19 @@ class Layer(gemma3.Layer):
         routed = self.experts(self.pre_feedforward_layernorm_2(x), self.router(x, batch), batch)
         dense, routed = add_up(batch, x.dtype, dense, routed)
         both = self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(routed)
-        return both.astype(x.dtype)
+        return fence(both, self.backend, x.dtype)
 
     def finish(self, x: jax.Array, own_input: jax.Array | None) -> jax.Array:
         if own_input is not None:
             gated = geglu(self.per_layer_input_gate(x).astype(jnp.float32), own_input)
-            projected = self.per_layer_projection(gated.astype(x.dtype)).astype(x.dtype)
-            x += self.post_per_layer_input_norm(projected)
-        return x * read(self, "layer_scalar")
+            projected = self.per_layer_projection(fence(gated, self.backend, x.dtype))
+            x = fence(x + self.post_per_layer_input_norm(projected.astype(x.dtype)), self.backend)
+        return fence(x * read(self, "layer_scalar"), self.backend)
 
 
 class Model(Decoder):
+    backend = Backend()
+
     def __init__(
         self, config: HFConfig, attention: list[AttentionConfig], dtype: DTypeLike
     ) -> None:
@@ -126,7 +129,8 @@ class Model(Decoder):
         projected = self.per_layer_model_projection(x) * x.shape[-1] ** -0.5
         normed = self.per_layer_projection_norm(split_heads(projected, self.input_size))
         embedded = split_heads(self.embed_tokens_per_layer(token_ids), self.input_size)
-        return Embedded(x, (normed + embedded) * 0.5**0.5)
+        both = fence(normed + embedded, self.backend)
+        return Embedded(x, fence(both * 0.5**0.5, self.backend))
 
     def borrowed_state(self, index: int, earlier: list[StateTree]) -> StateTree | None:
         donor = self.donors[index]
