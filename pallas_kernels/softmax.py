@@ -30,15 +30,17 @@ def below_peak(logits: jax.Array, temperature: ArrayLike | None = None) -> jax.A
 
 def add_weights(weights: jax.Array) -> jax.Array:
     """`[..., 1]`. A weight lies between 0 and 1, and counts to the nearest 2 ** -36."""
-    digits, rest = [], rounded(weights)
+    rest = rounded(weights)
+    terms = [jnp.isnan(rest).astype(jnp.uint32)]
     for index in range(1, 1 + _NUM_DIGITS):
         whole = jnp.floor(rest * _DIGIT + 0.5 * (index == _NUM_DIGITS))
-        digits.append(whole.astype(jnp.uint32))
+        terms.append(whole.astype(jnp.uint32))
         rest = rest * _DIGIT - whole
-    add, zeros = partial(jax.tree.map, lax.add), [np.uint32(0)] * _NUM_DIGITS
-    sums = enumerate(lax.reduce(digits, zeros, add, [weights.ndim - 1]), 1)
+    add, zeros = partial(jax.tree.map, lax.add), [np.uint32(0)] * len(terms)
+    num_nans, *sums = lax.reduce(terms, zeros, add, [weights.ndim - 1])
     # Products with a power of two are exact, so an FMA changes nothing.
-    return rounded(sum(x[..., None].astype(jnp.float32) * _DIGIT**-index for index, x in sums))
+    total = sum(x.astype(jnp.float32) * _DIGIT**-index for index, x in enumerate(sums, 1))
+    return rounded(jnp.where(num_nans > 0, jnp.nan, total))[..., None]
 
 
 def log_total(shifted: jax.Array) -> jax.Array:

@@ -78,7 +78,7 @@ def test_without_the_option_the_same_trial_fails(tiny_folder):
 def test_neighbours_settings_change_no_bit(mode, tiny_folder):
     own = random_cases([5] * len(SETTINGS), 6, VOCAB_SIZE, SETTINGS)
     with engine(tiny_folder, logprobs_mode=mode, max_logprobs=30) as llm:
-        assert_invariant(Trial(llm, own, ([1, 3], [16])), ["together"] * 3 + ["preempted"])
+        assert_invariant(Trial(llm, own, ([1, 3], [48])), ["together"] * 3 + ["preempted"])
 
 
 @pytest.mark.slow
