@@ -90,6 +90,12 @@ def test_interpreted_kernel_matches_numpy(form, packed_interpreter):
 
 
 @needs_mosaic
+def test_interpreted_kernel_splits_tokens_for_batch_invariance(packed_interpreter):
+    problem = Dense("fp8-blocks", 21, 64, 128)
+    assert_rows_close(problem.run(replace(HOPPER, invariant=True)), problem.expected, "bfloat16")
+
+
+@needs_mosaic
 def test_interpreted_kernel_takes_experts_and_refills_its_stages(packed_interpreter, monkeypatch):
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
