@@ -5,12 +5,14 @@ are the left operand.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_kernels import _inline as inline
 from pallas_kernels import _mosaic as mosaic
@@ -22,15 +24,15 @@ from pallas_kernels._portable import MMA_ROWS as BAND
 from pallas_kernels.grouped_matmul.inputs import GroupedInputs
 
 
-@jax.jit
-def multiply(inputs: GroupedInputs[jax.Array]) -> jax.Array:
+@partial(jax.jit, static_argnames="out_dtype")
+def multiply(inputs: GroupedInputs[jax.Array], out_dtype: DTypeLike | None = None) -> jax.Array:
     x, tile_rows, (_, num_parts, out_size, _) = inputs.x, inputs.tile_rows, inputs.weights.shape
     num_bands = matmul.count_bands(tile_rows, num_parts, out_size)
     stage_bytes = 2 * PANEL * (num_bands * num_parts * BAND + tile_rows)
     num_stages = matmul.count_stages(stage_bytes, num_blocks=1)
     return plgpu.kernel(
         _kernel,
-        out_type=jax.ShapeDtypeStruct((len(x), out_size), x.dtype),
+        out_type=jax.ShapeDtypeStruct((len(x), out_size), out_dtype or x.dtype),
         scratch_types=(
             portable.swizzled(x.dtype, num_stages, tile_rows, PANEL),
             portable.swizzled(x.dtype, num_stages, num_bands * num_parts, BAND, PANEL),
