@@ -68,9 +68,7 @@ class Router(Linear):
             corrected = self._in_best_groups(corrected)
         experts, weights = top_route(scores, self.num_choices, batch, corrected)
         if self.renormalize:
-            total = (
-                row_sum(weights, backend) if backend.invariant else weights.sum(-1, keepdims=True)
-            )
+            total = row_sum(weights) if backend.invariant else weights.sum(-1, keepdims=True)
             weights = fence(weights / (total + 1e-20), backend)
         return Route(experts, weights * self.scale)
 
