@@ -3,6 +3,7 @@
 A block streams a band of weights past all the tokens. The weights are the wgmma's right operand, so
 a band can have any multiple of 8 rows, and every SM gets an equal one without splitting the sums.
 The left operand needs 64 rows: after the tokens come other stages' rows, whose results are dropped.
+For batch invariance it also takes narrow matrices with more tokens, in tiles of 64.
 
 A copy reads zeros beyond its array, and writes nothing there, so nothing needs padding.
 """
@@ -19,12 +20,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels._mosaic import BY_COLUMN, BY_ROW, Ref, Refs
+from pallas_kernels.dense_matmul.hopper_finish import finish
 from pallas_kernels.dense_matmul.inputs import DenseInputs
 
 _ROWS = 64
 _MAX_BANDS = 112  # rows, over both parts
 # For all stages, by their depth. Two blocks with shallow ones can share an SM.
 _STAGE_BYTES = {128: 100_000, 256: 140_000}
+_FEW_TOKENS = 32
+_LONE_STAGE_BYTES = 200_000  # for more tokens, if no SM has a second block
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,15 @@ class _Scratch(NamedTuple):
     residual_ready: Ref
 
 
-@partial(jax.jit, static_argnames="num_sms")
-def multiply(inputs: DenseInputs, num_sms: int) -> jax.Array:
+def is_faster(inputs: DenseInputs, num_sms: int) -> bool:
+    """Than the kernel for many tokens, whose taller tiles would leave SMs idle."""
+    num_tiles = pl.cdiv(len(inputs.x), _ROWS)
+    return len(inputs.x) <= _FEW_TOKENS or num_tiles * len(inputs.weights) <= num_sms * _ROWS
+
+
+@partial(jax.jit, static_argnames=("num_sms", "rounds"))
+def multiply(inputs: DenseInputs, num_sms: int, rounds: bool = False) -> jax.Array:
+    """If it `rounds` after each step, it has the bits of the kernel for many tokens."""
     x, norm, out_dtype = inputs.x, inputs.norm, jnp.dtype(inputs.out_dtype)
     weights = inputs.weights.reshape(2 if inputs.gating else 1, -1, x.shape[1])
     num_parts, out_size, in_size = weights.shape
@@ -54,7 +65,7 @@ def multiply(inputs: DenseInputs, num_sms: int) -> jax.Array:
     bias = None if inputs.bias is None else inputs.bias.reshape(num_parts, -1)
     residual = None if inputs.residual is None else inputs.residual.astype(out_dtype)
     return plgpu.kernel(
-        partial(_kernel, plan),
+        partial(_kernel, plan, rounds),
         out_type=jax.ShapeDtypeStruct((len(x), out_size), out_dtype),
         scratch_types=_Scratch(
             x=mosaic.swizzled(x.dtype, (num_stages - 1) * plan.num_rows + _ROWS, plan.depth),
@@ -64,7 +75,7 @@ def multiply(inputs: DenseInputs, num_sms: int) -> jax.Array:
             ready=plgpu.Barrier(num_arrivals=num_copies, num_barriers=num_stages),
             residual_ready=plgpu.Barrier(),
         ),
-        grid=(pl.cdiv(out_size, plan.band),),
+        grid=(pl.cdiv(len(x), _ROWS) * pl.cdiv(out_size, plan.band),),
         grid_names=("band",),
         compiler_params=mosaic.OWN_BARRIERS,
         kernel_name="dense_matmul",
@@ -72,25 +83,29 @@ def multiply(inputs: DenseInputs, num_sms: int) -> jax.Array:
 
 
 def _plan(num_tokens: int, num_parts: int, out_size: int, in_size: int, num_sms: int) -> _Plan:
-    num_blocks = num_sms * pl.cdiv(num_parts * out_size, num_sms * _MAX_BANDS)
-    band, num_rows = 8 * pl.cdiv(out_size, 8 * num_blocks), max(8, num_tokens)
+    own_sms = max(1, num_sms // pl.cdiv(num_tokens, _ROWS))  # of a tile
+    num_blocks = own_sms * pl.cdiv(num_parts * out_size, own_sms * _MAX_BANDS)
+    band, num_rows = 8 * pl.cdiv(out_size, 8 * num_blocks), min(max(8, num_tokens), _ROWS)
     # A step takes a fixed time at least, in which a narrow band must still bring enough bytes.
     depth = 256 if num_parts * band <= 40 and num_rows == 8 and in_size >= 256 else 128
-    affordable = (_STAGE_BYTES[depth] // (2 * depth) - _ROWS + num_rows) // (
-        num_parts * band + num_rows
-    )
+    is_lone = num_tokens > _FEW_TOKENS and num_blocks == own_sms
+    room = _LONE_STAGE_BYTES if is_lone else _STAGE_BYTES[depth]
+    affordable = (room // (2 * depth) - _ROWS + num_rows) // (num_parts * band + num_rows)
     return _Plan(num_rows, band, depth, min(max(2, affordable), pl.cdiv(in_size, depth)))
 
 
-def _kernel(plan: _Plan, refs: Refs, out: Ref, *scratch_refs: Ref) -> None:
+def _kernel(plan: _Plan, rounds: bool, refs: Refs, out: Ref, *scratch_refs: Ref) -> None:
     """The weights and the bias have a first axis for their parts."""
     smem, (num_parts, out_size, in_size) = _Scratch(*scratch_refs), refs.weights.shape
     norm, bias, residual, gating = refs.norm, refs.bias, refs.residual, refs.gating
     num_steps, num_stages = pl.cdiv(in_size, plan.depth), plan.num_stages
-    block = lax.axis_index("band")
+    block, first_token, num_tiles = lax.axis_index("band"), None, pl.cdiv(out.shape[0], _ROWS)
+    if num_tiles > 1:
+        block, first_token = mosaic.div(block, num_tiles), mosaic.rem(block, num_tiles) * _ROWS
     # The last band may overlap its neighbour, and then writes the same values again.
     band = pl.ds(8 * jnp.minimum(block * (plan.band // 8), (out_size - plan.band) // 8), plan.band)
-    tokens = pl.ds(0 * block, plan.num_rows)  # Pallas would check a static start against the array
+    # Pallas would check a static start against the array.
+    tokens = pl.ds(0 * block if first_token is None else first_token, plan.num_rows)
 
     def fetch(step: jax.Array, stage: jax.Array) -> None:
         channels, barrier = pl.ds(step * plan.depth, plan.depth), smem.ready.at[stage]
@@ -142,9 +157,12 @@ def _kernel(plan: _Plan, refs: Refs, out: Ref, *scratch_refs: Ref) -> None:
         if bias is not None
     ]
     sums = pl.run_scoped(accumulate, *[plgpu.ACC((_ROWS, plan.band), jnp.float32)] * num_parts)
-    for part, shift in enumerate(shifts):
-        sums[part] += mosaic.per_column(shift, sums[part])
-    y = gating(*sums) if gating else sums[0]
+    if rounds:
+        y = finish(sums, shifts, gating, out.dtype).astype(jnp.float32)
+    else:
+        for part, shift in enumerate(shifts):
+            sums[part] += mosaic.per_column(shift, sums[part])
+        y = gating(*sums) if gating else sums[0]
     if residual is not None:
         plgpu.barrier_wait(smem.residual_ready)
         y += mosaic.load_untiled(smem.results).astype(jnp.float32)
