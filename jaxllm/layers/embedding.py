@@ -56,7 +56,8 @@ class Embedding(Matrix):
         rows = fence(self._base_rows(token_ids), self.backend)
         if LOOK_UP not in self.adapters:
             return rows
-        return adapt_rows(rows, token_ids, self.adapters[LOOK_UP]).astype(rows.dtype)
+        adapted = adapt_rows(rows, token_ids, self.adapters[LOOK_UP], self.backend)
+        return fence(adapted, self.backend, rows.dtype)
 
     def _base_rows(self, token_ids: jax.Array) -> jax.Array:
         if isinstance(weights := self.matrix(), Packed):

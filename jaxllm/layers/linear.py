@@ -38,6 +38,7 @@ from pallas_kernels.dense_matmul import (
 from pallas_kernels.derivatives import with_derivative_of
 from pallas_kernels.low_rank import Adapters, adapt
 from pallas_kernels.packed_matmul import ROW_MULTIPLE, Packed, PackedInputs
+from pallas_kernels.rounding import rounded
 
 PRODUCT = "product"  # among a matrix's `adapters`
 _VOCAB_MULTIPLE = 8  # of a device's rows: cuBLAS prefers it, and AWQ packs as many in a word
@@ -134,7 +135,7 @@ class Matrix(nnx.Module):
         y = self._multiply_base(x, out_dtype)
         adapted = adapt(y, value_of(x), self.adapters[PRODUCT], self.backend)
         if self.backend.invariant:  # so that a token without an adapter gets the base's bits
-            adapted = adapted.astype(y.dtype)
+            adapted = rounded(adapted, y.dtype)
         return finish(adapted, bias, gating, residual, self.backend).astype(y.dtype)
 
     def _multiply_base(

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 
 from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, Backend
 from pallas_kernels.grouped_matmul import GroupedInputs, Groups, grouped_matmul, kernel_obstacle
-from pallas_kernels.low_rank import twin
+from pallas_kernels.low_rank import invariant, twin
 from pallas_kernels.low_rank.inputs import RANK_MULTIPLE, Adapters
+from pallas_kernels.rounding import fence
 
 __all__ = ["RANK_MULTIPLE", "Adapters", "adapt", "adapt_experts", "adapt_rows"]
 
@@ -18,23 +19,28 @@ def adapt(y: jax.Array, x: jax.Array, adapters: Adapters, backend: Backend) -> j
 
     What is added does not depend on `y`, so a GPU can compute the two side by side.
     """
-    if len(x) == 1:
+    if len(x) == 1 and not backend.invariant:
         added = twin.multiply_one(x, adapters)
     elif backend.mosaic and not backend.portable and _suits_kernels(x, adapters):
         # Imported late: the module needs a newer JAX than the twin does.
         from pallas_kernels.low_rank import hopper
 
-        added = hopper.multiply(x, adapters, backend.num_sms)
+        added = hopper.multiply(x, adapters, backend.num_sms, not backend.invariant)
+    elif backend.invariant:
+        added = invariant.multiply(x, adapters, backend)
     else:
         added = twin.multiply(x, adapters)
-    return adapters.scaled(y.astype(jnp.float32) + added, adapters.ids)
+    return adapters.scaled(fence(y, backend).astype(jnp.float32) + added, adapters.ids)
 
 
-def adapt_rows(rows: jax.Array, token_ids: jax.Array, adapters: Adapters) -> jax.Array:
+def adapt_rows(
+    rows: jax.Array, token_ids: jax.Array, adapters: Adapters, backend: Backend
+) -> jax.Array:
     """For an embedding's `rows`. Its input is one-hot, and so picks a column of `a`."""
     layer, ids = adapters.layer[0], adapters.ids
     h = adapters.a.at[layer, 0, 0, :, token_ids].get(mode="clip")
-    added = twin.product(adapters.own_ranks(h, ids), adapters.b[layer, 0])
+    own, b = adapters.own_ranks(h, ids), adapters.b[layer, 0]
+    added = invariant.expand(own, b, backend) if backend.invariant else twin.product(own, b)
     return adapters.scaled(rows.astype(jnp.float32) + added, ids)
 
 
@@ -54,7 +60,10 @@ def adapt_experts(
         return twin.product(rows.reshape(len(own), groups.tile_rows, -1), own).reshape(len(x), -1)
 
     ids = jnp.take(adapters.ids, groups.tokens, mode="clip")
-    added = by_tile(adapters.own_ranks(by_tile(x, adapters.a), ids), adapters.b)
+    if backend.invariant:
+        added = invariant.multiply_experts(x, among_all, ids, adapters, backend)
+    else:
+        added = by_tile(adapters.own_ranks(by_tile(x, adapters.a), ids), adapters.b)
     return adapters.scaled(y.astype(jnp.float32) + added, ids, experts.repeat(groups.tile_rows))
 
 

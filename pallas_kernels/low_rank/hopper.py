@@ -3,6 +3,9 @@
 The first *shrinks*: a block multiplies a run of input channels by all slots' `a`, and keeps each
 token's own ranks. The second *expands*: a block adds those partial sums, multiplies them by a band
 of all slots' `b`.
+
+For batch invariance the input channels are not split. A block may then take one slot's `a` instead,
+and its sums are zeros for the tokens of others.
 """
 
 import itertools
@@ -28,19 +31,21 @@ _MAX_PARTIAL_SUMS = 256  # of a token, which each block of the second kernel rea
 _MAX_BAND = 192  # output channels
 
 
-@partial(jax.jit, static_argnames="num_sms")
-def multiply(x: jax.Array, adapters: Adapters, num_sms: int) -> jax.Array:
+@partial(jax.jit, static_argnames=("num_sms", "may_split"))
+def multiply(x: jax.Array, adapters: Adapters, num_sms: int, may_split: bool = True) -> jax.Array:
     adapters = replace(adapters, ids=jnp.pad(adapters.ids, (0, -len(x) % _TILE)))
-    return _expand(_shrink(x, adapters, num_sms), adapters, len(x), num_sms)
+    return _expand(_shrink(x, adapters, num_sms, may_split), adapters, len(x), num_sms)
 
 
-def _shrink(x: jax.Array, adapters: Adapters, num_sms: int) -> jax.Array:
+def _shrink(x: jax.Array, adapters: Adapters, num_sms: int, may_split: bool) -> jax.Array:
     """`[part, split, token, rank]`."""
     (num_parts, width, in_size), rank = adapters.a.shape[2:], adapters.rank
     num_tiles, num_steps = len(adapters.ids) // _TILE, pl.cdiv(in_size, _DEPTH)
     most_splits = max(1, min(_MAX_PARTIAL_SUMS // rank, num_sms // (num_tiles * num_parts)))
-    own_steps = pl.cdiv(num_steps, most_splits)
+    own_steps = pl.cdiv(num_steps, most_splits) if may_split else num_steps
     num_splits = pl.cdiv(num_steps, own_steps)
+    if not may_split and width // rank <= most_splits:
+        num_splits, width = width // rank, rank
     num_stages = min(own_steps, _STAGE_BYTES // (2 * _DEPTH * (_TILE + width)))
     return plgpu.kernel(
         partial(_shrink_kernel, rank, own_steps),
@@ -63,9 +68,13 @@ def _shrink_kernel(
     (rows, weights, ready), (num_stages, width, _) = scratch, scratch[1].shape
     tile, part, split = map(lax.axis_index, ("tile", "part", "split"))
     num_rows, own = _count_rows(x.shape[0]), a.at[layer[0], 0, part]
+    has_one_slot = width < own.shape[0]
+    if has_one_slot:
+        own = own.at[pl.ds(split * rank, rank)]
 
     def fetch(step: jax.Array, stage: jax.Array) -> None:
-        channels, barrier = pl.ds((split * num_steps + step) * _DEPTH, _DEPTH), ready.at[stage]
+        step = step if has_one_slot else split * num_steps + step
+        channels, barrier = pl.ds(step * _DEPTH, _DEPTH), ready.at[stage]
         tokens = x.at[pl.ds(tile * _TILE, num_rows), channels]
         plgpu.copy_gmem_to_smem(tokens, rows.at[stage, pl.ds(0, num_rows)], barrier)
         plgpu.copy_gmem_to_smem(own.at[:, channels], weights.at[stage], barrier)
@@ -90,6 +99,8 @@ def _shrink_kernel(
     pl.loop(0, num_stages)(lambda step: fetch(step, step))
     sums = mosaic.with_accumulators(accumulate, 1, _TILE, width)
     kept = sums[:, :rank]
+    if has_one_slot:
+        kept = jnp.where(mosaic.per_row(by_row, kept) == 1 + split, kept, 0.0)
     for start in range(rank, width, rank):
         is_own = mosaic.per_row(by_row, kept) == 1 + start // rank
         kept = jnp.where(is_own, sums[:, start : start + rank], kept)
