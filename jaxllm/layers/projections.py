@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxllm.layers.deferred import Input
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.splitting import Indices, Splitter
+from pallas_kernels.backend import Backend
 from pallas_kernels.dense_matmul import Activation, finish
 from pallas_kernels.fp8_matmul import Fp8Rows
 
@@ -22,6 +23,7 @@ class ParallelProjections(nnx.Module):
     """
 
     takes_deferred = True
+    backend = Backend()  # only the engine's private copy gets another
     fused_names: tuple[tuple[str, ...], ...] = ()
 
     def declare_projections(
@@ -54,8 +56,8 @@ class ParallelProjections(nnx.Module):
         """For two projections of one size, which `gating` takes in float32, and then `reader`."""
         if len(self.fused_names) == 1:
             return self.fused_0.gated(x, gating, reader)  # type: ignore[attr-defined]
-        if reader.backend.invariant:  # as the fused matmul would
-            return finish(jnp.concatenate(self.project(x), -1), None, gating, None, reader.backend)
+        if self.backend.invariant:  # as the fused matmul would
+            return finish(jnp.concatenate(self.project(x), -1), None, gating, None, self.backend)
         return gating(*(y.astype(jnp.float32) for y in self.project(x))).astype(x.dtype)
 
     def fuse(self) -> None:

@@ -240,6 +240,7 @@ def test_an_mlp_is_the_same_apart_fused_and_with_unused_slots(backend):
 
     def run(form, x, up, down, slots):
         mlp = GatedMLP(64, 128, "bfloat16")
+        mlp.backend = backend
         weights = {"gate_proj": up[:128], "up_proj": up[128:], "down_proj": down}
         if form != "apart":
             mlp.fuse()
