@@ -72,6 +72,7 @@ def _needed_probes(
     dtype, on_twins = model.dtype, kernel_obstacles(model)
     if backend.invariant:
         yield probes.norm_probe, dtype, model.hidden_size
+        yield probes.experts_probe, dtype  # dense matrices then take that kernel too
     for path, layer in nnx.iter_modules(model):
         if isinstance(layer, Experts):  # whatever the size of an expert
             yield probes.routing_probe, layer.whole.num_experts, layer.config.num_choices

@@ -8,6 +8,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels import softmax
 from pallas_kernels.backend import Backend
 from pallas_kernels.rounding import rounded
 from pallas_kernels.row_sums import twin
@@ -40,4 +41,4 @@ def log_sum_exp(x: jax.Array, backend: Backend) -> jax.Array:
     """`[..., 1]`, in float32. A row needs one finite entry."""
     x = rounded(x).astype(jnp.float32)
     peak = x.max(-1, keepdims=True)
-    return peak + rounded(jnp.log(row_sum(jnp.exp(x - peak), backend)))
+    return peak + softmax.log(row_sum(jnp.exp(x - peak)))

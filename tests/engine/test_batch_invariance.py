@@ -105,13 +105,19 @@ def test_tensor_parallelism_keeps_the_promise(size, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_replica_in_another_process_gives_the_same_bits(tiny_folder, monkeypatch):
-    """It has other buckets, and gets the option from vLLM's variable."""
+def test_another_process_gives_the_same_bits(tiny_folder):
+    with engine(tiny_folder, dtype="float32") as llm:
+        trial = Trial(llm, cases(settings=[{"logprobs": 0}]), LARGEST)
+    sizes = {"max_model_len": 128, "max_num_seqs": 1, "max_num_batched_tokens": 16}
+    assert not trial.differences_in_another_process(tiny_folder, dtype="float32", **sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", in_ci([], ["mp"]))
+def test_replicas_give_the_same_bits(kind, tiny_folder):
     with engine(tiny_folder) as llm:
         alone = Trial(llm, cases(), BUCKETS).alone
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "data_parallel_size": 2}
-    with engine(tiny_folder, batch_invariant=None, **sizes) as llm:
+    with engine(tiny_folder, data_parallel_size=2, distributed_executor_backend=kind) as llm:
         assert list(map(bits_of, run(llm, cases()))) == alone
 
 

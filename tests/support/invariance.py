@@ -3,13 +3,19 @@
 Scripts in subprocesses import this too, so it must not import torch.
 """
 
+import os
+import pickle
 import random
+import subprocess
+import sys
+import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxllm import SamplingParams
+from jaxllm import LLM, SamplingParams
 from jaxllm.layers.attention import Attention
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Matrix
@@ -80,10 +86,11 @@ class Trial:
 
     def __init__(self, llm, cases, buckets):
         self.llm, self.cases, self.buckets = llm, cases, buckets
+        poison_state(llm)
         self.alone = self.one_by_one()
 
     def one_by_one(self):
-        poison_state(self.llm)
+        self.llm.reset_prefix_cache()
         with only_buckets(self.llm, *self.buckets):
             return [bits_of(run(self.llm, [case])[0]) for case in self.cases]
 
@@ -91,7 +98,7 @@ class Trial:
         """A line for each schedule under which some case gave other bits than alone."""
         rng, found = random.Random(seed), {}
         for name in schedules:
-            poison_state(self.llm)
+            self.llm.reset_prefix_cache()
             order = rng.sample(range(len(self.cases)), len(self.cases))
             # Without the smaller buckets, as while they are compiling.
             buckets = [sizes[rng.randrange(len(sizes)) :] for sizes in self.buckets]
@@ -104,6 +111,15 @@ class Trial:
         """Those of another engine, which runs all the cases at once."""
         with only_buckets(other, *buckets):
             return self._compare(dict(enumerate(map(bits_of, run(other, self.cases)))))
+
+    def differences_in_another_process(self, model, **keywords):
+        """It compiles for itself, and gets the option from vLLM's variable."""
+        settings = {"VLLM_BATCH_INVARIANT": "1", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        with tempfile.NamedTemporaryFile() as results:
+            job = pickle.dumps((model, keywords, self.cases, results.name))
+            command = [sys.executable, "-m", __name__]
+            subprocess.run(command, input=job, env=os.environ | settings, check=True, timeout=280)
+            return self._compare(dict(enumerate(pickle.load(results))))
 
     def differences_with_drafts(self, other, buckets, seed=0):
         """Those of an engine that has `DRAFTS`. A quarter of its drafts are wrong or missing."""
@@ -124,7 +140,7 @@ class Trial:
         """Results then leave the device, which may hide a fault that needs XLA's fusion."""
         with recorded_operations(self.llm, _OPERATIONS) as seen:
             self.one_by_one()
-            poison_state(self.llm)
+            self.llm.reset_prefix_cache()
             with only_buckets(self.llm, *(sizes[-1:] for sizes in self.buckets)):
                 run(self.llm, self.cases)
                 self._score(range(len(self.cases)))
@@ -163,7 +179,10 @@ class Trial:
         texts = [[id_ for id_, _ in self.alone[index]] for index in order]
         cases = [self.cases[index] for index in order]
         scored = [
-            Case(x.prompt + text, replace(x.params, max_tokens=1, prompt_logprobs=5), x.adapter)
+            x._replace(
+                prompt=x.prompt + text,
+                params=replace(x.params, max_tokens=1, prompt_logprobs=x.params.logprobs),
+            )
             for x, text in zip(cases, texts, strict=True)
         ]
         return [
@@ -189,3 +208,15 @@ def _arguments(cases):
 
 def _exactly(entries):
     return {id_: (entry.logprob.hex(), entry.rank) for id_, entry in entries.items()}
+
+
+def _main():
+    model, keywords, cases, path = pickle.load(sys.stdin.buffer)
+    with LLM(model, skip_tokenizer_init=True, use_tqdm_on_load=False, **keywords) as llm:
+        own = capacity_of(llm)
+        with only_buckets(llm, [own.max_num_seqs], [own.max_num_batched_tokens]):
+            Path(path).write_bytes(pickle.dumps(list(map(bits_of, run(llm, cases)))))
+
+
+if __name__ == "__main__":
+    _main()
