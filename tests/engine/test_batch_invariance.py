@@ -8,7 +8,7 @@ from jaxllm import InvalidArgumentError, LoRARequest
 from jaxllm.engine.options import EngineOptions
 from tests.support.adapted import LORA
 from tests.support.adapters import KINDS, make_adapter
-from tests.support.exhaustive import in_ci
+from tests.support.exhaustive import IS_EXHAUSTIVE, in_ci
 from tests.support.families import VARIANTS, VOCAB_SIZE, make_variant
 from tests.support.helpers import assert_matches, reference_logprobs, small_engine
 from tests.support.invariance import DRAFTS, SCHEDULES, Trial, bits_of, random_cases, run
@@ -71,6 +71,8 @@ def test_without_the_option_the_same_trial_fails(tiny_folder):
     with engine(tiny_folder, batch_invariant=False, dtype="float32") as llm:
         trial = Trial(llm, cases(), BUCKETS)
         assert len(trial.differences()) == len(SCHEDULES)
+        if IS_EXHAUSTIVE:
+            assert trial.first_operation_that_differs().startswith("layer 0")
 
 
 @pytest.mark.slow
