@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import transformers
 
 from jaxllm import LLM, InvalidArgumentError, LoRARequest
 from tests.support.adapters import KINDS, make_adapter
@@ -100,10 +101,11 @@ def test_float32_is_refused(tmp_path):
 
 def test_smollm2_over_a_thousand_tokens():
     kinds = ({"logprobs": 0}, {"logprobs": 0, "top_p": 0.95}, {"logprobs": 0, "temperature": 0})
-    with engine(SMOLLM2, skip_tokenizer_init=False, max_num_seqs=32) as llm:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    with engine(SMOLLM2, max_num_seqs=32) as llm:
         texts = ["Once upon a time", "def quicksort(items):", "The Inca Empire was. " * 40]
         own = [
-            x._replace(prompt=llm.get_tokenizer().encode(text))
+            x._replace(prompt=tokenizer.encode(text))
             for x, text in zip(random_cases([1] * 3, 1000, 1, kinds), texts, strict=True)
         ]
         trial = Trial(llm, own, ([1, 32], [16, 2048]))
