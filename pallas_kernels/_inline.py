@@ -127,6 +127,21 @@ def warp_sum(x: jax.Array, layout: Any = _SCALAR) -> jax.Array:
     )(x)
 
 
+def fma(a: jax.Array, b: jax.Array | float, c: jax.Array | float, layout: Any) -> jax.Array:
+    """`a * b + c` in float32, rounded once. `b` and `c` may be scalars.
+
+    Which products the compilers join to a sum can differ between two copies of one formula.
+    """
+    result = plgpu.ShapeDtypeStruct(a.shape, jnp.float32, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=[layout] * 3, return_type=result)
+    def emit(_: Any, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        return arrays[0]._pointwise(llvm.intr_fma, *arrays[1:])
+
+    operands = (jnp.broadcast_to(jnp.asarray(x, jnp.float32), a.shape) for x in (a, b, c))
+    return emit(*(plgpu.layout_cast(x, layout) for x in operands))
+
+
 def fetch_add(counter: Ref, amount: jax.Array | int) -> jax.Array:
     """Each thread adds to an int32 in shared memory, and gets the value before."""
     result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR)

@@ -16,13 +16,15 @@ from jaxllm.layers.sequences import Sequences
 from jaxllm.layers.splitting import Split, Splitter, widen
 from jaxllm.layers.state import PageSpec
 from pallas_kernels import paged_attention as kernel
+from pallas_kernels.backend import Backend
 from pallas_kernels.ragged import Ragged
+from pallas_kernels.rounding import fence
 from pallas_kernels.sequence_attention import SequenceInputs, sequence_attention
 from pallas_kernels.window import NO_WINDOW, Window
 
 
 class PositionEncoding(Protocol):
-    def __call__(self, x: jax.Array, positions: jax.Array, /) -> jax.Array:
+    def __call__(self, x: jax.Array, positions: jax.Array, backend: Backend, /) -> jax.Array:
         """`x` is `[..., token, head, dim]` and `positions` is `[..., token]`."""
 
 
@@ -107,37 +109,38 @@ class Attention(ParallelProjections):
 
         For a trainer it is `[row, position, hidden]`, and keys and values come back as the state.
         """
-        config, positions = self.config, batch.rope_positions
+        config, backend = self.config, batch.backend
         q, *kv = self.project(x)
         q, *gate = jnp.split(q.reshape(*x.shape[:-1], config.num_heads, -1), 1 + config.gated, -1)
-        q = self._encode(q, "q_norm", positions, config.rope, config.query_encoding)
+        q = self._encode(q, "q_norm", batch, config.rope, config.query_encoding)
         if kv:
-            k, v = self._keys_and_values(kv, positions)
+            k, v = self._keys_and_values(kv, batch)
             state = (k, v) if isinstance(batch, Sequences) else self._write(state, k, v, batch)
         out = self._attend(q, state if config.borrows_kv else self.lend(state), batch)
         if gate:
-            out = (out * jax.nn.sigmoid(gate[0].astype(jnp.float32))).astype(x.dtype)
+            gates = fence(jax.nn.sigmoid(gate[0].astype(jnp.float32)), backend)
+            out = fence(out * gates, backend, x.dtype)
         return end_block(self.o_proj, out.reshape(*x.shape[:-1], -1), x), state
 
     def store(self, x: Input, pages: jax.Array, batch: Batch) -> jax.Array:
         """Writes the keys and values that a call would, and does not attend."""
-        k, v = self._keys_and_values(self.project(x)[1:], batch.rope_positions)
+        k, v = self._keys_and_values(self.project(x)[1:], batch)
         return self._write(pages, k, v, batch)
 
     def _keys_and_values(
-        self, projected: list[jax.Array], positions: jax.Array
+        self, projected: list[jax.Array], batch: AnyBatch
     ) -> tuple[jax.Array, jax.Array]:
         dim, rope = self.config.head_dim, self.config.rope
-        k = self._encode(split_heads(projected[0], dim), "k_norm", positions, rope)
-        return k, self._encode(split_heads(projected[-1], dim), "v_norm", positions)
+        k = self._encode(split_heads(projected[0], dim), "k_norm", batch, rope)
+        return k, self._encode(split_heads(projected[-1], dim), "v_norm", batch)
 
     def _encode(
-        self, x: jax.Array, norm_name: str, positions: jax.Array, *steps: PositionEncoding | None
+        self, x: jax.Array, norm_name: str, batch: AnyBatch, *steps: PositionEncoding | None
     ) -> jax.Array:
         if (norm := getattr(self, norm_name)) is not None:
             x = norm.of_heads(x)
         for encoding in filter(None, steps):
-            x = encoding(x, positions)
+            x = encoding(x, batch.rope_positions, batch.backend)
         return x
 
     def _kv_scales(self, state: Any) -> kernel.KVScales | None:

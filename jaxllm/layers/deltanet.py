@@ -9,10 +9,18 @@ from jaxllm.layers.deferred import Input, Output
 from jaxllm.layers.linear import OutputProjection, declare, end_block, split_heads
 from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.layers.projections import ParallelProjections
-from jaxllm.layers.recurrent import CausalConv, RecurrentConfig, RecurrentState, recur
+from jaxllm.layers.recurrent import (
+    CausalConv,
+    RecurrentConfig,
+    RecurrentState,
+    log_decay,
+    recur,
+    softplus,
+)
 from jaxllm.layers.splitting import Split, Splitter, in_turn
 from pallas_kernels.causal_conv import HeadLengths
 from pallas_kernels.recurrence import TokenInputs, kernel_obstacle
+from pallas_kernels.rounding import fence
 
 
 class GatedDeltaNet(ParallelProjections):
@@ -56,19 +64,20 @@ class GatedDeltaNet(ParallelProjections):
     def __call__(
         self, x: Input, state: RecurrentState | None, batch: AnyBatch
     ) -> tuple[Output, RecurrentState]:
-        config, state = self.config, state or RecurrentState()
+        config, state, backend = self.config, state or RecurrentState(), batch.backend
         qkv, gate, beta, rate = self.project_inputs(x)
         heads, size = HeadLengths(config.key_dim, (config.key_dim**-0.5, 1.0)), config.key_size
         (q, k, v), tails = self.conv1d(qkv, state.tails, batch, size, 2 * size, heads=heads)
+        step = softplus(rate + self.dt_bias[...], backend)
         inputs = TokenInputs(
             q=split_heads(q, config.key_dim),
             k=split_heads(k, config.key_dim),
             v=split_heads(v, config.value_dim),
-            log_decay=-jnp.exp(self.A_log[...]) * jax.nn.softplus(rate + self.dt_bias[...]),
-            strength=jax.nn.sigmoid(beta.astype(jnp.float32)),
+            log_decay=log_decay(self.A_log[...], step, backend),
+            strength=fence(jax.nn.sigmoid(beta.astype(jnp.float32)), backend),
         )
         out, state = recur(inputs, state._replace(tails=tails), batch, delta_rule=True)
         # Gated by head, so that XLA makes one kernel of this and the norm.
-        gates = jax.nn.silu(gate.reshape(out.shape).astype(jnp.float32))
-        out = (self.norm(out.astype(jnp.float32)) * gates).astype(x.dtype).reshape(gate.shape)
-        return end_block(self.out_proj, out, x), state
+        gates = fence(jax.nn.silu(gate.reshape(out.shape).astype(jnp.float32)), backend)
+        out = fence(self.norm(out.astype(jnp.float32)) * gates, backend, x.dtype)
+        return end_block(self.out_proj, out.reshape(gate.shape), x), state

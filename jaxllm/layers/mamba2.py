@@ -9,9 +9,17 @@ from jaxllm.layers.batch import AnyBatch
 from jaxllm.layers.deferred import Input, Output
 from jaxllm.layers.linear import Linear, OutputProjection, declare, end_block, split_heads
 from jaxllm.layers.norm import NormConfig, RMSNorm
-from jaxllm.layers.recurrent import CausalConv, RecurrentConfig, RecurrentState, recur
+from jaxllm.layers.recurrent import (
+    CausalConv,
+    RecurrentConfig,
+    RecurrentState,
+    log_decay,
+    recur,
+    softplus,
+)
 from jaxllm.layers.splitting import Split, Splitter, in_turn
 from pallas_kernels.recurrence import TokenInputs, kernel_obstacle
+from pallas_kernels.rounding import fence
 
 
 class Mamba2(nnx.Module):
@@ -54,21 +62,22 @@ class Mamba2(nnx.Module):
     def __call__(
         self, x: Input, state: RecurrentState | None, batch: AnyBatch
     ) -> tuple[Output, RecurrentState]:
-        config, state = self.config, state or RecurrentState()
+        config, state, backend = self.config, state or RecurrentState(), batch.backend
         size = config.value_size
-        projected = self.in_proj(x).astype(x.dtype)
+        projected = fence(self.in_proj(x), backend, x.dtype)
         gate, vkq, step = jnp.split(projected, [size, size + config.conv_size], axis=-1)
         # Mamba's x, B and C.
         (v, k, q), tails = self.conv1d(vkq, state.tails, batch, size, size + config.key_size)
-        step = jnp.clip(jax.nn.softplus(step + self.dt_bias[...]), *self.step_limits)
+        step = jnp.clip(softplus(step + self.dt_bias[...], backend), *self.step_limits)
         inputs = TokenInputs(
             q=split_heads(q, config.key_dim),
             k=split_heads(k, config.key_dim),
             v=split_heads(v, config.value_dim),
-            log_decay=-jnp.exp(self.A_log[...]) * step,
+            log_decay=log_decay(self.A_log[...], step, backend),
             strength=step,
         )
         out, state = recur(inputs, state._replace(tails=tails), batch, delta_rule=False)
-        out = (out + self.D[...][:, None] * inputs.v).reshape(gate.shape)
-        out = self.norm(out * jax.nn.silu(gate.astype(jnp.float32)), config.num_groups)
-        return end_block(self.out_proj, out.astype(x.dtype), x), state
+        out = (out + fence(self.D[...][:, None] * inputs.v, backend)).reshape(gate.shape)
+        gates = fence(jax.nn.silu(gate.astype(jnp.float32)), backend)
+        out = self.norm(out * gates, config.num_groups)
+        return end_block(self.out_proj, fence(out, backend, x.dtype), x), state

@@ -15,6 +15,8 @@ from jaxllm.layers.splitting import Indices, Split, Splitter, widen
 from jaxllm.layers.state import SlotSpec
 from jaxllm.layers.training import read
 from pallas_kernels import causal_conv, recurrence
+from pallas_kernels.backend import Backend
+from pallas_kernels.rounding import fence, rounded
 
 _FORGET = -1e4  # as a log of the decay, it leaves exactly nothing of the state
 
@@ -103,12 +105,31 @@ class CausalConv(Rearranged):
         if isinstance(batch, Sequences):
             offsets = batch.segments.offsets if batch.segments else None
             out = causal_conv.convolve_from_zero(x[..., : taps.shape[1]], taps, bias, offsets)
-            return causal_conv.into_parts(out, splits, heads), None
+            return causal_conv.into_parts(out, splits, heads, batch.backend), None
         num_rejected = batch.rollback.num_rejected if batch.rollback else None
         inputs = causal_conv.ConvInputs(
             x, taps, bias, tails, batch.slots, batch.ragged, splits, heads, num_rejected
         )
         return causal_conv.causal_conv(inputs, batch.backend)
+
+
+def softplus(x: jax.Array, backend: Backend) -> jax.Array:
+    if not backend.invariant:
+        return jax.nn.softplus(x)
+    # On a CPU, `log1p` rounds by the shape. This is `2 atanh(z)`, with z at most a third.
+    small = rounded(jnp.exp(-abs(x)))
+    z = rounded(small / (2 + small))
+    series, square = jnp.zeros_like(z), rounded(z * z)
+    for power in range(15, 0, -2):
+        series = rounded(series * square) + 2 / power
+    return jnp.maximum(x, 0) + rounded(series * z)
+
+
+def log_decay(log_rate: jax.Array, step: jax.Array, backend: Backend) -> jax.Array:
+    """`log_rate` is `[head]`, and `step` is `[..., head]`."""
+    if backend.invariant:  # XLA has other exponentials for constants and for a few values
+        log_rate = jnp.where(jnp.isnan(step), step, log_rate)
+    return fence(-fence(jnp.exp(log_rate), backend) * step, backend)
 
 
 def recur(

@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.backend import Backend
+from pallas_kernels.rounding import fence
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -24,7 +27,7 @@ class Rope:
     def plain(cls, dim: int, theta: float) -> "Rope":
         return cls(tuple(theta ** (-channel / dim) for channel in range(0, dim, 2)))
 
-    def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, positions: jax.Array, backend: Backend) -> jax.Array:
         """`x` is `[..., token, head, dim]`. `positions` is `[..., token]` or `[..., token, 3]`."""
         if positions.ndim == x.ndim - 2:
             by_pair = positions[..., None, None]
@@ -32,14 +35,15 @@ class Rope:
             axes = np.array(self.axes or 0)
             time, row, column = jnp.split(positions[..., None, :], 3, axis=-1)
             by_pair = jnp.where(axes == 0, time, jnp.where(axes == 1, row, column))
-        angles = by_pair * np.array(self.frequencies, np.float32)
-        cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
+        angles = fence(by_pair * np.array(self.frequencies, np.float32), backend)
+        cos, sin = (fence(part(angles) * self.magnitude, backend) for part in (jnp.cos, jnp.sin))
         num_pairs = len(self.frequencies)
         low, high, rest = jnp.split(x, [num_pairs, 2 * num_pairs], axis=-1)
         if self.pairs_neighbours:  # queries and keys both come out reordered, which no score sees
             low, high = x[..., : 2 * num_pairs : 2], x[..., 1 : 2 * num_pairs : 2]
-        rotated = [low * cos - high * sin, high * cos + low * sin, rest]
-        return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+        new_low = fence(low * cos, backend) - fence(high * sin, backend)
+        new_high = fence(high * cos, backend) + fence(low * sin, backend)
+        return fence(jnp.concatenate([new_low, new_high, rest], axis=-1), backend, x.dtype)
 
     def interleave_axes(self, num_rows: int, num_columns: int) -> "Rope":
         """Frequencies take time, row and column in turn. Time also takes what those two leave."""
@@ -86,6 +90,10 @@ class Temperature:
     step: int
     first_position: int = 0
 
-    def __call__(self, q: jax.Array, positions: jax.Array) -> jax.Array:
-        growth = jnp.log1p(((positions + self.first_position) // self.step).astype(jnp.float32))
-        return (q * (1 + self.scale * growth[..., None, None])).astype(q.dtype)
+    def __call__(self, q: jax.Array, positions: jax.Array, backend: Backend) -> jax.Array:
+        steps = ((positions + self.first_position) // self.step).astype(jnp.float32)
+        # On a CPU, `log1p` rounds by the shape.
+        growth = jnp.log(1 + steps) if backend.invariant else jnp.log1p(steps)
+        return fence(
+            q * (1 + fence(self.scale * growth[..., None, None], backend)), backend, q.dtype
+        )

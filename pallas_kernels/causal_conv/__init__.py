@@ -32,9 +32,9 @@ def kernel_obstacle(num_taps: int, num_channels: int) -> str | None:
 def causal_conv(inputs: ConvInputs, backend: Backend) -> tuple[list[jax.Array], jax.Array]:
     """The result's parts, undefined for tokens that no sequence owns, and the new tails."""
     if not backend.has_kernel("causal_conv") or kernel_obstacle(*inputs.taps.shape):
-        return twin.convolve(inputs)
+        return twin.convolve(inputs, backend)
     # Imported late: the module needs a newer JAX than the twin does.
     from pallas_kernels.causal_conv import hopper
 
     # It only loads and stores, so it is the portable kernel too.
-    return hopper.convolve(inputs)
+    return hopper.convolve(inputs, backend)

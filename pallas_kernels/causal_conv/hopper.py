@@ -19,6 +19,7 @@ from pallas_kernels import _inline as inline
 from pallas_kernels import _mosaic as mosaic
 from pallas_kernels import _portable as portable
 from pallas_kernels._mosaic import Ref
+from pallas_kernels.backend import Backend
 from pallas_kernels.causal_conv.inputs import LENGTH_EPS, ConvInputs, HeadLengths
 from pallas_kernels.causal_conv.twin import into_parts
 from pallas_kernels.ragged import Ragged, Tiles, plan_tiles
@@ -28,15 +29,15 @@ _MAX_CHANNELS = 512
 _THREADS, _WARPS = 128, 4
 
 
-@jax.jit
-def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
+@partial(jax.jit, static_argnames="backend")
+def convolve(inputs: ConvInputs, backend: Backend) -> tuple[list[jax.Array], jax.Array]:
     x, slots, ragged, splits = inputs.x, inputs.slots, inputs.ragged, inputs.splits
     num_tokens, num_channels, heads = len(x), inputs.taps.shape[1], inputs.heads
     width = math.gcd(num_channels, _MAX_CHANNELS, *splits)
     # A block's channels lie in one part, and a warp's are one head.
     if width % _THREADS or (heads and heads.head_dim * _WARPS != width):
-        [whole], tails = convolve(replace(inputs, splits=(), heads=None))
-        return into_parts(whole, splits, heads), tails
+        [whole], tails = convolve(replace(inputs, splits=(), heads=None), backend)
+        return into_parts(whole, splits, heads, backend), tails
     if x.shape[1] % _THREADS:  # rows must be aligned for loads of several channels
         x = x[:, :num_channels]
     sizes = [end - start for start, end in pairwise((0, *splits, num_channels))]
@@ -44,7 +45,7 @@ def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
     tiles = None if ragged.is_decode else plan_tiles(ragged, num_tokens, tile_tokens)
     tails_ref = jax.new_ref(inputs.tails)
     out = plgpu.kernel(
-        partial(_kernel, width, tile_tokens, heads, tails_ref),
+        partial(_kernel, width, tile_tokens, heads, backend.invariant, tails_ref),
         out_type=[jax.ShapeDtypeStruct((num_tokens, size), x.dtype) for size in sizes],
         grid=(len(tiles.sequence if tiles else slots), num_channels // width),
         grid_names=("tile", "channels"),
@@ -58,6 +59,7 @@ def _kernel(
     width: int,
     tile_tokens: int,
     heads: HeadLengths | None,
+    invariant: bool,
     tails: Ref,
     x: Ref,
     taps: Ref,
@@ -104,6 +106,7 @@ def _kernel(
             are_loaded = tiles is None and tail_len == num_taps - 1
             for index, row in enumerate(rows[1:] if are_loaded else list(ends)):
                 tail[index, channels] = row
+        # Products of 16-bit values are exact, so it does not matter which become FMAs.
         totals = (sum(map(mul, weights, rows[offset:]), base) for offset in range(tile_tokens))
         results = [total * lax.logistic(total) for total in totals]
         lengths, stops = heads.lengths if heads else (), accumulate(out.shape[1] for out in parts)
@@ -115,7 +118,8 @@ def _kernel(
         # Those past the end come first, and land on the last row, which is then written over.
         for offset, result in reversed(list(enumerate(results))):
             if length:
-                result *= length * lax.rsqrt(inline.warp_sum(result * result, layout) + LENGTH_EPS)
+                squares = inline.fma(result, result, 0, layout) if invariant else result * result
+                result *= length * lax.rsqrt(inline.warp_sum(squares, layout) + LENGTH_EPS)
             out[first + lax.min(offset, count - 1), pl.ds(column, width)] = result.astype(out.dtype)
 
     pl.when((count > 0) & (first == start))(partial(convolve_tile, True))

@@ -1,14 +1,19 @@
 """The convolution in plain JAX: the kernel's specification, and what CPUs and trainers run."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.backend import Backend
 from pallas_kernels.causal_conv.inputs import LENGTH_EPS, ConvInputs, HeadLengths
+from pallas_kernels.rounding import fence
+from pallas_kernels.row_sums import row_sum
 
 
-@jax.jit
-def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
+@partial(jax.jit, static_argnames="backend")
+def convolve(inputs: ConvInputs, backend: Backend) -> tuple[list[jax.Array], jax.Array]:
     x, tails, slots = inputs.x[:, : inputs.taps.shape[1]], inputs.tails, inputs.slots
     query_starts = inputs.ragged.query_starts
     tail_len, lengths = tails.shape[1], jnp.diff(query_starts)
@@ -27,8 +32,8 @@ def convolve(inputs: ConvInputs) -> tuple[list[jax.Array], jax.Array]:
     lags = range(1 - len(inputs.taps), 1)
     window = [inputs_at(owner, token - query_starts[owner] + lag) for lag in lags]
     new_tails = inputs_at(sequence[:, None], lengths[:, None] + jnp.arange(-tail_len, 0))
-    out = _activate(window, inputs.taps, inputs.bias).astype(x.dtype)
-    return into_parts(out, inputs.splits, inputs.heads), tails.at[slots].set(new_tails)
+    out = fence(_activate(window, inputs.taps, inputs.bias, backend), backend, x.dtype)
+    return into_parts(out, inputs.splits, inputs.heads, backend), tails.at[slots].set(new_tails)
 
 
 def convolve_from_zero(
@@ -43,21 +48,27 @@ def convolve_from_zero(
     if offsets is not None:
         window = [jnp.where(offsets[..., None] >= lag, y, 0) for lag, y in enumerate(window[::-1])]
         window.reverse()
-    return _activate(window, taps, bias).astype(x.dtype)
+    return _activate(window, taps, bias, Backend()).astype(x.dtype)
 
 
 def into_parts(
-    out: jax.Array, splits: tuple[int, ...], heads: HeadLengths | None
+    out: jax.Array, splits: tuple[int, ...], heads: HeadLengths | None, backend: Backend
 ) -> list[jax.Array]:
     parts = jnp.split(out, splits, axis=-1)
     if heads:
         for index, length in enumerate(heads.lengths):
             wide = parts[index].astype(jnp.float32).reshape(*out.shape[:-1], -1, heads.head_dim)
-            unit = wide * lax.rsqrt((wide * wide).sum(axis=-1, keepdims=True) + LENGTH_EPS)
-            parts[index] = (unit * length).astype(out.dtype).reshape(parts[index].shape)
+            squares = wide * wide
+            sums = row_sum(squares) if backend.invariant else squares.sum(-1, keepdims=True)
+            unit = fence(wide * fence(lax.rsqrt(sums + LENGTH_EPS), backend), backend)
+            parts[index] = fence(unit * length, backend, out.dtype).reshape(parts[index].shape)
     return parts
 
 
-def _activate(window: list[jax.Array], taps: jax.Array, bias: jax.Array | None) -> jax.Array:
-    terms = (x.astype(jnp.float32) * tap for x, tap in zip(window, taps, strict=True))
+def _activate(
+    window: list[jax.Array], taps: jax.Array, bias: jax.Array | None, backend: Backend
+) -> jax.Array:
+    terms = (
+        fence(x.astype(jnp.float32) * tap, backend) for x, tap in zip(window, taps, strict=True)
+    )
     return jax.nn.silu(sum(terms, 0 if bias is None else bias))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, MOSAIC_PART_DIM, Backend
-from pallas_kernels.paged_attention import twin
+from pallas_kernels.paged_attention import invariant_twin, twin
 from pallas_kernels.paged_attention.fp8 import FP8, KVScales, to_fp8
 from pallas_kernels.paged_attention.inputs import AttentionInputs
 
@@ -79,7 +79,7 @@ def paged_attention(inputs: AttentionInputs, backend: Backend) -> jax.Array:
     if inputs.ragged.is_decode:  # a lone query has no later keys
         inputs = replace(inputs, visible_end=None)
     if not backend.has_kernel("paged_attention") or kernel_obstacle(dim):
-        return twin.attend(inputs)[..., :dim]
+        return (invariant_twin if backend.invariant else twin).attend(inputs)[..., :dim]
     if pages.shape != pages_shape(len(pages), pages.shape[1], dim, backend):
         raise ValueError(f"pages of shape {pages.shape} were not laid out by pages_shape()")
     if q.dtype.itemsize != 2 or pages.dtype not in (q.dtype, FP8):
@@ -87,8 +87,9 @@ def paged_attention(inputs: AttentionInputs, backend: Backend) -> jax.Array:
     # Imported late: the modules need a newer JAX than the twin does.
     from pallas_kernels.paged_attention import hopper, hopper_prefill, portable
 
-    on_hopper = hopper_prefill if hopper_prefill.takes(inputs) else hopper
-    return (portable if backend.portable else on_hopper).attend(inputs, backend.num_sms)[..., :dim]
+    if not (backend.portable or backend.invariant) and hopper_prefill.takes(inputs):
+        return hopper_prefill.attend(inputs, backend.num_sms)[..., :dim]
+    return (portable if backend.portable else hopper).attend(inputs, backend)[..., :dim]
 
 
 def _write_token(

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels._mosaic import BY_ROW, div, iota, load_untiled, per_row, rem
+from pallas_kernels import _inline as inline
+from pallas_kernels._mosaic import BY_ROW, MATRIX, div, iota, load_untiled, per_row, rem
 from pallas_kernels.backend import MOSAIC_PAGE_SIZE as PAGE
 from pallas_kernels.backend import MOSAIC_PART_DIM
 from pallas_kernels.paged_attention.inputs import AttentionInputs
@@ -38,6 +39,7 @@ class Plan(NamedTuple):
     log2_scale: float  # scores are kept in base 2
     window: Window
     decode: bool
+    invariant: bool = False
 
 
 def make_plan(inputs: AttentionInputs, splits_for: Callable[[int], int] = lambda _: 1) -> Plan:
@@ -112,6 +114,17 @@ def weigh(scores: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Array, jax
     """One step of an online softmax: the new peak, the decay of all before, and the weights."""
     new_peak = jnp.maximum(peak, scores.max(axis=1))
     return new_peak, jnp.exp2(peak - new_peak), jnp.exp2(scores - per_row(new_peak, scores))
+
+
+def scaled(plan: Plan, scores: jax.Array, scale: jax.Array | float) -> jax.Array:
+    """A plain product would join the subtraction of the peak only where no mask lies between."""
+    return inline.fma(scores, scale, 0, MATRIX) if plan.invariant else scores * scale
+
+
+def new_total(plan: Plan, total: jax.Array, decay: jax.Array, weights: jax.Array) -> jax.Array:
+    if plan.invariant:
+        return inline.fma(total, decay, weights.sum(axis=1), BY_ROW)
+    return total * decay + weights.sum(axis=1)
 
 
 def token_places(tiles: Tiles, tile_tokens: int, num_tokens: int) -> jax.Array:

@@ -21,6 +21,7 @@ from pallas_kernels import _mosaic as mosaic
 from pallas_kernels import _portable as portable
 from pallas_kernels._mosaic import BY_ROW, Ref, div, load_untiled, per_row, rem, select
 from pallas_kernels._portable import MMA_DEPTH, PANEL
+from pallas_kernels.backend import Backend
 from pallas_kernels.paged_attention import _shared as shared
 from pallas_kernels.paged_attention._shared import NO_SCORE, PAGE, ROWS, Plan, Softmax
 from pallas_kernels.paged_attention.fp8 import FP8, KVScales
@@ -42,9 +43,11 @@ class _Scratch(NamedTuple):
     converted: Ref | None  # for FP8 pages: keys and values in turn
 
 
-@partial(jax.jit, static_argnames="num_sms")
-def attend(inputs: AttentionInputs, num_sms: int) -> jax.Array:
-    plan = shared.make_plan(inputs, lambda num_blocks: _BLOCKS_PER_SM * num_sms // num_blocks)
+@partial(jax.jit, static_argnames="backend")
+def attend(inputs: AttentionInputs, backend: Backend) -> jax.Array:
+    plan = shared.make_plan(inputs, lambda blocks: _BLOCKS_PER_SM * backend.num_sms // blocks)
+    if backend.invariant:
+        plan = plan._replace(num_splits=1, invariant=True)
     q, pages, (num_tokens, _, dim) = inputs.q, inputs.pages, inputs.q.shape
     head_blocks, num_splits, num_parts = plan.head_blocks, plan.num_splits, plan.num_parts
     tiles = plan_tiles(inputs.ragged, num_tokens, plan.tile_tokens)
@@ -179,7 +182,7 @@ def _walk_keys(
         inline.barrier()
         fetch(step + 1, next_page, values=False)
 
-        scores *= scale
+        scores = shared.scaled(plan, scores, scale)
         if masked:
             scores = shared.masked(plan, scores, step * step_keys, first_position, row_ends)
         new_peak, decay, weights = shared.weigh(scores, peak)
@@ -191,7 +194,7 @@ def _walk_keys(
             acc = inline.add_product(acc, rounded[:, keys], portable.load_right(v.at[keys]))
         inline.barrier()
         fetch(step + 1, next_page, values=True)
-        return acc, new_peak, total * decay + weights.sum(axis=1)
+        return acc, new_peak, shared.new_total(plan, total, decay, weights)
 
     first_page = look_up(start)
     fetch(start, first_page, values=False)

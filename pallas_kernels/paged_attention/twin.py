@@ -22,7 +22,7 @@ _PREFILL_TILE_TOKENS = 32
 _PASS_TOKENS = 128
 _MAX_PASS_TILES = 32
 
-_Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, peak score, sum of weights
+Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, peak score, sum of weights
 
 
 @jax.jit
@@ -67,11 +67,11 @@ def _attend_tiles(inputs: AttentionInputs, q: jax.Array, tiles: Tiles) -> jax.Ar
     reach = plan_reach(inputs, tiles, np.arange(tile_tokens))
     key_end = tiles.kv_end if reach is None else reach.of_tile
 
-    def visit(block: jax.Array, softmax: _Softmax) -> _Softmax:
+    def visit(block: jax.Array, softmax: Softmax) -> Softmax:
         acc, peak, total = softmax
         page_index = first_page[:, None] + block * block_pages + jnp.arange(block_pages)
         page_ids = inputs.page_table.at[tiles.sequence[:, None], page_index].get(mode="clip")
-        kv = _read_pages(pages, page_ids, q.dtype)
+        kv = read_pages(pages, page_ids, q.dtype)
         k, v = kv.transpose(3, 0, 2, 1, 4, 5).reshape(2, num_tiles, num_kv_heads, block_keys, dim)
         key = first_page[:, None] * page_size + block * block_keys + jnp.arange(block_keys)
         # Select, because 0 * NaN would let a reused page's leftovers through.
@@ -107,7 +107,7 @@ def _attend_tiles(inputs: AttentionInputs, q: jax.Array, tiles: Tiles) -> jax.Ar
     return out.transpose(0, 2, 1, 3, 4).reshape(q.shape).astype(q.dtype)
 
 
-def _read_pages(pages: jax.Array, page_ids: jax.Array, dtype: DTypeLike) -> jax.Array:
+def read_pages(pages: jax.Array, page_ids: jax.Array, dtype: DTypeLike) -> jax.Array:
     if pages.dtype != FP8:
         return pages.at[page_ids].get(mode="clip")
     # Or on a CPU, XLA would convert all of the pages ahead of the loop.

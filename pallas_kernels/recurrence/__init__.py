@@ -7,6 +7,8 @@ Each head has a float32 state `S [value_dim, key_dim]`. For each token:
     u = strength * v            without: Mamba-2, with its C, B, x and dt as q, k, v and strength
     S = S + outer(u, k)
     out = S q
+
+Chunks of tokens round otherwise than single tokens, so an invariant backend takes each by itself.
 """
 
 from dataclasses import replace
@@ -16,7 +18,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.backend import MOSAIC_CHANNEL_MULTIPLE, Backend
 from pallas_kernels.ragged import Ragged, Rollback
-from pallas_kernels.recurrence import twin
+from pallas_kernels.recurrence import invariant_twin, twin
 from pallas_kernels.recurrence.inputs import RecurrenceInputs, SavedWrites, TokenInputs
 from pallas_kernels.recurrence.trained import recur_from_zero
 
@@ -45,12 +47,14 @@ def recur(inputs: RecurrenceInputs, backend: Backend) -> tuple[jax.Array, jax.Ar
     """An array like `v`, undefined for tokens that no sequence owns, and the new states."""
     (_, _, value_dim, key_dim), is_decode = inputs.states.shape, inputs.ragged.is_decode
     if not backend.has_kernel("recurrence") or kernel_obstacle(key_dim, value_dim):
+        if backend.invariant:
+            return invariant_twin.recur(inputs)
         return twin.update(inputs) if is_decode else twin.scan(inputs)
     # Imported late: the modules need a newer JAX than the twin does.
     from pallas_kernels.recurrence import hopper_scan, hopper_update, portable
 
-    if backend.portable:
-        return portable.recur(inputs)
+    if backend.portable or backend.invariant:
+        return portable.recur(inputs, backend.invariant)
     return hopper_update.update(inputs) if is_decode else hopper_scan.scan(inputs)
 
 
@@ -66,7 +70,7 @@ def recur_tentatively(
         from pallas_kernels.recurrence import portable_tentative
 
         implementation = portable_tentative.recur
-    out, states, saved = implementation(inputs, saved, rollback)
+    out, states, saved = implementation(inputs, saved, rollback, backend.invariant)
     if inputs.ragged.tokens_per_sequence:
         return out, states, saved
 

@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import _inline as inline
 from pallas_kernels._mosaic import Ref, div, load_untiled, select, store_untiled
 from pallas_kernels._portable import PARAMS
 from pallas_kernels.ragged import Ragged
@@ -22,23 +23,25 @@ from pallas_kernels.recurrence.inputs import RecurrenceInputs, SavedWrites, Toke
 ROWS = 32
 TOKENS_AT_ONCE = 4  # whose loads are in flight together
 # A mixed batch has room for many more sequences than it holds, and an idle block is not free.
-_MIXED_LANES = 16
+_MIXED_LANES, _INVARIANT_LANES = 16, 64
+_LINE = 32  # values
 # Eight threads share a row, and read a whole cache line of it at a time.
 STATE = plgpu.Layout.TILED(
     plgpu.Tiling(((16, 32), (4, 32), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
 
 
-@jax.jit
-def recur(inputs: RecurrenceInputs) -> tuple[jax.Array, jax.Array]:
+@partial(jax.jit, static_argnames="invariant")
+def recur(inputs: RecurrenceInputs, invariant: bool) -> tuple[jax.Array, jax.Array]:
     v, slots, kv_lens = inputs.by_token.v, inputs.slots, inputs.ragged.kv_lens
     (_, num_heads, value_dim), decode = v.shape, inputs.ragged.is_decode
-    num_lanes = len(slots) if decode else min(len(slots), _MIXED_LANES)
+    mixed_lanes = _INVARIANT_LANES if invariant else _MIXED_LANES
+    num_lanes = len(slots) if decode else min(len(slots), mixed_lanes)
     states_ref = jax.new_ref(inputs.states)
 
     def kernel(by_token: TokenInputs, slots: Ref, ragged: Ragged, num_live: Ref, out: Ref) -> None:
         lane, starts, lens = lax.axis_index("lane"), ragged.query_starts, ragged.kv_lens
-        visit = partial(_visit, by_token, states_ref, out, inputs.delta_rule)
+        visit = partial(_visit, by_token, states_ref, out, inputs.delta_rule, invariant)
         if decode:
             slot, length = slots[lane], lens[lane]
             pl.when(length > 0)(lambda: visit(slot, length > 1, lane))
@@ -47,6 +50,8 @@ def recur(inputs: RecurrenceInputs) -> tuple[jax.Array, jax.Array]:
         @pl.loop(0, div(num_live[0] - lane + num_lanes - 1, num_lanes))
         def _(turn: jax.Array) -> None:
             sequence = lane + turn * num_lanes
+            if invariant:  # prompts come last, and should run beside the decodes, not after them
+                sequence = num_live[0] - 1 - sequence
             start, stop = starts[sequence], starts[sequence + 1]
             visit(slots[sequence], lens[sequence] > stop - start, start, stop)
 
@@ -67,6 +72,7 @@ def _visit(
     states: Ref,
     out: Ref,
     delta_rule: bool,
+    invariant: bool,
     slot: jax.Array,
     continues: jax.Array,
     start: jax.Array,
@@ -74,7 +80,7 @@ def _visit(
 ) -> None:
     head, _, rows = own_rows(by_token)
     state = select(continues, load_untiled(states.at[slot, head, rows], STATE), 0)
-    state = walk(by_token, out, delta_rule, state, start, stop)
+    state = walk(by_token, out, delta_rule, invariant, state, start, stop)
     store_untiled(states.at[slot, head, rows], state)
 
 
@@ -88,10 +94,21 @@ def spread(x: jax.Array, axis: int, state: jax.Array) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(x, state.shape, [axis]), STATE)
 
 
+def _read(state: jax.Array, vector: jax.Array, invariant: bool) -> jax.Array:
+    """The state times a vector that has been spread over its rows."""
+    if not invariant:
+        return (state * vector).sum(axis=1)
+    total = state[:, :_LINE] * vector[:, :_LINE]
+    for line in (slice(start, start + _LINE) for start in range(_LINE, state.shape[1], _LINE)):
+        total = inline.fma(state[:, line], vector[:, line], total, STATE)
+    return total.sum(axis=1)
+
+
 def walk(
     by_token: TokenInputs,
     out: Ref,
     delta_rule: bool,
+    invariant: bool,
     state: jax.Array,
     start: jax.Array,
     stop: jax.Array | None = None,
@@ -111,11 +128,12 @@ def walk(
         decay = jnp.exp(own.log_decay)
         state, v = state * decay, own.v.astype(jnp.float32)
         if delta_rule:
-            v -= (state * k).sum(axis=1)
+            v -= _read(state, k, invariant)
         v *= own.strength
         on_write(token, SavedWrites(own.k, decay, v))
-        state += spread(v, 0, state) * k
-        store_untiled(out.at[token, head, rows], (state * q).sum(axis=1).astype(out.dtype))
+        v = spread(v, 0, state)
+        state = inline.fma(v, k, state, STATE) if invariant else state + v * k
+        store_untiled(out.at[token, head, rows], _read(state, q, invariant).astype(out.dtype))
         return state
 
     def advance_run(count: int, first: jax.Array, index: jax.Array, state: jax.Array) -> jax.Array:
@@ -126,6 +144,13 @@ def walk(
 
     if stop is None:
         return advance(state, start, load(start))
+    if invariant:  # runs take so many registers that the decodes beside a prompt would be slow
+
+        def visit(token: jax.Array, carry: tuple[jax.Array, TokenInputs]) -> Any:
+            following = load(lax.min(token + 1, stop - 1))
+            return advance(carry[0], token, carry[1]), following
+
+        return lax.fori_loop(start, stop, visit, (state, load(start)))[0]
     for count in (run_size, 1):
         num_runs = div(stop - start, count)
         state = lax.fori_loop(0, num_runs, partial(advance_run, count, start), state)

@@ -12,6 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import _inline as inline
 from pallas_kernels._mosaic import Ref, div, load_untiled, rem, select, store_untiled
 from pallas_kernels._portable import PARAMS
 from pallas_kernels.ragged import Ragged, Rollback
@@ -22,9 +23,9 @@ from pallas_kernels.recurrence.portable import ROWS, STATE, TOKENS_AT_ONCE, own_
 _MIXED_LANES = 16
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="invariant")
 def recur(
-    inputs: RecurrenceInputs, saved: SavedWrites, rollback: Rollback
+    inputs: RecurrenceInputs, saved: SavedWrites, rollback: Rollback, invariant: bool
 ) -> tuple[jax.Array, jax.Array, SavedWrites]:
     v, slots, most = inputs.by_token.v, inputs.slots, inputs.ragged.tokens_per_sequence
     num_lanes = len(slots) if most else min(len(slots), _MIXED_LANES)
@@ -34,7 +35,7 @@ def recur(
         by_token: TokenInputs, slots: Ref, ragged: Ragged, rollback: Rollback, count: Ref, out: Ref
     ) -> None:
         lane, refs = lax.axis_index("lane"), (by_token, states_ref, saved_refs, out)
-        visit = partial(_visit, *refs, inputs.delta_rule, slots, ragged, rollback)
+        visit = partial(_visit, *refs, inputs.delta_rule, invariant, slots, ragged, rollback)
         if most:
             pl.when(ragged.kv_lens[lane] > 0)(lambda: visit(lane))
         else:
@@ -59,6 +60,7 @@ def _visit(
     saved: SavedWrites,
     out: Ref,
     delta_rule: bool,
+    invariant: bool,
     slots: Ref,
     ragged: Ragged,
     rollback: Rollback,
@@ -75,8 +77,13 @@ def _visit(
         indices = [run * run_size + offset for offset in range(run_size)]
         writes = [load_write(lax.min(index, num_kept - 1)) for index in indices]
         for index, (k, decay, value) in zip(indices, writes, strict=True):
-            added = spread(value, 0, state) * spread(k.astype(jnp.float32), 1, state)
-            state = select(index < num_kept, state * decay + added, state)
+            value, k = spread(value, 0, state), spread(k.astype(jnp.float32), 1, state)
+            if invariant:  # as in `walk`
+                after = inline.fma(value, k, state * decay, STATE)
+            else:
+                added = value * k
+                after = state * decay + added
+            state = select(index < num_kept, after, state)
         return state
 
     def load_write(index: jax.Array) -> SavedWrites:
@@ -94,7 +101,8 @@ def _visit(
         saved.decays[slot, place, head] = write.decays
         store_untiled(saved.values.at[slot, token - start, head, rows], write.values)
 
-    own, walk = states.at[slot, head, rows], partial(portable.walk, by_token, out, delta_rule)
+    own = states.at[slot, head, rows]
+    walk = partial(portable.walk, by_token, out, delta_rule, invariant)
     state = select(position > 0, load_untiled(own, STATE), 0)
     state = lax.fori_loop(0, div(num_kept + run_size - 1, run_size), replay, state)
     if ragged.is_decode:

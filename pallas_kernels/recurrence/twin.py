@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.ragged import Rollback, plan_tiles
+from pallas_kernels.recurrence import invariant_twin
 from pallas_kernels.recurrence.inputs import RecurrenceInputs, SavedWrites, TokenInputs
 
 _CHUNK = 64
@@ -49,9 +50,9 @@ def scan(inputs: RecurrenceInputs) -> tuple[jax.Array, jax.Array]:
     return lax.fori_loop(0, num_tiles, visit, (jnp.zeros_like(by_token.v), inputs.states))
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="invariant")
 def recur_tentatively(
-    inputs: RecurrenceInputs, saved: SavedWrites, rollback: Rollback
+    inputs: RecurrenceInputs, saved: SavedWrites, rollback: Rollback, invariant: bool
 ) -> tuple[jax.Array, jax.Array, SavedWrites]:
     """For the decoding sequences, token by token."""
     by_token, ragged, slots = inputs.by_token, inputs.ragged, inputs.slots
@@ -68,12 +69,19 @@ def recur_tentatively(
 
     def replay(index: jax.Array, state: jax.Array) -> jax.Array:
         place = slots, (position - rollback.num_kept + index) % ring
-        added = saved.values[slots, index, ..., None] * by_head(saved.keys[place])
-        after = state * saved.decays[place][..., None, None] + added
+        if invariant:
+            write = SavedWrites(saved.keys[place], saved.decays[place], saved.values[slots, index])
+            after = invariant_twin.apply(state, write)
+        else:
+            added = saved.values[slots, index, ..., None] * by_head(saved.keys[place])
+            after = state * saved.decays[place][..., None, None] + added
         return where(index < rollback.num_kept, after, state)
 
     def advance(state: jax.Array, index: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         own = TokenInputs(*(x.at[starts + index].get(mode="clip") for x in by_token))
+        if invariant:
+            after, out, write = invariant_twin.advance(state, own, inputs.delta_rule)
+            return where(index < counts, after, state), [out, *write]
         k, decay, v = by_head(own.k), jnp.exp(own.log_decay), own.v.astype(jnp.float32)
         after = state * decay[..., None, None]
         v = own.strength[..., None] * (v - (after * k).sum(-1) if inputs.delta_rule else v)

@@ -2,6 +2,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from pallas_kernels.rounding import rounded
+
 
 @pytest.fixture
 def routing_twins(monkeypatch):
@@ -14,7 +16,7 @@ def routing_twins(monkeypatch):
 def interpreter(routing_twins, monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from pallas_kernels import _mosaic, _overlap
+    from pallas_kernels import _inline, _mosaic, _overlap
 
     # The interpreter has no wgmma from registers.
     def product(left, right):
@@ -27,6 +29,7 @@ def interpreter(routing_twins, monkeypatch):
         result = work()
         return acc + product(left, right), result
 
+    monkeypatch.setattr(_inline, "fma", lambda a, b, c, layout: rounded(a * b) + c)
     monkeypatch.setattr(_mosaic, "product", product)
     monkeypatch.setattr(_mosaic, "add_product", lambda acc, *operands: acc + product(*operands))
     monkeypatch.setattr(_overlap, "product_during", product_during)
