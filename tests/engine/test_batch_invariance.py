@@ -8,10 +8,20 @@ from jaxllm import InvalidArgumentError, LoRARequest
 from jaxllm.engine.options import EngineOptions
 from tests.support.adapted import LORA
 from tests.support.adapters import KINDS, make_adapter
+from tests.support.engine import cutting_chunks_at
 from tests.support.exhaustive import IS_EXHAUSTIVE, in_ci
 from tests.support.families import VARIANTS, VOCAB_SIZE, make_variant
-from tests.support.helpers import assert_matches, reference_logprobs, small_engine
+from tests.support.helpers import (
+    assert_matches,
+    generate,
+    random_prompts,
+    reference_logprobs,
+    small_engine,
+)
 from tests.support.invariance import DRAFTS, SCHEDULES, Trial, bits_of, random_cases, run
+from tests.support.media import CASES as MEDIA_CASES
+from tests.support.media import assert_media_matches, media_prompt, plain_tokens
+from tests.support.towers import save_media_model
 
 LENGTHS, MAX_TOKENS = (70, 1, 37, 18), 10
 BUCKETS, LARGEST = ([1, 3], [16, 48]), ([3], [48])
@@ -104,6 +114,32 @@ def test_tensor_parallelism_keeps_the_promise(size, tmp_path):
     with engine(tmp_path, tensor_parallel_size=size, dtype="float32") as llm:
         assert not Trial(llm, cases(), BUCKETS).differences()
         assert_matches(run(llm, cases()), partial(reference_logprobs, reference), False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", in_ci([], ["qwen3_5", "gemma3", "gemma4-audio"]))
+def test_a_prompt_with_media_keeps_the_promise(name, tmp_path):
+    family, modality, make_files, *_ = MEDIA_CASES[name]
+    model, files = save_media_model(family, tmp_path), make_files()
+    prompts = [media_prompt(model, "Here is {}. What is it?", x, modality=modality) for x in files]
+    params = plain_tokens(prompt_logprobs=2)
+    with engine(tmp_path, dtype="float32") as llm:
+        alone = [generate(llm, prompt, params)[0] for prompt in prompts]
+        llm.reset_prefix_cache()
+        with cutting_chunks_at(llm, range(0, 200, 7)):
+            together = generate(llm, prompts, params)
+    assert_media_matches(model, prompts, together)
+    for first, second in zip(alone, together, strict=True):
+        assert (bits_of(first), first.prompt_logprobs) == (bits_of(second), second.prompt_logprobs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", in_ci([], ["float32"]))
+def test_an_embedding_of_the_last_token_keeps_the_promise(dtype, tiny_folder):
+    prompts = random_prompts(*LENGTHS)
+    with engine(tiny_folder, dtype=dtype, enable_prefix_caching=False) as llm:
+        alone = [llm.embed(x, use_tqdm=False)[0].outputs.embedding for x in prompts]
+        assert [x.outputs.embedding for x in llm.embed(prompts, use_tqdm=False)] == alone
 
 
 @pytest.mark.slow

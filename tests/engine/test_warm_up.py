@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ import transformers
 from jaxllm import SamplingParams, _base_llm
 from jaxllm._local_engine import start_engine
 from jaxllm.engine.step.compiler import Compiler
+from jaxllm.engine.step.warm_up import Buckets
 from jaxllm.errors import CheckpointError, EngineClosedError, EngineError
 from jaxllm.sleep.sleeper import Sleeper
 from tests.support.engine import handle_of, missing_programs, program_runner
@@ -140,6 +142,14 @@ def test_text_passes_a_picture_whose_tower_still_compiles(error, tmp_path, caplo
                 llm.wake_up()
                 outputs = generate(llm, prompts, plain_tokens())
             assert_media_matches(model, prompts, outputs)
+
+
+@pytest.mark.parametrize("needs_all", [False, True])
+def test_a_crop_waits_for_its_own_bucket_only_for_batch_invariance(needs_all):
+    compiler = SimpleNamespace(missing=lambda keys: [key for key in keys if key[1] == 16])
+    buckets = Buckets({size: [("encode_image", size)] for size in (16, 64)}, compiler, needs_all)
+    buckets.takes_only_ready = True
+    assert buckets.has_enough() != needs_all
 
 
 def test_a_sleep_waits_for_the_compiler_and_a_wake_sets_it_going(tiny_folder, reference):

@@ -1,5 +1,6 @@
 """Which GPUs get the portable kernels, and the check that they must pass at start-up."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm import InvalidArgumentError
 from jaxllm.models import kernel_check
 from pallas_kernels import probes
 from pallas_kernels.backend import Backend, choose_backend
@@ -90,6 +92,29 @@ def test_hosts_agree_and_hopper_is_not_checked(tmp_path, monkeypatch):
 def test_only_kernels_that_will_run_are_probed(family, changes, probed, tmp_path, monkeypatch):
     monkeypatch.setattr(probes, "failures", lambda made, *_: {x.operation: "" for x in made})
     assert check(family, tmp_path, changes=changes).twins == tuple(probed.split())
+
+
+@pytest.mark.parametrize(
+    ("backend", "changes", "cause"),
+    [
+        (Backend(reason="the kernels need bfloat16"), {}, "the kernels need bfloat16"),
+        (HOPPER, {"head_dim": 576}, r"plain JAX would run model.layers.\{0-1\}.self_attn"),
+        (PORTABLE, {}, "the grouped_matmul kernel failed its check: it gives NaN"),
+    ],
+    ids=["no kernels", "no kernel of this size", "a failed check"],
+)
+def test_batch_invariance_is_refused_without_a_kernel(
+    backend, changes, cause, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(
+        probes, "failures", lambda made, *_: {x.operation: "it gives NaN" for x in made}
+    )
+    model = abstract_model(cut_down_config("llama") | changes, tmp_path)
+    gpu = SimpleNamespace(platform="gpu", device_kind="a card")
+    with pytest.raises(
+        InvalidArgumentError, match=f"batch_invariant needs the GPU kernels, but {cause}"
+    ):
+        kernel_check.without_failing_kernels(replace(backend, invariant=True), model, gpu)
 
 
 @pytest.mark.gpu
