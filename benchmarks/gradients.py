@@ -27,6 +27,7 @@ class Row(NamedTuple):
     num_segments: int = 0  # of random lengths
     has_lora: bool = False  # on the projections of attention, DeltaNet and dense MLPs
     attention: str = "auto"
+    batch_invariant: bool = False
 
 
 ROWS = {
@@ -37,6 +38,7 @@ ROWS = {
     "30b-a3b-lora": Row("qwen3-30b-a3b", 8192, has_lora=True),
     "8b-packed": Row("qwen3-8b", 8192, num_segments=8),
     "8b-blockwise": Row("qwen3-8b", 8192, attention="blockwise"),
+    "8b-invariant": Row("qwen3-8b", 8192, batch_invariant=True),
 }
 
 
@@ -60,7 +62,8 @@ def run_jaxllm(row: Row, folder: Path) -> str:
     import jaxllm
 
     options: dict[str, Any] = {"dtype": "bfloat16", "use_tqdm_on_load": False}
-    model = jaxllm.load_model(folder, load_format="dummy", attention=row.attention, **options)
+    options |= {"attention": row.attention, "batch_invariant": row.batch_invariant}
+    model = jaxllm.load_model(folder, load_format="dummy", **options)
     rng, rngs, segment_ids = np.random.default_rng(0), nnx.Rngs(0), None
     for _, layer in list(nnx.iter_modules(model)) if row.has_lora else ():
         for name, base in list(vars(layer).items()):

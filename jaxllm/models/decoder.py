@@ -24,6 +24,7 @@ from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.hf_config.rope import read_max_length
 from jaxllm.models.towers.tower import TowerSpec
 from jaxllm.models.training import passes
+from jaxllm.models.training.engine_pass import EngineForm
 from jaxllm.models.training.inputs import read_inputs
 
 
@@ -92,6 +93,7 @@ class Decoder(nnx.Module):
     """The embedding and the layers. `CausalLM` applies the last norm, with its head."""
 
     embedding_name, norm_name = "embed_tokens", "norm"
+    donors: tuple[int | None, ...] = ()  # by layer, the one whose state it borrows
 
     def __init__(
         self,
@@ -144,6 +146,7 @@ class CausalLM(nnx.Module):
 
     proposer_name = ""
     may_use_cudnn, is_sharded = True, False  # as `load_model` was asked
+    engine_form: EngineForm | None = None  # if it was asked for the engine's bits
 
     def __init__(self, config: HFConfig, decoder: Decoder, logit_cap: float | None = None) -> None:
         self.vocab_size, self.hidden_size = config.size("vocab_size"), config.size("hidden_size")

@@ -7,18 +7,27 @@ import jax
 
 
 @contextmanager
-def default_jax_settings() -> Iterator[None]:
-    """Restores them for this thread. A trainer in the same process may have changed them."""
+def default_tracing() -> Iterator[None]:
+    """Those that decide a program's arithmetic. They can be restored inside a caller's trace."""
     with (
-        jax.set_mesh(None),
         jax.enable_x64(False),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.default_matmul_precision(None),
+        jax.disable_jit(False),
+    ):
+        yield
+
+
+@contextmanager
+def default_jax_settings() -> Iterator[None]:
+    """Restores them for this thread. A trainer in the same process may have changed them."""
+    with (
+        jax.set_mesh(None),
+        default_tracing(),
         jax.default_prng_impl("threefry2x32"),
         jax.threefry_partitionable(True),
         jax.transfer_guard("allow"),
-        jax.disable_jit(False),
         jax.no_tracing(False),
         jax.debug_infs(False),  # a banned token's logit is -inf
         jax.debug_nans(False),  # NaN ends its own request, and free pages may hold it

@@ -15,13 +15,16 @@ from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.files.source import StoredTensor
 from jaxllm.layers.training import hand_to_trainer
 from jaxllm.models.decoder import CausalLM
+from jaxllm.models.kernel_check import without_failing_kernels
 from jaxllm.models.training.rows import weight_sharding
 from jaxllm.runtime.compile_cache import replace_damaged_entries
 from jaxllm.runtime.devices import DefaultDevice, Devices, total_bytes
 from jaxllm.runtime.forks import refuse_forked_process
 from jaxllm.runtime.jax_settings import default_jax_settings
+from jaxllm.weights.engine_form import EngineForm
 from jaxllm.weights.layout import WeightLayout
 from jaxllm.weights.loader import WeightLoader
+from pallas_kernels.backend import choose_backend
 
 _BYTES_STAGED = 2**29  # on one device, on their way to a mesh, and one more parameter
 
@@ -38,6 +41,7 @@ def load_model(
     param_dtype: Any = None,
     mesh: Mesh | None = None,
     attention: str = "auto",
+    batch_invariant: bool = False,
 ) -> CausalLM:
     """Loads a hub id, folder or GGUF file as a Flax NNX module: `model(token_ids)` gives logits.
 
@@ -46,11 +50,13 @@ def load_model(
     tensors instead, and its codes cannot be trained.
 
     `param_dtype="float32"` keeps master weights, and still computes in `dtype`. With a `mesh`, each
-    matrix is sharded over all of its devices. `attention="blockwise"` does without cuDNN. The other
-    keywords are those of `LLM`.
+    matrix is sharded over all of its devices. `attention="blockwise"` does without cuDNN. With
+    `batch_invariant=True`, results have the bits of an engine with that option. The other keywords
+    are those of `LLM`.
     """
     refuse_forked_process()
     check.choice("attention", attention, ("auto", "blockwise"))
+    check.flag("batch_invariant", batch_invariant)
     if param_dtype not in (None, "float32", jnp.float32, jnp.dtype("float32").type):
         check.refuse("param_dtype", "float32 or None", param_dtype)
     if not (mesh is None or (isinstance(mesh, Mesh) and not mesh.empty and mesh.local_devices)):
@@ -70,6 +76,12 @@ def load_model(
     model, has_masters = checkpoint.model, param_dtype is not None
     if has_masters and checkpoint.scheme:
         raise InvalidArgumentError("param_dtype does not work with a quantized checkpoint")
+    if batch_invariant:
+        backend = choose_backend(devices.local[0], model.dtype, invariant=True)
+        with default_jax_settings():
+            model.engine_form = EngineForm(
+                without_failing_kernels(backend, model, devices.local[0])
+            )
     hand_to_trainer(model, model.dtype if has_masters and model.dtype != jnp.float32 else None)
     model.may_use_cudnn, model.is_sharded = attention == "auto", mesh is not None
     layout = WeightLayout(model, backend=None)

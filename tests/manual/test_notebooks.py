@@ -32,7 +32,7 @@ NUM_STEPS, NUM_PROMPTS, GROUP_SIZE, NUM_HELD_OUT = 12, 2, 8, 3
 TINY_REWARD = "def reward_of(sample, _): return np.mean(np.array(sample.token_ids) < 150)"
 REAL_GRPO = "NUM_STEPS, NUM_PROMPTS, GROUP_SIZE, NUM_HELD_OUT = 2, 2, 8, 3"
 GRPO_CHECK = """
-assert max(gaps) < (0.05 if has_gpu else 1e-4)
+assert len(are_equal) > NUM_STEPS and all(are_equal) and (ratio == 1).all()
 assert all(jax.tree.leaves(jax.tree.map(np.array_equal, resumed, trainer)))
 assert train_step._cache_size() == 1
 assert len(memory) == 3 * min(3, NUM_STEPS) and any(mean_rewards)

@@ -5,6 +5,7 @@ import numpy as np
 from flax import nnx
 
 import jaxllm
+from jaxllm.layers.linear import Linear
 
 
 def load(folder, dtype="float32", **options):
@@ -32,6 +33,19 @@ def segments_of(segment_ids):
         for own in np.unique(ids[ids > 0]):
             places = np.flatnonzero(ids == own)
             yield row, slice(places[0], places[-1] + 1)
+
+
+def wrap_all(model, leaving=()):
+    """Puts Flax's adapters around projections, and returns them by name."""
+    adapters, rngs, small = {}, nnx.Rngs(0), nnx.initializers.normal(0.05)
+    for path, layer in list(nnx.iter_modules(model)):
+        for name, base in sorted(vars(layer).items()):
+            if isinstance(base, Linear) and name not in leaving:
+                sizes = base.in_size, 2, base.out_size
+                adapter = nnx.LoRA(*sizes, base_module=base, b_initializer=small, rngs=rngs)
+                adapters[".".join(map(str, (*path, name)))] = adapter
+                setattr(layer, name, adapter)
+    return adapters
 
 
 def by_name(state):

@@ -7,7 +7,6 @@ import pytest
 from flax import nnx
 
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.layers.linear import Linear
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import VARIANTS, make_variant
 from tests.support.formats import PUBLISHED_FORMATS, save_in_format
@@ -17,24 +16,12 @@ from tests.support.training import (
     load_reference,
     logprobs_and_gradients,
     relative_error,
+    wrap_all,
 )
 
 pytestmark = pytest.mark.slow
 
 TOKENS = np.arange(24).reshape(2, 12)
-
-
-def wrap_all(model):
-    """Returns the adapters by name."""
-    adapters, rngs, small = {}, nnx.Rngs(0), nnx.initializers.normal(0.05)
-    for path, layer in list(nnx.iter_modules(model)):
-        for name, base in sorted(vars(layer).items()):
-            if isinstance(base, Linear):
-                sizes = base.in_size, 2, base.out_size
-                adapter = nnx.LoRA(*sizes, base_module=base, b_initializer=small, rngs=rngs)
-                adapters[".".join(map(str, (*path, name)))] = adapter
-                setattr(layer, name, adapter)
-    return adapters
 
 
 @pytest.mark.parametrize("variant", VARIANTS if IS_EXHAUSTIVE else ["nemotron_h"])

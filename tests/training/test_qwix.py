@@ -8,10 +8,12 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType
 
+from jaxllm import LLM, InvalidArgumentError, LoRARequest
 from jaxllm.files.adapters.merging import read_changes
 from jaxllm.files.adapters.reading import read_adapter
 from jaxllm.files.adapters.trainers import from_memory
 from jaxllm.files.checkpoint import Checkpoint
+from tests.support.rollouts import ENGINE, roll_out
 from tests.support.training import by_name, load, logprobs_and_gradients, relative_error
 
 qwix = pytest.importorskip("qwix")
@@ -46,6 +48,30 @@ def test_lora_on_every_projection(axis_type, tmp_path):
     for name in (x.removesuffix("_lora_a") for x in adapters if x.endswith("_lora_a")):
         wanted = (of_merged[name] @ adapters[f"{name}_lora_a"]).T
         assert relative_error(gradients[f"{name}_lora_b"], wanted) < 1e-3, name
+
+
+def test_batch_invariant_adapters_give_the_engines_bits(tmp_path):
+    """The head is tied, and the scale is no power of two."""
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"tie_word_embeddings": True}))
+    options, small = {"dtype": "bfloat16", "load_format": "dummy"}, nnx.initializers.normal(0.2)
+    base = load(tmp_path, batch_invariant=True, **options)
+
+    def adapted(**more):
+        provider = qwix.LoraProvider(module_path=".*", rank=3, lora_b_initializer=small, **more)
+        return qwix.apply_lora_to_model(base, provider, TOKENS, rngs=nnx.Rngs(0))
+
+    model, request = adapted(alpha=5), LoRARequest("policy", 1)
+    options |= {"enable_lora": True, "enable_lora_embedding_modules": True, "max_model_len": 16}
+    with LLM(tmp_path, skip_tokenizer_init=True, max_num_seqs=1, **ENGINE | options) as llm:
+        llm.add_lora(request, model)
+        rollouts = roll_out(llm, np.ones_like(TOKENS), (1.0, 0.7), 64, request)
+    logprobs, gradients = logprobs_and_gradients(
+        model, rollouts.tokens, WEIGHTS, **rollouts.options
+    )
+    assert rollouts.count_differences(logprobs) == 0
+    assert all(x.any() for name, x in gradients.items() if "_lora_" in name)
+    with pytest.raises(InvalidArgumentError, match="Qwix's dropout"):
+        adapted(alpha=5, dropout=0.1)(TOKENS)
 
 
 def test_its_adapters_are_read_with_their_scales(tmp_path):

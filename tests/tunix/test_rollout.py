@@ -264,6 +264,18 @@ def test_scores_for_ppo_are_the_actors(actor, start, mesh):
         np.testing.assert_allclose(rollout.get_per_token_logps(*tokens), expected, atol=TOLERANCE)
 
 
+def test_batch_invariant_scores_have_the_bits_of_the_samples(actor, start):
+    config = replace(CONFIG, temperature=1.0)
+    with start(actor, config=config, max_model_len=32, batch_invariant=True) as rollout:
+        output = rollout.generate(PROMPTS, config)
+        tokens = output.left_padded_prompt_tokens, padded(output.tokens, END)
+        scores = rollout.get_per_token_logps(*tokens)
+    for own, sampled, token_ids in zip(scores, output.logprobs, output.tokens, strict=True):
+        np.testing.assert_array_equal(
+            own[: len(sampled)][token_ids != END], sampled[token_ids != END]
+        )
+
+
 def test_a_seed_repeats_a_run_and_not_a_sample(actor, start):
     def run(seed):
         with start(actor, config=(config := replace(CONFIG, seed=seed))) as rollout:

@@ -111,19 +111,23 @@ def _from_nnx(source: Any, naming: Naming) -> Origin:
     tensors = _named(source)
     if not has_nnx_factors(tensors) and any(".lora_" in name for name, _ in tensors):
         raise InvalidArgumentError("PEFT's tensors need their config; give (tensors, config)")
-    rules = getattr(getattr(source, "_qwix_provider", None), "_rules", [])
-    if any(rule.weight_qtype or rule.act_qtype for rule in rules):
-        raise InvalidArgumentError("a module that Qwix quantizes, as in QLoRA, is not supported")
-    scales = {}
+    rules, scales = qwix_rules(source), {}
     for name, _ in tensors:
         if name.endswith(_QWIX_FACTORS[0]):
             module = name.removesuffix(_QWIX_FACTORS[0])
-            scales[HEAD_PATH if module == naming.embedding else module] = _qwix_scale(module, rules)
+            scales[HEAD_PATH if module == naming.embedding else module] = qwix_scale(module, rules)
     unscaled = AdapterConfig({"lora_alpha": 1})
     return Origin(tensors, unscaled, lambda name, _: scales.get(name, 1.0), holds_base=True)
 
 
-def _qwix_scale(module: str, rules: list[Any]) -> float:
+def qwix_rules(source: Any) -> list[Any]:
+    rules = getattr(getattr(source, "_qwix_provider", None), "_rules", [])
+    if any(rule.weight_qtype or rule.act_qtype for rule in rules):
+        raise InvalidArgumentError("a module that Qwix quantizes, as in QLoRA, is not supported")
+    return rules
+
+
+def qwix_scale(module: str, rules: list[Any]) -> float:
     path = module.replace(".", "/")
     for rule in rules:
         takes_products = not rule.op_names or "dot_general" in rule.op_names

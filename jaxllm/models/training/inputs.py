@@ -11,6 +11,7 @@ import jaxllm._checks as check
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.layers.experts import Experts
 from jaxllm.layers.sequences import Sequences
+from jaxllm.models.training.engine_pass import EnginePass
 from jaxllm.models.training.rows import Rows
 from pallas_kernels.segments import Segments
 
@@ -20,6 +21,7 @@ class Inputs(NamedTuple):
     token_ids: jax.Array  # [row, position]; 0 for padding
     sequences: Sequences
     routed_experts: list[jax.Array | None]  # by decoder layer
+    engine: EnginePass | None  # gives the values, if the module is batch invariant
 
 
 def read_inputs(
@@ -43,7 +45,11 @@ def read_inputs(
     else:
         positions = rows.flatten(_by_token("positions", positions, shape))
     sequences = Sequences(positions, segments, None, may_use_cudnn)
-    return Inputs(rows, token_ids, sequences, _by_layer(model, routed_experts, rows, shape[-1]))
+    routes = _by_layer(model, routed_experts, rows, shape[-1])
+    # Qwix sets this for the call that makes its adapters, and drops that call's result.
+    is_exact = model.engine_form and not getattr(model, "disable_quant_stats_update", False)
+    engine = EnginePass(model, rows, sequences) if is_exact else None
+    return Inputs(rows, token_ids, sequences, routes, engine)
 
 
 def read_temperature(temperature: Any) -> jax.Array:

@@ -1,4 +1,8 @@
-"""A model's pass over whole sequences, and the results that can be read from it."""
+"""A model's pass over whole sequences, and the results that can be read from it.
+
+In a batch-invariant module, each stage takes its value from the engine's pass and only its
+derivative from this one. A stage is a checkpoint, so this one then runs only in a backward pass.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,25 +16,32 @@ from jax import lax
 
 import jaxllm._checks as check
 from jaxllm.layers.sequences import Sequences
+from jaxllm.models.training.engine_pass import MAX_LOGITS
 from jaxllm.models.training.inputs import Inputs, broadcast, read_temperature
 from jaxllm.models.training.stages import run_stage
+from pallas_kernels.derivatives import with_derivative_of
 
 ReadOut = Callable[[Any, Inputs, jax.Array], Any]  # takes the model, its inputs and hidden states
-
-_MAX_LOGITS = 2**28  # at once, on each device
 
 
 def run_decoder(model: Any, inputs: Inputs) -> jax.Array:
     """The hidden states, `[row, position, hidden]`. Those of padding are zeros."""
     decoder, rows, states = model.model, inputs.rows, list[Any]()
-    embedded = run_stage(_embed, model, decoder, rows, inputs.token_ids)
+    engine, token_ids = inputs.engine, inputs.token_ids
+    embedded = _run(engine and engine.embed(token_ids), _embed, model, decoder, rows, token_ids)
     x, run_layer = embedded.rows, _layer_then(decoder.after_layer)
     for index, layer in enumerate(decoder.layers):
-        own = replace(inputs.sequences, routed_experts=inputs.routed_experts[index])
+        exact, routes = None, inputs.routed_experts[index]
         lent, own_input = decoder.borrowed_state(index, states), embedded.input_of(index)
-        x, state = run_stage(run_layer, model, layer, rows, x, lent, own_input, own, is_layer=True)
+        if engine:
+            exact, routes = engine.layer(index, x, lent, own_input, routes)
+        own = replace(inputs.sequences, routed_experts=routes)
+        x, state = _run(
+            exact, run_layer, model, layer, rows, x, lent, own_input, own, is_layer=True
+        )
         states.append(state)
-    return run_stage(_last_norm, model, getattr(decoder, decoder.norm_name), rows, x, own)
+    norm = getattr(decoder, decoder.norm_name)
+    return _run(engine and engine.last_norm(x), _last_norm, model, norm, rows, x, own)
 
 
 def hidden_states(model: Any, inputs: Inputs, hidden: jax.Array) -> jax.Array:
@@ -38,7 +49,8 @@ def hidden_states(model: Any, inputs: Inputs, hidden: jax.Array) -> jax.Array:
 
 
 def logits(model: Any, inputs: Inputs, hidden: jax.Array) -> jax.Array:
-    return inputs.rows.restore(run_stage(_head, model, model, inputs.rows, hidden))
+    exact = inputs.engine and inputs.engine.logits(hidden)
+    return inputs.rows.restore(_run(exact, _head, model, model, inputs.rows, hidden))
 
 
 def logprobs_at(temperature: Any, return_hidden_states: bool) -> ReadOut:
@@ -46,13 +58,34 @@ def logprobs_at(temperature: Any, return_hidden_states: bool) -> ReadOut:
     check.flag("return_hidden_states", return_hidden_states)
 
     def logprobs(model: Any, inputs: Inputs, hidden: jax.Array) -> Any:
-        rows = inputs.rows
+        rows, exact = inputs.rows, None
         scales = rows.flatten(broadcast("temperature", 1 / temperature, rows.shape))
-        by_row = hidden, inputs.token_ids, scales, inputs.sequences
-        result = rows.restore(run_stage(_logprobs, model, model, rows, *by_row))
+        if inputs.engine:
+            by_row = rows.flatten(broadcast("temperature", temperature, rows.shape))
+            targets = jnp.roll(inputs.token_ids, -1, axis=1)
+            exact = inputs.engine.logprobs(hidden, targets, by_row)
+            exact = _of_next_tokens(exact, targets, model.vocab_size, inputs.sequences)
+        arguments = hidden, inputs.token_ids, scales, inputs.sequences
+        result = rows.restore(_run(exact, _logprobs, model, model, rows, *arguments))
         return (result, rows.restore(hidden)) if return_hidden_states else result
 
     return logprobs
+
+
+def _run(
+    exact: Any, function: Callable[..., Any], model: Any, part: Any, *others: Any, **options: bool
+) -> Any:
+    """As `run_stage`, but with the values of `exact` as far as that is not None."""
+    if exact is None:
+        return run_stage(function, model, part, *others, **options)
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((part, others))):
+        return exact  # nothing differentiates it, and outside `jit` the stage would really run
+
+    def joined(value: jax.Array | None, proxy: Any) -> Any:
+        return None if value is None else with_derivative_of(value, proxy)
+
+    proxies = run_stage(function, model, part, *others, **options)
+    return jax.tree.map(joined, exact, proxies, is_leaf=lambda x: x is None)
 
 
 def _embed(decoder: Any, token_ids: jax.Array) -> Any:
@@ -82,7 +115,7 @@ def _logprobs(
 ) -> jax.Array:
     """A chunk of tokens at a time. The backward pass recomputes each chunk's logits."""
     count = token_ids.size
-    num_chunks = min(count, -(-count * model.vocab_size // _MAX_LOGITS))
+    num_chunks = min(count, -(-count * model.vocab_size // MAX_LOGITS))
     size = -(-count // num_chunks)
     size += -size % 8  # for tensor cores
 
@@ -101,7 +134,13 @@ def _logprobs(
     targets = jnp.roll(token_ids, -1, axis=1)
     by_token = hidden, targets, jnp.broadcast_to(scales[:, None], targets.shape)
     result = lax.map(of_chunk, tuple(map(in_chunks, by_token))).ravel()[:count]
-    is_known = (targets >= 0) & (targets < model.vocab_size)
+    return _of_next_tokens(result, targets, model.vocab_size, sequences)
+
+
+def _of_next_tokens(
+    result: jax.Array, targets: jax.Array, vocab_size: int, sequences: Sequences
+) -> jax.Array:
+    is_known = (targets >= 0) & (targets < vocab_size)
     result = jnp.where(is_known, result.reshape(targets.shape), jnp.nan)[:, :-1]
     if segments := sequences.segments:
         return jnp.where((segments.is_token & (segments.offsets > 0))[:, 1:], result, 0)

@@ -171,6 +171,15 @@ class AdapterLayout:
         return model
 
 
+def part_sizes(name: str, layers: Mapping[str, Any]) -> dict[str, int]:
+    """The outputs of a `Matrix` of the engine's, by the paths of those that it was made from."""
+    parent, _, last = name.rpartition(".")
+    if isinstance(owner := layers[parent], ParallelProjections) and "fused_" in last:
+        names = owner.fused_names[int(last.removeprefix("fused_"))]
+        return {f"{parent}.{x}": dict(owner.projections)[x] for x in names}
+    return {name: layers[name].out_size}
+
+
 def _layers_of(model: CausalLM) -> dict[str, Any]:
     return {name_of(path): layer for path, layer in nnx.iter_modules(model)}
 
@@ -180,7 +189,6 @@ def _matmuls(
 ) -> Iterator[tuple[str, str, dict[str, tuple[int, int, int]]]]:
     """Each one's layer, its use of that layer, and the shapes of its parts by their paths."""
     for name, layer in layers.items():
-        parent, _, last = name.rpartition(".")
         if not name.startswith(("model.", "lm_head")):
             continue
         if isinstance(layer, Experts):
@@ -188,10 +196,7 @@ def _matmuls(
                 shape = layer.config.num_experts, len(parts) * out_size, in_size
                 yield name, use, {f"{name}.{use}": shape}
         elif isinstance(layer, Matrix):
-            rows = {name: layer.out_size}
-            if isinstance(owner := layers[parent], ParallelProjections) and "fused_" in last:
-                names = owner.fused_names[int(last.removeprefix("fused_"))]
-                rows = {f"{parent}.{x}": dict(owner.projections)[x] for x in names}
+            rows = part_sizes(name, layers)
             shapes = {path: (1, size, layer.in_size) for path, size in rows.items()}
             yield name, LOOK_UP if isinstance(layer, Embedding) else PRODUCT, shapes
             if model.lm_head is None and name == f"model.{model.model.embedding_name}":
