@@ -4,8 +4,6 @@ Tiles of queries and blocks of keys have one shape, and lie at multiples of thei
 sequence. A query therefore always has the same row, and a block that it cannot see changes nothing.
 """
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -81,10 +79,5 @@ def _attend_tile(
 
 
 def _product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """A CPU's dot depends only on the shapes, but a GPU chooses among dots by timing them."""
-
-    def in_trees(left: jax.Array, right: jax.Array) -> jax.Array:
-        return row_sum(left[:, :, None] * right.mT[:, None])[..., 0]
-
-    dot = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-    return rounded(lax.platform_dependent(left, right, cpu=dot, default=in_trees))
+    """On a CPU, the order of a dot's sums depends only on the shapes."""
+    return rounded(jnp.matmul(left, right, precision=lax.Precision.HIGHEST))
