@@ -9,7 +9,7 @@ import argparse
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
 
@@ -50,9 +50,10 @@ def variants(inputs: DenseInputs, backend: Backend, sweeps: bool) -> Iterator[tu
     if sweeps:
         best, *others = hopper_prefill.plans(inputs, backend.num_sms)
         other_tile = next(plan for plan in others if plan.tile_rows != best.tile_rows)
-        for plan in (other_tile, replace(best, depth=192 - best.depth)):
+        paired = (replace(best, shared="tile"), replace(best, shared="band"))
+        for plan in (other_tile, replace(best, depth=192 - best.depth), *paired):
             multiply = partial(hopper_prefill.multiply, plan=plan, num_sms=backend.num_sms)
-            yield f"{plan.tile_rows} x {plan.band} x {plan.depth}", multiply
+            yield "/".join(str(x) for x in astuple(plan) if x), multiply
 
 
 def step(name: str, multiply: Multiply, ys: list, x: jax.Array, matrices: list) -> list:

@@ -11,7 +11,7 @@ import itertools
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from pallas_kernels import _mosaic as mosaic
 from pallas_kernels import _persistent as persistent
 from pallas_kernels import _portable as portable
 from pallas_kernels._mosaic import Ref, Refs
-from pallas_kernels._persistent import WORKERS, Ring, Unit, Work
+from pallas_kernels._persistent import PAIR, WORKERS, Ring, Unit, Work
 from pallas_kernels.dense_matmul.hopper_finish import finish
 from pallas_kernels.dense_matmul.inputs import DenseInputs
 from pallas_kernels.grouped_matmul.inputs import GroupedInputs
@@ -43,10 +43,12 @@ class Plan:
     tile_rows: int
     band: int  # rows of each part of the weights
     depth: int  # input channels in a stage
+    shared: Literal["tile", "band"] | None = None  # what a pair of blocks reads only once
 
     def work(self, num_tokens: int, out_size: int, in_size: int) -> Work:
-        sizes = (num_tokens, self.tile_rows), (out_size, self.band), (in_size, self.depth)
-        return Work(*(pl.cdiv(*pair) for pair in sizes))
+        num_tiles = pl.cdiv(num_tokens, self.tile_rows * (2 if self.shared == "band" else 1))
+        num_columns = pl.cdiv(out_size, self.band * (2 if self.shared == "tile" else 1))
+        return Work(num_tiles, num_columns, pl.cdiv(in_size, self.depth))
 
 
 class _Scratch(NamedTuple):
@@ -82,7 +84,7 @@ def multiply(inputs: DenseInputs, plan: Plan, num_sms: int) -> jax.Array:
     weights = inputs.weights.reshape(1, 2 if inputs.gating else 1, -1, x.shape[1])
     _, num_parts, out_size, _ = weights.shape
     if bias is not None:
-        bias = jnp.pad(bias.reshape(num_parts, -1), ((0, 0), (0, -out_size % plan.band)))
+        bias = jnp.pad(bias.reshape(num_parts, -1), ((0, 0), (0, -out_size % (2 * plan.band))))
     operands, width = GroupedInputs(x, weights, bias, None, inputs.gating), num_parts * plan.band
     room = persistent.SHARED_BYTES - WORKERS * _STAGING_BYTES
     num_stages = min(_MAX_STAGES, room // (2 * plan.depth * (plan.tile_rows + width)))
@@ -93,7 +95,7 @@ def multiply(inputs: DenseInputs, plan: Plan, num_sms: int) -> jax.Array:
         mosaic.swizzled(x.dtype, num_stages, width, plan.depth),
         portable.swizzled(out_dtype, WORKERS, num_slots, _ROWS, panel, panel=panel),
     )
-    sizes = scratch, num_stages, 1 + num_parts, num_sms
+    sizes = scratch, num_stages, 1 + num_parts, num_sms, plan.shared is not None
     if inputs.residual is None:
         out_type = jax.ShapeDtypeStruct((len(x), out_size), out_dtype)
         body = partial(_kernel, plan, None)
@@ -111,14 +113,22 @@ def _kernel(plan: Plan, reduction: Any, refs: Refs, out: Ref, smem: _Scratch, ri
     (_, num_parts, out_size, in_size), band = refs.weights.shape, plan.band
     worker, own_rows = lax.axis_index("warpgroup"), plan.tile_rows // WORKERS
 
+    def starts_of(unit: Unit) -> tuple[jax.Array, jax.Array]:
+        """This block's first token and first row of weights."""
+        tile = 2 * unit.tile + lax.axis_index(PAIR) if plan.shared == "band" else unit.tile
+        column = 2 * unit.column + lax.axis_index(PAIR) if plan.shared == "tile" else unit.column
+        return tile * plan.tile_rows, column * band
+
     def fetch(unit: Unit, step: jax.Array, stage: jax.Array) -> None:
-        copy = partial(plgpu.copy_gmem_to_smem, barrier=ring.ready.at[stage])
-        tokens = pl.ds(unit.tile * plan.tile_rows, plan.tile_rows)
-        channels = pl.ds(step * plan.depth, plan.depth)
-        copy(refs.x.at[tokens, channels], smem.x.at[stage])
+        def copy(name: str, source: Ref, target: Ref) -> None:
+            axes = PAIR if plan.shared == name else None
+            plgpu.copy_gmem_to_smem(source, target, ring.ready.at[stage], collective_axes=axes)
+
+        (token, row), channels = starts_of(unit), pl.ds(step * plan.depth, plan.depth)
+        copy("tile", refs.x.at[pl.ds(token, plan.tile_rows), channels], smem.x.at[stage])
         for part in range(num_parts):
-            source = refs.weights.at[0, part, pl.ds(unit.column * band, band), channels]
-            copy(source, smem.weights.at[stage, pl.ds(part * band, band)])
+            source = refs.weights.at[0, part, pl.ds(row, band), channels]
+            copy("band", source, smem.weights.at[stage, pl.ds(part * band, band)])
 
     def accumulate(unit: Unit, acc: Ref) -> jax.Array:
         # A stage is freed during the next, so that the tensor cores never run dry.
@@ -136,10 +146,10 @@ def _kernel(plan: Plan, reduction: Any, refs: Refs, out: Ref, smem: _Scratch, ri
 
     def multiply_unit(unit: Unit) -> None:
         sums = mosaic.with_accumulators(partial(accumulate, unit), 1, own_rows, num_parts * band)
-        _, num_slots, _, panel = smem.results.shape
+        (first_token, first_column), (_, num_slots, _, panel) = starts_of(unit), smem.results.shape
         pieces = itertools.product(range(0, band, panel), range(0, own_rows, _ROWS))
         for index, (column, row) in enumerate(pieces):
-            columns = pl.ds(unit.column * band + column, panel)
+            columns = pl.ds(first_column + column, panel)
             shifts = [
                 mosaic.load_untiled(refs.bias.at[part, columns], mosaic.BY_COLUMN)
                 for part in range(num_parts)
@@ -153,7 +163,7 @@ def _kernel(plan: Plan, reduction: Any, refs: Refs, out: Ref, smem: _Scratch, ri
             staging = smem.results.at[worker, index % num_slots]
             staging[...] = result
             plgpu.commit_smem()
-            tokens = pl.ds(unit.tile * plan.tile_rows + worker * own_rows + row, _ROWS)
+            tokens = pl.ds(first_token + worker * own_rows + row, _ROWS)
             plgpu.copy_smem_to_gmem(staging, out.at[tokens, columns], reduction_op=reduction)
 
     persistent.run(plan.work(out.shape[0], out_size, in_size), refs, ring, fetch, multiply_unit)

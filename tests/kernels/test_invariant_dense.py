@@ -165,6 +165,18 @@ def test_other_products_agree_on_the_gpu(backend, dtype):
     assert_unchanged(Product(300, 1024, 2880, dtype=dtype).changes(backend, [1], [(40, 33)]))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("steps", ["bias residual", ""])
+def test_blocks_in_pairs_agree_on_the_gpu(steps):
+    """The last tile and the last band have no partner, and a block takes several units."""
+    from pallas_kernels.dense_matmul.hopper_prefill import Plan, multiply
+
+    inputs = Product(1104, 4128, 2880, steps).inputs
+    whole = jax.jit(partial(dense_matmul, backend=HOPPER))(inputs)
+    plan = Plan(128, 96, 64, "tile" if steps else "band")
+    assert count_changed(multiply(inputs, plan, HOPPER.num_sms), whole) == 0
+
+
 class Adapter:
     """One adapter, which engines with other limits hold in other places among other adapters."""
 
