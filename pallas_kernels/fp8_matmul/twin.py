@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.backend import Backend
 from pallas_kernels.dense_matmul import finish
 from pallas_kernels.fp8_matmul.inputs import Fp8Inputs
 from pallas_kernels.fp8_matmul.rows import GROUP, LARGEST, MIN_PEAK, TILE, Fp8Rows
@@ -36,10 +37,11 @@ def dequantize(x: Fp8Rows) -> jax.Array:
 def multiply(inputs: Fp8Inputs) -> Any:
     x, weights, bias = dequantize(inputs.x), inputs.weights, inputs.bias
     if inputs.tile_experts is None:
-        y = finish(packed.multiply(PackedInputs(x, weights)), bias, inputs.activation, None)
+        y = packed.multiply(PackedInputs(x, weights), invariant=False)
+        y = finish(y, bias, inputs.activation, None)
     else:
         y = grouped.multiply(
-            GroupedInputs(x, weights, bias, inputs.tile_experts, inputs.activation)
+            GroupedInputs(x, weights, bias, inputs.tile_experts, inputs.activation), Backend()
         )
     if inputs.out_dtype is None:
         return quantize(y)
