@@ -21,8 +21,8 @@ from jaxllm.weights.adapter_slots.layout import AdapterLayout
 from jaxllm.weights.adapter_slots.limits import SlotLimits
 from jaxllm.weights.layout import WeightLayout
 from tests.kernels.common import HOPPER, PORTABLE, abstract_model, needs_mosaic
-from tests.support.exhaustive import IS_EXHAUSTIVE
-from tests.support.real_widths import cut_down_config
+from tests.support.exhaustive import IS_EXHAUSTIVE, in_ci
+from tests.support.real_widths import CUT_DOWN, QUANTIZED, cut_down_config
 
 pytestmark = needs_mosaic
 
@@ -184,3 +184,26 @@ def test_adapters_need_no_further_collective(family, key, num_slots, backend, tm
         assert text.count(f"stablehlo.{name}") == plain.count(f"stablehlo.{name}")
     assert ("low_rank_expand_mosaic" in text) != backend.portable
     assert "low_rank_expand_mosaic" not in plain
+
+
+_INVARIANT_STEPS = [("qwen3_5_moe", ("decode", 1), HOPPER)]
+_OTHER_INVARIANT_STEPS = [
+    (family, key, backend)
+    for family in (*CUT_DOWN, *(f"{x}-quantized" for x in QUANTIZED))
+    for key, backend in ((("decode", 2), PORTABLE), (("mixed", 2048), HOPPER))
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "backend"),
+    in_ci(_INVARIANT_STEPS, _OTHER_INVARIANT_STEPS),
+    ids=lambda x: str(x).replace(" ", "-"),
+)
+def test_batch_invariance_leaves_xla_no_sum_to_order(family, key, backend, tmp_path):
+    text = lower(family, key, tmp_path, backend=replace(backend, invariant=True))
+    sums = (
+        r"stablehlo.(?:dot_general|convolution|reduce\(.*applies stablehlo.add).*-> tensor<\w*f\d+>"
+    )
+    assert re.findall(sums, text) == []
+    if family == "llama":
+        assert re.findall(sums, lower(family, key, tmp_path, backend=backend))
