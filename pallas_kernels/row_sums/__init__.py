@@ -20,7 +20,7 @@ __all__ = ["NormInputs", "log_sum_exp", "rms_norm", "row_sum"]
 _MIN_KERNEL_SIZE, _MAX_KERNEL_SIZE = 576, 16384
 
 
-def row_sum(x: jax.Array, backend: Backend | None = None) -> jax.Array:
+def row_sum(x: jax.Array) -> jax.Array:
     """`[..., 1]`, in float32."""
     return twin.add(x)
 
@@ -37,7 +37,7 @@ def rms_norm(inputs: NormInputs, backend: Backend) -> jax.Array:
     return portable.normalize(inputs)
 
 
-def log_sum_exp(x: jax.Array, backend: Backend) -> jax.Array:
+def log_sum_exp(x: jax.Array) -> jax.Array:
     """`[..., 1]`, in float32. A row needs one finite entry."""
     x = rounded(x).astype(jnp.float32)
     peak = x.max(-1, keepdims=True)

@@ -35,7 +35,7 @@ def top_k(inputs: TopKInputs, backend: Backend) -> tuple[jax.Array, jax.Array]:
 def probabilities(logits: jax.Array, backend: Backend) -> jax.Array:
     if not backend.invariant:
         return jax.nn.softmax(logits)
-    return rounded(jnp.exp(rounded(logits) - log_sum_exp(logits, backend)))
+    return rounded(jnp.exp(rounded(logits) - log_sum_exp(logits)))
 
 
 def _choose_invariantly(inputs: TopKInputs, backend: Backend) -> tuple[jax.Array, jax.Array]:

@@ -59,7 +59,7 @@ def test_the_twin_is_right_for_any_count_of_rows():
 def test_log_sum_exp_is_right():
     x = normal(np.random.default_rng(0), "float32", 5, 37, scale=30)
     expected = np.log(np.exp(x.astype(np.float64)).sum(-1, keepdims=True))
-    np.testing.assert_allclose(jax.jit(lambda x: log_sum_exp(x, TWIN))(x), expected, rtol=2e-7)
+    np.testing.assert_allclose(jax.jit(log_sum_exp)(x), expected, rtol=2e-7)
 
 
 def test_the_log_is_right():
