@@ -75,17 +75,17 @@ def _unwrap(layer: Any, path: tuple[str, ...], rules: list[Any]) -> None:
     """Qwix's marks go too, or layers that are alike would each be traced."""
     for name in vars(layer).keys() & _QWIX_MARKS:
         delattr(layer, name)
-    if hasattr(layer, "weight_lora_a"):
+    if hasattr(layer, "weight_lora_a") and issubclass(type(layer), Matrix):
         scale = qwix_scale(name_of(path), rules)
         _adapt(layer, path, _LowRank(layer.weight_lora_a, layer.weight_lora_b, scale))
         del layer.weight_lora_a, layer.weight_lora_b
     for name, child in list(vars(layer).items()):
         own = (*path, name)
         if type(child) is nnx.LoRA and isinstance(child.base_module, Linear):
-            if hasattr(child, "lora_a_lora_a"):
-                _refuse(f"two adapters on {name_of(own)}")
             _adapt(child.base_module, own, _LowRank(child.lora_a, child.lora_b, 1.0))
             setattr(layer, name, child := child.base_module)
+        if isinstance(child, nnx.LoRAParam):
+            _refuse(f"the adapter {name_of(own)}")
         if isinstance(child, nnx.Module) and not isinstance(child, _LowRank):
             if not (type(child) is nnx.List or type(child).__module__.startswith("jaxllm.")):
                 _refuse(f"the {type(child).__name__} at {name_of(own)}")
@@ -93,11 +93,9 @@ def _unwrap(layer: Any, path: tuple[str, ...], rules: list[Any]) -> None:
 
 
 def _adapt(layer: Any, path: tuple[str, ...], low_rank: _LowRank) -> None:
-    if not isinstance(layer, Matrix):
-        _refuse(f"an adapter on {name_of(path)}")
     if hasattr(layer, "low_rank"):
         _refuse(f"two adapters on {name_of(path)}")
-    layer.low_rank = low_rank  # type: ignore[attr-defined]
+    layer.low_rank = low_rank
 
 
 def _refuse(what: str) -> NoReturn:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxllm.errors import InvalidArgumentError
 from jaxllm.layers.attention import Attention
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.deferred import value_of
@@ -83,6 +84,11 @@ class EnginePass:
         steps = Steps.of(count, length, self._is_packed, self._form.backend, most)
         graph, state = nnx.split(part)
         arrays = lax.stop_gradient((state, (self._sequences, by_row)))
+        if any(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(arrays)):
+            raise InvalidArgumentError(
+                "inside shard_map, batch_invariant=True needs check_vma=False, since the engine's "
+                "kernels do not say what their results vary over"
+            )
         with default_tracing():
             return _unintercepted(_stage)(stage, self._form, rows, steps, graph, *arrays)
 
