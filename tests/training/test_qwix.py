@@ -1,6 +1,7 @@
 """Qwix's LoRA, against weights into which it is merged. It runs where Qwix is installed."""
 
 import json
+from functools import partial
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from jaxllm.files.adapters.merging import read_changes
 from jaxllm.files.adapters.reading import read_adapter
 from jaxllm.files.adapters.trainers import from_memory
 from jaxllm.files.checkpoint import Checkpoint
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.rollouts import ENGINE, roll_out
 from tests.support.training import by_name, load, logprobs_and_gradients, relative_error
 
@@ -51,27 +53,28 @@ def test_lora_on_every_projection(axis_type, tmp_path):
 
 
 def test_batch_invariant_adapters_give_the_engines_bits(tmp_path):
-    """The head is tied, and the scale is no power of two."""
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"tie_word_embeddings": True}))
-    options, small = {"dtype": "bfloat16", "load_format": "dummy"}, nnx.initializers.normal(0.2)
+    """The head is tied. On a CPU, XLA cannot run Qwix's own adapter for it in bfloat16."""
+    config = CONFIG | {"tie_word_embeddings": True, "num_hidden_layers": 1 + IS_EXHAUSTIVE}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options, small = {"dtype": "float16", "load_format": "dummy"}, nnx.initializers.normal(0.2)
     base = load(tmp_path, batch_invariant=True, **options)
-
-    def adapted(**more):
-        provider = qwix.LoraProvider(module_path=".*", rank=3, lora_b_initializer=small, **more)
-        return qwix.apply_lora_to_model(base, provider, TOKENS, rngs=nnx.Rngs(0))
-
-    model, request = adapted(alpha=5), LoRARequest("policy", 1)
+    path = ".*" if IS_EXHAUSTIVE else ".*(v_proj|embed_tokens)"
+    provider = partial(qwix.LoraProvider, module_path=path, rank=3, alpha=5)
+    adapted = partial(qwix.apply_lora_to_model, base, token_ids=TOKENS, rngs=nnx.Rngs(0))
+    model, request = adapted(provider(lora_b_initializer=small)), LoRARequest("policy", 1)
     options |= {"enable_lora": True, "enable_lora_embedding_modules": True, "max_model_len": 16}
+    options |= {"lora_target_modules": None if IS_EXHAUSTIVE else ["v_proj", "lm_head"]}
     with LLM(tmp_path, skip_tokenizer_init=True, max_num_seqs=1, **ENGINE | options) as llm:
         llm.add_lora(request, model)
         rollouts = roll_out(llm, np.ones_like(TOKENS), (1.0, 0.7), 64, request)
-    logprobs, gradients = logprobs_and_gradients(
-        model, rollouts.tokens, WEIGHTS, **rollouts.options
-    )
-    assert rollouts.count_differences(logprobs) == 0
-    assert all(x.any() for name, x in gradients.items() if "_lora_" in name)
+    tokens, keywords = rollouts[:2]
+    assert rollouts.count_differences(model.token_logprobs(tokens, **keywords)) == 0
+    if IS_EXHAUSTIVE:
+        logprobs, gradients = logprobs_and_gradients(model, tokens, WEIGHTS, **keywords)
+        assert rollouts.count_differences(logprobs) == 0
+        assert all(x.any() for name, x in gradients.items() if "_lora_" in name)
     with pytest.raises(InvalidArgumentError, match="Qwix's dropout"):
-        adapted(alpha=5, dropout=0.1)(TOKENS)
+        adapted(provider(dropout=0.1), skip_nnx_init=True)(TOKENS)
 
 
 def test_its_adapters_are_read_with_their_scales(tmp_path):

@@ -264,6 +264,7 @@ def test_scores_for_ppo_are_the_actors(actor, start, mesh):
         np.testing.assert_allclose(rollout.get_per_token_logps(*tokens), expected, atol=TOLERANCE)
 
 
+@pytest.mark.skipif(not IS_EXHAUSTIVE, reason="CI has no time for it")
 def test_batch_invariant_scores_have_the_bits_of_the_samples(actor, start):
     config = replace(CONFIG, temperature=1.0)
     with start(actor, config=config, max_model_len=32, batch_invariant=True) as rollout:
