@@ -175,6 +175,7 @@ def test_recurrence_twin(dtype, delta_rule):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not IS_EXHAUSTIVE, reason="the engine's own test covers it")
 @pytest.mark.parametrize("dtype", TWIN_DTYPES)
 def test_convolution_twin(dtype):
     assert not convolution_differences(48, 12, dtype, ON_TWIN)
@@ -190,7 +191,7 @@ def test_the_default_twins_fail_these_checks():
 @needs_mosaic
 @pytest.mark.parametrize(
     ("backend", "kind"),
-    [(ON_HOPPER, DRAFTED), (ON_HOPPER, MIXED), (ON_PORTABLE, ALONE)],
+    [(ON_HOPPER, DRAFTED), (ON_HOPPER, MIXED), (ON_PORTABLE, ALONE)][: 2 + IS_EXHAUSTIVE],
     ids=name_of,
 )
 def test_attention_lowers_for_cuda(backend, kind):
