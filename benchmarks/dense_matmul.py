@@ -1,6 +1,6 @@
 """Qwen3-8B's matmuls on a Hopper GPU: the batch-invariant kernels, against the default path.
 
-That is cuBLAS above 32 tokens, with XLA's gating. `--sweep` also times other tiles and bands.
+That is cuBLAS above 32 tokens, with XLA's gating. `--sweep` also times another band and depth.
 
 python benchmarks/dense_matmul.py [--sweep] [tokens ...]
 """
@@ -9,7 +9,7 @@ import argparse
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -48,12 +48,10 @@ def variants(inputs: DenseInputs, backend: Backend, sweeps: bool) -> Iterator[tu
     yield "default", partial(dense_matmul, backend=backend)
     yield "invariant", partial(dense_matmul, backend=replace(backend, invariant=True))
     if sweeps:
-        best, *others = hopper_prefill.plans(inputs, backend.num_sms)
-        other_tile = next(plan for plan in others if plan.tile_rows != best.tile_rows)
-        paired = (replace(best, shared="tile"), replace(best, shared="band"))
-        for plan in (other_tile, replace(best, depth=192 - best.depth), *paired):
+        best, second, *_ = hopper_prefill.plans(inputs, backend.num_sms)
+        for plan in (second, replace(best, depth=192 - best.depth)):
             multiply = partial(hopper_prefill.multiply, plan=plan, num_sms=backend.num_sms)
-            yield "/".join(str(x) for x in astuple(plan) if x), multiply
+            yield f"{plan.band} x {plan.depth}", multiply
 
 
 def step(name: str, multiply: Multiply, ys: list, x: jax.Array, matrices: list) -> list:

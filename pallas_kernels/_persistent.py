@@ -2,12 +2,11 @@
 
 A block takes one unit of work after another: a tile of tokens by some rows of the weights. One
 warpgroup only copies, into a ring of stages, and so fetches the next unit while two workers finish
-the last. Blocks may work in pairs, which take each unit together and share some of its copies.
+the last.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -21,7 +20,6 @@ from pallas_kernels._mosaic import Ref, Refs, div, rem
 T = TypeVar("T")
 
 WORKERS = 2
-PAIR = "pair"  # the axis of a cluster
 _WORKER_REGISTERS, _COPIER_REGISTERS = 224, 56  # a copier with the usual 40 may spill
 SHARED_BYTES = 226 * 1024  # of a block, less its barriers
 _MAX_RUN, _MAX_SPLITS = 16, 8
@@ -93,27 +91,22 @@ def kernel(
     num_stages: int,
     num_copies: int,
     num_sms: int,
-    in_pairs: bool = False,
 ) -> Callable[..., Any]:
     """`body` gets the inputs, the outputs, `scratch` and a `Ring`. A stage has `num_copies`."""
-    # A shared copy writes into both blocks, so all four workers must have left its stage.
-    free = partial(plgpu.ClusterBarrier, collective_axes=(PAIR,)) if in_pairs else plgpu.Barrier
-    cluster: dict[str, Any] = {"cluster": (2,), "cluster_names": (PAIR,)} if in_pairs else {}
     ring = Ring(
         plgpu.Barrier(num_arrivals=num_copies, num_barriers=num_stages),
-        free(num_arrivals=WORKERS, num_barriers=num_stages),
+        plgpu.Barrier(num_arrivals=WORKERS, num_barriers=num_stages),
     )
     return plgpu.kernel(
         body,
         out_type=out_type,
         scratch_types=(scratch, ring),
-        grid=(num_sms // (1 + in_pairs),),
+        grid=(num_sms,),
         grid_names=("block",),
         num_threads=WORKERS + 1,
         thread_name="warpgroup",
         compiler_params=_PARAMS,
         kernel_name=name,
-        **cluster,
     )
 
 

@@ -91,6 +91,7 @@ def apart(backend, inputs):
 
 
 @pytest.mark.parametrize("dtype", in_ci(["float32"], ["bfloat16"]))
+@pytest.mark.slow
 def test_twins_product_depends_only_on_its_two_rows(dtype):
     problem = Product(40, 300, 1000, dtype=dtype)
     assert_unchanged(problem.changes(PLAIN, [1, 17], [(3, 1), (20, 30)]))
@@ -127,6 +128,7 @@ def test_twins_trees_for_a_gpu_match_numpy_in_any_tiles(dtype, monkeypatch):
         [(HOPPER, (250, 5760, 320, "bias", "float16", geglu)), (PORTABLE, (250, 33, 100))],
     ),
 )
+@pytest.mark.slow
 def test_kernels_lower(backend, sizes):
     assert_lowers(partial(dense_matmul, backend=backend), Product(*sizes).inputs)
 
@@ -163,18 +165,6 @@ def test_hoppers_kernels_agree_on_the_gpu(sizes, counts, row_counts):
 )
 def test_other_products_agree_on_the_gpu(backend, dtype):
     assert_unchanged(Product(300, 1024, 2880, dtype=dtype).changes(backend, [1], [(40, 33)]))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("steps", ["bias residual", ""])
-def test_blocks_in_pairs_agree_on_the_gpu(steps):
-    """The last tile and the last band have no partner, and a block takes several units."""
-    from pallas_kernels.dense_matmul.hopper_prefill import Plan, multiply
-
-    inputs = Product(1104, 4128, 2880, steps).inputs
-    whole = jax.jit(partial(dense_matmul, backend=HOPPER))(inputs)
-    plan = Plan(128, 96, 64, "tile" if steps else "band")
-    assert count_changed(multiply(inputs, plan, HOPPER.num_sms), whole) == 0
 
 
 class Adapter:
@@ -232,6 +222,7 @@ class Adapter:
 
 
 @pytest.mark.parametrize(("parts", "num_experts"), in_ci([((20, 9), 1)], [((29,), 3)]), ids=str)
+@pytest.mark.slow
 def test_twins_adapter_does_not_depend_on_its_slot(parts, num_experts):
     adapter = Adapter(20, parts, 50, 11, "float32", num_experts)
     assert_unchanged(adapter.changes(PLAIN, 11, [(1, 1, 2, 12), (7, 3, 5, 23)]))
@@ -246,6 +237,7 @@ def test_without_invariance_the_twins_adapter_depends_on_the_step():
     "backend",
     [pytest.param(PLAIN, id="twin"), pytest.param(HOPPER, id="hopper", marks=pytest.mark.gpu)],
 )
+@pytest.mark.slow
 def test_an_mlp_is_the_same_apart_fused_and_with_unused_slots(backend):
     adapter = Adapter(40, (128, 128), 64, 16, "bfloat16")
     x, up, down = adapter.x, adapter.draw(256, 64, scale=0.2), adapter.draw(64, 128)
