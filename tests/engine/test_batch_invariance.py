@@ -47,7 +47,9 @@ def engine(folder, **keywords):
 
 
 def cases(**keywords):
-    return random_cases(LENGTHS, MAX_TOKENS, VOCAB_SIZE, **keywords)
+    """A token's own log-probability depends on every logit, and needs the fewest programs."""
+    settings = [{"logprobs": 5 * IS_EXHAUSTIVE}]
+    return random_cases(LENGTHS, MAX_TOKENS, VOCAB_SIZE, settings, **keywords)
 
 
 def assert_invariant(trial, schedules=SCHEDULES):
@@ -145,7 +147,7 @@ def test_an_embedding_of_the_last_token_keeps_the_promise(dtype, tiny_folder):
 @pytest.mark.slow
 def test_another_process_gives_the_same_bits(tiny_folder):
     with engine(tiny_folder, dtype="float32") as llm:
-        trial = Trial(llm, cases(settings=[{"logprobs": 0}]), LARGEST)
+        trial = Trial(llm, cases(), LARGEST)
     sizes = {"max_model_len": 128, "max_num_seqs": 1, "max_num_batched_tokens": 16}
     assert not trial.differences_in_another_process(tiny_folder, dtype="float32", **sizes)
 
