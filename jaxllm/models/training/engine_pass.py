@@ -135,7 +135,8 @@ class _Layer:
     def __call__(self, layer: Any, steps: Steps, sequences: Sequences, by_row: Any) -> Any:
         specs, lent = layer.state_spec(), by_row[1]
         if lent is not None:  # its pages are filled anew, since those of its donor are gone
-            specs = PageSpec(*lent.kv[0].shape[-2:], lent.kv[0].dtype)
+            keys = lent.kv[0]
+            specs = PageSpec(keys.shape[-2], keys.shape[-1], keys.dtype)
         windows = [x.config.window for _, x in nnx.iter_modules(layer) if isinstance(x, Attention)]
         step = partial(self._step, layer, specs)
         return steps.run(step, sequences, by_row, specs, windows)
@@ -146,7 +147,7 @@ class _Layer:
         if lent is None:
             x, state = layer(x, state, batch)
         else:
-            state = write_pages(state, *lent.kv, *_places(batch))
+            state = write_pages(state, lent.kv[0], lent.kv[1], *_places(batch))
             x, _ = layer(x, lent._replace(kv=state), batch)
         kv = None
         if self.lends:

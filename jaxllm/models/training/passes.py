@@ -73,7 +73,7 @@ def logprobs_at(temperature: Any, return_hidden_states: bool) -> ReadOut:
 
 
 def _run(
-    exact: Any, function: Callable[..., Any], model: Any, part: Any, *others: Any, **options: bool
+    exact: Any, function: Callable[..., Any], model: Any, part: Any, *others: Any, **options: Any
 ) -> Any:
     """As `run_stage`, but with the values of `exact` as far as that is not None."""
     if exact is None:

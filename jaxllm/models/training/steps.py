@@ -22,9 +22,9 @@ Step = Callable[..., tuple[StateTree, Any]]
 
 
 class _Tokens(NamedTuple):
-    """All rows' tokens end to end, without padding. Entries from `count` on mean nothing."""
+    """All rows' tokens end to end, without padding. Entries from `total` on mean nothing."""
 
-    count: jax.Array
+    total: jax.Array
     places: jax.Array  # in the rows
     positions: jax.Array
     rope_positions: jax.Array
@@ -84,13 +84,13 @@ class Steps:
             return end, state, jax.tree.map(put, carry[2], own)
 
         # XLA would make constant zeros for all layers at once.
-        zero = jnp.minimum(tokens.count, 0)
+        zero = jnp.minimum(tokens.total, 0)
         state = jax.tree.map(lambda x: jnp.full_like(self._array(x), zero), specs)
         results = jax.tree.map(
             lambda x: jnp.full((len(tokens.places), *x.shape[1:]), zero, x.dtype),
             from_token.eval_shape(zero, state)[2],
         )
-        *_, results = lax.while_loop(lambda x: x[0] < tokens.count, advance, (zero, state, results))
+        *_, results = lax.while_loop(lambda x: x[0] < tokens.total, advance, (zero, state, results))
         return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), results)
 
     @property
@@ -119,7 +119,7 @@ class Steps:
         """Layers do not read its `token_ids`."""
         index, size = start + jnp.arange(self.num_tokens), self.num_sequences
         positions, rope, sequence, page = (x.at[index].get(mode="clip") for x in tokens[2:])
-        number = jnp.where(index < tokens.count, sequence - sequence[0], size)
+        number = jnp.where(index < tokens.total, sequence - sequence[0], size)
         query_starts = (number < jnp.arange(size + 1)[:, None]).sum(axis=1)
         counts = jnp.diff(query_starts)
 
