@@ -79,7 +79,7 @@ def test_an_id_that_comes_back_starts_a_new_segment(pair):
 
 
 def test_the_head_in_chunks_with_a_temperature_for_each_row(pair, monkeypatch):
-    monkeypatch.setattr(passes, "_MAX_LOGITS", 9 * VOCAB_SIZE)
+    monkeypatch.setattr(passes, "MAX_LOGITS", 9 * VOCAB_SIZE)
     rng = np.random.default_rng(1)
     tokens, temperatures = rng.integers(VOCAB_SIZE, size=(2, 1, 19)), np.array([[0.5], [2.0]])
     weights = rng.standard_normal((2, 1, 18), np.float32)
