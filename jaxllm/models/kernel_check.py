@@ -43,7 +43,7 @@ def without_failing_kernels(
     by_host = (team or Team()).gather("kernels", failures)
     failures = {name: why for own in by_host for name, why in own.items()}
     if backend.invariant and device.platform != "cpu":
-        _require_kernels(backend, model, failures)
+        require_kernels(backend, model, failures)
     for name, why in failures.items():
         logger.warning(
             "the %s kernel failed its check on %s, so slower plain JAX runs instead: %s",
@@ -52,8 +52,12 @@ def without_failing_kernels(
     return replace(backend, twins=tuple(sorted(failures)))
 
 
-def _require_kernels(backend: Backend, model: CausalLM, failures: dict[Operation, str]) -> None:
-    """A proposer only guesses, and the norm's twin has one order everywhere."""
+def require_kernels(backend: Backend, model: CausalLM, failures: dict[Operation, str]) -> None:
+    """Refuses batch invariance on a GPU if a twin would run in a kernel's place.
+
+    A proposer may do without kernels, since it only guesses. So may the norm, whose twin adds in
+    one order everywhere.
+    """
     causes = [
         f"the {x} kernel failed its check: {why}" for x, why in failures.items() if x != "rms_norm"
     ]
