@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 import transformers
 
-from tests.support.seeing_more import GEMMA4_SMALL, GEMMA4_UNIFIED
+from tests.support.seeing import GEMMA4_SMALL, GEMMA4_UNIFIED
 from tests.support.sounds import make_sound, sound_file
 from tests.support.towers import MediaFamily
 from tests.support.without_torchvision import image_processor

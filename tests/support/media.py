@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from jaxllm.media.decoding import decode_audio
-from tests.support import seeing_more
 from tests.support.hearing import HEARING, three_sounds
 from tests.support.helpers import assert_matches, greedy, small_engine
 from tests.support.pictures import open_picture, picture_file
@@ -40,14 +39,14 @@ CASES = {
     "qwen3_5": MediaCase(SEEING["qwen3_5"]),
     "qwen3_5_moe": MediaCase(SEEING["qwen3_5_moe"], is_sampled=False),
     "gemma3": MediaCase(SEEING["gemma3"]),
-    "gemma4": MediaCase(seeing_more.GEMMA4, keywords={"max_num_batched_tokens": 80}),
-    "gemma4-small": MediaCase(seeing_more.GEMMA4_SMALL, is_sampled=False),
+    "gemma4": MediaCase(SEEING["gemma4"], keywords={"max_num_batched_tokens": 80}),
+    "gemma4-small": MediaCase(SEEING["gemma4-small"], is_sampled=False),
     "gemma4_unified": MediaCase(
-        seeing_more.GEMMA4_UNIFIED, keywords={"max_num_batched_tokens": 80}, is_sampled=False
+        SEEING["gemma4_unified"], keywords={"max_num_batched_tokens": 80}, is_sampled=False
     ),
-    "mistral3": MediaCase(seeing_more.MISTRAL3, is_sampled=False),
-    "ministral3": MediaCase(seeing_more.MINISTRAL3, is_sampled=False),
-    "llama4": MediaCase(seeing_more.LLAMA4),
+    "mistral3": MediaCase(SEEING["mistral3"], is_sampled=False),
+    "ministral3": MediaCase(SEEING["ministral3"], is_sampled=False),
+    "llama4": MediaCase(SEEING["llama4"]),
 }
 
 

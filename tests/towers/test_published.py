@@ -23,7 +23,7 @@ from tests.support.media import (
 )
 from tests.support.pictures import picture_file
 from tests.support.published import PUBLISHED_TEMPLATES
-from tests.support.seeing_more import MISTRAL3, REAL_WIDTHS
+from tests.support.seeing import MISTRAL3, REAL_WIDTHS
 from tests.support.towers import save_media_model
 from tests.support.vocabularies import tekken_file
 

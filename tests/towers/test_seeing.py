@@ -20,11 +20,11 @@ from jaxllm.runtime.devices import AXIS
 from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
 from tests.kernels.common import HOPPER
-from tests.support import seeing, seeing_more
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.helpers import assert_same_logits
 from tests.support.pictures import picture, picture_file
 from tests.support.pretend_cudnn import pretend_cudnn
+from tests.support.seeing import SEEING
 from tests.support.towers import (
     MediaModel,
     assert_tower_matches,
@@ -33,7 +33,6 @@ from tests.support.towers import (
     save_media_model,
 )
 
-SEEING = seeing.SEEING | seeing_more.SEEING
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FILES = [picture_file(61, 45), picture_file(19, 70, format="JPEG"), picture_file(9, 9)]
 PAN = {
