@@ -12,7 +12,8 @@ from jaxllm.engine.model_files import ModelFiles
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.cache import StateCosts
 from jaxllm.engine.planning.costs import pairs_per_token
-from jaxllm.engine.planning.memory import Usable, plan_memory, usable_bytes
+from jaxllm.engine.planning.memory import Planner, Usable, usable_bytes
+from jaxllm.engine.planning.tower_choice import choose_towers
 from jaxllm.engine.requests.factory import CompletionFactory
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.requests.routed_experts import RouteRecorder, route_spec
@@ -81,11 +82,16 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     usable = Usable(*map(min, zip(*by_host, strict=True)))
     layout = WeightLayout(model, backend)
     adapters = AdapterLayout(layout, splits, x) if (x := options.slot_limits()) else None
-    num_parts = 1 if options.mm_encoder_tp_mode == "data" else devices.count
-    towers, memory = media.plan(
-        TowerLayouts(checkpoint.towers, layout, splits, backend, num_parts),
-        partial(plan_memory, model, options, backend, usable, bool(gpu), layout, adapters),
-    )
+    towers = None
+    if checkpoint.towers:
+        num_shards = options.num_tower_shards(devices.count)
+        towers = TowerLayouts(checkpoint.towers, layout, splits, backend, num_shards)
+    planner = partial(Planner, model, options, backend, bool(gpu), layout, adapters)
+    choice = choose_towers(planner(), planner(towers) if towers else None, usable)
+    if choice.obstacle:
+        media.drop_towers(choice.obstacle)
+        towers = None
+    memory = choice.plan
     memory.log_notices()
     checkpoint, capacity = files.checkpoint, memory.capacity  # it may have lost its towers
 
@@ -150,7 +156,7 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         sum(sizes) + memory.working_bytes if gpu else sum(sizes) * len(devices.local),
         max_loras=capacity.max_loras,
     )
-    _report_start(info, options, backend, StateCosts(model, backend, capacity.page_dtype), gpu)
+    _report_start(info, options, backend, choice.planner.costs, gpu)
     inputs = files.input_processor(capacity.max_model_len, options.max_logprobs)
     inputs.media = media.inputs(capacity)
     return Parts(

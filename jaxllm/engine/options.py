@@ -216,6 +216,9 @@ class EngineOptions:
         limit = (self.limit_mm_per_prompt or {}).get(modality, _USUAL_MEDIA_LIMIT)
         return 0 if self.language_model_only else limit
 
+    def num_tower_shards(self, num_devices: int) -> int:
+        return 1 if self.mm_encoder_tp_mode == "data" else num_devices
+
     def check_lora_dtype(self, model_dtype: str) -> None:
         """It may be a name, or a dtype of NumPy, JAX or torch."""
         name = getattr(self.lora_dtype, "__name__", str(self.lora_dtype)).removeprefix("torch.")

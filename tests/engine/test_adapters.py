@@ -5,7 +5,7 @@ import pytest
 
 from jaxllm import LoRARequest
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.planning.memory import Usable, plan_memory
+from jaxllm.engine.planning.memory import Planner, Usable
 from tests.kernels.common import HOPPER
 from tests.support.adapted import FIELDS, Adapted, run
 from tests.support.drafts import HEADS, make_head
@@ -82,7 +82,7 @@ def test_snapshots_and_routed_experts_follow_an_adapters_content(tmp_path):
 def test_the_memory_plan_takes_the_slots_from_the_cache():
     def plan(**keywords):
         usable, options = Usable(*[40 * GIB] * 3), EngineOptions(**keywords)
-        return plan_memory(model_of("qwen3-8b"), options, HOPPER, usable, is_gpu=True)
+        return Planner(model_of("qwen3-8b"), options, HOPPER, is_gpu=True).plan(usable)
 
     base, adapted = plan(max_loras=8), plan(enable_lora=True, max_loras=8)
     slot_bytes = 8 * 43_646_976 * 2  # what PEFT counts for rank 16, in bfloat16

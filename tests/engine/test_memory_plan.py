@@ -8,7 +8,7 @@ import pytest
 from jaxllm import EngineError, InvalidArgumentError
 from jaxllm.cli.model_fit import Machine
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.planning.memory import plan_memory, usable_bytes
+from jaxllm.engine.planning.memory import Planner, usable_bytes
 from jaxllm.engine.step.inputs import BatchLayout, step_inputs
 from jaxllm.files.checkpoint import Checkpoint
 from pallas_kernels.window import NO_WINDOW, Window
@@ -92,7 +92,7 @@ def test_sequences_whose_state_cannot_fit_are_named_as_the_cause():
 def plan_on_card(shape, card_gib, **keywords):
     """As `jaxllm doctor` makes it: from a quantized config too, and less CUDA's own memory."""
     card, options = Machine.of_size(card_gib), EngineOptions(**keywords)
-    memory = plan_memory(shape_of(shape), options, HOPPER, usable_bytes(options, card, 1), True)
+    memory = Planner(shape_of(shape), options, HOPPER, True).plan(usable_bytes(options, card, 1))
     assert memory.weight_bytes + memory.working_bytes + memory.cache_bytes <= card.free_bytes
     return memory
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.cache import abstract_state
-from jaxllm.engine.planning.memory import plan_memory, usable_bytes
+from jaxllm.engine.planning.memory import Planner, usable_bytes
 from jaxllm.models import build_model
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.inspect import named_shapes
@@ -25,7 +25,7 @@ def plan(shape, gpu_gib=79, **options):
     size, model = int(gpu_gib * GIB), model_of(shape)
     gpu = SimpleNamespace(allocatable_bytes=lambda: size, free_and_total_bytes=lambda: (size, size))
     settings = EngineOptions(**options)
-    memory = plan_memory(model, settings, HOPPER, usable_bytes(settings, gpu, 1), is_gpu=True)
+    memory = Planner(model, settings, HOPPER, is_gpu=True).plan(usable_bytes(settings, gpu, 1))
     memory.log_notices()
     capacity = memory.capacity
     cache_bytes = total_bytes(abstract_state(model.state_specs(), capacity, HOPPER))

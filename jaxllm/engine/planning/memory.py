@@ -101,23 +101,6 @@ def usable_bytes(options: EngineOptions, gpu: Card | None, num_local_devices: in
     return Usable(share, most, free)
 
 
-def plan_memory(
-    model: CausalLM,
-    options: EngineOptions,
-    backend: Backend,
-    usable: Usable,
-    is_gpu: bool,
-    layout: WeightLayout | None = None,
-    adapters: AdapterLayout | None = None,
-    towers: TowerLayouts | None = None,
-) -> MemoryPlan:
-    """For one device and its part of the model.
-
-    Runs before the weights are loaded, so that what cannot fit is refused at once.
-    """
-    return Planner(model, options, backend, is_gpu, layout, adapters, towers).plan(usable)
-
-
 def _working_bytes(
     model: CausalLM,
     capacity: Capacity,
@@ -145,6 +128,11 @@ def _working_bytes(
 
 
 class Planner:
+    """For one device and its part of the model.
+
+    It needs no weights, so what cannot fit is refused before they are loaded.
+    """
+
     def __init__(
         self,
         model: CausalLM,
