@@ -1,4 +1,4 @@
-"""The start of start-up: reads and checks a model's small files."""
+"""The first stage of start-up: reads and checks a model's small files."""
 
 import hashlib
 import json
@@ -52,13 +52,9 @@ class ModelFiles:
             device=devices.local[0],
             only_embeds=options.only_embeds,
         )
-        self.pooling = _choose_pooling(checkpoint, options)
-        if options.batch_invariant and self.pooling.kind == "MEAN" and not self.pooling.obstacle:
-            raise InvalidArgumentError(
-                "batch_invariant cannot be combined with MEAN pooling, whose sum follows the chunks"
-            )
+        self.pooling = choose_pooling(checkpoint, options)
         self.generation_obstacle = _generation_obstacle(checkpoint, options)
-        _require_same_start(team, options, self)
+        _require_same_start(team, options, checkpoint, self.pooling)
         self.tokenizer, self.templates, folder, own_template = None, {}, checkpoint.folder, None
         if not options.skip_tokenizer_init:
             if options.tokenizer not in (None, model):
@@ -116,7 +112,7 @@ class ModelFiles:
         )
 
 
-def _choose_pooling(checkpoint: Checkpoint, options: EngineOptions) -> Pooling:
+def choose_pooling(checkpoint: Checkpoint, options: EngineOptions) -> Pooling:
     if options.only_generates:
         return Pooling(obstacle="embeddings are off, since the engine was started only to generate")
     overrides = options.pooling_overrides()
@@ -125,6 +121,10 @@ def _choose_pooling(checkpoint: Checkpoint, options: EngineOptions) -> Pooling:
     found = read_pooling(checkpoint.folder, checkpoint.config, overrides)
     if found.obstacle and options.only_embeds:
         raise CheckpointError(found.obstacle)
+    if options.batch_invariant and found.kind == "MEAN" and not found.obstacle:
+        raise InvalidArgumentError(
+            "batch_invariant cannot be combined with MEAN pooling, whose sum follows the chunks"
+        )
     return replace(found, max_length=None) if options.max_model_len else found
 
 
@@ -138,26 +138,30 @@ def _generation_obstacle(checkpoint: Checkpoint, options: EngineOptions) -> str 
     return obstacle
 
 
-def _require_same_start(team: Team, options: EngineOptions, files: ModelFiles) -> None:
+def _require_same_start(
+    team: Team, options: EngineOptions, checkpoint: Checkpoint, pooling: Pooling
+) -> None:
     if team.size == 1:
         return
-    checkpoint = files.checkpoint
     own = {x.name: repr(getattr(options, x.name)) for x in fields(options)}
     config = json.dumps(checkpoint.config.fields, default=str).encode()
     start = {name: value for name, value in own.items() if name not in _MAY_DIFFER} | {
         "the hash of the model's config": hashlib.sha256(config).hexdigest()[:12],
         "speculative_config": repr(options.speculation()),
-        "the model's pooling": "none" if files.pooling.obstacle else files.pooling.kind,
+        "the model's pooling": "none" if pooling.obstacle else pooling.kind,
         "the device": checkpoint.device.device_kind,
         "JAX's version": jax.__version__,
         "jaxllm's version": __version__,
     }
-    if difference := team.differences("settings", start):
-        raise InvalidArgumentError(f"every process must be started alike: {difference}")
+    _require_alike(team, "settings", start)
 
 
 def _require_same_draft(team: Team, checkpoint: Checkpoint) -> None:
     draft = checkpoint.draft
     own = hashlib.sha256(draft.files.get(CONFIG_FILE, b"")).hexdigest()[:12] if draft else "none"
-    if difference := team.differences("drafts", {"the hash of the draft's config": own}):
+    _require_alike(team, "drafts", {"the hash of the draft's config": own})
+
+
+def _require_alike(team: Team, topic: str, values: dict[str, str]) -> None:
+    if difference := team.differences(topic, values):
         raise InvalidArgumentError(f"every process must be started alike: {difference}")

@@ -6,7 +6,6 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from jaxllm import LoRARequest
-from tests.support import seeing, seeing_more
 from tests.support.adapters import make_adapter
 from tests.support.drafts import make_head
 from tests.support.engine import assert_nothing_held, poison_state, squeezed
@@ -20,6 +19,7 @@ from tests.support.media import (
     three_pictures,
 )
 from tests.support.proposers import ALWAYS, counted_drafts, proposing
+from tests.support.seeing import SEEING
 from tests.support.towers import save_media_model
 
 pytestmark = pytest.mark.slow
@@ -49,7 +49,7 @@ def check_drafts(llm, model):
 
 @pytest.mark.parametrize("mode", ["weights", pytest.param("data", marks=exhaustive)])
 def test_m_rope_with_drafts_and_an_adapter_on_two_devices(mode, tmp_path):
-    model = save_media_model(seeing.QWEN3_5, tmp_path / "base")
+    model = save_media_model(SEEING["qwen3_5"], tmp_path / "base")
     adapted = model._replace(reference=make_adapter(model.reference, tmp_path / "adapter"))
     keywords = {"speculative_config": ALWAYS, "enable_lora": True, "mm_encoder_tp_mode": mode}
     with media_engine(model, tensor_parallel_size=2, **keywords) as llm:
@@ -83,7 +83,7 @@ def head_for(model, name):
     ],
 )
 def test_each_proposer_drafts_after_pictures(family, name, tmp_path):
-    model = save_media_model((seeing.SEEING | seeing_more.SEEING)[family], tmp_path / "target")
+    model = save_media_model(SEEING[family], tmp_path / "target")
     config = ALWAYS | head_for(model, name)
     size = 96 if family == "gemma4" else 16
     with media_engine(model, speculative_config=config, max_num_batched_tokens=size) as llm:
