@@ -13,7 +13,6 @@ import torch
 
 from jaxllm import AsyncLLM, InvalidArgumentError
 from jaxllm.engine.planning import memory
-from jaxllm.engine.requests import media_items
 from jaxllm.errors import PromptTooLongError
 from tests.support import engine
 from tests.support.helpers import TOLERANCE, collect, generate, tokens_of
@@ -126,22 +125,25 @@ def test_neither_a_uuid_nor_other_options_nor_a_salt_give_a_wrong_hit(llm, model
 def test_a_history_of_pictures_is_decoded_and_encoded_once(llm, model):
     """They outgrow the cache of encoder outputs, so only the prefix hit spares the early ones."""
     files = [picture_file(48, 48, seed) for seed in range(6)]
-    decode = mock.patch.object(media_items, "decode_image", wraps=media_items.decode_image)
-    with engine.with_media_blocks(llm, 3), decode as decoded, engine.encoded_crops(llm) as counts:
+    with (
+        engine.with_media_blocks(llm, 3),
+        engine.decoded_images() as decoded,
+        engine.encoded_crops(llm) as counts,
+    ):
         for count in range(1, 1 + len(files)):
             prompt = media_prompt(model, ("{}" + "." * 34) * count, *files[:count])
             outputs = generate(llm, prompt, plain_tokens())
-    assert decoded.call_count == sum(counts) == len(files)
+    assert len(decoded) == sum(counts) == len(files)
     assert_media_matches(model, [prompt], outputs)
 
 
 def test_the_cache_of_prepared_items_is_bounded(start, model):
     llm = start(mm_processor_cache_gb=2.5 * 48 * 48 * 3 / 2**30)
     prompts = [media_prompt(model, "{}", picture_file(48, 48, seed)) for seed in range(3)]
-    with mock.patch.object(media_items, "decode_image", wraps=media_items.decode_image) as decoded:
+    with engine.decoded_images() as decoded:
         for index in (0, 1, 0, 2, 0, 1):
             engine.media_places(llm, prompts[index])
-    assert decoded.call_count == 4
+    assert len(decoded) == 4
 
 
 def test_items_longer_than_a_step_and_more_than_the_encoder_cache_holds(llm, model):
@@ -354,12 +356,7 @@ def test_a_step_takes_none_of_the_towers_arrays(llm, model):
 
 
 def test_the_event_loop_prepares_nothing(start, model):
-    llm, threads, real = start(engine=AsyncLLM), [], media_items.decode_image
-    prompt = media_prompt(model, "{}", FIRST)
-
-    def decode(source):
-        threads.append(threading.current_thread())
-        return real(source)
+    llm, prompt = start(engine=AsyncLLM), media_prompt(model, "{}", FIRST)
 
     async def main():
         chat = llm.chat([{"role": "user", "content": [image_url(OTHER)]}], plain_tokens())
@@ -367,7 +364,7 @@ def test_the_event_loop_prepares_nothing(start, model):
         assert not threads
         return [(await collect(stream))[-1] for stream in streams]
 
-    with mock.patch.object(media_items, "decode_image", decode):
+    with engine.decoded_images() as threads:
         outputs = asyncio.run(main())
     others = {
         threading.main_thread(),

@@ -23,6 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.engine import build
+from jaxllm.engine.requests import media_items
 from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.engine.step.packing import StepPacker
 from jaxllm.files.source import ALL_ROWS
@@ -379,6 +380,19 @@ def with_media_blocks(llm, count):
 def encoded_crops(llm):
     """Yields a list of how many crops each step encodes."""
     return _recording_launches(llm, lambda plan, _: len(plan.encoded))
+
+
+@contextmanager
+def decoded_images():
+    """Yields a list that gets, for each image that is decoded, the thread that did it."""
+    threads, decode = [], media_items.decode_image
+
+    def recorded_decode(source):
+        threads.append(threading.current_thread())
+        return decode(source)
+
+    with mock.patch.object(media_items, "decode_image", recorded_decode):
+        yield threads
 
 
 # Requests.
