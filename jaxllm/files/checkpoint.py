@@ -18,6 +18,7 @@ from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError
 from jaxllm.files import orbax_files, safetensors_files, tower_tensors
 from jaxllm.files.adapters.adapted_folder import AdaptedFolder
+from jaxllm.files.adapters.merging import Rounding
 from jaxllm.files.adapters.origins import read_adapter_config
 from jaxllm.files.dummy import random_tensors
 from jaxllm.files.folder import CONFIG_FILE, MODELOPT_FILE, SIDECAR_FILES, ModelFolder
@@ -94,6 +95,7 @@ class Checkpoint:
         device: jax.Device | None = None,
         only_embeds: bool = False,
         keeps_dtypes: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
         """With `keeps_dtypes`, an adapter's sums are rounded as the base's files are."""
         is_name = isinstance(name, str | os.PathLike) and os.fspath(name)
@@ -140,7 +142,9 @@ class Checkpoint:
             logger.warning("the config ties lm_head to the embedding, but they differ; using both")
             self._rebuild(tie_word_embeddings=False)
         if isinstance(self.folder, AdaptedFolder) and not self._is_dummy:
-            self._merge(self.folder, None if keeps_dtypes else self.dtype)
+            self._merge(
+                self.folder, Rounding(None if keeps_dtypes else self.dtype, batch_invariant)
+            )
         if self.scheme:
             self._quantize(self.scheme)
 
@@ -238,13 +242,13 @@ class Checkpoint:
         self.config = self.config.with_overrides(overrides)
         self.model = build_model(self.config, self.dtype)
 
-    def _merge(self, folder: AdaptedFolder, dtype: np.dtype | None) -> None:
+    def _merge(self, folder: AdaptedFolder, rounding: Rounding) -> None:
         if size := folder.saved_vocabulary_size(self._naming({})):
             self._rebuild(vocab_size=size)
         is_quantized = bool(self.scheme) and not self._is_online
         changes = folder.read_changes(naming := self._naming({}))  # before the base is downloaded
         tensors, stamps = self._stored or stored_tensors(folder.base)
-        merged = folder.merge(changes, tensors, naming, dtype, is_quantized)
+        merged = folder.merge(changes, tensors, naming, rounding, is_quantized)
         self._stored = merged, {**stamps, **folder.stamps}
         if changes.unties:
             self._rebuild(tie_word_embeddings=False)

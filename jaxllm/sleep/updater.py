@@ -32,7 +32,8 @@ class WeightUpdater:
         self._engine, self._weights, self._team = parts.engine, parts.weights, parts.team
         self._sleeper, self._naming = sleeper, parts.weights.loader.naming
         current = parts.weights.logical_tensors if parts.team.size == 1 else None
-        self._base = MergeBase(parts.weights.first_source, self._naming, current)
+        first = parts.weights.first_source
+        self._base = MergeBase(first, self._naming, current, parts.backend.invariant)
         self._highest_version, self.latest = 0, Written()
         self._has_fp8_pages = bool(parts.info.capacity.page_dtype)
 

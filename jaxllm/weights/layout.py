@@ -38,7 +38,7 @@ class WeightLayout:
 
         Arrays of other layouts may share the list: `first_index` before its own, and any after.
         """
-        self._first_index = first_index
+        self._first_index, self.is_invariant = first_index, bool(backend and backend.invariant)
         self.logical, model = named_shapes(model), nnx.clone(model)
         parts_of = _fuse_projections(model) if backend else {}
         packed = _pack(model, backend) if backend else {}

@@ -8,7 +8,13 @@ from dataclasses import replace
 
 from jaxllm.errors import InvalidArgumentError, WeightsMissingError
 from jaxllm.files.adapters.adapter import Adapter
-from jaxllm.files.adapters.merging import Changes, changes_from, quantized_error, read_changes
+from jaxllm.files.adapters.merging import (
+    Changes,
+    Rounding,
+    changes_from,
+    quantized_error,
+    read_changes,
+)
 from jaxllm.files.adapters.origins import ADAPTER_FILES, Origin
 from jaxllm.files.naming import Naming
 from jaxllm.files.source import (
@@ -43,10 +49,15 @@ class MergeBase:
     """The base is read from its files. Where none has it, a copy is kept on the host."""
 
     def __init__(
-        self, first: TensorSource, naming: Naming, current: Callable[[], list[StoredTensor]] | None
+        self,
+        first: TensorSource,
+        naming: Naming,
+        current: Callable[[], list[StoredTensor]] | None,
+        is_invariant: bool,
     ) -> None:
         """`first` may be an adapter's folder. `current` reads the engine, if this process can."""
         self._naming, self._current = naming, current
+        self._rounding = Rounding(naming.dtype, is_invariant)
         self._sources = dict.fromkeys(first.writes, first)  # by plain name
         self._copies: dict[str, StoredTensor] = {}
         self._adapted = {name for name, tensor in first.writes.items() if tensor.unmerged}
@@ -59,9 +70,8 @@ class MergeBase:
             self._copy({path if path in naming.shapes else f"{path}.weight" for path in lacking})
         base = self._base()
         restored = (x for x in self._adapted if naming.parameter_of(x) not in changes.wholes)
-        changed = {name: base[name] for name in restored} | changes.apply(
-            base, naming, naming.dtype
-        )
+        changed = {name: base[name] for name in restored}
+        changed |= changes.apply(base, naming, self._rounding)
         tensors = [replace(tensor, name=name) for name, tensor in sorted(changed.items())]
         read = changed.keys() - changes.wholes.keys()
         if not (update.is_rereadable and read.isdisjoint(self._copies)):

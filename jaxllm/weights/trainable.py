@@ -70,6 +70,7 @@ def load_model(
         hf_overrides=hf_overrides,
         load_format=load_format,
         device=devices.local[0],
+        batch_invariant=batch_invariant,
     )
     if not checkpoint.has_head:
         raise CheckpointError(f"{checkpoint.folder.name!r} has no lm_head, so it gives no logits")

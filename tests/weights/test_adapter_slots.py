@@ -40,9 +40,9 @@ SHAPES = {"model.embed_tokens": (30, 16)} | {
 LIMITS = SlotLimits(2, 5, 3, ("qkv_proj", "experts", "embed_tokens"), has_embeddings=True)
 
 
-def layout_of(limits, config=CONFIG, size=1):
+def layout_of(limits, config=CONFIG, size=1, invariant=False):
     model, splits = split_model(build_model(HFConfig(config), jnp.float32), size)
-    return AdapterLayout(WeightLayout(model, Backend()), splits, limits)
+    return AdapterLayout(WeightLayout(model, Backend(invariant=invariant)), splits, limits)
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +136,38 @@ def test_a_slot_holds_only_its_latest_adapter(slots, seed, caplog):
             replaced = after((0, adapters[0]), (1, adapters[1]), (0, last))
             assert_equal(replaced, after((1, adapters[1]), (0, last)))
             assert any(stack.b.any() for stack in replaced)
+
+
+@pytest.mark.slow
+def test_with_batch_invariance_the_slots_sizes_change_no_bit_of_doras_factors():
+    """The embedding's are summed over the devices. Without the option, its factors differ."""
+    config, devices = (
+        CONFIG | {"hidden_size": 520, "num_hidden_layers": 1},
+        Devices(jax.devices()[:2]),
+    )
+    rng = np.random.default_rng(0)
+    shapes = {"model.embed_tokens": (30, 520), "model.layers.0.mlp.experts.down_proj": (4, 520, 6)}
+    matrices = {}
+    for path, (*lead, out_size, in_size) in shapes.items():
+        sizes = (5, in_size), (out_size, 5), (520,)
+        a, b, magnitude = (rng.normal(size=(*lead, *x)).astype("f4") for x in sizes)
+        matrices[path] = LowRank(a, b, 1.0, magnitude)
+
+    def factors(num_slots, max_rank, invariant):
+        limits = SlotLimits(num_slots, max_rank, None, ("experts", "embed_tokens"), True)
+        slots = AdapterSlots(layout_of(limits, config, 2, invariant), devices)
+        draw = np.random.default_rng(1).normal
+        weights = [
+            jax.device_put(draw(size=devices.whole_of(x).shape).astype("f4"), devices.sharded)
+            for x in slots.layout.weights.shapes
+        ]
+        slots.allocate()
+        slots.write(num_slots - 1, slots.pack(Adapter(matrices, b"")), weights)
+        return np.concatenate([np.ravel(np.asarray(x.factors)[:, :, -1]) for x in slots.stacks])
+
+    ordered, usual = factors(1, 5, True), factors(1, 5, False)
+    np.testing.assert_array_equal(factors(2, 32, True), ordered)
+    np.testing.assert_allclose(ordered, usual, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

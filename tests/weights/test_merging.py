@@ -12,6 +12,7 @@ from flax import nnx
 from jaxllm import CheckpointError, EngineError, InvalidArgumentError, WeightsMissingError
 from jaxllm.cli import main
 from jaxllm.files.adapters.reading import read_adapter
+from jaxllm.files.source import ALL_ROWS
 from tests.support.adapters import KINDS, assert_same_model, make_adapter
 from tests.support.families import make_reference, make_variant
 from tests.support.folders import open_checkpoint, open_files
@@ -180,6 +181,21 @@ def test_it_loads_as_a_module_and_converts(adapter_folder, tiny_folder, tmp_path
     main(["convert", str(tmp_path / "orbax"), str(tmp_path / "plain")])
     assert open_files(tmp_path / "plain") == open_files(folder)
     assert_same_model(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain"), model)
+
+
+def test_with_batch_invariance_a_merge_does_not_depend_on_how_blas_parts_it(root, wide):
+    """Its threads part a product too, and their number differs between processes."""
+    usual, exact = (
+        open_checkpoint(root / "wide", batch_invariant=x).open_tensors(0).tensors
+        for x in (False, True)
+    )
+    merged = {name: x for name, x in exact.items() if x.unmerged and x.reads_in_parts}
+    assert any("experts" in name for name in merged)
+    for name, tensor in merged.items():
+        whole = tensor.read(ALL_ROWS)
+        np.testing.assert_allclose(whole, usual[name].read(ALL_ROWS), atol=1e-6)
+        for rows in slice(1), slice(1, 4), slice(3, None):
+            np.testing.assert_array_equal(tensor.read(rows), whole[rows])
 
 
 def test_its_own_tokenizer_and_template_come_first(adapter_folder, tiny_folder, tmp_path):

@@ -5,11 +5,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from jaxllm.errors import CheckpointError
 from jaxllm.files.adapters import origins
-from jaxllm.files.adapters.merging import HEAD_WEIGHT, Changes, quantized_error, read_changes
+from jaxllm.files.adapters.merging import (
+    HEAD_WEIGHT,
+    Changes,
+    Rounding,
+    quantized_error,
+    read_changes,
+)
 from jaxllm.files.adapters.names import PEFT_PREFIX, plain_name, unwrapped
 from jaxllm.files.folder import (
     CONFIG_FILE,
@@ -94,7 +98,7 @@ class AdaptedFolder(ModelFolder):
         changes: Changes,
         stored: list[StoredTensor],
         naming: Naming,
-        dtype: np.dtype | None,
+        rounding: Rounding,
         is_quantized: bool,
     ) -> list[StoredTensor]:
         """The base's tensors, with the adapter in them."""
@@ -110,7 +114,7 @@ class AdaptedFolder(ModelFolder):
             if is_quantized:
                 raise CheckpointError(f"the adapter {self.name!r}: {quantized_error(lacking)}")
             raise self.base.lacks(f"weights of the config's shape for {some_of(lacking)}", None)
-        return [*(base | changes.apply(base, naming, dtype)).values(), *others]
+        return [*(base | changes.apply(base, naming, rounding)).values(), *others]
 
     @cached_property
     def _origin(self) -> origins.Origin:

@@ -28,6 +28,16 @@ from jaxllm.files.source import (
 
 HEAD_WEIGHT = f"{HEAD_PATH}.weight"
 
+_FLOAT64_BITS = 53
+_ROWS_IN_FLOAT64 = 256  # of an exact product, at once
+
+
+class Rounding(NamedTuple):
+    """How the sums are made."""
+
+    dtype: np.dtype | None  # without one, each keeps that of its base
+    is_invariant: bool = False  # every process then gets the same bits
+
 
 class Changes(NamedTuple):
     """What an adapter makes of its base. Every factor is on the host."""
@@ -56,9 +66,9 @@ class Changes(NamedTuple):
         return [path for path, size in found.items() if size != sizes[path]]
 
     def apply(
-        self, base: Mapping[str, StoredTensor], naming: Naming, dtype: np.dtype | None
+        self, base: Mapping[str, StoredTensor], naming: Naming, rounding: Rounding
     ) -> dict[str, StoredTensor]:
-        """The tensors that change, by plain name. Without a dtype, each keeps its own."""
+        """The tensors that change, by plain name."""
         changed = {name: replace(x, unmerged=base.get(name)) for name, x in self.wholes.items()}
         for name, tensor in (dict(base) | self.wholes).items():
             if (path := _path_of(name, naming.targets)) in self.matrices:
@@ -67,7 +77,7 @@ class Changes(NamedTuple):
                     rows = piece[1], target.rows_of(piece[2])
                     factors = _select(factors, piece[1], rows)
                     target = target._replace(num_experts=0, input_first=False)
-                merged = _merged(tensor, factors, target, dtype or tensor.dtype)
+                merged = _merged(tensor, factors, target, rounding)
                 changed[name] = replace(merged, unmerged=base.get(name))
         return changed
 
@@ -150,15 +160,18 @@ def _select(factors: LowRank, of_a: Any, of_b: Any) -> LowRank:
     return LowRank(factors.a[of_a], factors.b[of_b], factors.scale, magnitude)
 
 
-def _merged(base: StoredTensor, factors: LowRank, target: Target, dtype: np.dtype) -> StoredTensor:
+def _merged(
+    base: StoredTensor, factors: LowRank, target: Target, rounding: Rounding
+) -> StoredTensor:
     by_column = target.is_embedding and factors.magnitude is not None
-    read = partial(_read_merged, base, factors, target, dtype)
+    read = partial(_read_merged, base, factors, target, rounding)
+    dtype = rounding.dtype or base.dtype
     in_parts = base.reads_in_parts and not by_column
     return replace(base, dtype=dtype, read=read, reads_in_parts=in_parts, on_device=False)
 
 
 def _read_merged(
-    base: StoredTensor, factors: LowRank, target: Target, dtype: np.dtype, rows: slice
+    base: StoredTensor, factors: LowRank, target: Target, rounding: Rounding, rows: slice
 ) -> np.ndarray:
     """The sum is made in float32, and rounded once."""
     values = np.array(base.read(rows), np.float32)
@@ -166,9 +179,30 @@ def _read_merged(
         factors = _select(factors, rows if target.num_experts else ALL_ROWS, rows)
     a, b = (np.asarray(x, np.float32) for x in (factors.a, factors.b))
     matrix = values.mT if target.input_first else values  # a view
-    matrix += (b * np.float32(factors.scale)) @ a
+    multiply = _exact_product if rounding.is_invariant else np.matmul
+    matrix += multiply(b * np.float32(factors.scale), a)
     if factors.magnitude is not None:
         axis = -2 if target.is_embedding else -1
         magnitude = np.expand_dims(np.asarray(factors.magnitude, np.float32), axis)
         matrix *= magnitude / np.linalg.norm(matrix, axis=axis, keepdims=True)
-    return values.astype(dtype, copy=False)
+    return values.astype(rounding.dtype or base.dtype, copy=False)
+
+
+def _exact_product(b: np.ndarray, a: np.ndarray) -> np.ndarray:
+    """BLAS orders its sums by the number of its threads, so it gets sums that never round.
+
+    Each row of `b` and column of `a` is first rounded to a fixed point, about as finely as a
+    product in float32 would be.
+    """
+    bits = (_FLOAT64_BITS - (b.shape[-1] - 1).bit_length()) // 2
+    b, a = _in_fixed_point(b, -1, bits), _in_fixed_point(a, -2, bits)
+    product = np.empty((*b.shape[:-1], a.shape[-1]), np.float32)
+    for start in range(0, b.shape[-2], _ROWS_IN_FLOAT64):
+        rows = np.s_[..., start : start + _ROWS_IN_FLOAT64, :]
+        product[rows] = b[rows] @ a
+    return product
+
+
+def _in_fixed_point(x: np.ndarray, axis: int, bits: int) -> np.ndarray:
+    _, exponent = np.frexp(np.abs(x).max(axis, keepdims=True))
+    return np.ldexp(np.rint(np.ldexp(x.astype(np.float64), bits - exponent)), exponent - bits)

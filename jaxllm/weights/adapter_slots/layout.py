@@ -60,6 +60,7 @@ class Form:
     rank: int
     dtype: np.dtype
     is_interleaved: bool  # in an adapter, the rows of gate and up alternate
+    is_invariant: bool  # as in `Backend`
     graph: Any  # of the layer, and the structure of its arrays
     tree: Any
 
@@ -132,7 +133,7 @@ class AdapterLayout:
             layer, rank = layers[name], limits.rank_of(next(iter(shapes)))
             owners = [name] if isinstance(layer, Embedding) else shapes  # of a tied head too
             parts = map(Part, shapes.values(), (splits.get(f"{x}.{MATRIX}") for x in owners))
-            form = _form_of(layer, use, tuple(parts), rank, model.dtype)
+            form = _form_of(layer, use, tuple(parts), rank, model.dtype, weights.is_invariant)
             paths = (path for path, _ in nnx.to_flat_state(nnx.state(layer)))
             own = tuple(indices[name_of((name, *path))] for path in paths)
             key = form.key, *(weights.shapes[index] for index in own)
@@ -203,12 +204,15 @@ def _matmuls(
                 yield name, PRODUCT, {"lm_head": shapes[name]}
 
 
-def _form_of(layer: Any, use: str, parts: tuple[Part, ...], rank: int, dtype: np.dtype) -> Form:
+def _form_of(
+    layer: Any, use: str, parts: tuple[Part, ...], rank: int, dtype: np.dtype, is_invariant: bool
+) -> Form:
     graph, state = nnx.split(layer)
     rank += 0 if isinstance(layer, Experts) else -rank % RANK_MULTIPLE
     parts = tuple(map(_transposed, parts)) if use == LOOK_UP else parts
     is_interleaved = use == "gate_up_proj" and layer.config.interleaved
-    return Form(use, parts, rank, dtype, is_interleaved, graph, jax.tree.structure(state))
+    tree = jax.tree.structure(state)
+    return Form(use, parts, rank, dtype, is_interleaved, is_invariant, graph, tree)
 
 
 def _transposed(part: Part) -> Part:

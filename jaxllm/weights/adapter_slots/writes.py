@@ -15,8 +15,11 @@ from jaxllm.runtime.devices import AXIS
 from jaxllm.weights.adapter_slots.blocks import Block
 from jaxllm.weights.adapter_slots.layout import Form, Part, Stack
 from pallas_kernels.packed_matmul import Packed
+from pallas_kernels.rounding import rounded
+from pallas_kernels.row_sums import row_sum
 
 _BAND_VALUES = 2**23  # of a matrix, that DoRA holds in float32 at once
+_RANKS_IN_A_PASS = 8  # over a band, where the order of the sum is fixed
 
 
 def blank_stacks(shapes: tuple[Stack, ...]) -> list[Stack]:
@@ -61,21 +64,22 @@ def write_factors(
     a = lax.dynamic_slice_in_dim(stack.a[site], slot * rank, rank, axis=2).astype(jnp.float32)
     b = lax.dynamic_slice_in_dim(stack.b[site], slot * rank, rank, axis=2).astype(jnp.float32)
     sizes, split = [part.shape[ROWS] for part in form.parts], form.parts[0].split
+    norms = _OrderedNorms() if form.is_invariant else _Norms()
     if isinstance(layer, Experts):
 
         def of_expert(expert: jax.Array) -> jax.Array:
             own = layer.matrices(form.use)[expert]
             own = own.dequantize(form.dtype) if isinstance(own, Packed) else own
-            return _row_squares(own.reshape(sizes[0], -1), 0, a[expert, 0], b[expert])
+            return norms.of_rows(own.reshape(sizes[0], -1), 0, a[expert, 0], b[expert])
 
         squares = lax.map(of_expert, jnp.arange(len(a)))
     elif form.use == LOOK_UP:
-        squares = _column_squares(layer.matrix(), b[0].T, a[0, 0].T, form.parts[0])[None]
+        squares = norms.of_columns(layer.matrix(), b[0].T, a[0, 0].T, form.parts[0])[None]
     else:
         starts = np.cumsum([0, *sizes[:-1]])
         parts = zip(starts, a[0], jnp.split(b[0], starts[1:]), strict=True)
-        squares = jnp.concatenate([_row_squares(layer.matrix(), *x) for x in parts])[None]
-    squares = lax.psum(squares, AXIS) if split and split.axis == COLUMNS else squares
+        squares = jnp.concatenate([norms.of_rows(layer.matrix(), *x) for x in parts])[None]
+    squares = norms.add_shares(squares) if split and split.axis == COLUMNS else squares
     factors = _own_rows(form, magnitudes)[offset] * lax.rsqrt(squares)
     factors = jnp.where(is_dora.repeat(np.array(sizes)), factors, 1)[None, :, None]
     return stack._replace(
@@ -120,31 +124,59 @@ def _bands(count: int, in_size: int) -> jax.Array:
     return jnp.arange(count + -count % size).reshape(-1, size)
 
 
-def _squares(weights: Any, first: Any, a: jax.Array, b: jax.Array, rows: jax.Array) -> jax.Array:
-    """Of some `rows` of the sum. Those of `b` start at row `first` of `weights`."""
-    if isinstance(weights, Packed):
-        base = weights.take_rows(first + rows).dequantize(jnp.float32)
-        a = a if weights.order is None else a[:, weights.order]
-    else:
-        base = jnp.take(weights, first + rows, axis=0, mode="clip")
-    added = jnp.matmul(jnp.take(b, rows, axis=0, mode="clip"), a, precision=lax.Precision.HIGHEST)
-    return jnp.square(base + added)
+class _Norms:
+    """The squared norms of `weights + b @ a`, a band of rows at a time."""
+
+    def of_rows(self, weights: Any, first: Any, a: jax.Array, b: jax.Array) -> jax.Array:
+        """The rows of `b` start at row `first` of `weights`."""
+        bands = _bands(len(b), a.shape[1])
+        sums = lax.map(lambda rows: self._sum(self._squares(weights, first, a, b, rows), 1), bands)
+        return sums.ravel()[: len(b)]
+
+    def of_columns(self, weights: Any, a: jax.Array, b: jax.Array, part: Part) -> jax.Array:
+        """An embedding's are over the vocabulary, whose last row may be repeated as padding."""
+        count = jnp.int32(len(b))
+        if part.split:
+            count = part.whole_shape[COLUMNS] - lax.axis_index(AXIS) * len(b)
+
+        def of_band(rows: jax.Array) -> jax.Array:
+            is_counted = (rows < jnp.minimum(count, len(b)))[:, None]
+            return self._sum(jnp.where(is_counted, self._squares(weights, 0, a, b, rows), 0), 0)
+
+        return self._sum(lax.map(of_band, _bands(len(b), a.shape[1])), 0)
+
+    def add_shares(self, squares: jax.Array) -> jax.Array:
+        return lax.psum(squares, AXIS)
+
+    def _squares(
+        self, weights: Any, first: Any, a: jax.Array, b: jax.Array, rows: jax.Array
+    ) -> jax.Array:
+        if isinstance(weights, Packed):
+            base = weights.take_rows(first + rows).dequantize(jnp.float32)
+            a = a if weights.order is None else a[:, weights.order]
+        else:
+            base = jnp.take(weights, first + rows, axis=0, mode="clip")
+        return jnp.square(self._adapted(base, a, jnp.take(b, rows, axis=0, mode="clip")))
+
+    def _adapted(self, base: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        return base + jnp.matmul(b, a, precision=lax.Precision.HIGHEST)
+
+    def _sum(self, x: jax.Array, axis: int) -> jax.Array:
+        return x.sum(axis)
 
 
-def _row_squares(weights: Any, first: Any, a: jax.Array, b: jax.Array) -> jax.Array:
-    bands = _bands(len(b), a.shape[1])
-    sums = lax.map(lambda rows: _squares(weights, first, a, b, rows).sum(axis=1), bands)
-    return sums.ravel()[: len(b)]
+class _OrderedNorms(_Norms):
+    """For batch invariance. XLA's order would follow the rank to which the slots are padded."""
 
+    def add_shares(self, squares: jax.Array) -> jax.Array:
+        return self._sum(lax.all_gather(squares, AXIS), 0)
 
-def _column_squares(weights: Any, a: jax.Array, b: jax.Array, part: Part) -> jax.Array:
-    """An embedding's norms are over the vocabulary, whose last row may be repeated as padding."""
-    count = jnp.int32(len(b))
-    if part.split:
-        count = part.whole_shape[COLUMNS] - lax.axis_index(AXIS) * len(b)
+    def _adapted(self, base: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        def add_rank(total: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            return total + rounded(jnp.outer(*pair)), None
 
-    def of_band(rows: jax.Array) -> jax.Array:
-        is_counted = (rows < jnp.minimum(count, len(b)))[:, None]
-        return jnp.where(is_counted, _squares(weights, 0, a, b, rows), 0).sum(axis=0)
+        start = rounded(base).astype(jnp.float32)
+        return lax.scan(add_rank, start, (b.T, a), unroll=_RANKS_IN_A_PASS)[0]
 
-    return lax.map(of_band, _bands(len(b), a.shape[1])).sum(axis=0)
+    def _sum(self, x: jax.Array, axis: int) -> jax.Array:
+        return row_sum(jnp.moveaxis(x, axis, -1))[..., 0]
