@@ -1,4 +1,4 @@
-"""Pictures through the whole engine, on the kernels."""
+"""Pictures and sounds through the whole engine, on the kernels."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,8 +9,10 @@ import torch
 import transformers
 
 from jaxllm import LLM, SamplingParams
-from tests.support.engine import backend_of, poison_state, without_kernels
+from tests.support.engine import backend_of, only_buckets, poison_state, without_kernels
+from tests.support.hearing import GEMMA4_HEARING, three_sounds
 from tests.support.helpers import generate
+from tests.support.invariance import bits_of
 from tests.support.media import (
     media_engine,
     media_logprobs,
@@ -29,6 +31,7 @@ _TEXT = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8
 _TOWER = {"hidden_size": 576, "intermediate_size": 1024}  # in heads of 72, as the real ones have
 _DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+_GEMMA4 = {"head_dim": 128, "global_head_dim": 256, "vocab_size_per_layer_input": 512}
 
 
 def _gemma_processor(tokenizer):
@@ -54,7 +57,14 @@ WIDE = {
         {"head_dim": 128, "query_pre_attn_scalar": 128, "sliding_window": 80},
         mm_tokens_per_image=100,
     ),
+    "gemma4-audio": replace(GEMMA4_HEARING, text_fields=_TEXT | _GEMMA4),
 }
+
+
+def _files(name):
+    if name.endswith("-audio"):
+        return "audio", three_sounds()
+    return "image", [picture_file(96, 88), picture_file(80, 72), picture_file(96, 88, seed=1)]
 
 
 def test_smolvlm_answers_sensibly_before_and_after_a_sleep():
@@ -77,8 +87,8 @@ def test_the_kernels_are_as_close_to_float32_as_their_twins(name, tmp_path):
     model = save_media_model(WIDE[name], tmp_path)
     for tensor in model.reference.parameters():  # as the engines read them
         tensor.data = tensor.data.to(torch.bfloat16).float()
-    files = picture_file(96, 88), picture_file(80, 72)
-    prompt = media_prompt(model, "." * 40 + "{} and {}" + "Which is which? " * 4, *files)
+    text, (modality, files) = "." * 40 + "{} and {}" + "Which is which? " * 4, _files(name)
+    prompt = media_prompt(model, text, *files[:2], modality=modality)
     inputs, errors = reference_inputs(model, prompt), []
     keywords = {"dtype": "bfloat16", "max_num_seqs": 1, "max_num_batched_tokens": 128}
     for has_kernels in (True, False):
@@ -98,3 +108,21 @@ def test_the_kernels_are_as_close_to_float32_as_their_twins(name, tmp_path):
     for phase, ours, twins in zip(("prefill", "decode"), *errors, strict=True):
         print(f"{name} {phase}: rms error {ours:.4f}, the twins' {twins:.4f}")
         assert ours <= 1.5 * twins < 0.15
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_batch_invariance_covers_media(name, tmp_path):
+    model, (modality, files) = save_media_model(WIDE[name], tmp_path), _files(name)
+    prompts = [media_prompt(model, "Here is {}. What is it?", x, modality=modality) for x in files]
+    params = plain_tokens(16, logprobs=0, prompt_logprobs=0)
+    sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 2**27}
+    with media_engine(model, dtype="bfloat16", batch_invariant=True, **sizes) as llm:
+        assert backend_of(llm).mosaic
+        with only_buckets(llm, [1], [128, 256]):
+            alone = [generate(llm, prompt, params)[0] for prompt in prompts]
+        llm.sleep(1)  # which drops the towers' rows
+        llm.wake_up()
+        with only_buckets(llm, [4], [256]):
+            together = generate(llm, prompts[::-1], params)[::-1]
+    for first, second in zip(alone, together, strict=True):
+        assert (bits_of(first), first.prompt_logprobs) == (bits_of(second), second.prompt_logprobs)
