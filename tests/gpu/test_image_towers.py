@@ -16,7 +16,7 @@ from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend, choose_backend
 from tests.support.pictures import picture
 from tests.support.pretend_cudnn import pretend_cudnn
-from tests.support.seeing_more import REAL_WIDTHS, SEEING
+from tests.support.seeing import REAL_WIDTHS, SEEING
 from tests.support.towers import decoder_inputs, load_tower, save_media_model
 
 
