@@ -12,8 +12,9 @@ import jaxllm._checks as check
 from jaxllm._base_llm import BaseLLM
 from jaxllm._reporting import logger
 from jaxllm.engine.requests.delivery import AsyncSubmitter, OutputCollector, embedding_output
-from jaxllm.engine.requests.inputs import Prompt, check_priority
+from jaxllm.engine.requests.inputs import check_priority
 from jaxllm.engine.requests.preparation import Preparation, prepare_chat, prepare_prompt
+from jaxllm.engine.requests.prompts import Prompt
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
 from jaxllm.lora_request import LoRARequest

@@ -12,7 +12,8 @@ from jaxllm._base_llm import BaseLLM
 from jaxllm._reporting import logger, progress_bar
 from jaxllm.engine.requests.adapter_library import LoRARequests
 from jaxllm.engine.requests.delivery import OutputCollector, embedding_output
-from jaxllm.engine.requests.inputs import Params, PoolingSettings, Priorities, Prompt
+from jaxllm.engine.requests.inputs import Params, PoolingSettings, Priorities
+from jaxllm.engine.requests.prompts import Prompt
 from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.errors import JaxLLMError
 from jaxllm.lora_request import LoRARequest

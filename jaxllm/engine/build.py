@@ -157,8 +157,9 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         max_loras=capacity.max_loras,
     )
     _report_start(info, options, backend, choice.planner.costs, gpu)
-    inputs = files.input_processor(capacity.max_model_len, options.max_logprobs)
-    inputs.media = media.inputs(capacity)
+    inputs = files.input_processor(
+        media.inputs(capacity), capacity.max_model_len, options.max_logprobs
+    )
     return Parts(
         info,
         inputs,

@@ -14,6 +14,7 @@ from jaxllm.engine.drafting import attach_draft
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.defaults import read_eos_ids, read_generation_defaults
 from jaxllm.engine.requests.inputs import InputProcessor
+from jaxllm.engine.requests.media_inputs import MediaInputs
 from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.files.checkpoint import Checkpoint, find_folder
 from jaxllm.files.folder import CONFIG_FILE
@@ -93,22 +94,28 @@ class ModelFiles:
         self.small_files = {**self._files_for_text, **processor_files(self.checkpoint)}
         return obstacles
 
-    def input_processor(self, max_model_len: int, max_logprobs: int) -> InputProcessor:
+    def input_processor(
+        self, media: MediaInputs, max_model_len: int, max_logprobs: int
+    ) -> InputProcessor:
         tokenizer, vocab_size = self.tokenizer, self.checkpoint.model.vocab_size
         grammars = GrammarCompiler(tokenizer, vocab_size, self.eos_ids) if tokenizer else None
+        parsers = choose_parsers(
+            find_family(self.checkpoint.config).parsers, self.templates.values()
+        )
         return InputProcessor(
             tokenizer,
-            self.templates,
-            self.defaults,
             vocab_size,
             max_model_len,
-            grammars,
-            self.eos_ids,
-            choose_parsers(find_family(self.checkpoint.config).parsers, self.templates.values()),
-            self.pooling,
-            self.checkpoint.model.hidden_size,
-            self.generation_obstacle,
-            max_logprobs,
+            media,
+            chat_templates=self.templates,
+            defaults=self.defaults,
+            grammars=grammars,
+            eos_ids=self.eos_ids,
+            parsers=parsers,
+            pooling=self.pooling,
+            hidden_size=self.checkpoint.model.hidden_size,
+            generation_obstacle=self.generation_obstacle,
+            max_logprobs=max_logprobs,
         )
 
 

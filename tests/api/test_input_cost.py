@@ -15,7 +15,8 @@ from jaxllm import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from jaxllm.engine.requests import inputs, preparation
+from jaxllm.engine.requests import preparation, prompts
+from jaxllm.errors import PromptTooLongError
 from jaxllm.text import long_text
 from jaxllm.text.tokenizer import Tokenizer
 from tests.support.engine import handle_of, stepping_while, tracks_requests
@@ -41,17 +42,17 @@ def trained(kind):
     return tokenizer
 
 
-def processor(oracle, max_model_len):
+def reader_of(oracle, max_model_len):
     tokenizer = Tokenizer(json.loads(oracle.to_str()), {})
-    return inputs.InputProcessor(tokenizer, {}, None, 500, max_model_len, None)
+    return prompts.PromptReader(tokenizer, 500, max_model_len)
 
 
 @pytest.fixture
 def small_windows(monkeypatch):
     monkeypatch.setattr(long_text, "_WINDOW", 600)
     monkeypatch.setattr(long_text, "_MARGIN", 80)
-    monkeypatch.setattr(inputs, "_SHORT_TEXT_BYTES", 0)
-    monkeypatch.setattr(inputs, "_USUAL_BYTES_PER_TOKEN", 0)
+    monkeypatch.setattr(prompts, "_SHORT_TEXT_BYTES", 0)
+    monkeypatch.setattr(prompts, "_USUAL_BYTES_PER_TOKEN", 0)
 
 
 @pytest.mark.parametrize("kind", ["sentencepiece", *PATTERNS])
@@ -62,27 +63,27 @@ def test_windows_give_the_tokens_of_the_whole_text(kind, small_windows):
         text = "".join(rng.sample(parts, len(parts)))
         for adds_special in (False, True):
             expected = oracle.encode(text, add_special_tokens=adds_special).ids
-            assert list(processor(oracle, 100).encode(text, adds_special)) == expected
-        assert processor(oracle, len(expected) + 1).check_prompt(text)[:2] == (text, expected)
-        with pytest.raises(inputs.PromptTooLongError):
-            processor(oracle, len(expected)).check_prompt(text)
+            assert list(reader_of(oracle, 100).encode(text, adds_special)) == expected
+        assert reader_of(oracle, len(expected) + 1).check_prompt(text)[:2] == (text, expected)
+        with pytest.raises(PromptTooLongError):
+            reader_of(oracle, len(expected)).check_prompt(text)
 
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "llama-bpe"])
 @pytest.mark.parametrize("unit", ["a b ", "aaaa", "1234", "    "])
 def test_an_overlong_prompt_is_refused_after_a_small_part_of_it(kind, unit):
-    checker, sizes = processor(trained(kind), 32_768), []
-    encode = checker.tokenizer.encode_with_offsets
-    checker.tokenizer.encode_with_offsets = lambda text: sizes.append(len(text)) or encode(text)
-    with pytest.raises(inputs.PromptTooLongError, match="maximum context length"):
-        checker.check_prompt(unit * 2_000_000)
+    reader, sizes = reader_of(trained(kind), 32_768), []
+    encode = reader.tokenizer.encode_with_offsets
+    reader.tokenizer.encode_with_offsets = lambda text: sizes.append(len(text)) or encode(text)
+    with pytest.raises(PromptTooLongError, match="maximum context length"):
+        reader.check_prompt(unit * 2_000_000)
     assert 0 < max(sizes) <= 2**19
     assert sum(sizes) < 1_500_000
 
 
 def test_prompts_share_the_objects_of_their_tokens():
-    checker = processor(trained("qwen2"), 100)
-    first, second = (checker.check_prompt({"prompt_token_ids": [int("400")]})[1] for _ in "ab")
+    reader = reader_of(trained("qwen2"), 100)
+    first, second = (reader.check_prompt({"prompt_token_ids": [int("400")]})[1] for _ in "ab")
     assert first[0] is second[0]
 
 

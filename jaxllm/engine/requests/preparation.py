@@ -37,7 +37,7 @@ def prepare_prompt(inputs: InputProcessor, prompt: Any, params: Any) -> Preparat
     words = getattr(params, "bad_words", None)
     if isinstance(words, list | tuple) and len(words) > _MAX_QUICK_BAD_WORDS:
         fields = {"prompt": prompt} if isinstance(prompt, str) else dict(prompt)
-        fields["prompt_token_ids"] = inputs.check_prompt(prompt, params.max_tokens != 0)[1]
+        fields["prompt_token_ids"] = inputs.check_prompt(prompt, params.max_tokens != 0).token_ids
         return partial(_request, inputs, fields, inputs.check_params(params))
     request = _request(inputs, prompt, params, compiles=False)
     if not (form := request.params.structured_outputs):
