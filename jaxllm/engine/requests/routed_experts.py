@@ -80,11 +80,8 @@ class RouteRecorder:
     def _take_cached(self, completion: Completion, cache: CacheManager) -> None:
         if not completion.num_generated:  # what it had may be from weights that gave it no token
             completion.routes = bytearray()
-        start, end, size = (
-            self._end_of(completion),
-            completion.sequence.num_computed,
-            self._page_size,
-        )
+        start, end = self._end_of(completion), completion.sequence.num_computed
+        size = self._page_size
         if start < end:
             pages = cache.global_pages(completion.sequence)[start // size : end // size]
             rows = self._by_page[pages].reshape(-1, *self._spec.shape)

@@ -41,10 +41,8 @@ def own(
     """
     if invariant:
         logits = softmax.below_peak(logits)
-        chosen, log_total = (
-            jnp.take_along_axis(logits, token_ids, axis=1),
-            softmax.log_total(logits),
-        )
+        chosen = jnp.take_along_axis(logits, token_ids, axis=1)
+        log_total = softmax.log_total(logits)
         rank = 1 + (logits > chosen).sum(1, keepdims=True)
         return jnp.concatenate([chosen - log_total, rank.astype(jnp.float32), log_total], axis=1)
 

@@ -129,10 +129,8 @@ def _draw_several(
     With Gumbel noise added, the largest logit is a draw. Drawing a block and then one of its
     entries gives the same distribution for a hundredth of the noise.
     """
-    blocks, is_random = (
-        _padded(logits, _BLOCK).reshape(len(logits), -1, _BLOCK),
-        is_random[..., None],
-    )
+    blocks = _padded(logits, _BLOCK).reshape(len(logits), -1, _BLOCK)
+    is_random = is_random[..., None]
     shape = is_random.shape[1], blocks.shape[1] + _BLOCK
     noise = jax.vmap(lambda key: jax.random.gumbel(key, shape, jnp.float32))(keys)
     for_blocks, within = jnp.split(jnp.where(is_random, noise, 0), [blocks.shape[1]], axis=2)

@@ -9,16 +9,10 @@ from jax import Array
 
 from jaxllm.engine.sampling import stages
 from jaxllm.engine.speculation.batches import SettledBatch, moved_back
+from jaxllm.engine.step.arrays import StepOutputs, Weights
 from jaxllm.engine.step.inputs import BatchLayout
 from jaxllm.engine.step.media_batch import with_media
-from jaxllm.engine.step.programs import (
-    StepOutputs,
-    Weights,
-    bind,
-    empty_taps,
-    padded,
-    stacked_routes,
-)
+from jaxllm.engine.step.passes import bind, empty_taps, padded, stacked_routes
 from jaxllm.layers.proposer import NO_DRAFT, RESIDUALS_TAP, Cursor
 from jaxllm.layers.state import StateTree
 from jaxllm.weights.adapter_slots.layout import AdapterLayout

@@ -11,8 +11,9 @@ from jaxllm.engine.sampling.settings import DRAWS
 from jaxllm.engine.speculation import acceptance, passes
 from jaxllm.engine.speculation.batches import flags_input
 from jaxllm.engine.speculative_config import DraftRules
+from jaxllm.engine.step.arrays import StepOutputs
 from jaxllm.engine.step.inputs import BatchLayout, StepInput
-from jaxllm.engine.step.programs import Programs, StepOutputs, Table
+from jaxllm.engine.step.programs import Programs, Table
 from jaxllm.models.drafts.ngram import NGram
 from jaxllm.runtime.devices import Input, Program
 
@@ -44,10 +45,8 @@ class SpeculativePrograms(Programs):
         yield self._forward_program(key, declared, width, **self._results(own))
         layout = self.batch_layouts[key]
         draft = partial(passes.draft, self._layout, layout, rules.draws)
-        yield (
-            ("draft", size),
-            Program(draft, self._draft_inputs(layout, size), (True, False, False, False)),
-        )
+        only_layers = True, False, False, False
+        yield ("draft", size), Program(draft, self._draft_inputs(layout, size), only_layers)
         yield ("draft_logits", num_rows), self._logits_program(size, width)
 
         yield from self._row_programs(num_rows)
@@ -56,9 +55,10 @@ class SpeculativePrograms(Programs):
         yield ("draft_penalties", num_rows), self._sampling(acceptance.penalties, inputs)
         inputs = self._draw_inputs(num_rows)
         inputs |= {"ledger": ledger._replace(is_donated=True), "token_ids": inputs.pop("token_ids")}
+        only_ledger = False, True, False
         for name in DRAWS:
             accept = partial(acceptance.accept, name, rules.synthetic_rates)
-            yield (f"draft_{name}", num_rows), self._sampling(accept, inputs, (False, True, False))
+            yield (f"draft_{name}", num_rows), self._sampling(accept, inputs, only_ledger)
 
     def _pass_inputs(self, layout: BatchLayout) -> dict[str, Input]:
         inputs, proposer = super()._pass_inputs(layout), self._model.proposer
@@ -96,9 +96,9 @@ class SpeculativePrograms(Programs):
         }
         return self._head_program(partial(passes.logits, self._layout, size), inputs, size * width)
 
-    def _step_inputs(self, *sizes: int) -> dict[str, StepInput]:
-        inputs = super()._step_inputs(*sizes)
-        return inputs | {"flags": flags_input(*inputs["slots"].shape)}
+    def _step_inputs(self, num_tokens: int, num_seqs: int, num_rows: int) -> dict[str, StepInput]:
+        inputs = super()._step_inputs(num_tokens, num_seqs, num_rows)
+        return inputs | {"flags": flags_input(num_seqs)}
 
     def _forward_function(self, layout: BatchLayout) -> Callable[..., StepOutputs]:
         sizes = self._capacity.max_num_seqs, max(self._capacity.draft_buckets, default=0)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.engine.sampling.settings import SamplerState
-from jaxllm.engine.step.programs import StepOutputs
+from jaxllm.engine.step.arrays import StepOutputs
 from jaxllm.engine.step.runner import Forward, Runner, SlotFill
 from jaxllm.layers.ledger import Ledger
 from jaxllm.runtime.memory.moves import delete_arrays
@@ -23,10 +23,8 @@ class SpeculativeRunner(Runner):
     def fill_slot(self, fill: SlotFill) -> None:
         super().fill_slot(fill)
         if fill.history is not None:
-            layers, inputs = (
-                self.state.layers,
-                {"slot": np.int32(fill.slot), "history": fill.history},
-            )
+            layers = self.state.layers
+            inputs = {"slot": np.int32(fill.slot), "history": fill.history}
             layers[-2] = self._compiler.run("fill_history", rings=layers[-2], **inputs)
 
     def forward(self, step: Forward) -> None:

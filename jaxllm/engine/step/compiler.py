@@ -130,7 +130,7 @@ class Compiler:
     def _options(self, key: Key) -> Options:
         if self.devices.local[0].platform != "gpu":
             return None
-        has_adapters = key in self._programs and "stacks" in self._programs[key].inputs
+        has_adapters = "stacks" in self._programs[key].inputs
         options = gpu_options(key, self.devices.count, has_adapters) | self.devices.compiler_options
         if self._is_invariant and key[0].startswith(ENCODE):
             return options | REPEATABLE

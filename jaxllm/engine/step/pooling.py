@@ -37,17 +37,12 @@ def programs(
 
     inputs = {"weights": language_weights(layout, capacity)}
     if pooling.kind != "MEAN":
-        yield (
-            ("pool", 0),
-            Program(last_tokens, inputs | {"last_hidden": rows(capacity.max_num_seqs)}),
-        )
+        own = {"last_hidden": rows(capacity.max_num_seqs)}
+        yield ("pool", 0), Program(last_tokens, inputs | own)
         return
     for size in capacity.token_buckets:
-        token_rows = Input(jax.ShapeDtypeStruct((size,), jnp.int32))
-        yield (
-            ("pool", size),
-            Program(sums, inputs | {"hidden": rows(size), "token_rows": token_rows}),
-        )
+        own = {"hidden": rows(size), "token_rows": Input(jax.ShapeDtypeStruct((size,), jnp.int32))}
+        yield ("pool", size), Program(sums, inputs | own)
 
 
 def plan(pooling: Pooling, chunks: list[Chunk], num_tokens: int) -> tuple[int, np.ndarray | None]:

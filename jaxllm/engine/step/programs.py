@@ -6,9 +6,8 @@ that its function holds, so each function is given only what it uses.
 """
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +18,11 @@ from jaxllm.engine.sampling import logprobs, stages
 from jaxllm.engine.sampling.settings import DRAWS, NUM_SETTINGS, SamplerState
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.scheduling.media import BLOCK_ROWS
+from jaxllm.engine.step import passes
+from jaxllm.engine.step.arrays import DeviceState, StepBuffers, StepOutputs
 from jaxllm.engine.step.compiler import Key
 from jaxllm.engine.step.inputs import BatchLayout, StepInput, step_inputs
-from jaxllm.engine.step.media_batch import media_inputs, with_media
-from jaxllm.layers.experts import EXPERTS_TAP
+from jaxllm.engine.step.media_batch import media_inputs
 from jaxllm.layers.state import SlotSpec, StateTree
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import tap_shape
@@ -32,50 +32,7 @@ from jaxllm.weights.adapter_slots.layout import AdapterLayout
 from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
 
-Weights = list[Array]
 Table = Iterator[tuple[Key, Program]]
-
-
-@jax.tree_util.register_dataclass
-@dataclass
-class DeviceState:
-    """All that lasts from step to step, beside the weights. Sleep frees it."""
-
-    layers: StateTree  # pages and slots, of which each device has its part
-    page_tables: Any
-    sampler: SamplerState
-    media: Any = None  # `[block, row, hidden]`: encoder outputs, in an engine with towers
-
-
-class StepOutputs(NamedTuple):
-    """Of a forward pass. The first five are written over the inputs of the same names."""
-
-    layers: StateTree
-    page_tables: Any
-    logits: Any = None  # of a decode step, like the next two
-    settings: Any = None
-    taps: Any = None  # by name, `[layer, token, ...]`: what the layers were asked to report
-    last_hidden: Any = None  # of a mixed step: a row for each sequence
-    hidden: Any = None  # and one for each token
-    for_drafts: Any = None  # what its logits also need, in an engine that speculates
-    routes: Any = None  # `[token, layer, choice]`, in an engine that returns routed experts
-
-
-@jax.tree_util.register_dataclass
-@dataclass
-class StepBuffers:
-    """What one bucket's steps write their results over, in place of allocating.
-
-    XLA runs a step as a CUDA graph, and patches every kernel whose buffers have moved. Results
-    that outlive a step could move the next step's temporaries, which all of its kernels use.
-    """
-
-    logits: Any
-    settings: Any
-    taps: dict[str, Any]
-    token_ids: list[Any]  # two: the host reads one while the next step writes the other
-    own_logprobs: list[Any]  # two as well
-    spare_routes: list[Any]  # two as well, or none
 
 
 class Programs:
@@ -138,19 +95,15 @@ class Programs:
         yield ("fill_tables", 0), Program(_fill_tables, inputs)
         if self._capacity.num_snapshots:
             inputs = {"layers": self._layers} | _read(source_and_target=_ints(2))
-            yield (
-                ("copy_slot", 0),
-                Program(partial(_copy_slot, self.state_specs), inputs, sharded_outputs=True),
-            )
+            copy = partial(_copy_slot, self.state_specs)
+            yield ("copy_slot", 0), Program(copy, inputs, sharded_outputs=True)
 
     def _token_programs(self, size: int) -> Table:
         num_seqs = min(size, self._capacity.max_num_seqs)
         yield self._forward_program(("mixed", size), self._step_inputs(size, num_seqs, 0), None)
         inputs = {"weights": self._weights} | _read(hidden=self._hidden(size), first_row=_ints())
-        yield (
-            ("prompt_logits", size),
-            self._head_program(partial(_prompt_logits, self._layout), inputs, size),
-        )
+        head = partial(passes.prompt_logits, self._layout)
+        yield ("prompt_logits", size), self._head_program(head, inputs, size)
         yield from self._logprob_programs(min(size, logprobs.PROMPT_ROWS))
 
     def _logprob_programs(self, size: int) -> Table:
@@ -159,11 +112,8 @@ class Programs:
         inputs = _read(logits=logits, token_ids=_ints(size, 1)) | _donated(own=own)
         yield ("logprobs", size), self._sampling(logprobs.own, inputs)
         for width in self.top_widths:
-            inputs = _read(logits=logits, own=own)
-            yield (
-                (f"top_{width}_logprobs", size),
-                self._sampling(partial(logprobs.top, width), inputs),
-            )
+            top, inputs = partial(logprobs.top, width), _read(logits=logits, own=own)
+            yield (f"top_{width}_logprobs", size), self._sampling(top, inputs)
 
     def _sequence_programs(self, size: int) -> Table:
         own, inputs = self._buffers(size), self._step_inputs(size, size, size)
@@ -172,10 +122,8 @@ class Programs:
         yield ("logits", size), self._logits_program(size)
         yield from self._row_programs(size)
         for name in DRAWS:
-            yield (
-                (name, size),
-                self._sampling(partial(_choose_tokens, name), self._draw_inputs(size)),
-            )
+            choose = partial(_choose_tokens, name)
+            yield (name, size), self._sampling(choose, self._draw_inputs(size))
 
     def _row_programs(self, size: int) -> Table:
         """For rows of logits, whichever tokens they belong to."""
@@ -190,8 +138,11 @@ class Programs:
         inputs = _read(logits=logits, own=own, listed_ids=_ints(size, MAX_LOGPROB_TOKEN_IDS))
         yield ("listed_logprobs", size), self._sampling(logprobs.listed, inputs)
 
-    def _sampling(self, function: Callable[..., Any], *others: Any) -> Program:
-        return Program(partial(function, invariant=self._backend.invariant), *others)
+    def _sampling(
+        self, function: Callable[..., Any], inputs: dict[str, Input], sharded_outputs: Any = False
+    ) -> Program:
+        function = partial(function, invariant=self._backend.invariant)
+        return Program(function, inputs, sharded_outputs)
 
     def _buffers(self, size: int) -> StepBuffers:
         model, token_ids, own = self._model, _ints(size, 1), _floats(size, 3)
@@ -217,7 +168,7 @@ class Programs:
     def _logits_program(self, size: int) -> Program:
         rows = self._hidden(self._capacity.max_num_seqs)
         inputs = {"weights": self._weights} | _read(last_hidden=rows)
-        return self._head_program(partial(_logits, self._layout, size), inputs, size)
+        return self._head_program(partial(passes.logits, self._layout, size), inputs, size)
 
     def _head_program(
         self, function: Callable[..., Any], inputs: dict[str, Input], num_ids: int
@@ -234,9 +185,12 @@ class Programs:
             inputs={**program.inputs, "stacks": Input(self._adapters.shapes, is_sharded=True)},
         )
 
-    def _step_inputs(self, *sizes: int) -> dict[str, StepInput]:
-        inputs, media = step_inputs(self._capacity, *sizes), self._capacity.media
-        return inputs | media_inputs(media, sizes[0], "settings" not in inputs) if media else inputs
+    def _step_inputs(self, num_tokens: int, num_seqs: int, num_rows: int) -> dict[str, StepInput]:
+        """`num_rows` of logits, or 0 for a mixed step."""
+        inputs = step_inputs(self._capacity, num_tokens, num_seqs, num_rows)
+        if media := self._capacity.media:
+            inputs |= media_inputs(media, num_tokens, is_mixed=not num_rows)
+        return inputs
 
     def _forward_program(
         self, key: Key, declared: dict[str, StepInput], width: int | None, **buffers: Any
@@ -250,7 +204,7 @@ class Programs:
         return key, self._adapted(Program(function, inputs, sharded))
 
     def _forward_function(self, layout: BatchLayout) -> Callable[..., StepOutputs]:
-        return partial(_forward, self._layout, layout, self._capacity.max_num_seqs)
+        return partial(passes.forward, self._layout, layout, self._capacity.max_num_seqs)
 
     def _pass_inputs(self, layout: BatchLayout) -> dict[str, Input]:
         shapes, inputs = self.state_shapes, {"weights": self._weights, "layers": self._layers}
@@ -263,88 +217,8 @@ class Programs:
 
 
 def language_weights(layout: WeightLayout, capacity: Capacity) -> Input:
-    """Towers' arrays follow them in the same list."""
+    """The language model's arrays, which any towers' follow in the same list."""
     return layout.as_input() if capacity.media else Input(layout.shapes, is_sharded=True)
-
-
-def _forward(
-    weight_layout: WeightLayout,
-    layout: BatchLayout,
-    max_num_seqs: int,
-    weights: Weights,
-    layers: StateTree,
-    page_tables: Array,
-    last_tokens: Array,
-    packed: Array,
-    taps: Collection[str] = (),
-    route_dtype: str = "",
-    adapters: AdapterLayout | None = None,
-    stacks: Any = None,
-    media: Any = None,
-    **_donated: Any,
-) -> StepOutputs:
-    ids, asked = adapters and layout.read(packed, "adapter_ids"), empty_taps(taps, route_dtype)
-    model = bind(weight_layout, weights, adapters, stacks, ids)
-    batch, page_tables, settings = layout.unpack(
-        packed, page_tables, last_tokens, num_shards=model.num_shards, taps=asked
-    )
-    batch, rows = with_media(batch, layout, packed, media)
-    hidden, layers = model.model.run_layers(model.model.embed(batch.token_ids, rows), layers, batch)
-    routes = stacked_routes(asked, route_dtype)
-    if settings is not None:  # it goes on to the logits, to spare the host a call
-        reported = {name: jnp.stack(asked[name]) for name in taps}
-        logits = model.logits(hidden)
-        return StepOutputs(layers, page_tables, logits, settings, reported, routes=routes)
-    last = padded(hidden[batch.query_starts[1:] - 1], max_num_seqs)
-    return StepOutputs(layers, page_tables, last_hidden=last, hidden=hidden, routes=routes)
-
-
-def bind(
-    layout: WeightLayout,
-    weights: Weights,
-    adapters: AdapterLayout | None = None,
-    stacks: Any = None,
-    adapter_ids: Any = None,
-) -> CausalLM:
-    """With adapters, each call of the model must have one row for each id."""
-    return adapters.bind(weights, stacks, adapter_ids) if adapters else layout.bind(weights)
-
-
-def empty_taps(names: Collection[str], route_dtype: str) -> dict[str, list[Array]]:
-    return {name: [] for name in (*names, *[EXPERTS_TAP] * bool(route_dtype))}
-
-
-def stacked_routes(taps: dict[str, list[Array]], dtype: str, count: int | None = None) -> Any:
-    """Of the first `count` tokens. None without a `dtype`."""
-    return jnp.stack(taps[EXPERTS_TAP], axis=1)[:count].astype(dtype) if dtype else None
-
-
-def padded(rows: Array, count: int) -> Array:
-    return jnp.pad(rows, [(0, count - len(rows))] + [(0, 0)] * (rows.ndim - 1))
-
-
-def _logits(
-    layout: WeightLayout, size: int, weights: Weights, last_hidden: Array, **adapted: Any
-) -> Array:
-    return bind(layout, weights, **adapted).logits(last_hidden[:size])
-
-
-def _prompt_logits(
-    layout: WeightLayout, weights: Weights, hidden: Array, first_row: Array, **adapted: Any
-) -> Array:
-    rows = first_row + jnp.arange(min(len(hidden), logprobs.PROMPT_ROWS))
-    if adapted:
-        adapted["adapter_ids"] = jnp.take(adapted["adapter_ids"], rows, mode="clip")
-    return bind(layout, weights, **adapted).logits(jnp.take(hidden, rows, axis=0, mode="clip"))
-
-
-def _copy_slot(specs: StateTree, layers: StateTree, source_and_target: Array) -> StateTree:
-    source, target = source_and_target
-
-    def copy(spec: object, array: Array) -> Array:
-        return array.at[target].set(array[source]) if isinstance(spec, SlotSpec) else array
-
-    return jax.tree.map(copy, specs, layers)
 
 
 def without_generation(table: dict[Key, Program]) -> dict[Key, Program]:
@@ -395,6 +269,15 @@ def _choose_tokens(
 
 def _zeros(shapes: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, shapes)
+
+
+def _copy_slot(specs: StateTree, layers: StateTree, source_and_target: Array) -> StateTree:
+    source, target = source_and_target
+
+    def copy(spec: object, array: Array) -> Array:
+        return array.at[target].set(array[source]) if isinstance(spec, SlotSpec) else array
+
+    return jax.tree.map(copy, specs, layers)
 
 
 def _fill_tables(page_tables: Array, slot: Array, rows: Array) -> Array:

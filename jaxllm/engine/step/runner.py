@@ -12,9 +12,9 @@ import numpy as np
 from jaxllm.engine.sampling.logprobs import MAX_NARROW_WIDTH
 from jaxllm.engine.sampling.settings import Logprobs, SamplerState
 from jaxllm.engine.step.adapters import AdapterFill, AdapterWriter
+from jaxllm.engine.step.arrays import DeviceState, StepBuffers, StepOutputs, Weights
 from jaxllm.engine.step.compiler import Compiler
 from jaxllm.engine.step.encoders import Encode
-from jaxllm.engine.step.programs import DeviceState, StepBuffers, StepOutputs, Weights
 from jaxllm.runtime.memory.moves import delete_arrays
 
 
@@ -211,11 +211,8 @@ class Runner:
         return Logprobs(own, *top, listed)
 
     def _prompt_logprobs(self, hidden: Any, width: int, targets: np.ndarray) -> list[Logprobs]:
-        blocks, size, inputs = (
-            [],
-            targets.shape[1],
-            self._head_inputs(by_token=True) | {"hidden": hidden},
-        )
+        blocks, size = [], targets.shape[1]
+        inputs = self._head_inputs(by_token=True) | {"hidden": hidden}
         for index, token_ids in enumerate(targets):
             first_row = np.int32(index * size)
             logits = self._compiler.run("prompt_logits", len(hidden), first_row=first_row, **inputs)
