@@ -4,6 +4,8 @@ import importlib
 from dataclasses import dataclass, replace
 from functools import partial
 
+import jax
+
 from jaxllm._reporting import format_bytes, logger
 from jaxllm.engine.core import Engine
 from jaxllm.engine.handle import EngineInfo
@@ -27,7 +29,9 @@ from jaxllm.engine.step.packing import StepPacker
 from jaxllm.engine.step.programs import Programs, without_generation
 from jaxllm.engine.step.runner import Runner
 from jaxllm.engine.step.warm_up import BackgroundWarmUp
+from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.models import find_family
+from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import describe_fallbacks
 from jaxllm.models.kernel_check import without_failing_kernels
 from jaxllm.models.splitting import split_model
@@ -46,7 +50,7 @@ from pallas_kernels.backend import Backend, choose_backend
 
 @dataclass(frozen=True)
 class Parts:
-    """Of one engine in this process."""
+    """The parts of one engine in this process."""
 
     info: EngineInfo
     inputs: InputProcessor
@@ -68,21 +72,14 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     checkpoint, device, show_progress = files.checkpoint, devices.local[0], options.use_tqdm_on_load
     model, splits = split_model(checkpoint.model, devices.count)  # one device's part
     route = route_spec(model) if options.enable_return_routed_experts else None
-    backend = choose_backend(device, checkpoint.dtype, options.batch_invariant)
-    backend = replace(backend, fp8_activations=backend.fp8_activations and options.fp8_activations)
-    has_spans = any(own.tower.is_bidirectional for own in checkpoint.towers.values())
-    page_dtype = options.page_dtype(model.dtype.name)
-    backend = without_failing_kernels(backend, model, device, team, page_dtype, has_spans)
-    if backend.mosaic and (fallbacks := describe_fallbacks(model)):
-        logger.warning("slower plain JAX runs in place of the kernels for %s", fallbacks)
+    backend = _tested_backend(checkpoint, model, options, device, team)
     gpu = GpuMemory(*devices.local) if device.platform == "gpu" else None
     if gpu:
         gpu.keep_until_released()
-    by_host = team.gather("memory", list(usable_bytes(options, gpu, len(devices.local))))
-    usable = Usable(*map(min, zip(*by_host, strict=True)))
+    usable = _usable_on_every_host(options, gpu, devices, team)
     layout = WeightLayout(model, backend)
-    adapters = AdapterLayout(layout, splits, x) if (x := options.slot_limits()) else None
-    towers = None
+    slot_limits, towers = options.slot_limits(), None
+    adapters = AdapterLayout(layout, splits, slot_limits) if slot_limits else None
     if checkpoint.towers:
         num_shards = options.num_tower_shards(devices.count)
         towers = TowerLayouts(checkpoint.towers, layout, splits, backend, num_shards)
@@ -104,8 +101,9 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
     steps = StepKinds()
     if model.proposer:
         steps = speculating(model, files.draft_rules, capacity, backend, weights)
-    reported = options._taps, options.max_logprobs, route
-    programs = steps.programs(model, layout, capacity, backend, *reported, adapters)
+    programs = steps.programs(
+        model, layout, capacity, backend, options._taps, options.max_logprobs, route, adapters
+    )
     table = without_generation(programs.table) if files.generation_obstacle else programs.table
     compiler = Compiler(table, devices, store, team, show_progress, backend.invariant)
     if not files.pooling.obstacle:
@@ -142,18 +140,20 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         checkpoint.dtype,
         None if route is None else RouteRecorder(route, capacity, options.enable_prefix_caching),
     )
-    sizes = memory.weight_bytes, total_bytes(programs.state_shapes.layers)
+    cache_bytes = total_bytes(programs.state_shapes.layers)
+    held_bytes = memory.weight_bytes + cache_bytes
     info = EngineInfo(
-        checkpoint.folder.name,
-        find_family(checkpoint.config).model_types[0],
-        checkpoint.dtype,
-        str(devices),
-        devices.count,
-        capacity,
-        engine.scheduler.cache.prefix_caching,
-        options.sleep_level,
-        *sizes,
-        sum(sizes) + memory.working_bytes if gpu else sum(sizes) * len(devices.local),
+        name=checkpoint.folder.name,
+        family=find_family(checkpoint.config).model_types[0],
+        dtype=checkpoint.dtype,
+        devices=str(devices),
+        num_devices=devices.count,
+        capacity=capacity,
+        has_prefix_caching=engine.scheduler.cache.prefix_caching,
+        sleep_level=options.sleep_level,
+        weight_bytes=memory.weight_bytes,
+        cache_bytes=cache_bytes,
+        device_bytes=held_bytes + memory.working_bytes if gpu else held_bytes * len(devices.local),
         max_loras=capacity.max_loras,
     )
     _report_start(info, options, backend, choice.planner.costs, gpu)
@@ -174,6 +174,28 @@ def build_parts(files: ModelFiles, options: EngineOptions, devices: Devices, tea
         gpu,
         background,
     )
+
+
+def _tested_backend(
+    checkpoint: Checkpoint, model: CausalLM, options: EngineOptions, device: jax.Device, team: Team
+) -> Backend:
+    """The device's kernels, without any that fails its check on one device's part of the model."""
+    backend = choose_backend(device, checkpoint.dtype, options.batch_invariant)
+    backend = replace(backend, fp8_activations=backend.fp8_activations and options.fp8_activations)
+    has_spans = any(own.tower.is_bidirectional for own in checkpoint.towers.values())
+    page_dtype = options.page_dtype(model.dtype.name)
+    backend = without_failing_kernels(backend, model, device, team, page_dtype, has_spans)
+    if backend.mosaic and (fallbacks := describe_fallbacks(model)):
+        logger.warning("slower plain JAX runs in place of the kernels for %s", fallbacks)
+    return backend
+
+
+def _usable_on_every_host(
+    options: EngineOptions, gpu: GpuMemory | None, devices: Devices, team: Team
+) -> Usable:
+    """All hosts must make the same plan, so each takes the least that any has."""
+    by_host = team.gather("memory", list(usable_bytes(options, gpu, len(devices.local))))
+    return Usable(*map(min, zip(*by_host, strict=True)))
 
 
 def _report_start(
