@@ -1,5 +1,6 @@
 """Checks of single values from users and config files. Each returns the value, normalised."""
 
+import difflib
 import math
 import os
 import reprlib
@@ -37,6 +38,12 @@ class _BriefRepr(reprlib.Repr):
 
 def refuse(name: str, expected: str, value: object) -> NoReturn:
     raise InvalidArgumentError(f"{name} must be {expected}, got {_BriefRepr().repr(value)}")
+
+
+def did_you_mean(name: str, known: Collection[str]) -> str:
+    """The end of a message about an unknown name. It is empty if no known name is like it."""
+    close = difflib.get_close_matches(name[:200], known, n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
 
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:

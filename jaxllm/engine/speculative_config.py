@@ -1,6 +1,5 @@
 """The keyword `speculative_config`."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,9 +12,9 @@ from jaxllm.errors import InvalidArgumentError
 from jaxllm.models.drafts.ngram import MAX_LOOKUP
 
 MAX_DRAFTS = 16
+MAX_NUM_SEQS = 2**16  # in any engine, so a schedule's last range reaches this far
 METHODS = ("ngram", "mtp", "eagle3", "dflash", "draft_model")
 
-_MAX_SEQS = 2**16
 _DEFAULT_LOOKUP = 5
 _NGRAM_NAMES = ("ngram", "ngram_gpu", "[ngram]")
 _SCHEDULE = "num_speculative_tokens_per_batch_size"
@@ -146,8 +145,7 @@ def _check_names(fields: Mapping[str, Any]) -> None:
                 f"{name} in speculative_config is not supported: {_WHY_REFUSED[name]}"
             )
         if name not in (*_HONOURED, *_WHY_IGNORED, *_WHY_REFUSED):
-            close = difflib.get_close_matches(name[:200], _HONOURED, n=1)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
+            hint = check.did_you_mean(name, _HONOURED)
             raise InvalidArgumentError(f"speculative_config has no field {name!r:.80}{hint}")
 
 
@@ -214,7 +212,7 @@ def _read_schedule(given: Any) -> Schedule:
     overlaps = any(first[1] >= second[0] for first, second in pairwise(ranges))
     if ranges[0][0] != 1 or overlaps or any(start > stop for start, stop, _ in ranges):
         check.refuse(_SCHEDULE, "ranges that start at 1 and do not overlap", given)
-    stops = [*(start - 1 for start, _, _ in ranges[1:]), max(_MAX_SEQS, ranges[-1][1])]
+    stops = [*(start - 1 for start, _, _ in ranges[1:]), max(MAX_NUM_SEQS, ranges[-1][1])]
     return tuple((x[0], stop, x[2]) for x, stop in zip(ranges, stops, strict=True))
 
 

@@ -19,6 +19,7 @@ import httpx2
 import jaxllm
 from jaxllm import cli
 from jaxllm.engine import options
+from jaxllm.engine.options.other_keywords import IGNORED
 from jaxllm.engine.planning import memory
 
 _PROTOCOLS = ("__call__", "__enter__", "__exit__", "__aenter__", "__aexit__")
@@ -53,7 +54,7 @@ def python_facts():
             yield from _members(name, value)
     keywords = {x.name: x.default for x in dataclasses.fields(options.EngineOptions)}
     keywords["gpu_memory_utilization"] = memory._DEFAULT_UTILIZATION  # what its None stands for
-    keywords |= {name: default for name, (default, _) in options._IGNORED.items()}
+    keywords |= {name: default for name, (default, _) in IGNORED.items()}
     yield from (f"LLM takes {x}={default!r}" for x, default in keywords.items() if x[0] != "_")
 
 

@@ -1,6 +1,5 @@
 """The keywords of `LLM` and `AsyncLLM`."""
 
-import difflib
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -10,54 +9,42 @@ from typing import Any
 from jax.sharding import Mesh
 
 import jaxllm._checks as check
-from jaxllm._reporting import logger
-from jaxllm.engine.speculative_config import SpeculativeConfig, read_speculative_config
+from jaxllm.engine.options.embedding import PURPOSES, read_pooler_config
+from jaxllm.engine.options.other_keywords import check_other_keyword
+from jaxllm.engine.speculative_config import (
+    MAX_NUM_SEQS,
+    SpeculativeConfig,
+    read_speculative_config,
+)
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.runtime.devices import Devices
 from jaxllm.runtime.topology import choose_devices
 from jaxllm.weights.adapter_slots.limits import SlotLimits
 
-# vLLM keywords that mean nothing here: their defaults, and what happens instead.
-_IGNORED = {
-    "trust_remote_code": (False, "a checkpoint's own code is never run"),
-    "enforce_eager": (False, "steps are always compiled"),
-    "model_impl": ("auto", "each model has one implementation"),
-    "async_scheduling": (False, "a step is always scheduled ahead"),
-    "skip_mm_profiling": (False, "a tower's memory is planned without running it"),
-    "disable_chunked_mm_input": (False, "an item is cut only where that changes no result"),
-    "interleave_mm_strings": (False, "a message's parts always keep their order"),
-    "fully_sharded_loras": (False, "an adapter is split as its base's matrices are"),
-    "specialize_active_lora": (False, "one program serves any number of adapters"),
-    "enable_mixed_moe_lora_format": (False, "the layout of experts is read from each adapter"),
-}
-# vLLM keywords that would change a result, and are refused unless they are unset.
-_UNSUPPORTED = {
-    "default_mm_loras": "a request names its own adapter",
-    "enable_tower_connector_lora": "adapters apply only to the language model",
-    "enable_mm_embeds": "a prompt takes images and audio, and not their embeddings",
-    "media_io_kwargs": "files are always decoded in the same way",
-    "enable_moe_shared_loras": "each expert needs factors of its own",
-    "lora_extra_vocab_size": "an adapter cannot add tokens",
-    "long_lora_scaling_factors": "an adapter cannot change the rope",
-}
-_POOLING_TYPES = ("LAST", "MEAN", "CLS")
-# vLLM's keywords for what an engine does, and whether each of their values means embeddings.
-_PURPOSES: dict[str, dict[str, bool | None]] = {
-    "runner": {"auto": None, "generate": False, "pooling": True},
-    "convert": {"auto": None, "none": None, "embed": True},
-    "task": {"auto": None, "generate": False, "embed": True, "embedding": True},
-}
 _INVARIANT_VARIABLE = "VLLM_BATCH_INVARIANT"
 _FP8_NAMES = ("fp8", "fp8_e4m3")
 _MIN_STEP_TIMEOUT_S = 0.1
-_MAX_NODES = 64
-_MAX_REPLICAS = 256
 _BACKENDS = ("mp", "ray", "uni")
-_MAX_SEQS = 2**16
-_MAX_BATCHED_TOKENS = 2**20
-_MAX_LORAS, _MAX_LORA_RANK = 256, 512
+_MAX_LORA_RANK = 512
 _USUAL_CPU_LORAS = 8
 _USUAL_MEDIA_LIMIT = 999
+_INTEGER_RANGES = {
+    "max_model_len": (2, None),
+    "max_num_seqs": (1, MAX_NUM_SEQS),
+    "max_num_batched_tokens": (1, 2**20),
+    "kv_cache_memory_bytes": (1, None),
+    "max_logprobs": (-1, None),
+    "sleep_level": (1, 2),
+    "seed": (0, 2**64 - 1),
+    "max_loras": (1, 256),
+    "max_lora_rank": (1, _MAX_LORA_RANK),
+    "max_expert_lora_rank": (1, _MAX_LORA_RANK),
+    "max_cpu_loras": (1, None),
+    "tensor_parallel_size": (1, None),
+    "data_parallel_size": (1, 256),
+    "nnodes": (1, 64),
+    "master_port": (1, 65535),
+}
 
 
 @dataclass(kw_only=True)
@@ -126,17 +113,8 @@ class EngineOptions:
     def from_keywords(cls, keywords: Mapping[str, Any], warns: bool = True) -> "EngineOptions":
         known = [field.name for field in fields(cls)]
         for name, value in keywords.items():
-            if name in _IGNORED:
-                default, reason = _IGNORED[name]
-                if warns and value != default:
-                    logger.warning("%s=%r has no effect: %s", name, value, reason)
-            elif name in _UNSUPPORTED:
-                if value:
-                    raise InvalidArgumentError(f"{name} is not supported: {_UNSUPPORTED[name]}")
-            elif name not in known:
-                close = difflib.get_close_matches(name, [x for x in known if x[0] != "_"], n=1)
-                hint = f"; did you mean {close[0]!r}?" if close else ""
-                raise InvalidArgumentError(f"unknown argument {name!r}{hint}")
+            if name not in known:
+                check_other_keyword(name, value, known, warns)
         # vLLM users pass None for "the default".
         given = {name: keywords[name] for name in known if keywords.get(name) is not None}
         if "batch_invariant" not in given:
@@ -147,24 +125,7 @@ class EngineOptions:
     def __post_init__(self) -> None:
         if isinstance(self.max_model_len, int) and self.max_model_len == -1:  # vLLM's "auto"
             self.max_model_len = None
-        limits = {
-            "max_model_len": (2, None),
-            "max_num_seqs": (1, _MAX_SEQS),
-            "max_num_batched_tokens": (1, _MAX_BATCHED_TOKENS),
-            "kv_cache_memory_bytes": (1, None),
-            "max_logprobs": (-1, None),
-            "sleep_level": (1, 2),
-            "seed": (0, 2**64 - 1),
-            "max_loras": (1, _MAX_LORAS),
-            "max_lora_rank": (1, _MAX_LORA_RANK),
-            "max_expert_lora_rank": (1, _MAX_LORA_RANK),
-            "max_cpu_loras": (1, None),
-            "tensor_parallel_size": (1, None),
-            "data_parallel_size": (1, _MAX_REPLICAS),
-            "nnodes": (1, _MAX_NODES),
-            "master_port": (1, 65535),
-        }
-        for name, (low, high) in limits.items():
+        for name, (low, high) in _INTEGER_RANGES.items():
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, check.integer(name, value, low, high))
         for field in fields(self):
@@ -183,17 +144,7 @@ class EngineOptions:
         self._check_media()
         self._check_topology()
         self._check_replicas()
-        if len(purposes := self._purposes()) > 1 or (
-            self.pooling_overrides() and False in purposes
-        ):
-            given = [f"{name}={getattr(self, name)!r}" for name in (*_PURPOSES, "pooler_config")]
-            raise InvalidArgumentError(
-                f"these ask both to generate and to embed: {', '.join(given)}"
-            )
-        if self.speculation() and self.only_embeds and self._needs_draft:
-            raise InvalidArgumentError(
-                "speculative_config is for generation, but the engine was asked only to embed"
-            )
+        self._check_purpose()
         if self.batch_invariant and (drafts := self.speculation()) and drafts.synthetic is not None:
             raise InvalidArgumentError(
                 "batch_invariant cannot be combined with rejection_sample_method='synthetic', "
@@ -241,31 +192,34 @@ class EngineOptions:
     def only_generates(self) -> bool:
         return False in self._purposes()
 
+    def pooling_overrides(self) -> dict[str, Any]:
+        return read_pooler_config(self.pooler_config)
+
+    def choose_devices(self) -> Devices:
+        return choose_devices(self.tensor_parallel_size, self.mesh, self.nnodes)
+
+    def page_dtype(self, model_dtype: str) -> str | None:
+        """What the cache holds keys and values in, if not in the model's dtype."""
+        check.choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", *_FP8_NAMES, model_dtype))
+        return "float8_e4m3fn" if self.kv_cache_dtype in _FP8_NAMES else None
+
     def _purposes(self) -> set[bool | None]:
         return {
             meanings[check.choice(name, getattr(self, name), meanings)]
-            for name, meanings in _PURPOSES.items()
+            for name, meanings in PURPOSES.items()
         } - {None}
 
-    def pooling_overrides(self) -> dict[str, Any]:
-        """`pooler_config`, as fields of `Pooling`."""
-        if not isinstance(self.pooler_config, Mapping | None):
-            check.refuse("pooler_config", "a dict", self.pooler_config)
-        overrides: dict[str, Any] = {}
-        for name, value in (self.pooler_config or {}).items():
-            if value is None:
-                continue
-            if name in ("pooling_type", "seq_pooling_type"):
-                overrides["kind"] = check.choice(name, value, _POOLING_TYPES)
-            elif name in ("use_activation", "normalize"):
-                overrides["normalizes"] = check.flag(name, value)
-            elif name == "dimensions":
-                overrides["dimensions"] = check.integer(name, value, 1)
-            elif name == "task":
-                check.choice("the task in pooler_config", value, ("embed",))
-            else:
-                raise InvalidArgumentError(f"{name!r} in pooler_config is not supported")
-        return overrides
+    def _check_purpose(self) -> None:
+        embeds, generates = self.only_embeds, self.only_generates
+        if (embeds and generates) or (self.pooling_overrides() and generates):
+            given = [f"{name}={getattr(self, name)!r}" for name in (*PURPOSES, "pooler_config")]
+            raise InvalidArgumentError(
+                f"these ask both to generate and to embed: {', '.join(given)}"
+            )
+        if self.speculation() and embeds and self._needs_draft:
+            raise InvalidArgumentError(
+                "speculative_config is for generation, but the engine was asked only to embed"
+            )
 
     def _check_generation(self) -> None:
         if not isinstance(self.generation_config, str | os.PathLike):
@@ -330,11 +284,3 @@ class EngineOptions:
                 f"replicas on a mesh run in this process, so give either mesh or "
                 f"distributed_executor_backend={backend!r}"
             )
-
-    def choose_devices(self) -> Devices:
-        return choose_devices(self.tensor_parallel_size, self.mesh, self.nnodes)
-
-    def page_dtype(self, model_dtype: str) -> str | None:
-        """What the cache holds keys and values in, if not in the model's dtype."""
-        check.choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", *_FP8_NAMES, model_dtype))
-        return "float8_e4m3fn" if self.kv_cache_dtype in _FP8_NAMES else None
