@@ -52,6 +52,7 @@ class ModelFiles:
             quantization=options.quantization,
             device=devices.local[0],
             only_embeds=options.only_embeds,
+            batch_invariant=options.batch_invariant,
         )
         self.pooling = choose_pooling(checkpoint, options)
         self.generation_obstacle = _generation_obstacle(checkpoint, options)
