@@ -16,6 +16,8 @@ from pallas_kernels.dense_matmul import Activation
 
 
 class GatedMLP(ParallelProjections):
+    output_projection = OutputProjection
+
     def __init__(
         self,
         hidden_size: int,
@@ -26,7 +28,7 @@ class GatedMLP(ParallelProjections):
     ) -> None:
         self.activation = activation
         self.declare_projections(hidden_size, dtype, bias, gate_proj=width, up_proj=width)
-        self.down_proj = OutputProjection(width, hidden_size, dtype, bias)
+        self.down_proj = self.output_projection(width, hidden_size, dtype, bias)
 
     def shard(self, splitter: Splitter) -> None:
         channels = splitter.evenly(self.down_proj.in_size, "channels of an MLP")

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxllm.media.processor import Crop
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -33,6 +35,18 @@ class Pixels:
         blocks = pixels.reshape(rows, block, side, columns, block, -1).transpose(0, 3, 1, 4, 2, 5)
         patches = blocks.reshape(rows * columns * block**2, -1)
         return {"patches": patches, "levels": np.array([self.scale, self.shift], np.float32)}
+
+    def tile(self, image: "Image", num_rows: int) -> Crop:
+        """For a tower that takes squares of one size."""
+        arrays = self.arrays(image)
+        return Crop(len(arrays["patches"]), arrays, num_rows)
+
+    def whole(self, image: "Image | np.ndarray", merge: int) -> Crop:
+        """For a tower that takes any grid, and makes a row of `merge` by `merge` patches."""
+        pixels = np.asarray(image)
+        rows, columns = (x // self.patch_size for x in pixels.shape[:2])
+        arrays = self.arrays(pixels, merge) | {"places": patch_places(rows, columns, merge)}
+        return Crop(rows * columns, arrays, rows * columns // merge**2)
 
 
 def patch_places(rows: int, columns: int, block: int = 1) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What a family's processor makes of an image or a clip: a tower's inputs, and a prompt's text."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 import jaxllm._checks as check
 
 Modality = Literal["image", "audio"]
+Check = Callable[[str, Any], Any]  # takes an option's name and value, and gives the value
 
 
 class Crop(NamedTuple):
@@ -50,6 +51,11 @@ class Processor:
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """Checks and applies those of `options` that are among `option_names`."""
         return self
+
+    def _with_checked(self, options: Mapping[str, Any], **checks: Check) -> Self:
+        """Sets the fields that `checks` names. An option that is null or absent changes nothing."""
+        given = {name: x for name in checks if (x := options.get(name)) is not None}
+        return replace(self, **{name: checks[name](name, x) for name, x in given.items()})
 
     def prepare(self, decoded: Any) -> Prepared:
         """From a Pillow image in RGB, or from float32 samples of one channel at `sampling_rate`.

@@ -14,7 +14,7 @@ from jaxllm.errors import InvalidArgumentError
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.inspect import named_shapes
 from jaxllm.models.towers import gemma4_audio, parakeet, radio
-from jaxllm.models.towers.layers import pixel_values
+from jaxllm.models.towers.patches import pixel_values
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.hearing import (
     HEARING,

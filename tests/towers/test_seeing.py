@@ -15,7 +15,7 @@ from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.inspect import named_shapes
 from jaxllm.models.splitting import split_tower
 from jaxllm.models.towers import llama4
-from jaxllm.models.towers.layers import pixel_values
+from jaxllm.models.towers.patches import pixel_values
 from jaxllm.runtime.devices import AXIS
 from jaxllm.weights.layout import WeightLayout
 from pallas_kernels.backend import Backend
@@ -158,6 +158,12 @@ def test_mistral3_keeps_a_row_of_a_picture_that_would_shrink_to_none(processor_o
 )
 def test_only_the_larger_gemmas_see_a_picture_both_ways(model_of, name, expected):
     assert load_tower(model_of(name).folder)[0].is_bidirectional == expected
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_5", "gemma3", "gemma4", "mistral3", "llama4"])
+def test_a_null_option_keeps_the_models_own_setting(processor_of, name):
+    processor = processor_of(name)
+    assert processor.with_options(dict.fromkeys(processor.option_names)) == processor
 
 
 def test_qwens_areas_have_two_spellings(processor_of):

@@ -1,20 +1,20 @@
 """Gemma 3 sees a picture stretched to a square, and with pan and scan also parts of a long one."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import jaxllm._checks as check
 from jaxllm.media.pixels import Pixels
-from jaxllm.media.processor import Crop, Prepared, Processor
+from jaxllm.media.processor import Check, Prepared, Processor
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _MAX_CROPS = 16
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+_CHECKS: dict[str, Check] = {
     "do_pan_and_scan": check.flag,
     "pan_and_scan_min_crop_size": partial(check.integer, low=1),
     "pan_and_scan_max_num_crops": partial(check.integer, low=1, high=_MAX_CROPS),
@@ -37,8 +37,7 @@ class Gemma3Processor(Processor):
     pan_and_scan_min_ratio_to_activate: float = 1.2
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
-        given = [name for name in _CHECKS if options.get(name) is not None]
-        return replace(self, **{name: _CHECKS[name](name, options[name]) for name in given})
+        return self._with_checked(options, **_CHECKS)
 
     def prepare(self, decoded: "Image") -> Prepared:
         text = f"\n\n{self.placeholder}{self.row_token * self.num_rows}<end_of_image>\n\n"
@@ -47,8 +46,7 @@ class Gemma3Processor(Processor):
             words = "Here is the original image {} and here are some crops to help you see better "
             text = words.format(text) + " ".join([text] * len(parts))
         squares = (self.pixels.resize(x, self.side, self.side) for x in (decoded, *parts))
-        arrays = map(self.pixels.arrays, squares)
-        return Prepared(tuple(Crop(len(x["patches"]), x, self.num_rows) for x in arrays), text)
+        return Prepared(tuple(self.pixels.tile(x, self.num_rows) for x in squares), text)
 
     def _parts(self, image: "Image") -> list["Image"]:
         """Side by side along the longer edge."""

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import jaxllm._checks as check
-from jaxllm.media.pixels import Pixels, patch_places
-from jaxllm.media.processor import Crop, Prepared, Processor
+from jaxllm.media.pixels import Pixels
+from jaxllm.media.processor import Prepared, Processor
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -27,18 +27,20 @@ class Gemma4Processor(Processor):
     max_soft_tokens: int = 280
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
-        budget = options.get("max_soft_tokens", self.max_soft_tokens)
-        if (budget := check.integer("max_soft_tokens", budget, 1)) not in TOKEN_BUDGETS:
-            check.refuse("max_soft_tokens", f"one of {', '.join(map(str, TOKEN_BUDGETS))}", budget)
-        return replace(self, max_soft_tokens=budget)
+        return self._with_checked(options, max_soft_tokens=_check_budget)
 
     def prepare(self, decoded: "Image") -> Prepared:
-        merge, side = self.merge, self.merge * self.pixels.patch_size
+        side = self.merge * self.pixels.patch_size
         rows, columns = _grid(decoded.height, decoded.width, side, self.max_soft_tokens)
-        arrays = self.pixels.arrays(self.pixels.resize(decoded, rows * side, columns * side), merge)
-        places = patch_places(rows * merge, columns * merge, merge)
-        crop = Crop(len(places), arrays | {"places": places}, rows * columns)
+        image = self.pixels.resize(decoded, rows * side, columns * side)
+        crop = self.pixels.whole(image, self.merge)
         return Prepared((crop,), _BEGIN + self.row_token * crop.num_rows + _END)
+
+
+def _check_budget(name: str, value: Any) -> int:
+    if (budget := check.integer(name, value, 1)) not in TOKEN_BUDGETS:
+        check.refuse(name, f"one of {', '.join(map(str, TOKEN_BUDGETS))}", budget)
+    return budget
 
 
 def _grid(height: int, width: int, side: int, budget: int) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import jaxllm._checks as check
 from jaxllm.media.pixels import Pixels
-from jaxllm.media.processor import Crop, Prepared, Processor, read_size
+from jaxllm.media.processor import Prepared, Processor, read_size
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -29,12 +29,9 @@ class Idefics3Processor(Processor):
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
         [edge] = read_size(options, longest_edge=self.longest_edge)
-        splits = options.get("do_image_splitting", self.do_image_splitting)
-        return replace(
-            self,
-            longest_edge=check.integer("size's longest_edge", edge, 1, _MAX_EDGE),
-            do_image_splitting=check.flag("do_image_splitting", splits),
-        )
+        edge = check.integer("size's longest_edge", edge, 1, _MAX_EDGE)
+        resized = replace(self, longest_edge=edge)
+        return resized._with_checked(options, do_image_splitting=check.flag)
 
     def prepare(self, decoded: "Image") -> Prepared:
         resize, side = self.pixels.resize, self.tile_size
@@ -50,8 +47,8 @@ class Idefics3Processor(Processor):
                     text += f"{_AROUND}<row_{row}_col_{column}>{rows_text}"
                 text += "\n"
             text += "\n"
-        arrays = map(self.pixels.arrays, [*tiles, resize(image, side, side)])
-        crops = tuple(Crop(len(x["patches"]), x, self.rows_per_tile) for x in arrays)
+        tiles.append(resize(image, side, side))
+        crops = tuple(self.pixels.tile(x, self.rows_per_tile) for x in tiles)
         return Prepared(crops, f"{text}{_AROUND}{_WHOLE}{rows_text}{_AROUND}")
 
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, Any, Self
 
@@ -34,13 +35,8 @@ class Llama4Processor(Processor):
     resize_to_max_canvas: bool = False
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
-        max_tiles = options.get("max_patches", self.max_patches)
-        enlarges = options.get("resize_to_max_canvas", self.resize_to_max_canvas)
-        return replace(
-            self,
-            max_patches=check.integer("max_patches", max_tiles, 1, _MAX_TILES),
-            resize_to_max_canvas=check.flag("resize_to_max_canvas", enlarges),
-        )
+        count = partial(check.integer, low=1, high=_MAX_TILES)
+        return self._with_checked(options, max_patches=count, resize_to_max_canvas=check.flag)
 
     def prepare(self, decoded: "Image") -> Prepared:
         side, (rows, columns) = self.tile_size, self._grid(decoded.height, decoded.width)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 import jaxllm._checks as check
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.media.mel import MelSpectrum
-from jaxllm.media.pixels import Pixels, patch_places
+from jaxllm.media.pixels import Pixels
 from jaxllm.media.processor import Crop, Prepared, Processor
 
 if TYPE_CHECKING:
@@ -35,9 +36,8 @@ class ImageProcessor(Processor):
     context_patches: int  # those of the context for which the processor's file was written
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
-        given = {name: x for name in self.option_names if (x := options.get(name)) is not None}
-        sizes: Any = {name: check.integer(name, x, 1, MAX_PATCHES) for name, x in given.items()}
-        return replace(self, **sizes)
+        count = partial(check.integer, low=1, high=MAX_PATCHES)
+        return self._with_checked(options, min_num_patches=count, max_num_patches=count)
 
     def prepare(self, decoded: "Image") -> Prepared:
         rows, columns = self.grid(decoded.height, decoded.width)
@@ -50,8 +50,7 @@ class ImageProcessor(Processor):
         bands = (self.pixels.resize(band.convert("F"), *sides) for band in decoded.split())
         channels = [np.asarray(band) for band in bands]
         steps = np.rint(np.stack(channels, axis=-1) * STEPS_PER_LEVEL).astype(np.int16)
-        arrays = self.pixels.arrays(steps, MERGE) | {"places": patch_places(rows, columns, MERGE)}
-        crop = Crop(rows * columns, arrays, rows * columns // MERGE**2)
+        crop = self.pixels.whole(steps, MERGE)
         return Prepared((crop,), f"<img>{self.row_token * crop.num_rows}</img>")
 
     def grid(self, height: int, width: int) -> list[int]:

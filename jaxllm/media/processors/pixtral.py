@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import jaxllm._checks as check
-from jaxllm.media.pixels import Pixels, patch_places
-from jaxllm.media.processor import Crop, Prepared, Processor, read_size
+from jaxllm.media.pixels import Pixels
+from jaxllm.media.processor import Prepared, Processor, read_size
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -32,10 +32,9 @@ class PixtralProcessor(Processor):
         return replace(self, longest_edge=edge)
 
     def prepare(self, decoded: "Image") -> Prepared:
-        merge, side = self.merge, self.merge * self.pixels.patch_size
+        side = self.merge * self.pixels.patch_size
         shrink = max(max(decoded.size) / self.longest_edge, 1)
         columns, rows = (math.ceil(max(int(x / shrink), 1) / side) for x in decoded.size)
-        arrays = self.pixels.arrays(self.pixels.resize(decoded, rows * side, columns * side), merge)
-        places = patch_places(rows * merge, columns * merge, merge)
-        crop = Crop(len(places), arrays | {"places": places}, rows * columns)
+        image = self.pixels.resize(decoded, rows * side, columns * side)
+        crop = self.pixels.whole(image, self.merge)
         return Prepared((crop,), _BREAK.join([self.row_token * columns] * rows) + _END)

@@ -9,8 +9,8 @@ import numpy as np
 
 import jaxllm._checks as check
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.media.pixels import Pixels, patch_places
-from jaxllm.media.processor import Crop, Prepared, Processor, read_size
+from jaxllm.media.pixels import Pixels
+from jaxllm.media.processor import Prepared, Processor, read_size
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -27,7 +27,7 @@ class QwenProcessor(Processor):
     row_token: str = "<|image_pad|>"
     markers: tuple[str, str] = ("<|vision_start|>", "<|vision_end|>")
     pixels: Pixels
-    merge_size: int
+    merge: int  # a token is a square of this many patches a side
     min_pixels: int = 56 * 56
     max_pixels: int = 28 * 28 * 1280
 
@@ -41,7 +41,7 @@ class QwenProcessor(Processor):
         return replace(self, min_pixels=low, max_pixels=high)
 
     def prepare(self, decoded: "Image") -> Prepared:
-        merge, patch = self.merge_size, self.pixels.patch_size
+        merge, patch = self.merge, self.pixels.patch_size
         rows, columns = self._grid(decoded.height, decoded.width)
         if (num_patches := rows * columns * merge**2) > MAX_PATCHES:
             raise InvalidArgumentError(
@@ -49,15 +49,13 @@ class QwenProcessor(Processor):
                 "Lower min_pixels or max_pixels in mm_processor_kwargs"
             )
         image = self.pixels.resize(decoded, rows * merge * patch, columns * merge * patch)
-        places = patch_places(rows * merge, columns * merge, merge)
-        arrays = self.pixels.arrays(image, merge) | {"places": places}
+        crop = self.pixels.whole(image, merge)
         positions = np.indices((1, rows, columns), np.int32).reshape(3, -1)
-        crop = Crop(num_patches, arrays, rows * columns)
         return Prepared((crop,), self.row_token * crop.num_rows, positions)
 
     def _grid(self, height: int, width: int) -> list[int]:
         """The rows and columns of tokens."""
-        sides, unit = (height, width), self.pixels.patch_size * self.merge_size
+        sides, unit = (height, width), self.pixels.patch_size * self.merge
         if max(sides) / min(sides) > _MAX_RATIO:
             raise InvalidArgumentError(
                 f"the image is {width:,} x {height:,} pixels, and this model takes none whose "

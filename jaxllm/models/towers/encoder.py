@@ -12,6 +12,7 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxllm.layers import mlp
 from jaxllm.layers.linear import Linear, OutputProjection, split_heads
 from jaxllm.layers.projections import ParallelProjections
 from jaxllm.layers.splitting import Splitter, in_turn, widen
@@ -139,20 +140,12 @@ class MLP(nnx.Module):
         return down(self.activation(hidden).astype(x.dtype))
 
 
-class GatedMLP(ParallelProjections):
-    def __init__(
-        self, size: int, width: int, dtype: DTypeLike, activation: Activation, bias: bool = False
-    ) -> None:
-        self.activation = activation  # of the gate
-        self.declare_projections(size, dtype, bias, gate_proj=width, up_proj=width)
-        self.down_proj = SummedProjection(width, size, dtype, bias)
+class GatedMLP(mlp.GatedMLP):
+    """Its `activation` takes only the gate."""
 
-    def shard(self, splitter: Splitter) -> None:
-        channels = splitter.evenly(self.down_proj.in_size, "channels of a tower's MLP")
-        self.split_projections(splitter, gate_proj=channels, up_proj=channels)
-        self.down_proj.keep_columns(splitter)
+    output_projection = SummedProjection
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
         gate, up = (y.astype(jnp.float32) for y in self.project(x))
         return self.down_proj((self.activation(gate) * up).astype(x.dtype))
 
@@ -166,9 +159,11 @@ class Block(nnx.Module):
             setattr(self, name, part)
 
     def __call__(self, x: jax.Array, patches: Patches) -> jax.Array:
-        first_norm, attention, second_norm, mlp = (getattr(self, name) for name in self.names)
+        first_norm, attention, second_norm, feed_forward = (
+            getattr(self, name) for name in self.names
+        )
         x = x + attention(first_norm(x), patches)
-        return x + mlp(second_norm(x))
+        return x + feed_forward(second_norm(x))
 
 
 def run_blocks(blocks: Iterable[nnx.Module], x: jax.Array, *shared: Any) -> jax.Array:
@@ -183,14 +178,14 @@ def run_blocks(blocks: Iterable[nnx.Module], x: jax.Array, *shared: Any) -> jax.
     return x
 
 
-def block_bytes(num_patches: int, size: int, width: int, num_heads: int, dtype: DTypeLike) -> int:
-    """For `Tower.working_bytes`. `width` is that of the MLP's first matmul."""
-    scores = min(3 * 4 * num_heads * num_patches**2, MAX_WORKING_BYTES)
-    return num_patches * (10 * size + 2 * width) * jnp.dtype(dtype).itemsize + scores
+@dataclass(frozen=True)
+class BlockSizes:
+    size: int
+    width: int  # of the MLP's first matmul
+    num_heads: int
+    dtype: DTypeLike
 
-
-def patch_buckets(smallest: int, largest: int) -> tuple[int, ...]:
-    """They double, with one more between each two from 4 to 32 times the smallest."""
-    doubled = [smallest << shift for shift in range(((largest - 1) // smallest).bit_length())]
-    between = [size * 3 // 2 for size in doubled[2:5]]
-    return (*sorted(size for size in doubled + between if size < largest), largest)
+    def working_bytes(self, num_patches: int) -> int:
+        scores = min(3 * 4 * self.num_heads * num_patches**2, MAX_WORKING_BYTES)
+        num_values = num_patches * (10 * self.size + 2 * self.width)
+        return num_values * jnp.dtype(self.dtype).itemsize + scores

@@ -13,7 +13,8 @@ from jaxllm.layers.norm import NormConfig, RMSNorm
 from jaxllm.media.pixels import BILINEAR
 from jaxllm.media.processors.gemma3 import Gemma3Processor
 from jaxllm.models.hf_config.config import HFConfig
-from jaxllm.models.towers.layers import Group, group_squares
+from jaxllm.models.towers.layers import Group
+from jaxllm.models.towers.patches import group_squares
 from jaxllm.models.towers.settings import divide, read_pixels
 from jaxllm.models.towers.siglip import SiglipTower, patches_per_side, require_fit
 from jaxllm.models.towers.tower import TowerSpec

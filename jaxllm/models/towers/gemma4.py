@@ -16,9 +16,10 @@ from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers import encoder
 from jaxllm.models.towers.gemma4_layers import ClippedLinear, Embedder
-from jaxllm.models.towers.layers import Group, patch_shapes, pixel_values
+from jaxllm.models.towers.layers import Group
+from jaxllm.models.towers.patches import PatchTower, pixel_values
 from jaxllm.models.towers.settings import MAX_LAYERS, read_activation, read_pixels, read_theta
-from jaxllm.models.towers.tower import Tower, TowerSpec
+from jaxllm.models.towers.tower import TowerSpec
 from pallas_kernels.backend import Backend
 
 _DEFAULTS = {
@@ -79,23 +80,16 @@ class Layer(nnx.Module):
         return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
 
 
-class BudgetedTower(Tower):
+class BudgetedTower(PatchTower):
     """What both of Gemma 4's ways of seeing take: a picture of one of five sizes at most."""
 
     def __init__(self, config: HFConfig, patch_size: int, merge: int, bidirectional: str) -> None:
-        """The last is the default of `use_bidirectional_attention`."""
+        """`bidirectional` is the default of `use_bidirectional_attention`."""
         self.patch_size, self.merge = patch_size, merge
         self.buckets = tuple(budget * merge**2 for budget in TOKEN_BUDGETS)
         # A null is a choice here.
         chosen = config.language_model().fields.get("use_bidirectional_attention", bidirectional)
         self.is_bidirectional = chosen == "vision"
-
-    def input_shapes(self, bucket: int) -> dict[str, jax.ShapeDtypeStruct]:
-        places = jax.ShapeDtypeStruct((bucket, 2), jnp.int32)
-        return patch_shapes(bucket, self.patch_size) | {"places": places}
-
-    def num_rows(self, bucket: int) -> int:
-        return bucket // self.merge**2
 
     def read_table_size(self, vision: HFConfig, name: str, default: int) -> int:
         """A table of positions must reach along the longest strip of a picture."""
@@ -107,7 +101,8 @@ class Gemma4Tower(BudgetedTower):
         vision = config.section("vision_config").with_defaults(**_DEFAULTS)
         super().__init__(config, *read_patch_sizes(config), bidirectional="")
         size, self.dtype = vision.size("hidden_size"), dtype
-        self.sizes = size, 2 * vision.size("intermediate_size"), vision.size("num_attention_heads")
+        width, num_heads = vision.size("intermediate_size"), vision.size("num_attention_heads")
+        self.block_sizes = encoder.BlockSizes(size, 2 * width, num_heads, dtype)
         self.head_dim = vision.size("head_dim")
         self.theta = read_theta(vision, self.head_dim, 100)
         table_size = self.read_table_size(vision, "position_embedding_size", 10_240)
@@ -122,9 +117,6 @@ class Gemma4Tower(BudgetedTower):
             self.std_bias, self.std_scale = declare((size,), dtype), declare((size,), dtype)
         out_size = config.language_model().size("hidden_size")
         self.embed_vision = Embedder(size, out_size, readers.read_norm(vision).eps, dtype)
-
-    def working_bytes(self, bucket: int) -> int:
-        return encoder.block_bytes(bucket, *self.sizes, self.dtype)
 
     def __call__(
         self, arrays: Mapping[str, jax.Array], size: jax.Array, backend: Backend

@@ -13,7 +13,8 @@ from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers import gemma4
 from jaxllm.models.towers.gemma4_layers import Embedder
-from jaxllm.models.towers.layers import LayerNorm, pixel_values
+from jaxllm.models.towers.layers import LayerNorm
+from jaxllm.models.towers.patches import pixel_values
 from jaxllm.models.towers.tower import TowerSpec
 from pallas_kernels.backend import Backend
 

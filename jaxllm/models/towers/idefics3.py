@@ -9,7 +9,8 @@ from jaxllm.layers.linear import Linear
 from jaxllm.media.pixels import LANCZOS
 from jaxllm.media.processors.idefics3 import Idefics3Processor
 from jaxllm.models.hf_config.config import HFConfig
-from jaxllm.models.towers.layers import Group, group_squares
+from jaxllm.models.towers.layers import Group
+from jaxllm.models.towers.patches import group_squares
 from jaxllm.models.towers.settings import read_pixels
 from jaxllm.models.towers.siglip import SiglipTower, patches_per_side, require_fit
 from jaxllm.models.towers.tower import TowerSpec

@@ -15,9 +15,10 @@ from jaxllm.media.pixels import BILINEAR, NUM_CHANNELS, patch_places
 from jaxllm.media.processors.llama4 import Llama4Processor
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers import encoder
-from jaxllm.models.towers.layers import Group, LayerNorm, group_squares, patch_shapes
+from jaxllm.models.towers.layers import Group, LayerNorm
+from jaxllm.models.towers.patches import PatchTower, group_squares
 from jaxllm.models.towers.settings import MAX_LAYERS, divide, exact_gelu, read_pixels, read_theta
-from jaxllm.models.towers.tower import Tower, TowerSpec
+from jaxllm.models.towers.tower import TowerSpec
 from pallas_kernels.backend import Backend
 
 _EPS = 1e-5  # whatever the config says
@@ -33,7 +34,9 @@ def _read_sizes(config: HFConfig) -> tuple[int, int, int]:
     return patch_size, side, merge
 
 
-class Llama4Tower(Tower):
+class Llama4Tower(PatchTower):
+    takes_places = False
+
     def __init__(self, config: HFConfig, dtype: DTypeLike) -> None:
         vision = config.section("vision_config")
         size, width = vision.size("hidden_size", 768), vision.size("intermediate_size", 5632)
@@ -42,7 +45,7 @@ class Llama4Tower(Tower):
         self.head_dim, self.theta = head_dim, read_theta(vision, head_dim, 1e4)
         self.patch_size, self.side, self.merge = _read_sizes(config)
         self.buckets, num_tokens = (self.side**2,), self.side**2 + 1
-        self._working_bytes = encoder.block_bytes(num_tokens, size, width, num_heads, dtype)
+        self.block_sizes = encoder.BlockSizes(size, width, num_heads, dtype)
 
         self.patch_embedding = Group(linear=Linear(NUM_CHANNELS * self.patch_size**2, size, dtype))
         self.class_embedding = declare((size,), dtype)
@@ -68,13 +71,10 @@ class Llama4Tower(Tower):
 
     def input_shapes(self, bucket: int) -> dict[str, jax.ShapeDtypeStruct]:
         levels = jax.ShapeDtypeStruct((3, NUM_CHANNELS), jnp.float32)
-        return patch_shapes(bucket, self.patch_size) | {"levels": levels}
-
-    def num_rows(self, bucket: int) -> int:
-        return bucket // self.merge**2
+        return super().input_shapes(bucket) | {"levels": levels}
 
     def working_bytes(self, bucket: int) -> int:
-        return self._working_bytes
+        return super().working_bytes(bucket + 1)  # with the class's token
 
     def __call__(
         self, arrays: Mapping[str, jax.Array], size: jax.Array, backend: Backend

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
@@ -16,7 +15,8 @@ from jaxllm.media.pixels import BICUBIC, CLIP_MEAN, CLIP_STD, NUM_CHANNELS
 from jaxllm.media.processors.pixtral import PixtralProcessor
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers import encoder
-from jaxllm.models.towers.layers import Group, PatchProjection, patch_shapes
+from jaxllm.models.towers.layers import Group
+from jaxllm.models.towers.patches import PatchProjection, PatchTower, patch_buckets
 from jaxllm.models.towers.settings import (
     MAX_LAYERS,
     divide,
@@ -24,11 +24,11 @@ from jaxllm.models.towers.settings import (
     read_pixels,
     read_theta,
 )
-from jaxllm.models.towers.tower import Tower, TowerSpec
+from jaxllm.models.towers.tower import TowerSpec
 from pallas_kernels.backend import Backend
 
 _NORM = NormConfig(1e-5)
-_FEWEST_ROWS = 128
+_MIN_ROWS = 128
 
 
 def _read_sizes(config: HFConfig) -> tuple[int, int, int]:
@@ -55,7 +55,7 @@ class Projector(encoder.MLP):
         return super().__call__(self.patch_merger.merging_layer(by_channel))
 
 
-class PixtralTower(Tower):
+class PixtralTower(PatchTower):
     def __init__(self, config: HFConfig, dtype: DTypeLike) -> None:
         vision = config.section("vision_config")
         if (chosen := config.get("vision_feature_layer", -1)) not in (-1, [-1]):
@@ -64,12 +64,10 @@ class PixtralTower(Tower):
         num_heads = vision.size("num_attention_heads", 16)
         head_dim = divide(size, num_heads, "hidden_size by num_attention_heads")
         self.head_dim, self.theta = head_dim, read_theta(vision, head_dim, 1e4)
-        self.sizes, self.dtype = (size, 2 * width, num_heads), dtype
+        self.block_sizes = encoder.BlockSizes(size, 2 * width, num_heads, dtype)
         self.patch_size, self.merge, max_edge = _read_sizes(config)
-        most_rows = math.ceil(max_edge / (self.patch_size * self.merge)) ** 2
-        self.buckets = tuple(
-            rows * self.merge**2 for rows in encoder.patch_buckets(_FEWEST_ROWS, most_rows)
-        )
+        max_rows = math.ceil(max_edge / (self.patch_size * self.merge)) ** 2
+        self.buckets = patch_buckets(_MIN_ROWS, max_rows, self.merge)
 
         kernel = size, NUM_CHANNELS, self.patch_size, self.patch_size
         self.patch_conv = PatchProjection(kernel, dtype, bias=False)
@@ -86,16 +84,6 @@ class PixtralTower(Tower):
         ]
         self.transformer = Group(layers=nnx.List(layers))
         self.projector = Projector(config, size, self.merge, dtype)
-
-    def input_shapes(self, bucket: int) -> dict[str, jax.ShapeDtypeStruct]:
-        places = jax.ShapeDtypeStruct((bucket, 2), jnp.int32)
-        return patch_shapes(bucket, self.patch_size) | {"places": places}
-
-    def num_rows(self, bucket: int) -> int:
-        return bucket // self.merge**2
-
-    def working_bytes(self, bucket: int) -> int:
-        return encoder.block_bytes(bucket, *self.sizes, self.dtype)
 
     def __call__(
         self, arrays: Mapping[str, jax.Array], size: jax.Array, backend: Backend

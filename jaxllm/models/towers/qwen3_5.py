@@ -14,7 +14,8 @@ from jaxllm.media.pixels import BICUBIC, CLIP_MEAN, CLIP_STD, NUM_CHANNELS
 from jaxllm.media.processors.qwen3_5 import MAX_PATCHES, QwenProcessor
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers import encoder
-from jaxllm.models.towers.layers import Group, LayerNorm, PatchProjection, patch_shapes
+from jaxllm.models.towers.layers import Group, LayerNorm
+from jaxllm.models.towers.patches import PatchProjection, PatchTower, patch_buckets, sample_table
 from jaxllm.models.towers.settings import (
     MAX_LAYERS,
     divide,
@@ -22,8 +23,7 @@ from jaxllm.models.towers.settings import (
     read_activation,
     read_pixels,
 )
-from jaxllm.models.towers.tables import sample_table
-from jaxllm.models.towers.tower import Tower, TowerSpec
+from jaxllm.models.towers.tower import TowerSpec
 from pallas_kernels.backend import Backend
 
 _EPS, _MIN_ROWS = 1e-6, 64
@@ -46,7 +46,7 @@ class Merger(encoder.MLP):
         return super().__call__(self.norm(x).reshape(len(x) // self.count, -1))
 
 
-class QwenTower(Tower):
+class QwenTower(PatchTower):
     def __init__(self, config: HFConfig, dtype: DTypeLike) -> None:
         vision = _read_vision(config)
         if vision.get("deepstack_visual_indexes"):
@@ -55,7 +55,7 @@ class QwenTower(Tower):
         num_heads, self.patch_size = vision.size("num_heads", 16), vision.size("patch_size")
         self.head_dim = dim = 4 * divide(size, 4 * num_heads, "hidden_size by 4 * num_heads")
         self.theta = vision.section("rope_parameters").positive("rope_theta", 1e4)
-        self.sizes = size, width, num_heads, jnp.dtype(dtype)
+        self.block_sizes = encoder.BlockSizes(size, width, num_heads, dtype)
         activation = read_activation(vision, "hidden_act", "gelu_pytorch_tanh")
         kernel = size, NUM_CHANNELS, vision.size("temporal_patch_size"), *[self.patch_size] * 2
         self.patch_embed = Group(proj=PatchProjection(kernel, dtype, bias=True))
@@ -70,27 +70,14 @@ class QwenTower(Tower):
             )
             for _ in range(vision.size("depth", 27, MAX_LAYERS))
         )
-        out_size, count = (
-            vision.size("out_hidden_size", 3584),
-            vision.size("spatial_merge_size") ** 2,
-        )
+        out_size = vision.size("out_hidden_size", 3584)
         if out_size != (hidden := config.language_model().size("hidden_size")):
             raise InvalidArgumentError(
                 f"out_hidden_size is {out_size}, and not the text's {hidden}"
             )
-        self.merger = Merger(size, count, out_size, dtype)
-        rows = encoder.patch_buckets(_MIN_ROWS, MAX_PATCHES // count)
-        self.buckets = tuple(count * num_rows for num_rows in rows)
-
-    def input_shapes(self, bucket: int) -> dict[str, jax.ShapeDtypeStruct]:
-        places = jax.ShapeDtypeStruct((bucket, 2), jnp.int32)
-        return patch_shapes(bucket, self.patch_size) | {"places": places}
-
-    def num_rows(self, bucket: int) -> int:
-        return bucket // self.merger.count
-
-    def working_bytes(self, bucket: int) -> int:
-        return encoder.block_bytes(bucket, *self.sizes)
+        self.merge = vision.size("spatial_merge_size")
+        self.merger = Merger(size, self.merge**2, out_size, dtype)
+        self.buckets = patch_buckets(_MIN_ROWS, MAX_PATCHES // self.merge**2, self.merge)
 
     def __call__(
         self, arrays: Mapping[str, jax.Array], size: jax.Array, backend: Backend
@@ -111,7 +98,7 @@ def _interpolate(table: jax.Array, places: jax.Array) -> jax.Array:
 def _build_processor(config: HFConfig, settings: HFConfig) -> QwenProcessor:
     vision = _read_vision(config)
     pixels = read_pixels(settings, vision.size("patch_size"), BICUBIC, CLIP_MEAN, CLIP_STD)
-    processor = QwenProcessor(pixels=pixels, merge_size=vision.size("spatial_merge_size"))
+    processor = QwenProcessor(pixels=pixels, merge=vision.size("spatial_merge_size"))
     return processor.with_options(settings.fields)
 
 

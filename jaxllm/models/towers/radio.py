@@ -22,10 +22,10 @@ from jaxllm.media.processors.nemotron_omni import (
 )
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers import encoder
-from jaxllm.models.towers.layers import Group, LayerNorm, patch_shapes, pixel_values
+from jaxllm.models.towers.layers import Group, LayerNorm
+from jaxllm.models.towers.patches import PatchTower, patch_buckets, pixel_values, sample_table
 from jaxllm.models.towers.settings import MAX_LAYERS, divide, read_activation, read_pixels
-from jaxllm.models.towers.tables import sample_table
-from jaxllm.models.towers.tower import Tower, TowerSpec
+from jaxllm.models.towers.tower import TowerSpec
 from pallas_kernels.backend import Backend
 
 _MIN_ROWS = 192  # the next bucket then holds the smallest pictures, of 256 rows or a few more
@@ -56,7 +56,9 @@ class ScaledBlock(encoder.Block):
         return x + self.layer_scale2.lambda1[...] * mlp(second_norm(x))
 
 
-class RadioTower(Tower):
+class RadioTower(PatchTower):
+    merge = MERGE
+
     def __init__(self, config: HFConfig, dtype: DTypeLike) -> None:
         # NVIDIA's config only names its ViT, whose sizes are these defaults.
         vision, text = config.section("vision_config"), config.language_model()
@@ -68,7 +70,7 @@ class RadioTower(Tower):
         width = int(size * vision.positive("mlp_ratio", 4))
         eps = vision.positive("layer_norm_eps", 1e-6)
         dim = divide(size, num_heads, "hidden_size by num_attention_heads")
-        self.sizes = size, width, num_heads, jnp.dtype(dtype)
+        self.block_sizes = encoder.BlockSizes(size, width, num_heads, dtype)
         self.patch_size = vision.size("patch_size", 16)
         self.table_side = vision.size("max_img_size", 2048) // self.patch_size
         num_leading = vision.size("num_cls_tokens", 3) + vision.size("num_registers", 7)
@@ -95,21 +97,11 @@ class RadioTower(Tower):
         self.final_norm = LayerNorm(size, eps, dtype) if has_norm else None
         middle = config.size("projector_hidden_size", 4096)
         self.projector = Projector((size * MERGE**2, middle, text.size("hidden_size")), dtype)
-        rows = encoder.patch_buckets(_MIN_ROWS, MAX_PATCHES // MERGE**2)
-        self.buckets = tuple(num_rows * MERGE**2 for num_rows in rows)
+        self.buckets = patch_buckets(_MIN_ROWS, MAX_PATCHES // MERGE**2, MERGE)
 
     def input_shapes(self, bucket: int) -> dict[str, jax.ShapeDtypeStruct]:
-        shapes = patch_shapes(bucket, self.patch_size)
-        return shapes | {
-            "patches": jax.ShapeDtypeStruct(shapes["patches"].shape, jnp.int16),
-            "places": jax.ShapeDtypeStruct((bucket, 2), jnp.int32),
-        }
-
-    def num_rows(self, bucket: int) -> int:
-        return bucket // MERGE**2
-
-    def working_bytes(self, bucket: int) -> int:
-        return encoder.block_bytes(bucket, *self.sizes)
+        shapes = super().input_shapes(bucket)
+        return shapes | {"patches": jax.ShapeDtypeStruct(shapes["patches"].shape, jnp.int16)}
 
     def __call__(
         self, arrays: Mapping[str, jax.Array], size: jax.Array, backend: Backend

@@ -11,9 +11,9 @@ from jaxllm.layers.linear import declare
 from jaxllm.media.pixels import NUM_CHANNELS
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers import encoder
-from jaxllm.models.towers.layers import Group, LayerNorm, PatchProjection, patch_shapes
+from jaxllm.models.towers.layers import Group, LayerNorm
+from jaxllm.models.towers.patches import PatchProjection, PatchTower
 from jaxllm.models.towers.settings import MAX_LAYERS, divide, read_activation
-from jaxllm.models.towers.tower import Tower
 from pallas_kernels.backend import Backend
 
 _PROJECTIONS = "q_proj", "k_proj", "v_proj", "out_proj"
@@ -33,8 +33,10 @@ def require_fit(vision: HFConfig, name: str, side: int) -> None:
         )
 
 
-class SiglipTower(Tower):
+class SiglipTower(PatchTower):
     """A family adds the projector, which makes one row of each square of `merge` patches a side."""
+
+    takes_places = False
 
     def __init__(self, vision: HFConfig, merge: int, dtype: DTypeLike) -> None:
         size, width = vision.size("hidden_size"), vision.size("intermediate_size", 3072)
@@ -44,7 +46,7 @@ class SiglipTower(Tower):
         side, self.patch_size = patches_per_side(vision), vision.size("patch_size")
         divide(side, merge, "the patches of a side by those of a token")
         self.merge, self.buckets = merge, (side**2,)
-        self._working_bytes = encoder.block_bytes(side**2, size, width, num_heads, dtype)
+        self.block_sizes = encoder.BlockSizes(size, width, num_heads, dtype)
         kernel = size, NUM_CHANNELS, self.patch_size, self.patch_size
         self.embeddings = Group(
             patch_embedding=PatchProjection(kernel, dtype, bias=True),
@@ -63,15 +65,6 @@ class SiglipTower(Tower):
         ]
         self.encoder = Group(layers=nnx.List(layers))
         self.post_layernorm = LayerNorm(size, eps, dtype)
-
-    def input_shapes(self, bucket: int) -> dict[str, jax.ShapeDtypeStruct]:
-        return patch_shapes(bucket, self.patch_size)
-
-    def num_rows(self, bucket: int) -> int:
-        return bucket // self.merge**2
-
-    def working_bytes(self, bucket: int) -> int:
-        return self._working_bytes
 
     def encode(self, arrays: Mapping[str, jax.Array], backend: Backend) -> jax.Array:
         x = self.embeddings.patch_embedding(arrays) + self.embeddings.position_embedding.weight[...]
