@@ -56,6 +56,15 @@ class ExpertsConfig:
     interleaved: bool = False  # gate and up alternate
 
 
+class Projection(NamedTuple):
+    """A stacked parameter. In each expert, its parts have the same input and sizes."""
+
+    name: str
+    parts: tuple[str, ...]
+    out_size: int  # of one part
+    in_size: int
+
+
 class Piece(NamedTuple):
     """Where a tensor of one expert's matrix lies in a stacked parameter."""
 
@@ -151,22 +160,21 @@ class Experts(Rearranged):
                         piece = Piece(parameter, arrangement, expert, index, shape)
                         yield f"{expert}.{part}.{suffix}", piece
 
-    def projections(self) -> list[tuple[str, tuple[str, ...], int, int]]:
-        """Each one's name, its parts, and a part's output and input size."""
+    def projections(self) -> list[Projection]:
         config = self.config
         parts = ("gate_proj", "up_proj") if config.gated else ("up_proj",)
         first = "gate_up_proj" if config.gated else "up_proj"
         return [
-            (first, parts, config.width, config.hidden_size),
-            ("down_proj", ("down_proj",), config.hidden_size, config.width),
+            Projection(first, parts, config.width, config.hidden_size),
+            Projection("down_proj", ("down_proj",), config.hidden_size, config.width),
         ]
 
     def _split_by_expert(self, splitter: Splitter) -> None:
         experts = splitting.even_indices(self.config.num_experts, splitter.num_shards)
         for name in self.arrangements():
             splitter.keep(self, name, Split(0, experts))
-        for name, *_ in self.projections():
-            splitter.note(self, EXPERTS, experts, f"{name}.")
+        for projection in self.projections():
+            splitter.note(self, EXPERTS, experts, f"{projection.name}.")
         self._split_formats(splitter, by_experts(experts), None)
         self.config = replace(self.config, num_experts=experts.shape[1])
 
@@ -230,7 +238,7 @@ class Experts(Rearranged):
             experts, is_own = splitting.own_ids(experts, num_experts)
             experts = jnp.where(is_own, experts, num_experts)
         run = partial(run_experts, stages=list(self._stages()), backend=backend, out_of=total)
-        adapters = [self.adapters.get(name) for name, *_ in self.projections()]
+        adapters = [self.adapters.get(projection.name) for projection in self.projections()]
         if not self.config.weighs_input:
             return run(x, experts, weights, is_token=is_token, adapters=adapters)
         adapters = [own and replace(own, ids=own.ids.repeat(weights.shape[1])) for own in adapters]

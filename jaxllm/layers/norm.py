@@ -17,7 +17,7 @@ from pallas_kernels.dense_matmul import Norm
 from pallas_kernels.rounding import fence
 from pallas_kernels.row_sums import NormInputs, rms_norm
 
-_MANY_TOKENS = 1024  # with fewer, one more kernel costs more than those bytes
+_MANY_TOKENS = 1024  # with fewer, one more kernel costs more than a float32 copy does
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from jax.typing import DTypeLike
 
-from jaxllm.errors import CheckpointError, InvalidArgumentError
+from jaxllm.errors import CheckpointError
 from jaxllm.models.decoder import CausalLM, Family
 from jaxllm.models.families import (
     gemma3,
@@ -24,7 +24,7 @@ from jaxllm.models.families import (
     qwen3_moe,
     qwen3_next,
 )
-from jaxllm.models.hf_config.config import HFConfig
+from jaxllm.models.hf_config.config import HFConfig, reading
 
 FAMILIES = [
     llama.FAMILY,
@@ -51,10 +51,8 @@ _DRAFT_WORDS = ("eagle", "draft")
 
 def build_model(config: HFConfig, dtype: DTypeLike, origin: str = "config.json") -> CausalLM:
     """The model that a config describes, with shapes in place of weights."""
-    try:
+    with reading(origin):
         return find_family(config).build(config.language_model(), dtype)
-    except InvalidArgumentError as error:
-        raise CheckpointError(f"{origin}: {error}") from None
 
 
 def find_family(config: HFConfig) -> Family:

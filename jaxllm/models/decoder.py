@@ -109,13 +109,21 @@ class Decoder(nnx.Module):
         self.layers = nnx.List(layers)
         setattr(self, self.norm_name, RMSNorm(size, norm, dtype))
 
+    @property
+    def embedding(self) -> Embedding:
+        return getattr(self, self.embedding_name)
+
+    @property
+    def last_norm(self) -> RMSNorm:
+        return getattr(self, self.norm_name)
+
     def unused_tensors(self) -> tuple[str, ...]:
         """Prefixes of tensors that a checkpoint may hold to no purpose."""
         return ()
 
     def embed(self, token_ids: jax.Array, media: MediaRows | None = None) -> Embedded:
         """A tower's rows do not take the embedding's scale."""
-        rows = getattr(self, self.embedding_name)(token_ids)
+        rows = self.embedding(token_ids)
         return Embedded(rows if media is None else media.over(rows))
 
     def run_layers(
@@ -245,22 +253,19 @@ class CausalLM(nnx.Module):
 
     def tied_weights(self) -> dict[str, str]:
         """Tensors that a checkpoint may hold as a copy of, or in place of, another."""
-        embedding = self.model.embedding_name
-        names = nnx.state(getattr(self.model, embedding)) if self.lm_head is None else ()
-        return {f"lm_head.{name}": f"model.{embedding}.{name}" for name in names}
+        names = nnx.state(self.model.embedding) if self.lm_head is None else ()
+        return {f"lm_head.{name}": f"model.{self.model.embedding_name}.{name}" for name in names}
 
     def last_hidden_state(self, hidden: jax.Array) -> jax.Array:
         """What the head reads, in float32. Embeddings are pooled from it."""
-        return getattr(self.model, self.model.norm_name)(hidden.astype(jnp.float32))
+        return self.model.last_norm(hidden.astype(jnp.float32))
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """The last norm and the head."""
-        return self.head(getattr(self.model, self.model.norm_name).deferred(hidden))
+        return self.head(self.model.last_norm.deferred(hidden))
 
     def head(self, normed: Input) -> jax.Array:
-        decoder, cap = self.model, self.logit_cap
-        embedding = getattr(decoder, decoder.embedding_name)
-        head = self.lm_head
+        embedding, head, cap = self.model.embedding, self.lm_head, self.logit_cap
         logits = embedding.attend(normed, jnp.float32) if head is None else head(normed)
         if self.num_shards > 1:
             logits = gather_columns(logits)[..., : self.vocab_size]

@@ -66,8 +66,7 @@ def name_of(path: Iterable[object]) -> str:
 def tap_shape(model: CausalLM, name: str, num_tokens: int) -> jax.ShapeDtypeStruct | None:
     """`[layer, token, ...]`, over the layers that report it. None if none does."""
     layers = (m for _, m in nnx.iter_modules(model.model) if hasattr(m, "tap_specs"))
-    if not (
-        specs := [spec for layer in layers if (spec := layer.tap_specs().get(name)) is not None]
-    ):
+    specs = [spec for layer in layers if (spec := layer.tap_specs().get(name)) is not None]
+    if not specs:
         return None
     return jax.ShapeDtypeStruct((len(specs), num_tokens, *specs[0].shape), specs[0].dtype)

@@ -46,11 +46,9 @@ def workable_sizes(model: CausalLM) -> list[int]:
     _shard(model, whole := Splitter(1))
     limit, sizes = whole.common_divisor, []
     for size in (size for size in range(1, limit + 1) if limit % size == 0):
-        try:
+        with suppress(CannotSplitError):
             _shard(model, Splitter(size))
-        except CannotSplitError:
-            continue
-        sizes.append(size)
+            sizes.append(size)
     return sizes
 
 

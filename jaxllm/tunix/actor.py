@@ -14,7 +14,8 @@ from jaxllm.files.adapters.adapter import Adapter
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.layers.rope import Rope
 from jaxllm.models.hf_config.rope import read_rope
-from jaxllm.tunix.lora import as_adapter, dotted, find_adapted
+from jaxllm.models.inspect import name_of
+from jaxllm.tunix.lora import as_adapter, find_adapted
 
 # By its package in `tunix.models`, the module that maps a family's names.
 _FAMILIES = {
@@ -83,7 +84,7 @@ def _require_plain_rope(checkpoint: Checkpoint, head_dim: int) -> None:
 
 
 def _arrays(state: nnx.State) -> dict[str, jax.Array]:
-    return {dotted(path): x.get_value() for path, x in nnx.to_flat_state(state)}
+    return {name_of(path): x.get_value() for path, x in nnx.to_flat_state(state)}
 
 
 def _on_device(array: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ from flax import nnx
 
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.files.adapters.adapter import Adapter, LowRank
+from jaxllm.models.inspect import name_of
 
 # Tunix's conversions of a projection only flatten its heads, turn it, and part keys from values.
 _PLAIN_OPERATIONS = {"reshape", "transpose", "unstack"}
@@ -37,7 +38,7 @@ def find_adapted(model: nnx.Module, conversions: Iterable[Mapping[str, Any]]) ->
     }
     modules, adapted = dict(nnx.iter_modules(model)), {}
     for path, _ in nnx.to_flat_state(nnx.state(model, nnx.LoRAParam)):
-        name, module = re.sub(r"_lora_[ab]$", "", dotted(path)), modules.get(path[:-1])
+        name, module = re.sub(r"_lora_[ab]$", "", name_of(path)), modules.get(path[:-1])
         operation = "dot_general" if isinstance(module, nnx.Linear) else "einsum"
         own = [
             rule
@@ -48,7 +49,7 @@ def find_adapted(model: nnx.Module, conversions: Iterable[Mapping[str, Any]]) ->
         is_projection = operation == "dot_general" or hasattr(module, "w_lora_einsum_str")
         if not (is_projection and own and name in targets):
             raise InvalidArgumentError(
-                f"the adapter {dotted(path)} is not supported; only Qwix's LoRA on a projection is"
+                f"the adapter {name_of(path)} is not supported; only Qwix's LoRA on a projection is"
             )
         # Gemma 4 scales one weight as it runs, but not that weight's adapter.
         scale = own[0].alpha / own[0].rank / (getattr(module, "w_scale", None) or 1)
@@ -65,10 +66,6 @@ def as_adapter(adapted: list[Adapted], arrays: Mapping[str, jax.Array]) -> Adapt
         for path, b in zip(x.paths, parts, strict=True)
     }
     return Adapter(matrices, os.urandom(32))
-
-
-def dotted(path: Iterable[Any]) -> str:
-    return ".".join(map(str, path))
 
 
 @partial(jax.jit, static_argnums=1)  # one launch for hundreds of small arrays

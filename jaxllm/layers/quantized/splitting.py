@@ -11,9 +11,8 @@ from jaxllm.layers.quantized.formats import Format, QuantTensor
 from jaxllm.layers.splitting import Indices, Split, Splitter, even_indices
 from pallas_kernels.packed_matmul.packed import SUPER_GROUP
 
-Cut = Callable[
-    [QuantTensor], tuple[QuantTensor, Split | None]
-]  # None leaves a tensor whole on every device
+# It gives a device's part of a tensor, and its split. Without one, every device has all of it.
+Cut = Callable[[QuantTensor], tuple[QuantTensor, Split | None]]
 
 _CODES_IN_WORD = 8  # at most, unless they are in groups
 

@@ -69,11 +69,8 @@ def _channels_first(source: Any) -> np.ndarray:
     if not samples.size:
         raise InvalidArgumentError("the audio has no samples")
     # Libraries differ on the order of the axes, so the shorter is taken for the channels.
-    return (
-        samples.T
-        if samples.ndim == 2 and samples.shape[0] > samples.shape[1]
-        else (np.atleast_2d(samples))
-    )
+    has_channels_last = samples.ndim == 2 and samples.shape[0] > samples.shape[1]
+    return samples.T if has_channels_last else np.atleast_2d(samples)
 
 
 def _to_mono(block: np.ndarray) -> np.ndarray:

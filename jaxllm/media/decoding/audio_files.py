@@ -51,11 +51,8 @@ def _open(data: bytes) -> InputContainer:
     try:
         return av.open(io.BytesIO(data), "r", container_options=_OPTIONS, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError, OverflowError):  # the last from seeks in `data`
-        what = (
-            "video is not supported"
-            if data[8:12] == b"AVI "
-            else ("this file is damaged or has another format")
-        )
+        is_avi = data[8:12] == b"AVI "
+        what = "video is not supported" if is_avi else "this file is damaged or has another format"
         raise InvalidArgumentError(f"{what}; audio must be one of {', '.join(FORMATS)}") from None
 
 

@@ -1,7 +1,6 @@
 """Finds the method that a draft's config stands for, and builds its head."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 
 import jaxllm._checks as check
 from jaxllm.errors import CheckpointError, InvalidArgumentError
@@ -9,7 +8,7 @@ from jaxllm.models import find_family
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.drafts import dflash, eagle3, gemma_assistant, mtp, separate
 from jaxllm.models.drafts.head import Head
-from jaxllm.models.hf_config.config import HFConfig
+from jaxllm.models.hf_config.config import HFConfig, reading
 
 _DRAFT, _TARGET = "the draft's config.json", "config.json"
 # By a word in the architecture or model_type. The first that matches counts.
@@ -54,7 +53,7 @@ def method_of(draft_config: HFConfig) -> str:
 
 def has_native_head(target_config: HFConfig) -> bool:
     """Whether the config declares an MTP head. The files may still lack it."""
-    with _reading(_TARGET):
+    with reading(_TARGET):
         return mtp.count_heads(target_config) > 0
 
 
@@ -64,7 +63,7 @@ def default_num_drafts(
     """As in vLLM. None where the user must say."""
     if draft_config is None:
         return 1 if method == "mtp" and has_native_head(target_config) else None
-    with _reading(_DRAFT):
+    with reading(_DRAFT):
         proposals = draft_config.section("speculators_config").get("proposal_methods")
         first = proposals[0] if isinstance(proposals, list) and proposals else None
         if isinstance(first, Mapping) and first.get("speculative_tokens") is not None:
@@ -90,17 +89,17 @@ def build_head(
     if draft_config is None:
         if method != "mtp":
             raise InvalidArgumentError(f"the method {method} needs a model in speculative_config")
-        with _reading(_TARGET):
+        with reading(_TARGET):
             return mtp.build(num_drafts, target, target_config)
     if (own := method_of(draft_config)) != method:
         raise InvalidArgumentError(f"method is {method}, but {_DRAFT} is for {own}")
     if method == "dflash":
-        with _reading(_DRAFT):
+        with reading(_DRAFT):
             most = dflash.max_num_drafts(draft_config)
         if num_drafts > most:
             expected = f"at most {most}, as the draft's block_size allows"
             check.refuse("num_speculative_tokens", expected, num_drafts)
-    with _reading(_DRAFT):
+    with reading(_DRAFT):
         if method == "mtp":
             return gemma_assistant.GemmaAssistant(num_drafts, target, target_config, draft_config)
         _require_family(draft_config, target_config)
@@ -129,11 +128,3 @@ def _require_family(draft_config: HFConfig, target_config: HFConfig) -> None:
             f"speculators_config.verifier.architectures is {trained!r:.200}, but the target is a "
             f"{' or '.join(own)}"
         )
-
-
-@contextmanager
-def _reading(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidArgumentError as error:
-        raise CheckpointError(f"{origin}: {error}") from None

@@ -19,7 +19,7 @@ from jaxllm.layers.splitting import Splitter, gather_columns
 from jaxllm.layers.state import StateTree
 from jaxllm.models import find_family
 from jaxllm.models.decoder import CausalLM, layer_runner
-from jaxllm.models.drafts.head import Head, Scores, embedding_of, last_hidden_state, require_equal
+from jaxllm.models.drafts.head import Head, Scores, require_equal
 from jaxllm.models.families import gemma3, gemma4
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig
@@ -93,7 +93,7 @@ class GemmaAssistant(Head):
         return None if name and name.startswith("lm_head.") else name  # a copy of embed_tokens
 
     def features(self, target: CausalLM, residuals: list[Array]) -> Array:
-        return last_hidden_state(target, residuals)
+        return target.model.last_norm(residuals[-1])
 
     def propose(self, target: Any, state: StateTree, cursor: Cursor) -> tuple[Array, StateTree]:
         # Every pass stands at the last token, whose own keys and values do not exist yet.
@@ -102,7 +102,7 @@ class GemmaAssistant(Head):
         lent = [target.model.layers[i].self_attn.lend(cursor.target_state[i]) for i in self.donors]
         tokens, features = [cursor.token_ids], cursor.features
         for index in range(self.num_drafts):
-            embedded = embedding_of(target)(tokens[-1])
+            embedded = target.model.embedding(tokens[-1])
             x = self.pre_projection(jnp.concatenate([embedded, features], axis=-1))
             for layer, cache in zip(self.model.layers, lent, strict=True):
                 x = layer.finish(run(layer, x, cache)[0], None)

@@ -7,7 +7,6 @@ from jax import Array
 
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.layers.batch import Batch
-from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.proposer import Cursor, Proposer, Step
 from jaxllm.layers.state import StateTree
 from jaxllm.models.decoder import CausalLM
@@ -53,15 +52,6 @@ class ChainedHead(Head):
             (logits, ids), features, state = self.advance(target, features, state, batch)
             tokens.append(cursor.choose(logits, index, ids))
         return jnp.stack(tokens[1:], axis=1), state
-
-
-def embedding_of(target: CausalLM) -> Embedding:
-    return getattr(target.model, target.model.embedding_name)
-
-
-def last_hidden_state(target: CausalLM, residuals: list[Array]) -> Array:
-    """After the final norm, in the model's dtype."""
-    return getattr(target.model, target.model.norm_name)(residuals[-1])
 
 
 def require_equal(name: str, own: object, target_name: str, of_target: object) -> None:

@@ -18,7 +18,7 @@ from jaxllm.layers.norm import RMSNorm
 from jaxllm.layers.state import StateTree
 from jaxllm.models import find_family
 from jaxllm.models.decoder import CausalLM, Family
-from jaxllm.models.drafts.head import ChainedHead, Scores, embedding_of, last_hidden_state
+from jaxllm.models.drafts.head import ChainedHead, Scores
 from jaxllm.models.families import nemotron_h, qwen3_5, qwen3_next
 from jaxllm.models.hf_config.config import HFConfig, whole
 from jaxllm.models.hf_config.readers import FULL
@@ -44,12 +44,12 @@ class _Mtp(ChainedHead):
         return self.layers[0].state_spec()
 
     def features(self, target: CausalLM, residuals: list[Array]) -> Array:
-        return last_hidden_state(target, residuals)
+        return target.model.last_norm(residuals[-1])
 
     def advance(
         self, target: CausalLM, features: Array, state: StateTree, batch: Batch
     ) -> tuple[Scores, Array, StateTree]:
-        x = self._join(embedding_of(target)(batch.token_ids), features)
+        x = self._join(target.model.embedding(batch.token_ids), features)
         for layer in self.layers:
             x, state = layer(x, state, batch)
         x = self._finish(x)
@@ -72,7 +72,7 @@ class QwenMtp(_Mtp):
         self.fc, self.norm = _projection(target), _norm(target)
 
     def store(self, target: CausalLM, features: Array, state: StateTree, batch: Batch) -> StateTree:
-        x, layer = self._join(embedding_of(target)(batch.token_ids), features), self.layers[0]
+        x, layer = self._join(target.model.embedding(batch.token_ids), features), self.layers[0]
         return layer.self_attn.store(layer.input_layernorm.deferred(x), state, batch)
 
     def _join(self, embedded: Array, features: Array) -> Array:
@@ -101,7 +101,7 @@ class NemotronMtp(_Mtp):
         last.final_layernorm = _norm(target)
 
     def store(self, target: CausalLM, features: Array, state: StateTree, batch: Batch) -> StateTree:
-        x, layer = self._join(embedding_of(target)(batch.token_ids), features), self.layers[0]
+        x, layer = self._join(target.model.embedding(batch.token_ids), features), self.layers[0]
         return layer.mixer.store(layer.norm.deferred(x), state, batch)
 
     def _join(self, embedded: Array, features: Array) -> Array:
@@ -135,8 +135,7 @@ def build(num_drafts: int, target: CausalLM, target_config: HFConfig) -> Chained
 
 
 def _norm(target: CausalLM) -> RMSNorm:
-    config = getattr(target.model, target.model.norm_name).config
-    return RMSNorm(target.hidden_size, config, target.dtype)
+    return RMSNorm(target.hidden_size, target.model.last_norm.config, target.dtype)
 
 
 def _projection(target: CausalLM) -> Linear:

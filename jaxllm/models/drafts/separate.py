@@ -15,7 +15,7 @@ from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.linear import Linear, declare
 from jaxllm.layers.splitting import Splitter, gather_columns
 from jaxllm.models.decoder import CausalLM
-from jaxllm.models.drafts.head import Head, Scores, embedding_of, require_equal
+from jaxllm.models.drafts.head import Head, Scores, require_equal
 from jaxllm.models.hf_config import readers
 from jaxllm.models.hf_config.config import HFConfig, whole
 from jaxllm.models.hf_config.rope import MAX_LENGTH, read_rope
@@ -65,7 +65,7 @@ class SeparateHead(Head):
 
     def embed(self, target: CausalLM, token_ids: Array, keeps_scale: bool = False) -> Array:
         """Most heads are trained on the target's table, without the scale that Gemma gives it."""
-        table = embedding_of(target) if self.embed_tokens is None else self.embed_tokens
+        table = target.model.embedding if self.embed_tokens is None else self.embed_tokens
         rows = table(token_ids)
         return rows if keeps_scale or table.scale == 1 else rows / table.scale
 

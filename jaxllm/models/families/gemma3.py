@@ -86,7 +86,7 @@ def require_supported(config: HFConfig) -> None:
         raise InvalidArgumentError("attn_logit_softcapping is not supported")
 
 
-def finish(config: HFConfig, decoder: Decoder) -> CausalLM:
+def with_head(config: HFConfig, decoder: Decoder) -> CausalLM:
     require_supported(config)
     has_cap = config.get("final_logit_softcapping")
     return CausalLM(
@@ -119,7 +119,8 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     }
     width = config.size("intermediate_size")
     layers = [Layer(attention[kind], width, norm, dtype) for kind in read_layer_types(config)]
-    return finish(config, Decoder(config, layers, norm, dtype, config.size("hidden_size") ** 0.5))
+    decoder = Decoder(config, layers, norm, dtype, config.size("hidden_size") ** 0.5)
+    return with_head(config, decoder)
 
 
 FAMILY = Family(

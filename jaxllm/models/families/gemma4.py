@@ -146,7 +146,7 @@ class Model(Decoder):
 
 def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     config, attention = read_layers(config)
-    return gemma3.finish(config, Model(config, attention, dtype))
+    return gemma3.with_head(config, Model(config, attention, dtype))
 
 
 def read_layers(config: HFConfig) -> tuple[HFConfig, list[AttentionConfig]]:
@@ -205,7 +205,7 @@ FAMILY = Family(
     build,
     ("gemma4", "gemma4_text"),
     ("Gemma4ForConditionalGeneration", "Gemma4ForCausalLM"),
-    ("model.vision_tower.", "model.audio_tower.", "model.embed_vision.", "model.embed_audio."),
-    Parsers("gemma4", "gemma4"),
+    skipped=(*TOWER.prefixes, "model.audio_tower.", "model.embed_audio."),
+    parsers=Parsers("gemma4", "gemma4"),
     towers=(TOWER, AUDIO_TOWER),
 )

@@ -20,7 +20,7 @@ FAMILY = Family(
     build,
     ("gemma4_unified", "gemma4_unified_text"),
     ("Gemma4UnifiedForConditionalGeneration", "Gemma4UnifiedForCausalLM"),
-    ("model.vision_embedder.", "model.embed_vision.", "model.embed_audio."),
-    gemma4.FAMILY.parsers,
+    skipped=("model.vision_embedder.", "model.embed_vision.", "model.embed_audio."),
+    parsers=gemma4.FAMILY.parsers,
     towers=(TOWER, AUDIO_TOWER),
 )

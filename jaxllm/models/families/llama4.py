@@ -100,7 +100,7 @@ FAMILY = Family(
     build,
     ("llama4", "llama4_text"),
     ("Llama4ForConditionalGeneration", "Llama4ForCausalLM"),
-    tuple(TOWER.prefixes),
-    Parsers(calls="llama4_pythonic"),
+    skipped=tuple(TOWER.prefixes),
+    parsers=Parsers(calls="llama4_pythonic"),
     towers=(TOWER,),
 )

@@ -1,6 +1,7 @@
 """Qwen3.5 and Qwen3.6, dense or with experts: Gated DeltaNet, and gated attention in between."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from flax import nnx
 from jax.typing import DTypeLike
@@ -65,21 +66,17 @@ def build_moe(config: HFConfig, dtype: DTypeLike) -> CausalLM:
     return assemble(config, dtype, lambda _: ExpertBlock(config, dtype, has_shared=True))
 
 
-_SKIPPED = (*TOWER.prefixes, "mtp.")
-_PARSERS = Parsers("qwen3", "qwen3_coder")
 DENSE = Family(
     build_dense,
     ("qwen3_5", "qwen3_5_text"),
     ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
-    _SKIPPED,
-    _PARSERS,
-    (TOWER,),
+    skipped=(*TOWER.prefixes, "mtp."),
+    parsers=Parsers("qwen3", "qwen3_coder"),
+    towers=(TOWER,),
 )
-MOE = Family(
-    build_moe,
-    ("qwen3_5_moe", "qwen3_5_moe_text"),
-    ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
-    _SKIPPED,
-    _PARSERS,
-    (TOWER,),
+MOE = replace(
+    DENSE,
+    build=build_moe,
+    model_types=("qwen3_5_moe", "qwen3_5_moe_text"),
+    architectures=("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
 )

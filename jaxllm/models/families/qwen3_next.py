@@ -41,5 +41,9 @@ def build(config: HFConfig, dtype: DTypeLike) -> CausalLM:
 
 
 FAMILY = Family(
-    build, ("qwen3_next",), ("Qwen3NextForCausalLM",), ("mtp.",), Parsers("qwen3", "hermes")
+    build,
+    ("qwen3_next",),
+    ("Qwen3NextForCausalLM",),
+    skipped=("mtp.",),
+    parsers=Parsers("qwen3", "hermes"),
 )

@@ -1,10 +1,11 @@
 """Reads a Hugging Face `config.json`, in transformers 4 or 5 spelling."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import jaxllm._checks as check
-from jaxllm.errors import InvalidArgumentError
+from jaxllm.errors import CheckpointError, InvalidArgumentError
 
 _MAX_SIZE = 2**24
 _FLOAT_RANGE = 1e-20, 1e20  # well within float32's
@@ -14,6 +15,15 @@ _NULLABLE = (
     *("num_key_value_heads", "head_dim", "rope_theta"),
 )
 _NESTED = ("text_config", "llm_config")  # where a multimodal wrapper keeps its language model
+
+
+@contextmanager
+def reading(origin: str) -> Iterator[None]:
+    """A field that is refused inside is the fault of the file `origin`, and not of the caller."""
+    try:
+        yield
+    except InvalidArgumentError as error:
+        raise CheckpointError(f"{origin}: {error}") from None
 
 
 def whole(value: Any) -> Any:

@@ -65,7 +65,7 @@ class EnginePass:
         return self._run(stage, self._layers[index], x, lent, own_input, routes)
 
     def last_norm(self, x: jax.Array) -> jax.Array:
-        return self._run(_ByToken(_last_norm), getattr(self._decoder, self._decoder.norm_name), x)
+        return self._run(_ByToken(_last_norm), self._decoder.last_norm, x)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         return self._run(_ByToken(_logits), self._model, hidden, most=self._num_logit_rows)

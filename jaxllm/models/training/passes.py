@@ -40,8 +40,7 @@ def run_decoder(model: Any, inputs: Inputs) -> jax.Array:
             exact, run_layer, model, layer, rows, x, lent, own_input, own, is_layer=True
         )
         states.append(state)
-    norm = getattr(decoder, decoder.norm_name)
-    return _run(engine and engine.last_norm(x), _last_norm, model, norm, rows, x, own)
+    return _run(engine and engine.last_norm(x), _last_norm, model, decoder.last_norm, rows, x, own)
 
 
 def hidden_states(model: Any, inputs: Inputs, hidden: jax.Array) -> jax.Array:
