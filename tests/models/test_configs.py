@@ -15,6 +15,7 @@ from jaxllm.models import build_model, find_family
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.inspect import describe_fallbacks, kernel_obstacles, named_shapes
 from tests.support.configs import CONFIG_FILES, DRAFT_CONFIGS
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import VARIANTS, make_variant
 from tests.support.real_widths import full_config
 
@@ -112,7 +113,7 @@ def test_junk_in_any_field_is_refused_by_name_or_gives_a_model_that_runs(variant
     fields = json.loads(make_variant(variant).config.to_json_string(use_diff=False))
     models, rng = [], random.Random(0)
     for name in fields:
-        for junk in rng.sample(JUNK, 6):
+        for junk in JUNK if IS_EXHAUSTIVE else rng.sample(JUNK, 2):
             broken = {
                 key: value for key, value in (fields | {name: junk}).items() if value is not ...
             }

@@ -43,6 +43,9 @@ GROUPED = [
     for x in SAMPLED
 ]
 
+# In CI, `tests/training/test_sequences.py` compares the gradients of these.
+TRAINED_ELSEWHERE = ("qwen3_5_moe", "gemma4-small", "gpt_oss", "llama4")
+
 
 @pytest.fixture(scope="module", params=GROUPED)
 def saved(request, tmp_path_factory):
@@ -69,16 +72,34 @@ def oracle(saved):
     return partial(reference_logprobs, saved[1])
 
 
+@pytest.fixture
+def variant(saved, request):
+    return request.node.callspec.params["saved"]
+
+
+@pytest.fixture
+def once_for_each_language_model(variant):
+    """A wrapper changes the names of tensors, and nothing in a step."""
+    inner, is_wrapped, _ = variant.partition("-wrapped")
+    if is_wrapped and inner in SAMPLED and not IS_EXHAUSTIVE:
+        pytest.skip("its language model is one of the others")
+
+
+whatever_the_wrapper = pytest.mark.usefixtures("once_for_each_language_model")
+
+
 def test_alone(llm, oracle):
     assert_matches(generate(llm, random_prompts(9), greedy(40, prompt_logprobs=3)), oracle)
 
 
+@whatever_the_wrapper
 def test_chunked_in_a_batch_larger_than_the_engine(llm, oracle):
     prompts = random_prompts(1, 15, 16, 17, 150, 33, 2)
     params = [greedy(5 + 3 * i, prompt_logprobs=2 if i % 2 else None) for i in range(len(prompts))]
     assert_matches(generate(llm, prompts, params), oracle)
 
 
+@whatever_the_wrapper
 def test_prefix_hit(llm, oracle):
     [first] = generate(llm, random_prompts(70), greedy(20))
     turn = first.prompt_token_ids + first.outputs[0].token_ids
@@ -91,6 +112,7 @@ def test_prefix_hit(llm, oracle):
     assert_matches(outputs, oracle)
 
 
+@whatever_the_wrapper
 def test_preemption(llm, oracle):
     with squeezed(llm):
         outputs = generate(llm, random_prompts(14, 9, 12, 30), greedy(60, prompt_logprobs=1))
@@ -110,6 +132,7 @@ def test_sleep(llm, oracle, level):
     assert_matches(after, oracle)
 
 
+@whatever_the_wrapper
 def test_requests_that_sleep_keeps_are_not_computed_again(llm, oracle):
     """One decodes beyond its window, one is halfway through its prompt, and one waits."""
     prompts = random_prompts(45, 90, 4)
@@ -137,9 +160,9 @@ def assert_transformers_reads(folder, reference):
     np.testing.assert_allclose(reference_logprobs(exported, token_ids), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("variant", LOOKALIKES)
-def test_a_lookalikes_logits_and_conversion(variant, tmp_path):
-    reference = make_variant(variant)
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_lookalikes_logits_and_conversion(name, tmp_path):
+    reference = make_variant(name)
     reference.save_pretrained(tmp_path / "model")
     for source, target in (("model", "orbax"), ("orbax", "hf")):
         assert main(["convert", str(tmp_path / source), str(tmp_path / target)]) == 0
@@ -147,8 +170,8 @@ def test_a_lookalikes_logits_and_conversion(variant, tmp_path):
     assert_transformers_reads(tmp_path / "hf", reference)
 
 
-def test_update_save_and_convert(llm, oracle, saved, request, tmp_path):
-    trained = make_variant(request.node.callspec.params["saved"], seed=1)
+def test_update_save_and_convert(llm, oracle, saved, variant, tmp_path):
+    trained = make_variant(variant, seed=1)
     prompts = random_prompts(40)
     generate(llm, prompts)
     llm.update_weights(trained.state_dict())
@@ -166,10 +189,10 @@ def test_update_save_and_convert(llm, oracle, saved, request, tmp_path):
     assert_matches(generate(llm, prompts), oracle)
 
 
-def test_cache_free_call_and_its_gradients(saved, request):
-    inner, is_wrapped, _ = request.node.callspec.params["saved"].partition("-wrapped")
-    if is_wrapped and inner in SAMPLED and not IS_EXHAUSTIVE:
-        pytest.skip("its language model is one of the others")
+@whatever_the_wrapper
+def test_cache_free_call_and_its_gradients(saved, variant):
+    if variant in TRAINED_ELSEWHERE and not IS_EXHAUSTIVE:
+        pytest.skip("its gradients are compared on packed rows")
     folder, reference = saved
     model = jaxllm.load_model(folder, dtype="float32", use_tqdm_on_load=False)
     tokens = np.array([prompt["prompt_token_ids"] for prompt in random_prompts(40, 40)])

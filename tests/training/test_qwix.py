@@ -14,7 +14,7 @@ from jaxllm.files.adapters.merging import read_changes
 from jaxllm.files.adapters.reading import read_adapter
 from jaxllm.files.adapters.trainers import from_memory
 from jaxllm.files.checkpoint import Checkpoint
-from tests.support.exhaustive import IS_EXHAUSTIVE
+from tests.support.exhaustive import IS_EXHAUSTIVE, in_ci
 from tests.support.rollouts import ENGINE, roll_out
 from tests.support.training import by_name, load, logprobs_and_gradients, relative_error
 
@@ -30,7 +30,7 @@ CONFIG = {
 TOKENS, WEIGHTS = np.arange(24).reshape(2, 12), np.ones((2, 11), np.float32)
 
 
-@pytest.mark.parametrize("axis_type", [None, AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("axis_type", in_ci([AxisType.Auto, AxisType.Explicit], [None]), ids=str)
 def test_lora_on_every_projection(axis_type, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     mesh = axis_type and jax.make_mesh((2,), ("fsdp",), (axis_type,), devices=jax.devices("cpu"))
