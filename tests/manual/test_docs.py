@@ -12,9 +12,10 @@ import pytest
 import jaxllm
 from jaxllm import cli
 from jaxllm.engine.options import EngineOptions
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import make_reference
 from tests.support.helpers import assert_same_logits
-from tests.support.manual import PAGES, ROOT, blocks, command_lines, save_example_config
+from tests.support.manual import PAGES, ROOT, SMOLLM2, blocks, command_lines, save_example_config
 from tests.support.seeing import IDEFICS3
 from tests.support.servers import server_thread
 from tests.support.smolvlm import MODEL as SMOLVLM
@@ -22,9 +23,10 @@ from tests.support.towers import save_media_model
 
 FAMILY_PAGE = ROOT / "docs/adding-a-family.md"
 TESTED_APART = FAMILY_PAGE, ROOT / "docs/trl.md", ROOT / "docs/tunix.md"
-SMOLLM2, ADDRESS = "HuggingFaceTB/SmolLM2-135M-Instruct", "localhost:8000"
+ADDRESS = "localhost:8000"
 # As in other tests, so that their compiled programs serve here too.
 SMALL = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 32}
+ON_THREADS = "distributed_executor_backend='uni'"
 
 
 def inline(page, kind):
@@ -74,6 +76,8 @@ def test_a_python_example_runs(code, tiny_folder, request, tmp_path):
         code = code.replace(ADDRESS, request.getfixturevalue("address"))
     else:
         code = re.sub(rf'"({SMOLLM2}|Qwen/Qwen3-8B)"', repr(str(tiny_folder)), code)
+    if not IS_EXHAUSTIVE:  # child processes take long to start, and tests/replicas covers them
+        code = code.replace("data_parallel_size=2", f"data_parallel_size=2, {ON_THREADS}")
     names = {"__name__": "__main__"}
     exec(code, names)
     if llm := names.get("llm"):

@@ -11,7 +11,7 @@ from nbclient import NotebookClient
 
 from jaxllm import CompletionOutput, RequestOutput
 from tests.support.exhaustive import IS_EXHAUSTIVE
-from tests.support.manual import ROOT
+from tests.support.manual import ROOT, SMOLLM2
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +23,7 @@ used = [memory.get("GPU", memory["host"]) for _, memory in samples]
 assert used[0] - min(used) > 0.7 < used[-1] - min(used)
 """,
 }
+TINY_CHECK = "assert output.outputs[0].token_ids and len(outputs[0].outputs) == 2"
 GRPO = ROOT / "notebooks/grpo.ipynb"
 # A random model cannot add, but it soon learns to keep to half of its vocabulary.
 TINY_GRPO = """
@@ -58,15 +59,20 @@ def outputs_of(notebook):
 @pytest.mark.parametrize(
     "path", sorted({*ROOT.glob("notebooks/*.ipynb")} - {GRPO}), ids=lambda path: path.stem
 )
-def test_a_notebook_is_stored_with_its_outputs_and_still_runs(path, tmp_path):
+def test_a_notebook_is_stored_with_its_outputs_and_still_runs(path, tiny_folder, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
     stored = {kind for output in outputs_of(notebook) for kind in output.get("data", ())}
     if path.stem == "pictures" and not IS_EXHAUSTIVE:
         pytest.skip("takes a minute on a CPU")
+    check = CHECKS[path.stem]
+    if path.stem == "quick-start" and not IS_EXHAUSTIVE:  # sleep-and-wake runs the real model
+        check = TINY_CHECK
+        for cell in code:
+            cell.source = cell.source.replace(SMOLLM2, str(tiny_folder))
 
-    notebook.cells.append(nbformat.v4.new_code_cell(CHECKS[path.stem]))
+    notebook.cells.append(nbformat.v4.new_code_cell(check))
     outputs = outputs_of(execute(notebook, tmp_path))
     assert stored & {"image/png", "text/html"}
     assert stored <= {kind for output in outputs for kind in output.get("data", ())}

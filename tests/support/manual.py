@@ -7,9 +7,10 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the model of most examples
 PAGES = {
     page: MarkdownIt("commonmark").enable("table").parse(page.read_text())
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")))
 }
 
 
