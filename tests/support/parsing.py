@@ -13,9 +13,12 @@ _PROPERTIES = {
     "options": {"type": "object"},
     "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
     "code": {"$ref": "#/$defs/code"},
+    "title": {"$ref": "#/properties/note/anyOf/0"},  # as zod writes a schema that it reuses
+    "path": {"$ref": "#/$defs/a~1b%5Bstr%5D"},
     "loop": {"$ref": "#/properties/loop"},
 }
-_SCHEMA = {"type": "object", "properties": _PROPERTIES, "$defs": {"code": {"enum": ["1", "2"]}}}
+_DEFINITIONS = {"code": {"enum": ["1", "2"]}, "a/b[str]": {"type": "string"}}
+_SCHEMA = {"type": "object", "properties": _PROPERTIES, "$defs": _DEFINITIONS}
 TOOLS = [
     {"type": "function", "function": {"name": "f", "description": "F", "parameters": _SCHEMA}},
     {"type": "function", "function": {"name": "get-time", "description": "Now"}},

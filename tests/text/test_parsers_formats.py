@@ -69,6 +69,8 @@ def test_hermes_among_text_and_broken(text, content, arguments):
         ("options", r'{"a": {"b": "\ud800"}}', {"a": {"b": "\ufffd"}}),
         ("note", "5", "5"),
         ("code", "1", "1"),
+        ("title", "1984", "1984"),
+        ("path", "7", "7"),
         ("loop", "1", 1),
         ("undeclared", "[1]", [1]),
         ("undeclared", "a b", None),

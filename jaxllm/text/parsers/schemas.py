@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxllm.text.grammar_trial import resolve
 from jaxllm.text.parsers.literals import literal_to_json
 
 _MAX_ALTERNATIVES = 256  # a lookup is made for each value that a model writes
@@ -72,11 +73,7 @@ def _alternatives(starts: list[Any], root: Any) -> list[Mapping[str, Any]]:
         found[id(node)] = node
         for key in ("anyOf", "oneOf", "allOf"):
             pending += _list(node.get(key))
-        if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
-            target = root
-            for key in reference.split("/")[1:]:
-                target = _get(target, key)
-            pending.append(target)
+        pending.append(resolve(node.get("$ref"), root))
     return list(found.values())
 
 
