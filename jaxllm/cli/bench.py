@@ -1,7 +1,6 @@
 """Measure decode speed against the memory-bandwidth floor."""
 
 import argparse
-import re
 import statistics
 import time
 from collections import Counter
@@ -16,6 +15,7 @@ from flax import nnx
 import jaxllm._checks as check
 from jaxllm._base_llm import handle_of
 from jaxllm.cli import bench_drafts
+from jaxllm.cli.bench_cases import Case, format_spread, num_spare_steps
 from jaxllm.cli.flags import add_engine_flags, add_flag, engine_keywords
 from jaxllm.engine.speculative_config import read_speculative_config
 from jaxllm.errors import EngineError, InvalidArgumentError
@@ -34,25 +34,12 @@ from jaxllm.sampling_params import SamplingParams
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WARM_UP_STEPS = 4
 _NUM_COPIES = 20  # in each timing of the copy rate
-_SPARE_STEPS = 64  # the engine runs ahead of its client
-_MIN_PREFILL_TOKENS = 16  # in a step
-
-
-class _Case(NamedTuple):
-    num_seqs: int
-    context: int
 
 
 class _Run(NamedTuple):
     seconds_per_step: float
     context: float
     experts_read: float  # by one step in one layer, on average
-
-
-def _parse_case(text: str) -> _Case:
-    if not (match := re.fullmatch(r"([1-9]\d{0,4})x([1-9]\d{0,7})", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not SEQUENCESxCONTEXT, such as 64x1000")
-    return _Case(int(match[1]), int(match[2]))
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -90,7 +77,7 @@ def start_engine(arguments: argparse.Namespace, dummy: Checkpoint, **keywords: A
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     text = "SEQUENCESxCONTEXT; repeatable (default: 1x128, and on a GPU also 64x1000)"
-    add_flag(parser, "case", _parse_case, text, action="append")
+    add_flag(parser, "case", Case.parse, text, action="append")
     text = "decode steps to time in a run, or with drafts tokens of a sequence (default: 128)"
     add_flag(parser, "steps", int, text, default=128)
     add_flag(parser, "runs", int, "runs after the one that compiles (default: 3)", default=3)
@@ -104,7 +91,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Devices work side by side, so the floor is that of one, with its part.
     model = split_model(dummy.model, max(1, arguments.tensor_parallel_size or 1)).model
     is_gpu = dummy.device.platform == "gpu"
-    cases = arguments.case or [_Case(1, 128), *([_Case(64, 1000)] if is_gpu else [])]
+    cases = arguments.case or [Case(1, 128), *([Case(64, 1000)] if is_gpu else [])]
     if (given := arguments.speculative_config) is not None:
         is_synthetic = read_speculative_config(given).synthetic is not None
         with start_engine(arguments, dummy) as llm:
@@ -122,9 +109,8 @@ def run(arguments: argparse.Namespace) -> None:
             times, context = [run.seconds_per_step for run in runs], runs[0].context
             step, experts = statistics.median(times), statistics.mean(r.experts_read for r in runs)
             floor = step_bytes(model, case.num_seqs, context, experts, page_dtype) / copy_rate
-            spread = f"({min(times) * 1e3:.2f} to {max(times) * 1e3:.2f})"
             print(
-                f"{case.num_seqs:9} {context:8.0f} {step * 1e3:8.2f} {spread:>16} "
+                f"{case.num_seqs:9} {context:8.0f} {step * 1e3:8.2f} {format_spread(times):>16} "
                 f"{floor * 1e3:7.2f} {floor / step:15.1%} {case.num_seqs / step:9,.0f}",
                 flush=True,
             )
@@ -172,13 +158,12 @@ def measure_copy_rate(num_bytes: int) -> float:
 
 
 def _time_decode(
-    llm: LLM, case: _Case, num_steps: int, model: CausalLM, rng: np.random.Generator
+    llm: LLM, case: Case, num_steps: int, model: CausalLM, rng: np.random.Generator
 ) -> _Run:
     """Times a step as a client sees it while every sequence decodes."""
     prompt_len = max(1, case.context - num_steps // 2 - _WARM_UP_STEPS)
     prompts = rng.integers(model.vocab_size, size=(case.num_seqs, prompt_len))
-    # The first sequences decode while the last still prefill.
-    max_tokens = num_steps + _SPARE_STEPS + prompts.size // _MIN_PREFILL_TOKENS
+    max_tokens = num_steps + num_spare_steps(prompts.size)
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
     counts: Counter[str] = Counter()
     marks = []  # the time and the tokens so far, at each token of the last sequence to start
@@ -194,10 +179,7 @@ def _time_decode(
     if output.outputs[0].finish_reason == "error":
         raise EngineError(output.outputs[0].stop_reason)
     if len(timed) <= num_steps or timed[-1][1] - timed[0][1] != num_steps * case.num_seqs:
-        raise EngineError(
-            f"{case.num_seqs} sequences of {case.context} tokens did not all run at once; "
-            "raise --max-num-seqs, --max-model-len or the size of the cache"
-        )
+        raise case.too_large_error()
     (start, tokens_before), (end, tokens_after) = timed[0], timed[-1]
     context = prompt_len + (tokens_before + tokens_after) / 2 / case.num_seqs
     counts_read = [0] if routes is None else [np.unique(x[: case.num_seqs]).size for x in routes]

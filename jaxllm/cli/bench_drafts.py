@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxllm._base_llm import handle_of
+from jaxllm.cli.bench_cases import Case, format_spread, num_spare_steps
 from jaxllm.errors import EngineError
 from jaxllm.llm import LLM
 from jaxllm.sampling_params import SamplingParams
 
 _WARM_UP_TOKENS = 16
-_SPARE_STEPS = 64  # the engine runs ahead of its client
-_MIN_PREFILL_TOKENS = 16  # in a step
 
 
 class _Mark(NamedTuple):
@@ -37,36 +36,32 @@ class _Run(NamedTuple):
 
 
 def print_table(
-    llm: LLM, cases: Iterable[tuple[int, int]], num_tokens: int, num_runs: int, is_synthetic: bool
+    llm: LLM, cases: Iterable[Case], num_tokens: int, num_runs: int, is_synthetic: bool
 ) -> None:
-    """A case is a number of sequences and their context. Each sequence makes `num_tokens`."""
+    """Each sequence makes `num_tokens` while it is timed."""
     rng, label = np.random.default_rng(0), "synthetic" if is_synthetic else "on random prompts"
     print(f"up to {handle_of(llm).info.capacity.num_drafts} drafts a step; acceptance is {label}")
     print("sequences  context  ms per token  (min to max)  tokens/s  acceptance length")
-    for num_seqs, context in cases:
-        runs = [_time(llm, num_seqs, context, num_tokens, rng) for _ in range(1 + num_runs)][1:]
+    for case in cases:
+        runs = [_time(llm, case, num_tokens, rng) for _ in range(1 + num_runs)][1:]
         times = [run.seconds_per_token for run in runs]
-        median, spread = (
-            statistics.median(times),
-            f"({min(times) * 1e3:.2f} to {max(times) * 1e3:.2f})",
-        )
+        median, spread = statistics.median(times), format_spread(times)
         drafts, accepted = sum(x.num_drafts for x in runs), sum(x.num_accepted for x in runs)
         length = (
             f"{1 + accepted / drafts:.2f}{' synthetic' * is_synthetic}" if drafts else "no drafts"
         )
         print(
-            f"{num_seqs:9} {runs[0].context:8.0f} {median * 1e3:10.2f} {spread:>16} "
-            f"{num_seqs / median:9,.0f}  {length}",
+            f"{case.num_seqs:9} {runs[0].context:8.0f} {median * 1e3:10.2f} {spread:>16} "
+            f"{case.num_seqs / median:9,.0f}  {length}",
             flush=True,
         )
 
 
-def _time(llm: LLM, num_seqs: int, context: int, num_tokens: int, rng: np.random.Generator) -> _Run:
-    engine = handle_of(llm)
-    prompt_len = max(1, context - num_tokens // 2 - _WARM_UP_TOKENS)
+def _time(llm: LLM, case: Case, num_tokens: int, rng: np.random.Generator) -> _Run:
+    engine, num_seqs = handle_of(llm), case.num_seqs
+    prompt_len = max(1, case.context - num_tokens // 2 - _WARM_UP_TOKENS)
     prompts = rng.integers(engine.inputs.vocab_size, size=(num_seqs, prompt_len))
-    # The first sequences decode while the last still prefill.
-    spare_steps = _SPARE_STEPS + prompts.size // _MIN_PREFILL_TOKENS
+    spare_steps = num_spare_steps(prompts.size)
     max_tokens = _WARM_UP_TOKENS + num_tokens + spare_steps * (engine.info.capacity.num_drafts + 1)
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
     counts, marks, goal = Counter[str](), list[_Mark](), _WARM_UP_TOKENS
@@ -82,10 +77,7 @@ def _time(llm: LLM, num_seqs: int, context: int, num_tokens: int, rng: np.random
             if output.finished or len(marks) == 2:
                 break
     if len(marks) < 2 or marks[0].num_preemptions != marks[1].num_preemptions:
-        raise EngineError(
-            f"{num_seqs} sequences of {context} tokens did not all run at once; "
-            "raise --max-num-seqs, --max-model-len or the size of the cache"
-        )
+        raise case.too_large_error()
     start, end = marks
     return _Run(
         (end.seconds - start.seconds) * num_seqs / (end.num_tokens - start.num_tokens),
