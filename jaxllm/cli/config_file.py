@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from jaxllm.cli.flags import join_dotted, json_value
+from jaxllm.cli.flags import as_flag, join_dotted, json_value
 from jaxllm.errors import InvalidArgumentError
 
 Given = dict[str, Any]  # the values of the flags that were given, by their names
@@ -100,7 +100,7 @@ class _File:
 
     def _words(self, key: str, node: yaml.Node) -> Iterator[str]:
         name, dot, inner = key.partition(".")
-        actions, flag = self._flags.actions, "--" + name.replace("_", "-")
+        actions, flag = self._flags.actions, as_flag(name)
         if not (action := actions.get(flag) or actions.get(flag := f"-{name}")):
             close = get_close_matches(f"--{name}", [*actions, f"--{MODELS}"], n=1)
             hint = "".join(f"; did you mean {x.lstrip('-')}?" for x in close)

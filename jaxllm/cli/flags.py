@@ -69,15 +69,9 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
     "fp8_activations": (bool, "use the FP8 activations that a checkpoint declares (default: on)"),
     "batch_invariant": (bool, "give a token the same logits, bit for bit, in any batch"),
     "seed": (int, "seeds sampling and dummy weights"),
-    "max_model_len": (
-        length,
-        "the longest sequence, such as 32K (default: auto, all that fits)",
-    ),
+    "max_model_len": (length, "the longest sequence, such as 32K (default: auto, all that fits)"),
     "max_num_seqs": (int, "the most sequences in a step (default: up to 256 on a GPU)"),
-    "max_num_batched_tokens": (
-        size,
-        "the most tokens in a step (default: up to 8192 on a GPU)",
-    ),
+    "max_num_batched_tokens": (size, "the most tokens in a step (default: up to 8192 on a GPU)"),
     "gpu_memory_utilization": (float, "the share of the GPU's memory to use (default: 0.92)"),
     "kv_cache_memory_bytes": (size, "the size of the cache, in place of that share"),
     "kv_cache_dtype": (str, "auto, or fp8 to hold keys and values in one byte each"),
@@ -94,10 +88,7 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
     "chat_template": (str, "a Jinja template, or a file that holds one"),
     "hf_overrides": (json_value, "a JSON object of fields that replace those of config.json"),
     "generation_config": (str, "auto for the model's default sampling, vllm for none, or a folder"),
-    "override_generation_config": (
-        json_value,
-        "a JSON object of fields that replace those",
-    ),
+    "override_generation_config": (json_value, "a JSON object of fields that replace those"),
     "runner": (str, "auto, generate, or pooling to serve only embeddings"),
     "convert": (str, "auto, none, or embed to serve only embeddings"),
     "task": (str, "auto, generate or embed; vLLM's older name for the two above"),
@@ -142,8 +133,12 @@ ENGINE_FLAGS: dict[str, tuple[Kind, str]] = {
 }
 
 
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def spellings(name: str) -> list[str]:
-    return list(dict.fromkeys(["--" + name.replace("_", "-"), "--" + name]))
+    return list(dict.fromkeys([as_flag(name), "--" + name]))
 
 
 def add_flag(

@@ -12,6 +12,7 @@ import jax
 from jaxllm._reporting import format_bytes
 from jaxllm.cli.device_survey import Survey
 from jaxllm.cli.findings import Finding
+from jaxllm.cli.flags import as_flag
 from jaxllm.engine.drafting import attach_draft
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.cache import USEFUL_LENGTH
@@ -160,9 +161,9 @@ class ModelFit:
         given = {
             name: None for name in (*MEMORY_OPTIONS, "max_model_len") if getattr(options, name)
         }
-        trials: dict[str, dict[str, Any]] = {f"Without {_flag(x)}": {x: None} for x in given}
+        trials: dict[str, dict[str, Any]] = {f"Without {as_flag(x)}": {x: None} for x in given}
         if len(given) > 1:
-            trials[f"Without {', '.join(map(_flag, given))}"] = given
+            trials[f"Without {', '.join(map(as_flag, given))}"] = given
         trials["With --kv-cache-dtype fp8"] = {"kv_cache_dtype": "fp8"}
         if self._machine.is_gpu and not self._is_quantized:
             trials["With --quantization fp8"] = {"quantization": "fp8"}
@@ -244,7 +245,3 @@ def _plan_with_towers(
 def _usable(machine: Machine, options: EngineOptions) -> Usable:
     gpu = machine if machine.is_gpu else None
     return usable_bytes(options, gpu, options.tensor_parallel_size or 1)
-
-
-def _flag(option: str) -> str:
-    return "--" + option.replace("_", "-")

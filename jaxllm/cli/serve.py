@@ -15,9 +15,9 @@ from jaxllm.cli.flags import (
     Kind,
     add_engine_flags,
     add_flag,
+    as_flag,
     json_value,
     size,
-    spellings,
 )
 from jaxllm.cli.lora_modules import with_adapters
 from jaxllm.cli.vllm_flags import (
@@ -91,14 +91,8 @@ _SERVER_FLAGS: dict[str, dict[str, tuple[Kind, str]]] = {
         "max_stored_response_bytes": (size, "the memory for previous_response_id; 0 keeps none"),
         "max_queued_samples": (int, "the most samples running or waiting, over all requests"),
         "max_awake_models": (int, "the most models awake at once (default: all that fit)"),
-        "idle_sleep_seconds": (
-            float,
-            "a model sleeps once this long unused (default: never)",
-        ),
-        "switch_timeout": (
-            float,
-            "seconds that requests get before another model's turn",
-        ),
+        "idle_sleep_seconds": (float, "a model sleeps once this long unused (default: never)"),
+        "switch_timeout": (float, "seconds that requests get before another model's turn"),
         "shutdown_timeout": (float, "seconds that requests get to finish after SIGTERM"),
     },
 }
@@ -133,8 +127,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_flag(parser, "model", str, "in place of MODEL; repeat it for several", action="append")
     add_flag(parser, "config", str, f"a YAML file of flags; under `{MODELS}`, of each model's own")
+    defaults = vars(Settings()) | vars(ModelSettings())
     for title, flags in ({"model": _MODEL_FLAGS} | _SERVER_FLAGS).items():
-        group, defaults = parser.add_argument_group(title), vars(Settings()) | vars(ModelSettings())
+        group = parser.add_argument_group(title)
         for name, (kind, text) in flags.items():
             add_flag(group, name, kind, text, defaults.get(name), **_PARSING.get(name, {}))
     add_engine_flags(parser)
@@ -144,7 +139,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     shared, entries = _read(arguments.words)
     set_up_logging(shared.get("log_level", Settings.log_level))
-    specs, settings = plan(shared, entries)
+    specs, settings = _plan(shared, entries)
     try:
         from jaxllm.server.process import serve
     except ModuleNotFoundError as error:
@@ -168,7 +163,7 @@ def _read(words: list[str]) -> tuple[Given, list[Given]]:
     return shared | given, entries
 
 
-def plan(shared: Given, entries: list[Given]) -> tuple[list[ModelSpec], Settings]:
+def _plan(shared: Given, entries: list[Given]) -> tuple[list[ModelSpec], Settings]:
     shared = without_vllm_flags(shared)
     entries = _checked_entries(shared, entries) if entries else _entries_from_flags(shared)
     specs = [_spec(with_optional_draft(with_replica_layout(shared | entry))) for entry in entries]
@@ -191,7 +186,7 @@ def _checked_entries(shared: Given, entries: list[Given]) -> list[Given]:
             checked.append(own := without_vllm_flags(entry))
             for name in own.keys() - _PER_MODEL:
                 problem = f"is for the whole server, so it cannot stand under `{MODELS}`"
-                raise InvalidArgumentError(f"{spellings(name)[0]} {problem}")
+                raise InvalidArgumentError(f"{as_flag(name)} {problem}")
     return checked
 
 
@@ -201,12 +196,10 @@ def _entries_from_flags(given: Given) -> list[Given]:
         raise InvalidArgumentError(
             f"unexpected word {given['first_model']!r}; with --model, name every model by --model"
         )
-    sources, names = (
-        given.get("model") or [given.get("first_model")],
-        given.get("served_model_name"),
-    )
+    sources = given.get("model") or [given.get("first_model")]
+    names = given.get("served_model_name")
     if sources == [None]:
-        greedy = [spellings(name)[0] for name in _GREEDY if name in given]
+        greedy = [as_flag(name) for name in _GREEDY if name in given]
         hint = "".join(
             f". Put it before {x}, which takes every word that follows" for x in greedy[:1]
         )
@@ -236,7 +229,7 @@ def _fields(kind: type, given: Given) -> Given:
 def _settings(flags: Given, takes_adapters: bool) -> Settings:
     given = _fields(Settings, flags)
     for name, value in given.items():
-        flag = spellings(name)[0]
+        flag = as_flag(name)
         if name in _MAY_BE_ZERO:
             check.number(flag, value, 0, 2**31 if "timeout" in name else math.inf)
         elif name.startswith(("max_", "idle_")):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jaxllm._checks as check
 from jaxllm._reporting import logger
 from jaxllm.cli.config_file import Given
-from jaxllm.cli.flags import json_or_text, json_value, spellings
+from jaxllm.cli.flags import as_flag, json_or_text, json_value, spellings
 from jaxllm.engine.speculative_config import read_speculative_config
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.text.parsers.thinking import THOUGHT_TAGS
@@ -179,11 +179,11 @@ def without_vllm_flags(given: Given) -> Given:
     for advice, (flags, is_harmless) in _REFUSED.items():
         for name in filter(given.__contains__, _names(flags)):
             if not is_harmless(given.pop(name)):
-                raise InvalidArgumentError(f"{spellings(name)[0]} is not supported: {advice}")
-            logger.warning("%s has no effect with this value", spellings(name)[0])
+                raise InvalidArgumentError(f"{as_flag(name)} is not supported: {advice}")
+            logger.warning("%s has no effect with this value", as_flag(name))
     for reason, flags in _NO_EFFECT.items():
         for name in filter(given.__contains__, _names(flags)):
-            flag = spellings(f"no_{name}" if given.pop(name) is False else name)[0]
+            flag = as_flag(f"no_{name}" if given.pop(name) is False else name)
             logger.warning("%s has no effect: %s", flag, reason)
     if given.get("load_format") in _LOADERS:
         logger.warning("--load-format %s has no effect: one loader reads all", given["load_format"])
@@ -231,7 +231,7 @@ def _translated(given: Given) -> Given:
     if given.pop(_names(_NO_MEDIA_CACHE)[0], False):
         given["mm_processor_cache_gb"] = 0
     for name in filter(given.__contains__, _names(_TRANSLATED)):
-        value = _json(spellings(name)[0], given.pop(name))
+        value = _json(as_flag(name), given.pop(name))
         if name == "max_num_queued_reqs":
             given["max_queued_samples"] = value
         elif name == "override_pooler_config":
