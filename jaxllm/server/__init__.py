@@ -1,1 +1,1 @@
-"""The HTTP server, with the routes of OpenAI and vLLM."""
+"""The HTTP server, with the routes of OpenAI, Anthropic and vLLM."""

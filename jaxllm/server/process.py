@@ -7,7 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -40,24 +40,13 @@ def serve(specs: Sequence[ModelSpec], settings: Settings) -> None:
     if sleeps_by_itself := bool(len(specs) > 1 or settings.idle_sleep_seconds):
         sleeps = {"enable_sleep_mode": True}
         specs = [replace(x, engine_keywords=x.engine_keywords | sleeps) for x in specs]
-    options = []
-    for spec in specs:  # all of them, before the first takes minutes to load
-        with about_model(spec.names[0] if len(specs) > 1 else ""):
-            options.append(EngineOptions.from_keywords(spec.engine_keywords, warns=False))
-    if len(specs) > 1 and any(x.nnodes > 1 for x in options):
-        raise InvalidArgumentError("with --nnodes, a server takes one model")
-    if len(specs) > 1 and any(x.distributed_executor_backend == "ray" for x in options):
-        raise InvalidArgumentError(
-            "with --distributed-executor-backend ray, a server takes one model, since Ray "
-            "reserves a replica's GPUs even while it sleeps"
-        )
-    address = settings.host, settings.port
+    options, address = _read_options(specs), (settings.host, settings.port)
     with ExitStack() as stack:
         if options[0].node_rank == 0:  # first, so that a taken port or a bad key fails at once
             _check_tls(settings)
             listener = stack.enter_context(_bind(*address))
             for spec, own in zip(specs, options, strict=True):
-                with about_model(spec.names[0] if len(specs) > 1 else ""):
+                with _about(spec, specs):
                     check_listed(spec, own)
         # A lone model needs no budget, and JAX must not start before the hosts have met.
         fleet = Fleet([], min(map(_budget_bytes, options)) if len(specs) > 1 else 0, settings)
@@ -65,7 +54,7 @@ def serve(specs: Sequence[ModelSpec], settings: Settings) -> None:
         for spec in reversed(specs):
             if fleet.models:
                 asyncio.run(fleet.evict(fleet.models[0]))
-            with about_model(spec.names[0] if len(specs) > 1 else ""):
+            with _about(spec, specs):
                 # A follower never returns. A sleep waits for XLA, and so would the next request.
                 warm_up = spec.settings.warm_up, not sleeps_by_itself
                 engine = start_engine(spec.source, spec.engine_keywords, *warm_up)
@@ -79,6 +68,27 @@ def serve(specs: Sequence[ModelSpec], settings: Settings) -> None:
         # uvicorn raises the signal again once it has drained, which would skip the clean-up.
         signal.signal(signal.SIGTERM, lambda *_: None)
         _Server(fleet, settings).run([listener])
+
+
+def _read_options(specs: Sequence[ModelSpec]) -> list[EngineOptions]:
+    """Checks those of every model, before the first takes minutes to load."""
+    options = []
+    for spec in specs:
+        with _about(spec, specs):
+            options.append(EngineOptions.from_keywords(spec.engine_keywords, warns=False))
+    if len(specs) > 1 and any(x.nnodes > 1 for x in options):
+        raise InvalidArgumentError("with --nnodes, a server takes one model")
+    if len(specs) > 1 and any(x.distributed_executor_backend == "ray" for x in options):
+        raise InvalidArgumentError(
+            "with --distributed-executor-backend ray, a server takes one model, since Ray "
+            "reserves a replica's GPUs even while it sleeps"
+        )
+    return options
+
+
+def _about(spec: ModelSpec, specs: Sequence[ModelSpec]) -> AbstractContextManager[None]:
+    """Errors and the log name the model, unless it is the only one."""
+    return about_model(spec.names[0] if len(specs) > 1 else "")
 
 
 def _tls(settings: Settings) -> dict[str, Any]:
