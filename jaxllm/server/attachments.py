@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.media.downloads import is_remote
 from jaxllm.server.history import Piece, refuse_part
+from jaxllm.text.messages import REASONING_PART_TYPES, TEXT_PART_TYPES
 
 _MODALITIES = {
     **dict.fromkeys(("image_url", "input_image", "image"), "image"),
@@ -17,10 +18,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(("video_url", "input_video", "video"), "video is not supported"),
     **dict.fromkeys(("file", "input_file", "document", "container_upload"), _NO_FILES),
 }
-_TEXT_TYPES = (
-    *("text", "input_text", "output_text", "refusal"),
-    *("thinking", "reasoning", "redacted_thinking"),
-)
+_TEXT_TYPES = (*TEXT_PART_TYPES, *REASONING_PART_TYPES)
 
 
 class _Item(NamedTuple):

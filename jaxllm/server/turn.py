@@ -4,7 +4,7 @@ A protocol only translates its request to the one, and the others to its reply. 
 what is between. The usage is a running count in `Job`, since streams report it before the end too.
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
 from jaxllm.sampling_params import StructuredOutputsParams
@@ -16,6 +16,7 @@ class Chat:
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]
+    _: KW_ONLY
     reasoning_effort: str | None = None
     thinks: bool | None = None  # None leaves it to the template
     template_variables: dict[str, Any] | None = None

@@ -12,11 +12,11 @@ Message = dict[str, Any]
 
 # Clients and templates use each of these for an assistant's reasoning.
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
+REASONING_PART_TYPES = ("thinking", "reasoning", "redacted_thinking")
 
 _MAX_MESSAGES = _MAX_CALLS = 2**16
 _MAX_SEPARATORS = 2**20  # in arguments, where each may cost an object of 60 bytes once parsed
-_TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
-_REASONING_PART_TYPES = ("thinking", "reasoning", "redacted_thinking")
 _MAY_BE_EMPTY = ("assistant", "tool", "function")
 
 
@@ -104,7 +104,7 @@ def _parse_arguments(given: Any) -> Mapping[str, Any]:
 
 
 def is_reasoning(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in _REASONING_PART_TYPES
+    return isinstance(part, Mapping) and part.get("type") in REASONING_PART_TYPES
 
 
 def _part_reasoning(part: Mapping[str, Any]) -> str:
@@ -114,7 +114,7 @@ def _part_reasoning(part: Mapping[str, Any]) -> str:
 
 def part_text(part: Any) -> str:
     text = part
-    if isinstance(part, Mapping) and (kind := part.get("type", "text")) in _TEXT_PART_TYPES:
+    if isinstance(part, Mapping) and (kind := part.get("type", "text")) in TEXT_PART_TYPES:
         text = part.get("refusal" if kind == "refusal" else "text")
     if not isinstance(text, str):
         check.refuse("each part of a message", "text, an image or audio", part)

@@ -36,7 +36,7 @@ from tests.support.parsing import (
     ],
 )
 def test_the_thinking_state_comes_from_the_last_turn(prompt, state):
-    assert thinking_state(prompt) == state
+    assert thinking_state(prompt, "qwen3") == state
 
 
 @pytest.mark.parametrize(

@@ -34,10 +34,16 @@ def chat_of(
     body: Templated, messages: Any, tools: Any, add_special_tokens: bool, attachments: Attachments
 ) -> Chat:
     refuse_fields(body, unsupported.FOR_TEMPLATES)
-    variables = body.reasoning_effort, None, body.chat_template_kwargs
-    ending = body.add_generation_prompt, body.continue_final_message
-    messages, options = attachments.in_messages(messages), body.mm_processor_kwargs
-    return Chat(messages, tools or [], *variables, *ending, add_special_tokens, options)
+    return Chat(
+        attachments.in_messages(messages),
+        tools or [],
+        reasoning_effort=body.reasoning_effort,
+        template_variables=body.chat_template_kwargs,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        add_special_tokens=add_special_tokens,
+        mm_processor_kwargs=body.mm_processor_kwargs,
+    )
 
 
 def _turn(job: OpenAIJob, body: ChatRequest, plan: ChatPlan, attachments: Attachments) -> Turn:

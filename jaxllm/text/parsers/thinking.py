@@ -26,7 +26,7 @@ class CallReader:
     read: ReadInto
 
 
-def thinking_state(prompt: str, reasoning_parser: str = "qwen3") -> str:
+def thinking_state(prompt: str, reasoning_parser: str) -> str:
     """Whether the prompt ends in an "open" or a "closed" think block; otherwise "unknown"."""
     opening, closing = THOUGHT_TAGS[reasoning_parser]
     if prompt.rstrip().endswith(closing):

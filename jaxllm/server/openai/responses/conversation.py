@@ -1,7 +1,6 @@
 """A request's items, and those that it refers to, as a `Turn`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -70,10 +69,16 @@ class Conversation:
             refuse_part("input", "it is empty")
         offered, choice, named = self.tools.choose(body.tool_choice)
         effort = body.reasoning.effort if body.reasoning else None
-        thinks = effort != "none" if effort else None
-        tools, variables = self.tools.at_top(offered), body.chat_template_kwargs
-        chat = Chat(messages, tools, effort, thinks, variables, offered_tools=offered)
-        return replace(chat, mm_processor_kwargs=body.mm_processor_kwargs), choice, named
+        chat = Chat(
+            messages,
+            self.tools.at_top(offered),
+            reasoning_effort=effort,
+            thinks=effort != "none" if effort else None,
+            template_variables=body.chat_template_kwargs,
+            mm_processor_kwargs=body.mm_processor_kwargs,
+            offered_tools=offered,
+        )
+        return chat, choice, named
 
     def turn(self, body: ResponsesRequest, attachments: Attachments) -> Turn:
         if "message.output_text.logprobs" in (body.include or ()):
