@@ -176,6 +176,9 @@ class Fleet:
             model.is_leaving = False
             self._serve_queue(model)
 
+    def is_healthy(self) -> bool:
+        return all(model.engine.snapshot().health == "running" for model in self.models)
+
     def has_lost_weights(self) -> bool:
         """In a sleep that nobody asked for. Each call has the files looked at again."""
         lacking = [model for model in self.models if model.has_lost_weights]

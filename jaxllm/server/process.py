@@ -22,7 +22,7 @@ from jaxllm.runtime.memory.device_memory import GpuMemory
 from jaxllm.runtime.memory.host_memory import available_host_bytes
 from jaxllm.runtime.threads import exit_now
 from jaxllm.server.adapters import check_listed, load_listed
-from jaxllm.server.app import is_healthy, make_app
+from jaxllm.server.app import make_app
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.logs import about_model
 from jaxllm.server.metrics import log_periodically
@@ -154,7 +154,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
         if self.force_exit and self.server_state.tasks:  # a second Ctrl-C; let their aborts go out
             await asyncio.wait(self.server_state.tasks, timeout=_ABORT_GRACE_S)
-        if not is_healthy(self._fleet):
+        if not self._fleet.is_healthy():
             exit_now(1)
 
     async def _abort_late_requests(self, model: Model) -> None:
@@ -169,7 +169,7 @@ class _Server(uvicorn.Server):
                 await self._fleet.start_sleep(model, 0, "abort")
 
     async def _exit_after_stall(self) -> None:
-        while is_healthy(self._fleet):
+        while self._fleet.is_healthy():
             await asyncio.sleep(0.2)
         stopped = (x for x in self._fleet.models if x.engine.snapshot().health != "running")
         names = ", ".join(model.names[0] for model in stopped)

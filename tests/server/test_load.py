@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
-from jaxllm.server.app import is_healthy
 from tests.support.engine import (
     assert_nothing_held,
     share_programs,
@@ -61,7 +60,7 @@ def tokens(server, name, **fields):
 
 
 def awake(server):
-    assert is_healthy(server.fleet)
+    assert server.fleet.is_healthy()
     return [model.names[0] for model in server.fleet.models if not model.is_sleeping]
 
 

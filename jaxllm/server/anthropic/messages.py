@@ -6,9 +6,10 @@ from collections.abc import AsyncGenerator, Iterator
 from functools import partial
 from typing import Any
 
-from jaxllm.server.anthropic.conversation import turn_of
-from jaxllm.server.anthropic.protocol import MessagesRequest
+from jaxllm.server.anthropic.conversation import chat_of, turn_of
+from jaxllm.server.anthropic.protocol import CountTokensRequest, MessagesRequest
 from jaxllm.server.blocks import Block, BlockWriter
+from jaxllm.server.chat_plan import render
 from jaxllm.server.generation import Job, Service
 from jaxllm.server.history import seal
 from jaxllm.server.transport.encoding import encode
@@ -26,6 +27,18 @@ def create_message(
     model, id_ = service.fleet.find(body.model), f"msg_{uuid.uuid4().hex}"
     job = Job(service, upload, model, id_, bool(body.stream), body)
     return _MessageWriter(job, body).replies(partial(turn_of, body))
+
+
+async def count_input(
+    service: Service, body: CountTokensRequest, upload: Upload
+) -> AsyncGenerator[Reply, None]:
+    model = service.fleet.find(body.model)
+    yield await service.media.run(
+        model.engine.inputs,
+        upload.num_bytes,
+        partial(chat_of, body),
+        lambda chat: Reply({"input_tokens": len(render(model, chat)["prompt_token_ids"])}),
+    )
 
 
 class _MessageWriter(BlockWriter):
