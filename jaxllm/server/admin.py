@@ -12,6 +12,7 @@ from pydantic import AliasChoices, Field, StrictInt, ValidationError
 from jaxllm._reporting import subject
 from jaxllm.outputs import SleepReport
 from jaxllm.server.generation import Service
+from jaxllm.server.operator_calls import OperatorCalls
 from jaxllm.server.served_model import Model
 from jaxllm.server.transport.bodies import ForModel
 from jaxllm.server.transport.replies import ApiError
@@ -42,7 +43,7 @@ class UpdateRequest(ForModel):
 
 
 def admin_routes(service: Service) -> APIRouter:
-    router, fleet = APIRouter(), service.fleet
+    router, fleet, calls = APIRouter(), service.fleet, OperatorCalls(service.fleet)
 
     @router.post("/sleep", dependencies=[limit_on_calls()])
     async def sleep(
@@ -54,7 +55,7 @@ def admin_routes(service: Service) -> APIRouter:
         body = await with_body(request, SleepRequest, level=level, mode=mode, model=model)
         models = fleet.select(body.model)
         # All at once, so that a later call cannot come between two models.
-        sleeps = {x: fleet.start_sleep(x, body.level, body.mode or "abort") for x in models}
+        sleeps = {x: calls.start_sleep(x, body.level, body.mode or "abort") for x in models}
         level = models[0].engine.info.sleep_level if body.level is None else body.level
         return {"status": "sleeping", "level": level, "reports": await _reports(sleeps)}
 
@@ -70,9 +71,9 @@ def admin_routes(service: Service) -> APIRouter:
             raise ApiError(400, "with several models, tags need a model", "model")
         for each in models:
             if len(models) == 1 or each.num_samples:
-                wakes[each] = fleet.start_wake(each, body.tags or None)
+                wakes[each] = calls.start_wake(each, body.tags or None)
             else:  # they may not all fit, so each wakes when it is asked for
-                fleet.release(each)
+                calls.release(each)
         reports = await _reports(wakes)
         status = "sleeping" if any(each.is_held for each in models) else "awake"
         return {"status": status, "tags": body.tags or None, "reports": reports}
@@ -92,13 +93,13 @@ def admin_routes(service: Service) -> APIRouter:
         given = {"mode": mode, "clear_cache": clear_cache, "model": model}
         body = await with_body(request, PauseRequest, **given)
         models = fleet.select(body.model)
-        await asyncio.gather(*(fleet.start_pause(x, body.mode, body.clear_cache) for x in models))
+        await asyncio.gather(*(calls.start_pause(x, body.mode, body.clear_cache) for x in models))
         return {"status": "paused"}
 
     @router.post("/resume", dependencies=[limit_on_calls()])
     async def resume(request: Request, model: str | None = None) -> dict[str, Any]:
         body = await with_body(request, ForModel, model=model)
-        await asyncio.gather(*map(fleet.start_resume, fleet.select(body.model)))
+        await asyncio.gather(*map(calls.start_resume, fleet.select(body.model)))
         return {"status": "resumed"}
 
     @router.get("/is_paused")
@@ -135,7 +136,7 @@ def admin_routes(service: Service) -> APIRouter:
         model = fleet.find_base(body.model)
         has_draft = bool(model.engine.info.capacity.num_drafts)
         find_path = partial(find_update, root, body.path, has_draft)
-        return {"weight_version": await fleet.start_update(model, find_path, body.weight_version)}
+        return {"weight_version": await calls.start_update(model, find_path, body.weight_version)}
 
     @router.get("/weight_info")
     async def weight_info(model: str | None = None) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from jaxllm.server.app import make_app
 from jaxllm.server.fleet import Fleet
 from jaxllm.server.logs import about_model
 from jaxllm.server.metrics import log_periodically
+from jaxllm.server.operator_calls import OperatorCalls
 from jaxllm.server.served_model import Model
 from jaxllm.server.settings import ModelSpec, Settings
 from jaxllm.server.transport.connection import Connection
@@ -162,11 +163,12 @@ class _Server(uvicorn.Server):
         deadline = time.monotonic() + self._settings.shutdown_timeout
         while time.monotonic() < deadline and not (self.force_exit or model.is_paused):
             await asyncio.sleep(0.1)
+        calls = OperatorCalls(self._fleet)
         with suppress(JaxLLMError):
-            await self._fleet.start_sleep(model, 0, "abort")
+            await calls.start_sleep(model, 0, "abort")
             if model.is_paused:  # or a request that is still being read would wait in it
-                await self._fleet.start_resume(model)
-                await self._fleet.start_sleep(model, 0, "abort")
+                await calls.start_resume(model)
+                await calls.start_sleep(model, 0, "abort")
 
     async def _exit_after_stall(self) -> None:
         while self._fleet.is_healthy():

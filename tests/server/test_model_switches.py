@@ -13,6 +13,7 @@ from jaxllm.errors import DeviceMemoryError
 from jaxllm.runtime.memory import moves
 from jaxllm.server import admin, time_slice
 from jaxllm.server import fleet as fleet_module
+from jaxllm.server.operator_calls import OperatorCalls
 from tests.support.engine import blocked, sleeper_of, stats_of, stepping_while
 from tests.support.fleets import Bench, reference_tokens, until
 from tests.support.servers import num_sequences
@@ -148,7 +149,7 @@ def test_a_sleep_or_a_shutdown_ends_the_requests_that_a_switch_keeps(run, mode, 
                 other = asyncio.create_task(client.tokens("b", PROMPT, 1))
                 await until(lambda: b.is_working)
                 assert a.has_kept_requests
-                slept = client.fleet.start_sleep(a, 0, mode)
+                slept = OperatorCalls(client.fleet).start_sleep(a, 0, mode)
                 await (until(lambda: a.sleeps) if mode == "wait" else slept)
         await slept
         assert not a.engine.snapshot().has_requests
