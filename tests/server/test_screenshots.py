@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import seeing, seeing_more
+from tests.support import seeing
 from tests.support.agents import SCHEMA, anthropic_client
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.media import media_prompt, reference_inputs
@@ -16,9 +16,9 @@ FAMILIES = {
     "gemma3": seeing.GEMMA3,  # its template knows no tools
     "qwen3_5": seeing.QWEN3_5,
     "qwen3_6": seeing.QWEN3_5,
-    "gemma4": seeing_more.GEMMA4,
-    "llama4": seeing_more.LLAMA4,
-    "devstral_2507_unsloth": seeing_more.MISTRAL3,
+    "gemma4": seeing.GEMMA4,
+    "llama4": seeing.LLAMA4,
+    "devstral_2507_unsloth": seeing.MISTRAL3,
     "nemotron_3_nano": seeing.IDEFICS3,  # a template that knows no parts
 }
 FILES = [picture_file(*size) for size in ((56, 40), (20, 37), (64, 24), (30, 30))]
