@@ -10,10 +10,10 @@ import anthropic
 import openai
 import pytest
 
-from jaxllm.engine.requests import media_items
 from jaxllm.server import media_reader
 from jaxllm.server.transport.budget import Budget
 from tests.support.agents import anthropic_client
+from tests.support.engine import decoded_images
 from tests.support.file_host import file_host
 from tests.support.helpers import TOLERANCE
 from tests.support.media import media_logprobs, media_prompt, reference_inputs
@@ -262,13 +262,12 @@ def test_a_body_may_be_larger_than_for_text_alone(server):
     assert count(server, CHAT, padded) == count(server, CHAT, user(CHAT, A))
 
 
-def test_the_caches_can_be_reset(server, monkeypatch):
-    decoded, decode = [], media_items.decode_image
-    monkeypatch.setattr(media_items, "decode_image", lambda x: decoded.append(x) or decode(x))
+def test_the_caches_can_be_reset(server):
     messages = user(CHAT, "x" * 20, picture_file(30, 30))
-    first = ask(server, CHAT, messages)
-    assert ask(server, CHAT, messages)[2] > first[2]
-    assert server.http.post("/reset_encoder_cache").json() == {"success": True}
-    assert (ask(server, CHAT, messages), len(decoded)) == ((*first[:2], 0), 1)
-    assert server.http.post("/reset_mm_cache").json() == {"success": True}
-    assert (ask(server, CHAT, messages)[0], len(decoded)) == (first[0], 2)
+    with decoded_images() as decoded:
+        first = ask(server, CHAT, messages)
+        assert ask(server, CHAT, messages)[2] > first[2]
+        assert server.http.post("/reset_encoder_cache").json() == {"success": True}
+        assert (ask(server, CHAT, messages), len(decoded)) == ((*first[:2], 0), 1)
+        assert server.http.post("/reset_mm_cache").json() == {"success": True}
+        assert (ask(server, CHAT, messages)[0], len(decoded)) == (first[0], 2)
