@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from jaxllm.cli import flags, main
-from jaxllm.cli.bench import step_bytes
+from jaxllm.cli.bench import measure_copy_rate, step_bytes
 from jaxllm.engine.options import EngineOptions
 from jaxllm.models import build_model
 from jaxllm.models.hf_config.config import HFConfig
@@ -22,6 +22,12 @@ def chat(tmp_path_factory):
     answer = ids("]", "hello") + byte_ids("\x1b") + ids(" time", "</s>")
     save_scripted(folder, [answer], nan_token=ids("~")[0])
     return ["chat", str(folder), "--temperature", "0", *SMALL]
+
+
+@pytest.fixture(autouse=True)
+def short_copies(monkeypatch):
+    """A benchmark would spend seconds on timing the host's memory."""
+    monkeypatch.setattr("jaxllm.cli.bench.measure_copy_rate", lambda _: measure_copy_rate(2**16))
 
 
 def test_chat_answers_sleeps_and_answers_again(chat, capsys):
@@ -155,6 +161,7 @@ def test_dummy_weights_route_near_uniformly(tmp_path, capsys):
     config = full_config("nemotron-3-nano") | widths | {"hybrid_override_pattern": "ME*EE"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     bench = ["bench", str(tmp_path), "--load-format", "dummy", "--steps", "4", "--runs", "1"]
+    bench += ["--max-model-len", "128", "--max-num-batched-tokens", "32"]
     assert main([*bench, "--case", "32x10"]) == 0
     report = re.search(r"read (\S+) of 128 experts.* would read (\S+)", capsys.readouterr().out)
     assert float(report[1]) == pytest.approx(float(report[2]), rel=0.1)

@@ -19,6 +19,7 @@ from tests.support.towers import save_media_model
 
 GIB = 2**30
 LLAMA = str(SHAPES / "llama-3.1-8b-shape")
+ONE_LAYER = ["--hf-overrides", '{"num_hidden_layers": 1}']  # which is planned sooner
 
 
 @pytest.fixture
@@ -106,7 +107,7 @@ def test_on_this_machine_it_says_what_an_engine_gets(ask, own_folder):
     [
         (["--gpu-memory-gib", 24], "need a model"),
         *(([LLAMA, "--gpu-memory-gib", x], "--gpu-memory-gib must") for x in (0, "nan", "inf")),
-        ([LLAMA, "--gpu-memory-gib", 0.1], "does not fit"),
+        ([LLAMA, "--gpu-memory-gib", 0.1, *ONE_LAYER], "does not fit"),
         (["/no/such/model", "--gpu-memory-gib", 24], "there is no folder"),
         ([LLAMA, "--gpu-memory-gib", 24, "--tensor-parallel-size", 7], "7"),
     ],
@@ -137,7 +138,8 @@ def test_towers_count_unless_they_are_off_or_have_no_room(ask, tmp_path, monkeyp
 @pytest.mark.slow
 def test_a_draft_counts_among_the_weights(ask, tiny_folder):
     def kib(*flags):
-        return float(re.search(r"Weights +([\d.]+) KiB", ask(tiny_folder, *flags))[1])
+        report = ask(tiny_folder, "--gpu-memory-gib", 24, *flags)
+        return float(re.search(r"Weights +([\d.]+) KiB", report)[1])
 
     with_draft = kib("-sc.model", tiny_folder, "-sc.num_speculative_tokens", 2)
     assert with_draft == pytest.approx(2 * kib(), abs=0.2)

@@ -18,10 +18,13 @@ from tests.support.agents import (
     anthropic_client,
     save_agent,
 )
+from tests.support.exhaustive import in_ci
 from tests.support.servers import KEY, server_process, wait_until
 
 pytestmark = pytest.mark.slow
 
+# Nemotron-H writes as Qwen3.5 does, and is recurrent too.
+FAMILIES = in_ci([x for x in FORMATS if x != "nemotron_h"], ["nemotron_h"])
 AGENTS = [ChatAgent, ResponsesAgent, partial(ResponsesAgent, is_stateful=True), MessagesAgent]
 
 
@@ -29,7 +32,7 @@ AGENTS = [ChatAgent, ResponsesAgent, partial(ResponsesAgent, is_stateful=True), 
 def server(tmp_path_factory):
     """No parser is named."""
     root = tmp_path_factory.mktemp("agents")
-    models = [{"model": str(save_agent(root / x, x)), "served-model-name": x} for x in FORMATS]
+    models = [{"model": str(save_agent(root / x, x)), "served-model-name": x} for x in FAMILIES]
     models[0]["max-model-len"] = 400
     config = {"api-key": KEY, "max-model-len": "1K", "max-num-seqs": 1, "models": models}
     (root / "config.yaml").write_text(yaml.safe_dump(config | {"max-num-batched-tokens": 16}))
@@ -38,7 +41,7 @@ def server(tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_streamed_tool_loop_is_the_same_on_every_protocol_and_hits_the_cache(server, family):
     thoughts = [f"Plan {turn}." * bool(FORMATS[family][0]) for turn in range(3)]
     calls = [("", [("weather", {"town": f"T{turn}"})]) for turn in range(2)]
@@ -59,7 +62,7 @@ def test_a_streamed_tool_loop_is_the_same_on_every_protocol_and_hits_the_cache(s
     assert len(lengths) == 1
 
 
-@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_openais_agents_sdk_runs_with_its_defaults(server, family):
     towns = []
 
@@ -94,7 +97,7 @@ def test_openais_agents_sdk_runs_with_its_defaults(server, family):
 
 def test_each_model_has_its_own_settings(server):
     lengths = {model.id: model.max_model_len for model in server.client.models.list()}
-    assert lengths == dict.fromkeys(FORMATS, 1024) | {"qwen3": 400}
+    assert lengths == dict.fromkeys(FAMILIES, 1024) | {"qwen3": 400}
     listed = anthropic_client(server).models.list()
     assert {x.id: x.max_input_tokens + 1 for x in listed} == lengths
 
@@ -110,7 +113,7 @@ def test_errors_and_the_log_name_the_model_and_the_request(server):
     log = server.log.read_text()
     assert "WARNING jaxllm: [model=qwen2 request=mine] the model is not shown tools" in log
     assert "%|" not in log  # of a progress bar
-    names = "|".join(FORMATS)
+    names = "|".join(FAMILIES)
     for line in log.splitlines():
         assert re.match(r"\d{4}-\d\d-\d\dT[\d:+-]{13} (INFO|WARNING) jaxllm", line), line
         is_general = "serving on" in line or "jaxllm.access" in line

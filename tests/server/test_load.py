@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from tests.support.engine import (
     stepping_while,
     wait_until_idle,
 )
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import make_variant
 from tests.support.helpers import generate, greedy, small_engine, tokens_of
 from tests.support.servers import KEY, num_sequences, server_thread, wait_until
@@ -84,6 +86,7 @@ def test_a_disconnect_aborts_every_sample_before_another_step(server, phase, str
 
 def test_soak(server):
     outcomes, refusals, rng = Counter(), [], random.Random(0)
+    num_requests = 2000 if IS_EXHAUSTIVE else 500
 
     async def one_request(http):
         body = {"prompt": [rng.randrange(3)] * rng.randrange(1, 40), "n": rng.choice([1, 1, 2])}
@@ -115,13 +118,13 @@ def test_soak(server):
                     assert (await http.post("/wake_up")).is_success
 
     async def main():
-        remaining = iter(range(2000))
+        remaining = iter(range(num_requests))
         await asyncio.gather(*(client(remaining) for _ in range(64)))
 
     asyncio.run(main())
-    assert outcomes.total() == 2000
+    assert outcomes.total() == num_requests
     assert outcomes.keys() == {200, 400, "leaves"}
-    assert outcomes[200] > 1400
+    assert outcomes[200] > 0.75 * num_requests - 5 * math.sqrt(0.75 * 0.25 * num_requests)
     assert set(refusals) == {"ServiceUnavailableError"}
     [model] = server.fleet.models
     wait_until(lambda: not model.num_samples)
