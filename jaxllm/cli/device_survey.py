@@ -27,12 +27,13 @@ _MAX_LOG_LINES = 6
 
 @dataclass
 class Survey:
-    """But for `devices`, of the device that an engine takes by default."""
+    """Its fields, apart from `devices`, describe the device that an engine takes by default."""
 
     devices: list[str] = field(default_factory=list)  # none, if JAX could not start
     is_gpu: bool = False
     kernels: str = ""
     has_kernels: bool = False
+    kernel_obstacle: str = ""
     is_portable: bool = False
     can_release: bool = False
     is_integrated: bool = False
@@ -70,6 +71,7 @@ def survey_here() -> Survey:
         is_gpu=device.platform == "gpu",
         kernels=str(backend),
         has_kernels=backend.mosaic,
+        kernel_obstacle=backend.reason,
         is_portable=backend.portable,
     )
     if survey.is_gpu:

@@ -8,22 +8,25 @@ from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 
 from jaxllm._reporting import format_bytes
 from jaxllm.cli.device_survey import Survey
 from jaxllm.cli.findings import Finding
 from jaxllm.cli.flags import as_flag
 from jaxllm.engine.drafting import attach_draft
+from jaxllm.engine.model_files import choose_pooling
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.cache import USEFUL_LENGTH
-from jaxllm.engine.planning.memory import MEMORY_OPTIONS, MemoryPlan, Planner, Usable, usable_bytes
+from jaxllm.engine.planning.memory import MEMORY_OPTIONS, MemoryPlan, Planner, usable_bytes
+from jaxllm.engine.planning.tower_choice import TowerChoice, choose_towers, tower_obstacle
 from jaxllm.errors import JaxLLMError
 from jaxllm.files.checkpoint import Checkpoint
 from jaxllm.files.towers import open_towers
-from jaxllm.media.decoding import missing_library
 from jaxllm.media.processor import Modality
 from jaxllm.models import find_family
 from jaxllm.models.inspect import describe_fallbacks
+from jaxllm.models.kernel_check import require_kernels
 from jaxllm.models.splitting import split_model
 from jaxllm.weights.layout import WeightLayout
 from jaxllm.weights.towers import TowerLayouts
@@ -44,6 +47,7 @@ class Machine:
     has_kernels: bool = False
     free_bytes: int = 0
     total_bytes: int = 0
+    kernel_obstacle: str = ""
 
     @classmethod
     def of_size(cls, size_gib: float) -> Self:
@@ -56,7 +60,16 @@ class Machine:
         if not survey.is_gpu:
             return cls("this CPU; --gpu-memory-gib plans for a GPU")
         sizes = survey.allocatable_bytes, survey.total_bytes
-        return cls("this GPU, as it is now", True, survey.has_kernels, *sizes)
+        return cls(
+            "this GPU, as it is now", True, survey.has_kernels, *sizes, survey.kernel_obstacle
+        )
+
+    def backend(self, dtype: np.dtype) -> Backend:
+        if not self.has_kernels:
+            return Backend(reason=self.kernel_obstacle)
+        if dtype.itemsize != 2:
+            return Backend(reason="the kernels need bfloat16 or float16")
+        return Backend(mosaic=True)
 
     def allocatable_bytes(self) -> int:
         return self.free_bytes
@@ -71,6 +84,8 @@ class _Planners(NamedTuple):
 
 
 class ModelFit:
+    """It raises for settings that start-up would refuse, whatever the memory."""
+
     def __init__(self, name: str, keywords: dict[str, Any], machine: Machine) -> None:
         jax.config.update("jax_platforms", "cpu")  # shapes need no GPU, and it may be full
         self._name, self._machine = name, machine
@@ -78,17 +93,23 @@ class ModelFit:
         opened = cache(self._open)
         checkpoint = opened(options.quantization)
         self._model, self._is_quantized = checkpoint.model, bool(checkpoint.scheme)
-        self._backend = Backend(mosaic=machine.has_kernels and self._model.dtype.itemsize == 2)
+        choose_pooling(checkpoint, options)  # for what it refuses
+        self._backend = replace(
+            machine.backend(self._model.dtype), invariant=options.batch_invariant
+        )
         self._split = cache(lambda count, scheme: split_model(opened(scheme).model, count))
         self._with_towers = cache(lambda scheme: self._open_towers(opened(scheme)))
         self._planners = self._make_planners(options)
-        self._planner = self._planners.for_text
+        self._planner, self._length_with_towers = self._planners.for_text, 0
         self._plan: MemoryPlan | None = None
         self.refusal: str | None = None
         try:
-            self._planner, self._plan = _plan_on(machine, self._planners, options)
+            choice = _plan_on(machine, self._planners, options)
         except JaxLLMError as error:
-            self.refusal = str(error).partition(". ")[0]  # its advice is for those who lack ours
+            self.refusal = str(error).partition(". ")[0]  # `_remedies` has better advice
+        else:
+            self._planner, self._plan = choice.planner, choice.plan
+            self._length_with_towers = choice.length_with_towers
 
     def _open(self, quantization: str | None) -> Checkpoint:
         options = self._options
@@ -99,6 +120,7 @@ class ModelFit:
             hf_overrides=options.hf_overrides,
             load_format="dummy",
             quantization=quantization,
+            only_embeds=options.only_embeds,
         )
         return attach_draft(checkpoint, replace(options, load_format="dummy"), None, 1)[0]
 
@@ -106,10 +128,7 @@ class ModelFit:
         """And why any other tower of its config would be off."""
         config = checkpoint.config
         own = [x.modality for x in find_family(config).towers if config.get(x.section)]
-        off = {
-            x: missing_library(x) if self._options.media_limit(x) else "the flags allow none"
-            for x in own
-        }
+        off = {x: tower_obstacle(x, config, self._options) for x in own}
         checkpoint, unusable = open_towers(checkpoint, [x for x in own if not off[x]])
         return checkpoint, {name: x for name, x in off.items() if x} | unusable
 
@@ -138,16 +157,12 @@ class ModelFit:
 
     def _towers(self) -> Iterator[Finding]:
         checkpoint, obstacles = self._with_towers(self._options.quantization)
-        if checkpoint.towers:
-            size = self._planner.weight_bytes - self._planners.for_text.weight_bytes
-            names = " and ".join(checkpoint.towers)
-            if size:
+        if names := " and ".join(checkpoint.towers):
+            if size := self._planner.weight_bytes - self._planners.for_text.weight_bytes:
                 yield Finding("Towers", f"{names}, {format_bytes(size)} of those weights")
             else:
-                plan = _plan_with_towers(self._machine, self._planners, self._options)
-                unless = (
-                    f", unless --max-model-len is {plan.capacity.max_model_len}" if plan else ""
-                )
+                length = self._length_with_towers
+                unless = f", unless --max-model-len is {length}" if length else ""
                 yield Finding("Towers", f"no room for {names}, so it takes only text{unless}")
         for modality, obstacle in obstacles.items():
             yield Finding("Tower off", f"{modality}: {obstacle}")
@@ -189,7 +204,7 @@ class ModelFit:
 
         def is_enough(size_gib: int) -> bool:
             with suppress(JaxLLMError):
-                _, plan = _plan_on(Machine.of_size(size_gib), planners, options)
+                plan = _plan_on(Machine.of_size(size_gib), planners, options).plan
                 return plan.capacity.max_model_len >= wanted
             return False
 
@@ -200,48 +215,23 @@ class ModelFit:
     def _length_with(self, **changes: Any) -> int:
         with suppress(JaxLLMError):
             options = replace(self._options, **changes)
-            _, plan = _plan_on(self._machine, self._make_planners(options), options)
-            return plan.capacity.max_model_len
+            choice = _plan_on(self._machine, self._make_planners(options), options)
+            return choice.plan.capacity.max_model_len
         return 0
 
     def _make_planners(self, options: EngineOptions) -> _Planners:
         count, backend = options.tensor_parallel_size or 1, self._backend
         part, splits = self._split(count, options.quantization)
+        if backend.invariant and self._machine.is_gpu:
+            require_kernels(backend, part, failures={})
         layout = WeightLayout(part, backend)
         make = partial(Planner, part, options, backend, self._machine.is_gpu, layout)
-        towers = self._with_towers(options.quantization)[0].towers
-        if options.language_model_only or not towers:
+        if not (towers := self._with_towers(options.quantization)[0].towers):
             return _Planners(make(), None)
-        num_parts = 1 if options.mm_encoder_tp_mode == "data" else count
-        return _Planners(
-            make(), make(towers=TowerLayouts(towers, layout, splits, backend, num_parts))
-        )
+        layouts = TowerLayouts(towers, layout, splits, backend, options.num_tower_shards(count))
+        return _Planners(make(), make(towers=layouts))
 
 
-def _plan_on(
-    machine: Machine, planners: _Planners, options: EngineOptions
-) -> tuple[Planner, MemoryPlan]:
-    """As in an engine, towers go if they would cost text any of its context."""
-    plain = planners.for_text.plan(_usable(machine, options))
-    plan = _plan_with_towers(machine, planners, options)
-    if (
-        planners.with_towers
-        and plan
-        and plan.capacity.max_model_len >= plain.capacity.max_model_len
-    ):
-        return planners.with_towers, plan
-    return planners.for_text, plain
-
-
-def _plan_with_towers(
-    machine: Machine, planners: _Planners, options: EngineOptions
-) -> MemoryPlan | None:
-    if planners.with_towers:
-        with suppress(JaxLLMError):
-            return planners.with_towers.plan(_usable(machine, options))
-    return None
-
-
-def _usable(machine: Machine, options: EngineOptions) -> Usable:
+def _plan_on(machine: Machine, planners: _Planners, options: EngineOptions) -> TowerChoice:
     gpu = machine if machine.is_gpu else None
-    return usable_bytes(options, gpu, options.tensor_parallel_size or 1)
+    return choose_towers(*planners, usable_bytes(options, gpu, options.tensor_parallel_size or 1))

@@ -116,6 +116,23 @@ def test_bad_input_gets_one_line(ask, words, message):
     assert message in ask(*words, status=1).splitlines()[-1]
 
 
+def test_it_refuses_what_batch_invariance_would(ask, tiny_folder, monkeypatch):
+    def refusal(*words):
+        return ask(*words, "--batch-invariant", status=1).splitlines()[-1]
+
+    llama, gpu = [LLAMA, *ONE_LAYER], ["--gpu-memory-gib", 24]
+    assert length_in(ask(*llama, *gpu, "--batch-invariant")) == 131_072
+    assert "kernels need bfloat16 or float16" in refusal(*llama, *gpu, "--dtype", "float32")
+    assert "MEAN pooling" in refusal(*llama, *gpu, "--pooler-config.pooling_type", "MEAN")
+    wide = ["--hf-overrides", '{"head_dim": 576}']
+    assert "self_attn (no kernel takes heads wider" in refusal(tiny_folder, *gpu, *wide)
+    old_gpu = Survey(["T4"], is_gpu=True, kernel_obstacle="the kernels need NVIDIA Ampere")
+    monkeypatch.setattr(doctor, "survey_in_subprocess", lambda: old_gpu)
+    assert "needs the GPU kernels, but the kernels need NVIDIA Ampere" in refusal(tiny_folder)
+    monkeypatch.setattr(doctor, "survey_in_subprocess", lambda: Survey(["cpu"]))
+    assert length_in(ask(tiny_folder, "--batch-invariant"))
+
+
 @pytest.mark.slow
 def test_towers_count_unless_they_are_off_or_have_no_room(ask, tmp_path, monkeypatch):
     save_media_model(IDEFICS3, tmp_path)
@@ -123,7 +140,7 @@ def test_towers_count_unless_they_are_off_or_have_no_room(ask, tmp_path, monkeyp
     tensors = load_file(tmp_path / "model.safetensors")
     size = sum(x.nbytes for name, x in tensors.items() if re.search("vision|connector", name))
     assert f"image, {format_bytes(size)} of those weights" in ask(tmp_path, *gpu)
-    assert "image: the flags allow none" in ask(tmp_path, *gpu, "--language-model-only")
+    assert re.search("image: .*language_model_only", ask(tmp_path, *gpu, "--language-model-only"))
     tower = IDEFICS3.fields["vision_config"] | {"intermediate_size": 2**24, "hidden_size": 128}
     large = ["--hf-overrides", json.dumps({"vision_config": tower})]
     assert "no room for image" in ask(tmp_path, *gpu, *large)
