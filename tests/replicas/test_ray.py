@@ -105,10 +105,14 @@ def test_a_failed_start_is_typed_and_frees_the_cluster(cluster, tiny_folder):
     assert_all_free()
 
 
-def test_without_gpus_a_single_replica_runs_on_cpus(cluster, tiny_folder, monkeypatch):
+def test_without_gpus_a_replica_runs_on_cpus_and_finds_a_relative_draft(
+    cluster, tiny_folder, monkeypatch
+):
+    monkeypatch.chdir(tiny_folder.parent)
     monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 2}}])
     keywords = ON_RAY | {"data_parallel_size": 1, "tensor_parallel_size": 2}
-    with small_engine(tiny_folder, **keywords) as llm:
+    draft = {"model": f"./{tiny_folder.name}", "num_speculative_tokens": 2}
+    with small_engine(tiny_folder, speculative_config=draft, **keywords) as llm:
         assert on_replica(llm, 0, engine.process_id) != os.getpid()
         assert on_replica(llm, 0, engine.device_ids) == [0, 1]
 

@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from jaxllm._reporting import logger
 from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.speculative_config import read_speculative_config
 from jaxllm.errors import EngineError, InvalidArgumentError
 from jaxllm.files.source import StoredTensor
 from jaxllm.replicas.backends.host import Host
@@ -71,7 +72,9 @@ class RayActors(Backend):
             "max_concurrency": 2,  # one call brings commands while another waits for a batch
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, index),
         }
-        return RemoteReplica(index, ActorLink(options), self._anchored(launch), self._settings)
+        return RemoteReplica(
+            index, ActorLink(options), self._with_absolute_paths(launch), self._settings
+        )
 
     @contextmanager
     def sharing(self, tensors: Sequence[StoredTensor]) -> Iterator[list[StoredTensor]]:
@@ -89,15 +92,18 @@ class RayActors(Backend):
         if ray.is_initialized():
             remove_placement_group(self._group)
 
-    def _anchored(self, launch: Launch) -> Launch:
+    def _with_absolute_paths(self, launch: Launch) -> Launch:
         """An actor has another working directory, so what names a file here becomes absolute."""
 
-        def anchor(name: Any) -> Any:
+        def absolute(name: Any) -> Any:
             is_name = isinstance(name, str | os.PathLike) and name not in ("", "auto", "vllm")
             return path if is_name and os.path.exists(path := Path(self._folder, name)) else name
 
-        paths = {name: anchor(getattr(launch.options, name)) for name in _PATH_OPTIONS}
-        return launch._replace(model=anchor(launch.model), options=replace(launch.options, **paths))
+        options = launch.options
+        paths = {name: absolute(getattr(options, name)) for name in _PATH_OPTIONS}
+        if (config := options.speculative_config) and read_speculative_config(config).model:
+            paths["speculative_config"] = {**config, "model": absolute(config["model"])}
+        return launch._replace(model=absolute(launch.model), options=replace(options, **paths))
 
 
 class ActorLink(Link):
