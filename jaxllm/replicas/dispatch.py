@@ -91,7 +91,7 @@ class Dispatcher:
     def admit(self, submission: Submission) -> None:
         tickets = self._tickets_of(submission)
         for ticket in tickets:
-            ticket.request, ticket.is_admitted = self._settled(ticket.request), True
+            ticket.request, ticket.is_admitted = self._made_repeatable(ticket.request), True
         self._end([x for x in tickets if x.is_aborted])
         self._unplaced |= {x: None for x in tickets if not x.is_aborted}
         self.place()
@@ -136,7 +136,7 @@ class Dispatcher:
         self._end(list(self._unplaced))
 
     def fail(self, submission: Submission, error: JaxLLMError) -> None:
-        """Ends all that is left of it, on every replica."""
+        """Ends all that is left of the submission, on every replica."""
         tickets, by_member = self._tickets_of(submission), defaultdict[Member, list[int]](list)
         for ticket in tickets:
             if ticket.member:
@@ -173,8 +173,8 @@ class Dispatcher:
             else:
                 self._unplaced[ticket] = None
 
-    def _settled(self, request: Request) -> Request:
-        """So that its result does not depend on its replica, or on a second attempt."""
+    def _made_repeatable(self, request: Request) -> Request:
+        """Fixes its seed and its length, so that no replica or second attempt changes them."""
         params = request.params
         room = self._max_model_len - len(request.prompt_token_ids)
         if not request.pooling and (params.max_tokens is None or params.max_tokens > room):
@@ -205,10 +205,10 @@ class Dispatcher:
             self._members.lose(replica, str(deltas))
         elif isinstance(deltas, JaxLLMError):
             self.fail(submission, deltas)
-        elif new := [delta for delta in deltas if self._count(delta)]:
+        elif new := [delta for delta in deltas if self._record(delta)]:
             submission.sink(new)
 
-    def _count(self, delta: SampleDelta) -> bool:
+    def _record(self, delta: SampleDelta) -> bool:
         """False for a request that has failed, and for a sample that an earlier attempt ended."""
         ticket, output = self._tickets.get(delta.request_id), delta.output
         if ticket is None or output.index not in ticket.unfinished:

@@ -1,4 +1,4 @@
-"""A replica's own engine, with the commands that keep it level with the others."""
+"""A replica's own engine, with the commands that give all replicas the same weights."""
 
 import hashlib
 import os

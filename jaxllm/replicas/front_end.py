@@ -70,21 +70,21 @@ class FrontEnd:
         each = tuple(member.snapshot() for member in self.members.all)
         up = [x for x in each if x.health == "running"]
         return EngineSnapshot(
-            "running",
-            self._sleep.is_sleeping,
-            self._sleep.level,
-            self.weights.version,
-            not up or any(x.has_all_weights for x in up),
-            self.dispatcher.has_requests,
-            sum(x.num_running for x in each),
-            sum(x.num_waiting for x in each) + self.dispatcher.num_unplaced,
-            max(x.cache_usage for x in each),
-            live_sum([x.stats for x in each]),
-            each,
-            sum(x.num_restarts for x in each),
-            self.dispatcher.is_paused,
-            tuple({name for x in each for name in x.running_adapters}),
-            tuple({name for x in each for name in x.waiting_adapters}),
+            health="running",
+            is_sleeping=self._sleep.is_sleeping,
+            sleep_level=self._sleep.level,
+            weight_version=self.weights.version,
+            has_all_weights=not up or any(x.has_all_weights for x in up),
+            has_requests=self.dispatcher.has_requests,
+            num_running=sum(x.num_running for x in each),
+            num_waiting=sum(x.num_waiting for x in each) + self.dispatcher.num_unplaced,
+            cache_usage=max(x.cache_usage for x in each),
+            stats=live_sum([x.stats for x in each]),
+            replicas=each,
+            num_restarts=sum(x.num_restarts for x in each),
+            is_paused=self.dispatcher.is_paused,
+            running_adapters=tuple({name for x in each for name in x.running_adapters}),
+            waiting_adapters=tuple({name for x in each for name in x.waiting_adapters}),
         )
 
     def submit(self, submission: Submission) -> None:
@@ -143,7 +143,7 @@ class FrontEnd:
         return await self._with_a_replica(partial(self._sleep.wake_up, tags))
 
     async def can_restore_weights(self) -> bool:
-        """One is enough, since the others can copy from it."""
+        """One replica is enough, since the others can copy from it."""
         asked = await self.members.each(self.members.up, ReplicaEngine.can_restore_weights)
         return any(asked.require_success().values()) or not asked.results
 
@@ -158,13 +158,14 @@ class FrontEnd:
                 given = await stack.enter_async_context(self.weights.shared(tensors_of(weights)))
 
             async def update() -> str:
-                async with self._sleep.standing_still():
+                async with self._sleep.without_steps():
                     self.dispatcher.router.forget()
                     return await self.weights.update(given, version)
 
             version = await self._with_a_replica(update)
         if WEIGHTS not in self._sleep.freed:
-            await self.weights.level()  # one that had no source may need more than this update
+            # A replica that had no source may need more than this update.
+            await self.weights.supply_missing()
         return version
 
     async def save_checkpoint(self, target: Path) -> None:
@@ -223,7 +224,7 @@ class FrontEnd:
         return self.change(run)
 
     async def _with_a_replica(self, run: Callable[[], Awaitable[T]]) -> T:
-        """Those that seem to be up may have died just now, so it gets a second attempt."""
+        """Replicas that seem to be up may have died just now, so `run` gets a second attempt."""
         await self.restarter.require_one()
         with suppress(ReplicaLostError):
             return await run()

@@ -27,21 +27,32 @@ class Member:
         """For any thread. Its counts go on over restarts."""
         past, replica = self.past_stats, self.replica
         if replica is None:
-            now = EngineSnapshot("down", True, 0, "", False, False, 0, 0, 0.0, past)
-            return now._replace(num_restarts=self.num_restarts)
+            return EngineSnapshot(
+                health="down",
+                is_sleeping=True,
+                sleep_level=0,
+                weight_version="",
+                has_all_weights=False,
+                has_requests=False,
+                num_running=0,
+                num_waiting=0,
+                cache_usage=0.0,
+                stats=past,
+                num_restarts=self.num_restarts,
+            )
         now = replica.snapshot()
         return now._replace(stats=live_sum([past, now.stats]), num_restarts=self.num_restarts)
 
 
 @dataclass
 class Outcomes(Generic[T]):
-    """Of one command. A replica that was lost meanwhile is in neither."""
+    """The answers to one command. A replica that was lost meanwhile has none."""
 
     results: dict[Member, T] = field(default_factory=dict)
     errors: dict[Member, Exception] = field(default_factory=dict)
 
     def require_success(self) -> dict[Member, T]:
-        """The error that all had, or else one that names its replica."""
+        """Raises the error that all replicas had, or else one that names its replica."""
         for member, error in self.errors.items():
             if self.results or len(set(map(str, self.errors.values()))) > 1:
                 error.args = (f"replica {member.index}: {error}",)
@@ -67,11 +78,11 @@ class Members:
 
     @property
     def complete(self) -> list[Member]:
-        """Those that lack no weight."""
+        """The members whose replica lacks no weight."""
         return [x for x in self.all if x.replica and x.replica.snapshot().has_all_weights]
 
     def lose(self, replica: Replica, reason: str) -> None:
-        """Ends it, unless that has been done."""
+        """Ends the replica, unless it is already lost."""
         for member in self.all:
             if member.replica is replica:
                 logger.error("replica %d is lost: %s", member.index, reason)
@@ -84,7 +95,7 @@ class Members:
     async def each(
         self, members: Iterable[Member], command: Command[..., T], *arguments: Any
     ) -> Outcomes[T]:
-        """Sends it to all of them at once, and waits for all."""
+        """Sends the command to all these members at once, and waits for their answers."""
         sent = [(x, x.replica, x.replica.call(command, *arguments)) for x in members if x.replica]
         outcomes = Outcomes[T]()
         for member, replica, future in sent:
@@ -99,7 +110,7 @@ class Members:
     async def insist(
         self, members: Iterable[Member], command: Command[..., Any], *arguments: Any
     ) -> None:
-        """One that fails would be out of step with the others, so it is ended."""
+        """A replica that fails the command would be out of step, so it is ended."""
         for member, error in (await self.each(members, command, *arguments)).errors.items():
             if member.replica:
                 self.lose(member.replica, f"it could not follow the others: {error}")

@@ -17,9 +17,11 @@ class Router:
     A wrong guess costs a prefill and nothing else, so the keys need not be those of the cache.
     """
 
-    def __init__(self, num_replicas: int, page_size: int, num_pages: int, num_seats: int) -> None:
-        """The last two are of one replica: its cache, which may be 0, and its `max_num_seqs`."""
-        self._page_size, self._num_pages, self._num_seats = page_size, num_pages, num_seats
+    def __init__(
+        self, num_replicas: int, page_size: int, num_pages: int, max_num_seqs: int
+    ) -> None:
+        """`num_pages` and `max_num_seqs` are one replica's. Without a prefix cache, no pages."""
+        self._page_size, self._num_pages, self._max_num_seqs = page_size, num_pages, max_num_seqs
         self._pages = [OrderedDict[int, None]() for _ in range(num_replicas)]  # the oldest first
         self._turns, self._num_routed = [0] * num_replicas, 0  # so that equals take turns
         self.loads = [0] * num_replicas  # unfinished samples, which the caller counts
@@ -31,7 +33,7 @@ class Router:
         slack = _SLACK_SAMPLES + _SLACK_SHARE * sum(loads[x] for x in candidates) / len(candidates)
 
         def is_worth_it(index: int) -> bool:
-            if loads[index] >= self._num_seats > loads[least]:
+            if loads[index] >= self._max_num_seqs > loads[least]:
                 return False  # it would wait there, and could run here
             # So a chat template's first page does not draw every prompt to one replica.
             saved = (held[index] - held[least]) / max(1, len(keys))

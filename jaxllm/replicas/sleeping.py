@@ -52,7 +52,7 @@ class SharedSleep:
                 await self._undo(members.up if reports else outcomes.results)
             reports += outcomes.require_some("wake_up").values()
             if WEIGHTS in stage:
-                await self._weights.level()
+                await self._weights.supply_missing()
         self.freed = self.freed.difference(tags)
         self.level = self.level if self.freed == _MEMORY else 0
         if not all(outcomes.results.values()) and any(outcomes.results.values()):
@@ -70,8 +70,8 @@ class SharedSleep:
         await self._members.insist(self._members.up, ReplicaEngine.resume)
 
     @asynccontextmanager
-    async def standing_still(self) -> AsyncIterator[None]:
-        """No replica takes a step inside it."""
+    async def without_steps(self) -> AsyncIterator[None]:
+        """No replica takes a step inside the block."""
         members = self._members
         if not self.is_sleeping:
             await members.insist(members.up, ReplicaEngine.sleep, 0, "keep")
@@ -99,7 +99,7 @@ class SharedSleep:
             except Exception as error:
                 self._members.lose(replica, f"it could not undo a change: {error}")
         if WEIGHTS not in self.freed:
-            await self._weights.level()  # level 2 may have dropped an update
+            await self._weights.supply_missing()  # level 2 may have dropped an update
 
     def _report(
         self, start: float, reports: Collection[SleepReport], missing: Iterable[str] = ()

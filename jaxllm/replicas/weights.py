@@ -21,7 +21,7 @@ _COPY_BYTES = 2**28  # that a replica reads for another between two of its steps
 
 
 class _Files(NamedTuple):
-    """That held the language model's current weights, when they were last read or written."""
+    """Files that held the language model's current weights when they were last read or written."""
 
     path: Path | None  # None is the checkpoint that replicas start from
     fingerprint: str
@@ -93,9 +93,8 @@ class SharedWeights:
         """One replica writes it, and all that see its files can wake from them."""
         members = self._members
         for member in members.complete or members.up:
-            if (
-                await members.each([member], ReplicaEngine.save_checkpoint, target)
-            ).require_success():
+            written = await members.each([member], ReplicaEngine.save_checkpoint, target)
+            if written.require_success():
                 break
         else:
             raise ReplicaLostError("every replica was lost during save_checkpoint")
@@ -124,7 +123,7 @@ class SharedWeights:
             return self._files == (path, latest.fingerprint)
         return False
 
-    async def level(self) -> None:
+    async def supply_missing(self) -> None:
         """Replicas that lack weights get them from one that has them, if there is one."""
         complete = self._members.complete
         for member in self._members.up if complete else ():

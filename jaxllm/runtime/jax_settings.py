@@ -8,7 +8,7 @@ import jax
 
 @contextmanager
 def default_tracing() -> Iterator[None]:
-    """Those that decide a program's arithmetic. They can be restored inside a caller's trace."""
+    """Restores the settings that decide a program's arithmetic, even inside a caller's trace."""
     with (
         jax.enable_x64(False),
         jax.numpy_rank_promotion("allow"),
@@ -21,7 +21,7 @@ def default_tracing() -> Iterator[None]:
 
 @contextmanager
 def default_jax_settings() -> Iterator[None]:
-    """Restores them for this thread. A trainer in the same process may have changed them."""
+    """Restores all the settings for this thread, since a trainer may have changed them."""
     with (
         jax.set_mesh(None),
         default_tracing(),

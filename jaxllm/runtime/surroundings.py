@@ -41,7 +41,7 @@ def runs_source_on_disk() -> bool:
 
 
 def describe_process(devices: Devices) -> list[Any]:
-    """The part that stays the same."""
+    """What stays the same for as long as the process runs."""
     client, attributes = devices.local[0].client, ("compute_capability", "core_count")
     return [
         _source_digest(),
@@ -58,7 +58,7 @@ def describe_process(devices: Devices) -> list[Any]:
 
 
 def describe_settings() -> list[Any]:
-    """JAX's, as a trace on this thread would see them now."""
+    """JAX's settings, as a trace on this thread would see them now."""
     with default_jax_settings():
         return sorted(x for x in jax.config.values.items() if not _HARMLESS_SETTING.search(x[0]))
 

@@ -79,7 +79,7 @@ def in_thread(name: str, job: Callable[[], _T]) -> Future[_T]:
 
 
 def running_future() -> Future[Any]:
-    """One that cannot be cancelled."""
+    """A future that cannot be cancelled."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future

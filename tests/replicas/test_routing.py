@@ -14,9 +14,9 @@ PAGE = 16
 
 
 class Traffic:
-    def __init__(self, num_replicas=8, num_pages=10_000, num_seats=256, seed=0):
+    def __init__(self, num_replicas=8, num_pages=10_000, max_num_seqs=256, seed=0):
         self.router, self.rng = (
-            Router(num_replicas, PAGE, num_pages, num_seats),
+            Router(num_replicas, PAGE, num_pages, max_num_seqs),
             random.Random(seed),
         )
         self.all = range(num_replicas)
@@ -85,8 +85,8 @@ def test_one_prompt_many_times_over_spreads_to_all():
     assert set(counts.values()) == {100}
 
 
-def test_a_full_replica_is_passed_over_while_another_has_a_seat():
-    traffic = Traffic(2, num_seats=4)
+def test_a_full_replica_is_passed_over_while_another_has_room():
+    traffic = Traffic(2, max_num_seqs=4)
     prompt = traffic.tokens(500)
     assert [traffic.send(prompt) for _ in range(8)] == [0] * 4 + [1] * 4
 

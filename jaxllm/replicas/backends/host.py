@@ -1,4 +1,4 @@
-"""The far side of a replica in another process: it runs an engine for the calls that come."""
+"""What a replica's own process runs: an engine that takes the front end's calls."""
 
 import gc
 import logging
@@ -42,7 +42,7 @@ class Host:
         started.add_done_callback(partial(self._answer, wire.START_ID))
 
     def handle(self, messages: list[wire.Message]) -> None:
-        """None may come before the start has been answered."""
+        """No message may come before the start has been answered."""
         engine = self._engine
         assert engine is not None
         for message in messages:

@@ -1,4 +1,4 @@
-"""The near side of a replica in another process, whatever carries its messages."""
+"""The front end's side of a replica in another process, whatever carries its messages."""
 
 import itertools
 import os
@@ -138,7 +138,7 @@ class RemoteReplica(Replica):
             yield call._replace(arguments=wire.pack(list(map(wire.portable, requests))))
         except Exception as error:
             refusal = InvalidArgumentError(f"a request cannot be sent to a replica: {error}")
-            self._settle(call.id, Kind.ERROR, refusal)
+            self._answer(call.id, Kind.ERROR, refusal)
         yield from self._crops.trim()
 
     def _read(self, setup: bytes, timeout_s: float) -> None:
@@ -177,13 +177,13 @@ class RemoteReplica(Replica):
             if kind == Kind.LOG:
                 logger.log(id_, "replica %d: %s", self.index, value)
             elif kind != Kind.SINK_ERROR:
-                self._settle(id_, kind, value)
+                self._answer(id_, kind, value)
             elif listener := self._listeners.pop(id_, None):
                 listener.sink(value)
         if state and state[0].health != "running":
             self._fail(f"its engine has {state[0].health}")
 
-    def _settle(self, id_: int, kind: int, value: Any) -> None:
+    def _answer(self, id_: int, kind: int, value: Any) -> None:
         if kind == Kind.ERROR:
             self._listeners.pop(id_, None)
         if done := self._calls.pop(id_, None):
@@ -199,7 +199,7 @@ class RemoteReplica(Replica):
 
     def _refuse_all(self) -> None:
         for id_ in list(self._calls):
-            self._settle(id_, Kind.ERROR, EngineStalledError(self.failure))
+            self._answer(id_, Kind.ERROR, EngineStalledError(self.failure))
         for id_ in list(self._listeners):
             if listener := self._listeners.pop(id_, None):
                 listener.sink(EngineStalledError(self.failure))

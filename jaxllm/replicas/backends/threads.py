@@ -52,12 +52,11 @@ class Threads(Backend):
         return nullcontext(list(tensors))
 
     def keep_adapter(self, adapter: Adapter) -> LoadedAdapter:
-        """Each copies it now, since none starts later."""
+        """Each replica copies the adapter now, since none starts later."""
         arrays = (array for x in adapter.matrices.values() for array in x.arrays)
         if len(self._groups[0]) > 1 and any(map(_is_sharded_here, arrays)):
-            adapter = (
-                adapter.on_host()
-            )  # one's gathers could cross the collectives of another's step
+            # One replica's gathers could cross the collectives of another's step.
+            adapter = adapter.on_host()
         copies = {}
         for replica in self._replicas:
             with suppress(*LOSSES):  # it will get no request

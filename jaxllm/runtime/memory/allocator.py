@@ -21,7 +21,7 @@ def select_allocator() -> None:
 
 
 def yield_memory_fraction() -> None:
-    """Withdraws ours, if the user has since set the other spelling."""
+    """Withdraws our memory fraction, if the user has since set the other variable."""
     if os.environ.get(FRACTIONS[1]) and os.environ.get(FRACTIONS[0]) == _OWN_FRACTION:
         del os.environ[FRACTIONS[0]]
 

@@ -36,7 +36,7 @@ def newest_cuda() -> tuple[int, int] | None:
 
 
 def count_gpus() -> int:
-    """That this process may use. It takes no memory on any of them."""
+    """The GPUs that this process may use. Counting takes no memory on any of them."""
     count = ctypes.c_int()
     try:
         call("cuInit", 0)
