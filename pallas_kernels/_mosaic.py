@@ -31,8 +31,8 @@ def swizzled(dtype: DTypeLike, *shape: int) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def load_tiled(ref: Ref) -> jax.Array:
-    return plgpu.load(ref, layout=MATRIX)
+def load_tiled(ref: Ref, layout: Any = MATRIX) -> jax.Array:
+    return plgpu.load(ref, layout=layout)
 
 
 def load_untiled(ref: Ref, layout: Any = MATRIX) -> jax.Array:
@@ -92,7 +92,7 @@ def keep_rows(ref: Ref, start: jax.Array | int, stop: jax.Array) -> None:
 
     @pl.when((start > 0) | (stop < ref.shape[0]))
     def _() -> None:
-        loaded, row = plgpu.load(ref, layout=MATRIX), iota(ref.shape, 0)
+        loaded, row = load_tiled(ref), iota(ref.shape, 0)
         ref[...] = jnp.where((start <= row) & (row < stop), loaded, jnp.zeros_like(loaded))
         plgpu.commit_smem()
 

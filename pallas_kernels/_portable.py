@@ -33,9 +33,5 @@ def zeros(*shape: int) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX)
 
 
-def load_left(ref: Ref) -> jax.Array:
-    return _plgpu.load(ref, layout=MATRIX)
-
-
 def load_right(ref: Ref) -> jax.Array:
     return _plgpu.load(ref, layout=_plgpu.Layout.MMA_RHS(ref.dtype))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 MIN_MOSAIC_JAX = (0, 11, 2)
-_HOPPER, _AMPERE = 9.0, 8.0  # compute capabilities
+AMPERE, HOPPER = 8.0, 9.0  # compute capabilities
 _FORCE_PORTABLE = "_JAXLLM_PORTABLE_KERNELS"  # set to 1, to test and time them on Hopper
 # One page is one wgmma tile of keys, and one 128-byte swizzle is 64 channels.
 MOSAIC_PAGE_SIZE = 64
@@ -63,16 +63,21 @@ def choose_backend(device: jax.Device, dtype: DTypeLike, invariant: bool = False
     return replace(backend, invariant=True, fp8_activations=False) if invariant else backend
 
 
+def compute_capability(device: jax.Device) -> float:
+    """0 for anything but an NVIDIA GPU. AMD's are names, such as "gfx942"."""
+    capability = getattr(device, "compute_capability", "")
+    return float(capability) if capability[:1].isdigit() else 0
+
+
 def _fastest_backend(device: jax.Device, dtype: DTypeLike) -> Backend:
     if device.platform != "gpu":
         return Backend(reason="no GPU")
-    capability = device.compute_capability  # AMD's are names, such as "gfx942"
-    if not capability[:1].isdigit() or float(capability) < _AMPERE:
+    if (capability := compute_capability(device)) < AMPERE:
         return Backend(reason=f"the kernels need NVIDIA Ampere or newer, not {device.device_kind}")
     if jax.__version_info__ < MIN_MOSAIC_JAX:
         needed = ".".join(map(str, MIN_MOSAIC_JAX))
         return Backend(reason=f"the kernels need JAX {needed} on Python 3.12, or newer")
     if jnp.dtype(dtype).itemsize != 2:
         return Backend(reason="the kernels need bfloat16 or float16")
-    portable = float(capability) != _HOPPER or os.environ.get(_FORCE_PORTABLE) == "1"
+    portable = capability != HOPPER or os.environ.get(_FORCE_PORTABLE) == "1"
     return Backend(True, device.core_count, portable=portable, fp8_activations=not portable)

@@ -34,7 +34,6 @@ def causal_conv(inputs: ConvInputs, backend: Backend) -> tuple[list[jax.Array], 
     if not backend.has_kernel("causal_conv") or kernel_obstacle(*inputs.taps.shape):
         return twin.convolve(inputs, backend)
     # Imported late: the module needs a newer JAX than the twin does.
-    from pallas_kernels.causal_conv import hopper
+    from pallas_kernels.causal_conv import portable
 
-    # It only loads and stores, so it is the portable kernel too.
-    return hopper.convolve(inputs, backend)
+    return portable.convolve(inputs, backend)

@@ -58,7 +58,7 @@ def _kernel(refs: Refs, out: Ref, x: Ref, weights: Ref) -> None:
         inline.start_copy(refs.x.at[tokens, columns], x.at[stage])
 
     def operands(stage: jax.Array, lane: int) -> Iterator[jax.Array]:
-        panel = portable.load_left(weights.at[stage, lane])
+        panel = mosaic.load_tiled(weights.at[stage, lane])
         return (panel[:, start : start + MMA_DEPTH] for start in range(0, PANEL, MMA_DEPTH))
 
     @pl.when(expert < num_experts)

@@ -34,8 +34,8 @@ def result_factor(kind: str) -> float:
 def operands(tile: Packed, num_columns: int) -> Iterator[jax.Array]:
     """The weights, 16 columns at a time. `tile` holds references to 64 rows in shared memory."""
     encoding, kind = tile.encoding, tile.encoding.kind
-    words = plgpu.load(tile.words, layout=mosaic.MATRIX)
-    high = None if tile.high_words is None else plgpu.load(tile.high_words, layout=mosaic.MATRIX)
+    words = mosaic.load_tiled(tile.words)
+    high = None if tile.high_words is None else mosaic.load_tiled(tile.high_words)
     refs = tile.super_scales, tile.super_mins
     supers = [
         None if x is None else mosaic.load_untiled(x.at[0], mosaic.BY_ROW).astype(jnp.float32)

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels._mosaic import Ref
+from pallas_kernels._mosaic import Ref, load_tiled
 from pallas_kernels.paged_attention.fp8 import FP8
 
 OPERAND_DTYPE = jnp.float16
@@ -33,5 +33,5 @@ def staging(part_dim: int, *shape: int) -> Any:
 
 def convert(staged: Ref, operand: Ref) -> None:
     """No wgmma may still be reading `operand`. Afterwards one may, and `staged` may be refilled."""
-    operand[...] = plgpu.load(staged, layout=_EIGHT_CHANNELS).astype(OPERAND_DTYPE)
+    operand[...] = load_tiled(staged, _EIGHT_CHANNELS).astype(OPERAND_DTYPE)
     plgpu.commit_smem()

@@ -309,7 +309,7 @@ def _attend_tile(
         if not smem.has_one_buffer:
             plgpu.barrier_arrive(smem.q_free)
         q[...] = _walk_pages(plan, smem, q, sinks, own, first_step, ends).astype(q.dtype)
-        out = plgpu.load(q, layout=wide)  # type: ignore[call-arg]
+        out = mosaic.load_tiled(q, wide)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # and this ends with one
         mosaic.store_untiled(smem.out_rows.at[worker], out)
         plgpu.commit_smem()

@@ -176,7 +176,7 @@ def _walk_keys(
 
         k, scores = _arrived(smem.k, smem.converted), portable.zeros(ROWS, step_keys)
         for channels in (pl.ds(column, PANEL) for column in range(0, dim, PANEL)):
-            q = portable.load_left(smem.q.at[:, channels])
+            q = mosaic.load_tiled(smem.q.at[:, channels])
             right = portable.load_right(k.at[:, channels].transpose((1, 0)))
             scores = inline.add_product(scores, q, right)
         inline.barrier()

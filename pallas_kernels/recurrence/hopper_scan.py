@@ -130,8 +130,8 @@ def _relate_tokens(
         causal = (start <= source) & (source <= token) & (token < stop)
         scores = jnp.where(causal, mosaic.product(q, k.transpose((1, 0))), 0)
         if delta_rule:
-            overlap = mosaic.product(k, k.transpose((1, 0)))
-            overlap = jnp.where(causal & (source < token), overlap, 0)
+            likeness = mosaic.product(k, k.transpose((1, 0)))
+            likeness = jnp.where(causal & (source < token), likeness, 0)
 
         @pl.loop(0, group_size)
         def _(member: jax.Array) -> None:
@@ -144,7 +144,7 @@ def _relate_tokens(
             staging[_READS] = (scores * between).astype(staging.dtype)
             if delta_rule:
                 strength = per_row(load_untiled(gates.at[chunk, head, STRENGTH], BY_ROW), scores)
-                inverse = _invert(overlap * between * strength, workspace.at[0], workspace.at[1])
+                inverse = _invert(likeness * between * strength, workspace.at[0], workspace.at[1])
                 staging[_CORRECTIONS] = inverse.astype(staging.dtype)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(staging, out.at[chunk, head])
@@ -273,8 +273,7 @@ def _copy_out(
         plgpu.copy_smem_to_gmem(staging, out.at[pl.ds(block * CHUNK, CHUNK), channels])
 
     def some_tokens() -> None:
-        staged = plgpu.load(staging, layout=mosaic.MATRIX)  # type: ignore[call-arg]
-        mosaic.store_untiled(rows, staged)
+        mosaic.store_untiled(rows, mosaic.load_tiled(staging))
         plgpu.commit_smem()
 
         @pl.loop(start, stop)

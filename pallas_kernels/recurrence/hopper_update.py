@@ -85,7 +85,7 @@ def _advance(
     decay, strength = jnp.exp(by_token.log_decay[token, head]), by_token.strength[token, head]
 
     plgpu.barrier_wait(ready)
-    state = mosaic.select(length > 1, plgpu.load(staged, layout=mosaic.MATRIX) * decay, 0)
+    state = mosaic.select(length > 1, mosaic.load_tiled(staged) * decay, 0)
     k = per_column(k.astype(jnp.float32), state)
     if delta_rule:
         v -= (state * k).sum(axis=1)

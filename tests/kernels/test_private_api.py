@@ -30,9 +30,10 @@ def names_something_private(node):
     return isinstance(node, ast.keyword) and PRIVATE_NAME.match(node.arg or "")
 
 
-def test_one_file_of_the_kernels_reaches_below_pallas():
+def test_one_folder_of_the_kernels_reaches_below_pallas():
     for is_private in (imports_below_pallas, names_something_private):
-        assert files_with("pallas_kernels", is_private) == {"pallas_kernels/_inline.py"}
+        folders = {Path(name).parent for name in files_with("pallas_kernels", is_private)}
+        assert folders == {Path("pallas_kernels/_inline")}
 
 
 def test_the_engine_imports_private_jax_only_for_its_runtime():

@@ -1,6 +1,7 @@
-"""The convolution in Mosaic GPU. A block takes some channels of one tile of a sequence.
+"""The convolution in Mosaic GPU, for any GPU.
 
-Only a sequence's first tile reads its tail, so that tile also writes the new one.
+A block takes some channels of one tile of a sequence. Only a sequence's first tile reads its tail,
+so that tile also writes the new one.
 """
 
 import math
@@ -17,8 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import _inline as inline
 from pallas_kernels import _mosaic as mosaic
-from pallas_kernels import _portable as portable
 from pallas_kernels._mosaic import Ref
+from pallas_kernels._portable import PARAMS
 from pallas_kernels.backend import Backend
 from pallas_kernels.causal_conv.inputs import LENGTH_EPS, ConvInputs, HeadLengths
 from pallas_kernels.causal_conv.twin import into_parts
@@ -49,7 +50,7 @@ def convolve(inputs: ConvInputs, backend: Backend) -> tuple[list[jax.Array], jax
         out_type=[jax.ShapeDtypeStruct((num_tokens, size), x.dtype) for size in sizes],
         grid=(len(tiles.sequence if tiles else slots), num_channels // width),
         grid_names=("tile", "channels"),
-        compiler_params=portable.PARAMS,
+        compiler_params=PARAMS,
         kernel_name="causal_conv",
     )(x, inputs.taps, inputs.bias, slots, inputs.num_rejected, ragged, tiles)
     return out, jax.freeze(tails_ref)
@@ -80,13 +81,11 @@ def _kernel(
         sequence, first, count = (field[tile] for field in tiles[:3])
         start, stop = query_starts[sequence], query_starts[sequence + 1]
     tail, continues = tails.at[slots[sequence]], kv_lens[sequence] > stop - start
-    num_taps, tail_end = (
-        taps.shape[0],
-        tail_len - (0 if num_rejected is None else num_rejected[sequence]),
-    )
+    num_taps = taps.shape[0]
+    tail_end = tail_len - (0 if num_rejected is None else num_rejected[sequence])
 
     def load(ref: Ref, *index: jax.Array | int) -> jax.Array:
-        return plgpu.load(ref.at[(*index, channels)], layout=layout).astype(jnp.float32)
+        return mosaic.load_tiled(ref.at[(*index, channels)], layout).astype(jnp.float32)
 
     def input_at(token: jax.Array, reads_tail: bool) -> jax.Array:
         new = load(x, jnp.clip(token, start, stop - 1))
