@@ -20,6 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from timing import seconds_of
 
 from jaxllm import LLM, LoRARequest, SamplingParams
 from jaxllm.files.checkpoint import Checkpoint
@@ -65,12 +66,6 @@ def time_step(llm: LLM, requests: list[Any], num_seqs: int, context: int) -> flo
     return (marks[-1] - marks[NUM_WARM_UP_STEPS]) / NUM_STEPS
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 def median(measure: Callable[[], float], num_runs: int) -> float:
     """After a run that compiles."""
     return statistics.median([measure() for _ in range(1 + num_runs)][1:])
@@ -90,11 +85,11 @@ def measure(llm: LLM, num_slots: int, options: argparse.Namespace) -> dict[str, 
 
     def answer(length: int) -> float:
         keywords = {"lora_request": requests[0], "use_tqdm": False}
-        return seconds(partial(llm.generate, prompts_of(1, length), ONE_TOKEN, **keywords))
+        return seconds_of(llm.generate, prompts_of(1, length), ONE_TOKEN, **keywords)
 
     times[f"prompt of {options.prompt}"] = median(partial(answer, options.prompt), options.runs)
     if adapter:
-        load = partial(seconds, partial(llm.add_lora, requests[0], weights=adapter))
+        load = partial(seconds_of, llm.add_lora, requests[0], weights=adapter)
         times["add_lora"] = median(load, 9)
         times["replacement"] = median(lambda: load() + answer(1), 9) - median(lambda: answer(1), 9)
     return times

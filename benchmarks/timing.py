@@ -1,4 +1,4 @@
-"""What the kernel benchmarks share."""
+"""Timers and random arrays, which the benchmarks share."""
 
 import statistics
 import time
@@ -27,14 +27,22 @@ def normal(*shape: int, scale: float = 1.0) -> jax.Array:
     return jax.jit(jnp.resize, static_argnums=1)(run.astype(jnp.bfloat16), shape)
 
 
-def median_seconds(step: Callable[..., Any], carry: Any, *constants: Any) -> float:
-    """Of `carry = step(carry, *constants)`, queued ten at a time so that launches do not count."""
+def seconds_of(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> float:
+    begin = time.perf_counter()
+    function(*arguments, **keywords)
+    return time.perf_counter() - begin
+
+
+def median_seconds(
+    step: Callable[..., Any], carry: Any, *constants: Any, num_queued: int = 10
+) -> float:
+    """Of `carry = step(carry, *constants)`, queued ahead so that launches do not count."""
     options = {"xla_gpu_enable_dynamic_slice_fusion": False}  # as in the engine
     step, times = jax.jit(step, donate_argnums=0, compiler_options=options), []
     for _ in range(6):
         begin = time.perf_counter()
-        for _ in range(10):
+        for _ in range(num_queued):
             carry = step(carry, *constants)
         jax.block_until_ready(carry)
-        times.append((time.perf_counter() - begin) / 10)
+        times.append((time.perf_counter() - begin) / num_queued)
     return statistics.median(times[1:])

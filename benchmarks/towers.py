@@ -8,7 +8,6 @@ python benchmarks/towers.py [--sides 1024 512] [--depth 27]
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +17,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from timing import seconds_of
 
 from jaxllm.engine.step.compiler import gpu_options
 from jaxllm.models.hf_config.config import HFConfig
@@ -83,12 +83,7 @@ class Theirs:
 
 
 def median_ms(call: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        begin = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - begin)
-    return 1e3 * statistics.median(times)
+    return 1e3 * statistics.median(seconds_of(call) for _ in range(repeats))
 
 
 def measure(side: Ours | Theirs, image: Image.Image, exact: np.ndarray, repeats: int) -> np.ndarray:

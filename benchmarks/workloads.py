@@ -9,7 +9,7 @@ Weights are random. The floors suit a dense, unquantized model on one device.
 import argparse
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cached_property
@@ -18,7 +18,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from timing import normal
+from timing import normal, seconds_of
 
 from jaxllm import LLM, RequestOutput, SamplingParams
 from jaxllm._base_llm import handle_of
@@ -37,12 +37,6 @@ Prompts = list[dict[str, list[int]]]
 
 def params(max_tokens: int | None, **fields: Any) -> SamplingParams:
     return SamplingParams(**{"temperature": 0} | fields, max_tokens=max_tokens, ignore_eos=True)
-
-
-def seconds_of(function: Callable[..., Any], *arguments: Any) -> float:
-    start = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - start
 
 
 def check(outputs: Iterable[RequestOutput]) -> None:
