@@ -15,6 +15,7 @@ from pallas_kernels.ragged import Ragged
 TWIN = Backend()
 HOPPER = Backend(mosaic=True, num_sms=132)
 PORTABLE = replace(HOPPER, portable=True)
+INVARIANT_BACKENDS = tuple(replace(x, invariant=True) for x in (TWIN, HOPPER, PORTABLE))
 
 needs_mosaic = pytest.mark.skipif(
     jax.__version_info__ < MIN_MOSAIC_JAX, reason="the kernels need a newer JAX"
@@ -29,6 +30,21 @@ def assert_rows_close(actual, expected, dtype, rounds=1):
     error = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     assert np.isfinite(actual).all()
     assert error.max() < tolerance, f"{error.max()=:.2g}, {error.mean()=:.2g}"
+
+
+def assert_matmul_is_right(problem, backend, expected):
+    """Against NumPy's result, the twin's, and its own."""
+    actual = problem.run(backend)
+    assert_rows_close(actual, expected, "bfloat16")
+    assert_rows_close(actual, problem.run(TWIN), "bfloat16")
+    assert (actual == problem.run(backend)).all(), "a result that moves is a race"
+
+
+def count_changed(actual, expected):
+    """The values whose bits differ."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    return int((actual.view(f"u{actual.itemsize}") != expected.view(f"u{actual.itemsize}")).sum())
 
 
 def assert_lowers(function, *arguments):

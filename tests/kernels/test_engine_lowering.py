@@ -27,6 +27,13 @@ from tests.support.real_widths import CUT_DOWN, QUANTIZED, cut_down_config
 pytestmark = needs_mosaic
 
 
+def decode_or_mixed(*families):
+    """CI takes the two kinds of step in turn, and an exhaustive run takes both for each family."""
+    decode, mixed = ([(x, key) for x in families] for key in (("decode", 1), ("mixed", 512)))
+    cases = in_ci(mixed[::2] + decode[1::2], mixed[1::2] + decode[::2])
+    return pytest.mark.parametrize(("family", "key"), cases, ids=str)
+
+
 def lower_step(
     model, key, size=1, backend=HOPPER, route=None, limits=None, splits=None, media=None
 ):
@@ -76,10 +83,7 @@ def test_a_decode_step_writes_its_routed_experts_in_place(tmp_path):
     assert re.search(rf"tensor<8x{route.shape[0]}x4xui8> {{[^%]*tf.aliasing_output", text)
 
 
-@pytest.mark.parametrize("key", [("decode", 1), ("mixed", 512)], ids=str)
-@pytest.mark.parametrize(
-    "family", ["qwen3_next", "nemotron_h", "gemma4", "gpt_oss", "llama4", "gpt_oss-quantized"]
-)
+@decode_or_mixed("qwen3_next", "nemotron_h", "gemma4", "gpt_oss", "llama4", "gpt_oss-quantized")
 def test_every_kind_of_layer_lowers_to_its_kernel_on_four_devices(family, key, tmp_path):
     text = lower(family, key, tmp_path, size=4)
     assert (
@@ -91,8 +95,7 @@ def test_every_kind_of_layer_lowers_to_its_kernel_on_four_devices(family, key, t
     assert "stablehlo.while" not in text  # a twin would bring one
 
 
-@pytest.mark.parametrize("key", [("decode", 1), ("mixed", 512)], ids=str)
-@pytest.mark.parametrize("family", ["qwen2", "ministral3", "gemma4_unified"])
+@decode_or_mixed("qwen2", "ministral3", "gemma4_unified")
 def test_a_family_that_is_shaped_like_another_lowers_to_the_kernels(family, key, tmp_path):
     text = lower(family, key, tmp_path)
     assert "custom_call @mosaic_gpu" in text

@@ -30,11 +30,10 @@ from tests.kernels.common import (
     needs_mosaic,
     normal,
 )
+from tests.support.exhaustive import in_ci
 from tests.support.real_widths import cut_down_config, full_config
 
-both_kinds = pytest.mark.parametrize(
-    "lengths", [((1, 1), (1, 130)), ((1, 70), (9, 9), (40, 150))], ids=["decode", "mixed"]
-)
+DECODE, MIXED = ((1, 1), (1, 130)), ((1, 70), (9, 9), (40, 150))
 # No kernel takes any of its layers.
 ODD_SIZES = {
     "hybrid_override_pattern": "ME*M",
@@ -54,15 +53,16 @@ ODD_SIZES = {
 
 
 @pytest.mark.slow
-@both_kinds
-@pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
+@pytest.mark.parametrize(
+    ("lengths", "fp8"), in_ci([(DECODE, False), (MIXED, True)], [(DECODE, True), (MIXED, False)])
+)
 def test_twin_reads_wide_heads_from_the_kernels_pages(lengths, fp8):
     problem = attention_cases.Problem(attention_cases.Case(lengths, dim=520, fp8=fp8), HOPPER)
     assert problem.pages.shape[3:] == (64, 520)
     assert_rows_close(problem.run(), problem.expected(), "bfloat16")
 
 
-@both_kinds
+@pytest.mark.parametrize("lengths", [DECODE, MIXED], ids=["decode", "mixed"])
 def test_twins_take_odd_recurrent_sizes(lengths):
     conv_cases.Problem(lengths, 100).check(HOPPER)
     problem = recurrence_cases.Problem(lengths, (1, 2, 256, 64, True))

@@ -10,6 +10,7 @@ from tests.kernels.common import (
     HOPPER,
     TWIN,
     assert_lowers,
+    assert_matmul_is_right,
     assert_rows_close,
     needs_mosaic,
 )
@@ -49,7 +50,7 @@ def test_groups_name_only_experts_in_use_even_when_all_tokens_agree(seed, num_to
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_pair_without_an_expert_adds_nothing_and_leaves_the_last_row_spare(seed):
+def test_in_the_twin_a_pair_without_an_expert_adds_nothing_and_the_last_row_is_spare(seed):
     rng = np.random.default_rng(seed)
     num_tokens, num_experts = rng.choice([1, 3, 8, 9, 16, 40]), rng.integers(1, 5)
     ids = rng.random((num_tokens, num_experts + 1)).argsort()[:, :2]
@@ -84,7 +85,4 @@ def test_interpreted_kernel_matches_numpy(num_tokens, shape, interpreter):
 @pytest.mark.parametrize("name", REAL_SHAPES)
 def test_kernel_matches_twin(name, num_tokens):
     problem = Problem(num_tokens, REAL_SHAPES[name], num_experts=5, num_choices=2)
-    actual = problem.run(HOPPER)
-    assert_rows_close(actual, problem.expected(), problem.dtype)
-    assert_rows_close(actual, problem.run(TWIN), problem.dtype)
-    assert (actual == problem.run(HOPPER)).all(), "a result that moves is a race"
+    assert_matmul_is_right(problem, HOPPER, problem.expected())

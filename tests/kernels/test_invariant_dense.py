@@ -17,19 +17,18 @@ from pallas_kernels.dense_matmul.ordered import in_trees
 from pallas_kernels.grouped_matmul import group_by_expert, spread
 from pallas_kernels.low_rank import Adapters, adapt, adapt_experts
 from tests.kernels import common
-from tests.kernels.common import assert_lowers, assert_rows_close, needs_mosaic, normal
+from tests.kernels.common import (
+    INVARIANT_BACKENDS,
+    assert_lowers,
+    assert_rows_close,
+    count_changed,
+    needs_mosaic,
+    normal,
+)
 from tests.support.exhaustive import in_ci
 
-PLAIN, HOPPER, PORTABLE = (
-    replace(backend, invariant=True) for backend in (common.TWIN, common.HOPPER, common.PORTABLE)
-)
+PLAIN, HOPPER, PORTABLE = INVARIANT_BACKENDS
 ON_THE_GPU = [pytest.param(HOPPER, id="hopper"), pytest.param(PORTABLE, id="portable")]
-
-
-def count_changed(actual, expected):
-    actual, expected = np.asarray(actual), np.asarray(expected)
-    assert actual.shape == expected.shape
-    return int((actual.view(f"u{actual.itemsize}") != expected.view(f"u{actual.itemsize}")).sum())
 
 
 def assert_unchanged(changes):

@@ -19,13 +19,18 @@ from pallas_kernels.low_rank import Adapters
 from pallas_kernels.packed_matmul import PackedInputs
 from pallas_kernels.top_k import TopKInputs, probabilities, top_k
 from tests.kernels import common
-from tests.kernels.common import assert_lowers, assert_rows_close, needs_mosaic, normal
-from tests.kernels.packed_cases import FORMS, random_packed
-from tests.support.exhaustive import IS_EXHAUSTIVE
-
-TWIN, HOPPER, PORTABLE = (
-    replace(x, invariant=True) for x in (common.TWIN, common.HOPPER, common.PORTABLE)
+from tests.kernels.common import (
+    INVARIANT_BACKENDS,
+    assert_lowers,
+    assert_rows_close,
+    count_changed,
+    needs_mosaic,
+    normal,
 )
+from tests.kernels.packed_cases import FORMS, random_packed
+from tests.support.exhaustive import IS_EXHAUSTIVE, in_ci
+
+TWIN, HOPPER, PORTABLE = INVARIANT_BACKENDS
 KERNELS = {"hopper": HOPPER, "portable": PORTABLE}
 # Form, hidden size, width, parts, activation, bias.
 LAYERS = {
@@ -52,9 +57,8 @@ class Tokens:
         for count in counts:
             for _ in range(max(1, 24 // count)):
                 tokens = rng.permutation(len(whole))[:count]
-                own = np.asarray(step(*(array[tokens] for array in self.by_token), *shared))
-                bits = f"u{own.dtype.itemsize}"
-                if changed := int((own.view(bits) != whole[tokens].view(bits)).sum()):
+                own = step(*(array[tokens] for array in self.by_token), *shared)
+                if changed := count_changed(own, whole[tokens]):
                     found[count] = found.get(count, 0) + changed
         return found
 
@@ -169,7 +173,7 @@ class Router(Tokens):
         return np.hstack([order / 1024, *(x / x.sum(axis=1, keepdims=True) for x in terms)])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"][: 1 + IS_EXHAUSTIVE])
+@pytest.mark.parametrize("dtype", in_ci(["float32"], ["bfloat16"]))
 @pytest.mark.parametrize("form", [*FORMS, "q4_1"] if IS_EXHAUSTIVE else ["fp8-blocks"])
 def test_twin_matmul_is_invariant(form, dtype):
     problem = Matmul(form, 70, 24, 512, dtype)
@@ -177,7 +181,7 @@ def test_twin_matmul_is_invariant(form, dtype):
     assert problem.differences(common.TWIN, (1,))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"][: 1 + 2 * IS_EXHAUSTIVE])
+@pytest.mark.parametrize("dtype", in_ci(["float32"], ["bfloat16", "float16"]))
 @pytest.mark.parametrize("name", LAYERS if IS_EXHAUSTIVE else ["gemma4-bfloat16"])
 @pytest.mark.slow
 def test_twin_experts_are_invariant(name, dtype):
@@ -189,7 +193,7 @@ def test_twin_experts_are_invariant(name, dtype):
 
 @pytest.mark.slow
 def test_twin_experts_keep_their_bits_beside_adapters():
-    AdaptedLayer(20, None, 32, 24, 2, swiglu, True, rank=4).check(TWIN, (1, 7) * IS_EXHAUSTIVE)
+    AdaptedLayer(20, None, 32, 24, 2, swiglu, True, rank=4).check(TWIN, in_ci([], [1, 7]))
 
 
 @pytest.mark.slow
@@ -240,7 +244,7 @@ def test_experts_are_invariant(name, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rank", [8, 32][: 1 + IS_EXHAUSTIVE])
+@pytest.mark.parametrize("rank", in_ci([8], [32]))
 def test_experts_keep_their_bits_beside_adapters(rank):
     AdaptedLayer(100, "fp8-blocks", 512, 256, 2, swiglu, False, rank=rank).check(HOPPER, (1,))
 

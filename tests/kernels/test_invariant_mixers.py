@@ -17,8 +17,7 @@ from pallas_kernels.recurrence import recur, recur_tentatively
 from tests.kernels import attention_cases, conv_cases, recurrence_cases
 from tests.kernels.attention_cases import SCALED, Case
 from tests.kernels.common import (
-    HOPPER,
-    PORTABLE,
+    INVARIANT_BACKENDS,
     TWIN,
     assert_lowers,
     assert_rows_close,
@@ -33,9 +32,9 @@ from tests.kernels.tentative_cases import (
     pad,
     recurrence_steps,
 )
-from tests.support.exhaustive import IS_EXHAUSTIVE
+from tests.support.exhaustive import IS_EXHAUSTIVE, in_ci
 
-ON_TWIN, ON_HOPPER, ON_PORTABLE = (replace(x, invariant=True) for x in (TWIN, HOPPER, PORTABLE))
+ON_TWIN, ON_HOPPER, ON_PORTABLE = INVARIANT_BACKENDS
 # Sequences, and the most tokens of each. On Hopper, the first two have a block for each split.
 ALONE, DRAFTED, CROWDED, MIXED = (1, 1), (2, 4), (40, 1), (5, None)
 
@@ -157,11 +156,11 @@ TWIN_CASES = [
     Case(SHORT, 3, 3, 16, window=50, chunked=True, **SCALED),
     Case(SHORT, 9, 3, 64, dtype="float16"),
 ]
-TWIN_DTYPES = ["float32", "bfloat16"][: 1 + IS_EXHAUSTIVE]
+TWIN_DTYPES = in_ci(["float32"], ["bfloat16"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", TWIN_CASES if IS_EXHAUSTIVE else TWIN_CASES[:1], ids=str)
+@pytest.mark.parametrize("case", in_ci(TWIN_CASES[:1], TWIN_CASES[1:]), ids=str)
 def test_attention_twin(case):
     kinds = [ALONE, DRAFTED, CROWDED] if IS_EXHAUSTIVE else [ALONE]
     assert not attention_differences(case, ON_TWIN, kinds, 5)
@@ -169,7 +168,7 @@ def test_attention_twin(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", TWIN_DTYPES)
-@pytest.mark.parametrize("delta_rule", [True, False][: 1 + IS_EXHAUSTIVE])
+@pytest.mark.parametrize("delta_rule", in_ci([True], [False]))
 def test_recurrence_twin(dtype, delta_rule):
     assert not recurrence_differences((1, 3, 12, 20, delta_rule), dtype, ON_TWIN)
 
@@ -191,7 +190,7 @@ def test_the_default_twins_fail_these_checks():
 @needs_mosaic
 @pytest.mark.parametrize(
     ("backend", "kind"),
-    [(ON_HOPPER, DRAFTED), (ON_HOPPER, MIXED), (ON_PORTABLE, ALONE)][: 2 + IS_EXHAUSTIVE],
+    in_ci([(ON_HOPPER, DRAFTED), (ON_HOPPER, MIXED)], [(ON_PORTABLE, ALONE)]),
     ids=name_of,
 )
 def test_attention_lowers_for_cuda(backend, kind):
@@ -211,7 +210,7 @@ def test_recurrence_and_convolution_lower_for_cuda():
 
 @needs_mosaic
 @pytest.mark.slow
-@pytest.mark.parametrize("window", [0, 200][: 1 + IS_EXHAUSTIVE])
+@pytest.mark.parametrize("window", in_ci([0], [200]))
 def test_interpreted_attention(window, interpreter, monkeypatch):
     monkeypatch.setattr("pallas_kernels.paged_attention.fixed_splits._NUM_SPLITS", 2)
     monkeypatch.setattr("pallas_kernels.paged_attention.fixed_splits._RUN_PAGES", 1)

@@ -11,6 +11,7 @@ from tests.kernels.common import (
     HOPPER,
     TWIN,
     assert_lowers,
+    assert_matmul_is_right,
     assert_rows_close,
     needs_mosaic,
 )
@@ -136,10 +137,7 @@ def test_interpreted_kernel_loses_no_bits_to_a_min_that_cancels_its_codes(packed
 
 
 def assert_runs_as_its_twin(problem):
-    actual = problem.run(HOPPER)
-    assert_rows_close(actual, problem.expected, "bfloat16")
-    assert_rows_close(actual, problem.run(TWIN), "bfloat16")
-    assert (actual == problem.run(HOPPER)).all(), "a result that moves is a race"
+    assert_matmul_is_right(problem, HOPPER, problem.expected)
 
 
 @pytest.mark.gpu

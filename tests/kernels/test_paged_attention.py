@@ -28,20 +28,20 @@ from tests.kernels.attention_cases import (
     with_random_spans,
 )
 from tests.kernels.common import HOPPER, TWIN, assert_lowers, assert_rows_close, needs_mosaic
-from tests.support.exhaustive import IS_EXHAUSTIVE
+from tests.support.exhaustive import in_ci
 
 SPLIT = Backend(mosaic=True, num_sms=1000)
 UNSPLIT = Backend(mosaic=True, num_sms=1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", in_ci(range(6), range(6, 12)))
 def test_twin_matches_numpy(seed):
     problem = Problem(random_case(seed, max_keys=300, dim=8, dtype="float32"), TWIN, seed)
     assert_rows_close(problem.run(), problem.expected(), "float32")
 
 
-@pytest.mark.parametrize("seed", range(1, 60 if IS_EXHAUSTIVE else 4, 2))
+@pytest.mark.parametrize("seed", in_ci([1, 3], range(5, 60, 2)))
 def test_twin_matches_numpy_with_spans(seed):
     case = with_random_spans(random_case(seed, max_keys=300, dim=8, dtype="float32"), seed)
     problem = Problem(case, TWIN, seed)
@@ -60,24 +60,32 @@ def test_twin_decodes_more_sequences_than_one_pass_holds():
 
 
 @needs_mosaic
-@pytest.mark.parametrize("case", REAL_SHAPES, ids=str)
+@pytest.mark.parametrize(
+    "case",  # each shape as a decode step or as a mixed one
+    in_ci(REAL_SHAPES[::4] + REAL_SHAPES[3::4], REAL_SHAPES[1::4] + REAL_SHAPES[2::4]),
+    ids=str,
+)
 def test_kernel_lowers_for_cuda(case):
     problem = Problem(case, HOPPER)
     assert_lowers(problem.attend, problem.inputs)
 
 
+SMALL_CASES = [
+    Case(((1, 1), (1, 64), (1, 330)), heads=6, kv_heads=2),
+    Case(((1, 130), (30, 30), (25, 200)), heads=3, kv_heads=1, dim=80),
+    Case(((1, 300), (20, 270)), heads=5, kv_heads=1, window=70),
+    Case(((1, 300), (25, 210)), heads=3, kv_heads=1, window=100, chunked=True, sinks=True),
+    Case(((1, 70), (3, 130)), heads=2, kv_heads=1, dim=320),
+    Case(((2, 66),), heads=66, kv_heads=1),
+]
+# The kernel splits a tile's pages if it has 32 SMs, and not with one.
+_UNSPLIT, _SPLIT = ([(case, num_sms) for case in SMALL_CASES] for num_sms in (1, 32))
+
+
 @needs_mosaic
-@pytest.mark.parametrize("num_sms", [1, 32], ids=["whole", "split"])
 @pytest.mark.parametrize(
-    "case",
-    [
-        Case(((1, 1), (1, 64), (1, 330)), heads=6, kv_heads=2),
-        Case(((1, 130), (30, 30), (25, 200)), heads=3, kv_heads=1, dim=80),
-        Case(((1, 300), (20, 270)), heads=5, kv_heads=1, window=70),
-        Case(((1, 300), (25, 210)), heads=3, kv_heads=1, window=100, chunked=True, sinks=True),
-        Case(((1, 70), (3, 130)), heads=2, kv_heads=1, dim=320),
-        Case(((2, 66),), heads=66, kv_heads=1),
-    ],
+    ("case", "num_sms"),
+    in_ci(_SPLIT[:1] + _UNSPLIT[::2] + _SPLIT[1::2], _UNSPLIT[1::2] + _SPLIT[2::2]),
     ids=str,
 )
 def test_interpreted_kernel_matches_numpy(case, num_sms, interpreter):
@@ -105,9 +113,7 @@ def test_kernel_lowers_with_spans():
 @needs_mosaic
 @pytest.mark.parametrize(
     ("fields", "num_sms"),
-    [({"window": 40}, 8), ({"fp8": True}, 1), ({}, 8), ({"window": 40}, 1)][
-        : 4 if IS_EXHAUSTIVE else 1
-    ],
+    in_ci([({"window": 40}, 8)], [({"fp8": True}, 1), ({}, 8), ({"window": 40}, 1)]),
 )
 def test_interpreted_kernel_matches_numpy_with_spans(fields, num_sms, interpreter):
     spans = ((1, 55, 58), (1, 59, 70))

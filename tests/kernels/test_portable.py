@@ -16,9 +16,16 @@ from tests.kernels import grouped_cases as grouped
 from tests.kernels import recurrence_cases as recurrence
 from tests.kernels import routing_cases as routing
 from tests.kernels.attention_cases import Case, Problem
-from tests.kernels.common import PORTABLE, TWIN, assert_lowers, assert_rows_close, needs_mosaic
+from tests.kernels.common import (
+    PORTABLE,
+    TWIN,
+    assert_lowers,
+    assert_matmul_is_right,
+    assert_rows_close,
+    needs_mosaic,
+)
 from tests.kernels.packed_cases import FORMS, Dense, Grouped
-from tests.support.exhaustive import IS_EXHAUSTIVE
+from tests.support.exhaustive import in_ci
 
 pytestmark = needs_mosaic
 
@@ -96,7 +103,7 @@ LARGEST = {
 }
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", in_ci(["RTX 4090", "RTX PRO 6000"], ["GB10"]))
 def test_kernels_lower_for(card, lower_for):
     lower_for(card)
     for make in LARGEST.values():
@@ -109,7 +116,7 @@ def test_interpreted_attention_matches_numpy(portable_interpreter):
     assert_rows_close(problem.run(), problem.expected(), case.dtype)
 
 
-@pytest.mark.parametrize("window", [40, 0][: 1 + IS_EXHAUSTIVE])
+@pytest.mark.parametrize("window", in_ci([40], [0]))
 def test_interpreted_attention_matches_numpy_with_spans(window, portable_interpreter):
     case = Case(((17, 72),), 10, 1, window=window, padding=0, spans=((0, 55, 58), (0, 59, 70)))
     problem = Problem(case, SPLIT if window else UNSPLIT)
@@ -165,13 +172,6 @@ def test_attention_at_extremes():
     attention.check_on_gpu(beyond_32_bits)
 
 
-def check_matmul(problem, expected):
-    actual = problem.run(PORTABLE)
-    assert_rows_close(actual, expected, "bfloat16")
-    assert_rows_close(actual, problem.run(TWIN), "bfloat16")
-    assert (actual == problem.run(PORTABLE)).all(), "a result that moves is a race"
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("num_tokens", "shape", "dtype"),
@@ -185,7 +185,7 @@ def check_matmul(problem, expected):
 )
 def test_grouped_matmul_matches_twin(num_tokens, shape, dtype, on_gpu):
     problem = grouped.Problem(num_tokens, shape, num_experts=5, num_choices=2, dtype=dtype)
-    check_matmul(problem, problem.expected())
+    assert_matmul_is_right(problem, PORTABLE, problem.expected())
 
 
 @pytest.mark.gpu
@@ -193,7 +193,7 @@ def test_grouped_matmul_matches_twin(num_tokens, shape, dtype, on_gpu):
 def test_packed_matmul_matches_twin(form, on_gpu):
     for num_tokens, in_size in [(1, 5376), (24, 1856), (200, 576)]:
         problem = Dense(form, num_tokens, 704, in_size + -in_size % 256 * ("_k" in form))
-        check_matmul(problem, problem.expected)
+        assert_matmul_is_right(problem, PORTABLE, problem.expected)
 
 
 @pytest.mark.gpu
@@ -208,7 +208,7 @@ def test_packed_matmul_matches_twin(form, on_gpu):
 )
 def test_packed_experts_match_twin(form, sizes, on_gpu):
     problem = Grouped(form, *sizes)
-    check_matmul(problem, problem.expected)
+    assert_matmul_is_right(problem, PORTABLE, problem.expected)
 
 
 @pytest.mark.gpu

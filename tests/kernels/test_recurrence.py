@@ -68,7 +68,7 @@ def test_interpreted_kernels_match_numpy(lengths, delta_rule, interpreter):
 
 
 @needs_mosaic
-def test_the_scans_error_is_only_that_of_its_operands(interpreter, monkeypatch):
+def test_the_interpreted_scans_error_is_only_that_of_its_operands(interpreter, monkeypatch):
     monkeypatch.setattr("pallas_kernels.recurrence.hopper_scan._OPERAND", np.float16)
     problem = Problem(((200, 5),), (1, 2, 64, 64, True), "float16")
     problem.assert_close(problem.run(HOPPER), problem.expected())

@@ -66,7 +66,7 @@ def assert_equal_keys_mean_equal_text(programs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", in_ci(FAMILIES[::2], FAMILIES[1::2]))
+@pytest.mark.parametrize("family", in_ci(FAMILIES[::4], FAMILIES[1::2] + FAMILIES[2::4]))
 def test_a_change_to_the_config_changes_the_key_or_leaves_the_program(family, tmp_path):
     config, programs = cut_down_config(family), []
     for own in (config, config, *near_values(config)):
@@ -223,7 +223,7 @@ def test_the_least_recently_used_entries_go_first(configure):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("num_devices", [1, 2])
+@pytest.mark.parametrize("num_devices", in_ci([1], [2]))  # test_hosts.py has several
 def test_a_second_process_traces_nothing_and_answers_alike(tiny_folder, tmp_path, num_devices):
     script = """
 import sys, jax, jaxllm

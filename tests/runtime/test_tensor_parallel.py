@@ -62,8 +62,11 @@ DIVISIBLE = {
     **{"n_groups": 4, "mamba_num_heads": 8},
 }
 FAMILIES = [name for name in SAMPLED if not name.endswith(("-wrapped", "-window"))]
-ON_TWO, ON_FOUR = ([(name, size) for name in FAMILIES] for size in (2, 4))
-FAMILY_CASES = in_ci(ON_TWO[::2] + ON_FOUR[1::2], ON_TWO[1::2] + ON_FOUR[::2])
+# By default, each way to divide a layer runs at one size.
+FAMILY_CASES = [
+    *[("qwen2", 2), ("qwen3_moe", 2), ("qwen3_5_moe", 2), ("qwen3_next", 4), ("nemotron_h", 2)],
+    *[("gemma4", 2), ("gemma4-small", 4), ("gpt_oss", 2), ("llama4", 4)],
+]
 FORMATS = PUBLISHED_FORMATS | {name: ("qwen3_moe", *x) for name, x in OTHER_FORMATS.items()}
 
 FORMATS["fp8-partial-blocks"] = ("nemotron_h", *OTHER_FORMATS["fp8-partial-blocks"])
@@ -73,9 +76,13 @@ FORMAT_CASES = [
     *[("w4a16-zeros", 4), ("gptq-desc-act", 2), ("awq", 4)],
 ]
 if IS_EXHAUSTIVE:
+    FAMILY_CASES = [(name, size) for name in FAMILIES for size in (2, 4)]
     FORMAT_CASES = [(name, size) for name in FORMATS for size in (2, 4)]
 
 REAL_SHAPES = sorted(path.name.removesuffix("-shape") for path in SHAPES.glob("*-shape"))
+if not IS_EXHAUSTIVE:  # a quantized variant has the same sizes, and its groups must divide too
+    FORMS = "fp8", "nvfp4", "mxfp4", "w4a16"
+    REAL_SHAPES = [x for x in REAL_SHAPES if not any(f"{x}-{y}" in REAL_SHAPES for y in FORMS)]
 AS_IT_IS = {"dtype": "float32", "revision": None, "hf_overrides": None, "load_format": "dummy"}
 
 
@@ -175,7 +182,7 @@ def test_every_format_through_sleep_and_an_update(name, size, tmp_path):
         assert bytes_by_name(llm) == whole
 
 
-@pytest.mark.parametrize("size", [2, 4] if IS_EXHAUSTIVE else [4])
+@pytest.mark.parametrize("size", in_ci([4], [2]))
 def test_gguf_through_sleep_and_an_update(size, tmp_path):
     """The MLP has 4 blocks of 256 columns to divide, and attention has one, which it cannot."""
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 16}
@@ -256,7 +263,7 @@ def test_a_device_is_sent_and_holds_only_its_part_and_sleep_frees_all(tmp_path, 
         assert live_bytes("device") == before
 
 
-@pytest.mark.parametrize("size", [2, 4, 8] if IS_EXHAUSTIVE else [4])
+@pytest.mark.parametrize("size", in_ci([4], [2, 8]))
 @pytest.mark.parametrize("shape", REAL_SHAPES)
 def test_real_models_divide_evenly_and_keep_their_kernels(shape, size):
     whole = real_model(shape)
