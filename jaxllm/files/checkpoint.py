@@ -16,17 +16,23 @@ from flax import nnx
 import jaxllm._checks as check
 from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError
-from jaxllm.files import orbax_files, safetensors_files, tower_tensors
+from jaxllm.files import tower_tensors
 from jaxllm.files.adapters.adapted_folder import AdaptedFolder
 from jaxllm.files.adapters.merging import Rounding
-from jaxllm.files.adapters.origins import read_adapter_config
 from jaxllm.files.dummy import random_tensors
-from jaxllm.files.folder import CONFIG_FILE, MODELOPT_FILE, SIDECAR_FILES, ModelFolder
-from jaxllm.files.gguf.folder import GGUFFolder, is_gguf
-from jaxllm.files.gguf.on_hub import HubGGUFFolder, is_tagged_id
+from jaxllm.files.folder import CONFIG_FILE, ModelFolder
+from jaxllm.files.gguf.folder import GGUFFolder
 from jaxllm.files.headless import BaseModelNaming, as_base_model, as_causal_lm, lacks_head
-from jaxllm.files.local_files import check_name
 from jaxllm.files.naming import HEAD, DraftNaming, Naming, without_wrapper
+from jaxllm.files.opening import (
+    BASE_FIELD,
+    Stored,
+    find_base,
+    find_folder,
+    read_config,
+    scheme_of,
+    stored_tensors,
+)
 from jaxllm.files.pooling_files import has_pooling_files
 from jaxllm.files.quantization.detection import quantize_model
 from jaxllm.files.quantization.scheme import (
@@ -37,12 +43,8 @@ from jaxllm.files.quantization.scheme import (
     zero_offset,
 )
 from jaxllm.files.source import (
-    Stamps,
-    StoredTensor,
     TensorSource,
     equal_on_host,
-    stamp_files,
-    with_prefix,
 )
 from jaxllm.files.tied_head import has_own_head, names_head
 from jaxllm.layers.proposer import Proposer
@@ -51,9 +53,6 @@ from jaxllm.models import build_model, find_family, with_exact_architectures
 from jaxllm.models.hf_config.config import HFConfig
 from jaxllm.models.towers.tower import Tower, TowerSpec
 
-Stored = tuple[list[StoredTensor], Stamps]
-
-_BASE_FIELD = "base_model_name_or_path"
 _LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
 _DTYPES = {
     "bfloat16": jnp.bfloat16,
@@ -111,7 +110,7 @@ class Checkpoint:
         self.folder = name if isinstance(name, ModelFolder) else find_folder(name, revision)
         self._weights_folder, overrides = self.folder, dict(hf_overrides or {})
         if self.folder.is_adapter():
-            self._weights_folder = _find_base(self.folder, overrides.pop(_BASE_FIELD, None))
+            self._weights_folder = find_base(self.folder, overrides.pop(BASE_FIELD, None))
             self.folder = AdaptedFolder(self.folder, self._weights_folder)
         is_ours = self.folder.is_orbax()  # a newer format is refused before its config is misread
         self.config = read_config(self.folder, required=True).with_overrides(overrides)
@@ -187,14 +186,13 @@ class Checkpoint:
         folder, modality = self._weights_folder, tower.spec.modality
         naming = self.with_towers({modality: tower}).naming
         if folder.has_weights() or (names := folder.indexed_tensors()) is None:
-            self._stored = self._stored or stored_tensors(folder)
-            return tower_tensors.misfit(naming, modality, self._stored[0])
+            return tower_tensors.misfit(naming, modality, self._listed()[0])
         return tower_tensors.lack(naming, modality, names)
 
     def list_stored(self) -> Stored | None:
         """None for dummy weights, unless their files are here already."""
         if not self._is_dummy or self._weights_folder.has_weights():
-            self._stored = self._stored or stored_tensors(self._weights_folder)
+            return self._listed()
         return self._stored
 
     def as_saved(self, config: HFConfig) -> HFConfig:
@@ -204,6 +202,11 @@ class Checkpoint:
     def open_tensors(self, seed: int) -> TensorSource:
         source = self._open_own(seed)
         return source.joined(own) if (own := self._open_draft(seed)) else source
+
+    def _listed(self) -> Stored:
+        """It downloads the weights, if they are not here."""
+        self._stored = self._stored or stored_tensors(self._weights_folder)
+        return self._stored
 
     def _open_draft(self, seed: int) -> TensorSource | None:
         draft, naming = self.draft, self.naming
@@ -247,7 +250,7 @@ class Checkpoint:
             self._rebuild(vocab_size=size)
         is_quantized = bool(self.scheme) and not self._is_online
         changes = folder.read_changes(naming := self._naming({}))  # before the base is downloaded
-        tensors, stamps = self._stored or stored_tensors(folder.base)
+        tensors, stamps = self._listed()
         merged = folder.merge(changes, tensors, naming, rounding, is_quantized)
         self._stored = merged, {**stamps, **folder.stamps}
         if changes.unties:
@@ -261,8 +264,7 @@ class Checkpoint:
         with suppress(CheckpointError):  # `open_tensors` reports it, if the files are needed
             names = None if folder.is_orbax() else folder.indexed_tensors()
             if names is None and (folder.has_weights() or not self._is_dummy):
-                self._stored = stored_tensors(folder)
-                names = [tensor.name for tensor in self._stored[0]]
+                names = [tensor.name for tensor in self._listed()[0]]
             return names is not None and lacks_head(names, bool(self.model.tied_weights()))
         return False
 
@@ -289,82 +291,6 @@ class Checkpoint:
         if not stored and isinstance(self._weights_folder, GGUFFolder):
             stored = self._weights_folder.list_tensors()
         self._constants = quantize_model(self.model, scheme, plain, stored)
-
-
-def find_folder(name: str | os.PathLike[str], revision: str | None = None) -> ModelFolder:
-    check_name("a model's name", name)
-    check_name("revision", revision)
-    if is_tagged_id(name):
-        return HubGGUFFolder(name, revision)
-    return GGUFFolder(name) if is_gguf(name) else ModelFolder(name, revision)
-
-
-def _find_base(adapter: ModelFolder, override: Any) -> ModelFolder:
-    config = read_adapter_config(adapter)
-    advice = f"Name its base with hf_overrides={{{_BASE_FIELD!r}: ...}}"
-    if not isinstance(override, str | os.PathLike | None):
-        check.refuse(_BASE_FIELD, "a hub id, a folder or a GGUF file", override)
-    if not (name := override or config.base):
-        raise CheckpointError(f"the adapter {adapter.name!r} has no {_BASE_FIELD}. {advice}")
-    try:
-        base = find_folder(name, None if override else config.revision)
-        scheme_of(base, read_config(base, required=True))  # Unsloth's are often in bitsandbytes
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"the base of the adapter {adapter.name!r}: {error}. {advice}"
-        ) from None
-    return base
-
-
-def stored_tensors(folder: ModelFolder) -> Stored:
-    """A folder's tensors, and the stamps of the files that hold them."""
-    stamps = stamp_files(
-        orbax_files.files_of(folder.path) if folder.is_orbax() else folder.weight_files()
-    )
-    if isinstance(folder, GGUFFolder):
-        return folder.list_tensors(), stamps
-    if folder.is_orbax():
-        return list(orbax_files.list_tensors(folder.path)), stamps
-    return [tensor for file in stamps for tensor in safetensors_files.list_tensors(file)], stamps
-
-
-def open_folder(folder: ModelFolder, naming: Naming) -> TensorSource:
-    """Opens a folder's tensors as an update to the model that `naming` describes."""
-    if naming.fields:
-        scheme = scheme_of(folder, read_config(folder, required=False))
-        if scheme and scheme.method == "gptq" and zero_offset(scheme) != naming.zero_offset:
-            raise CheckpointError(f"{folder.name!r} has another checkpoint_format than the model")
-    tensors, stamps = stored_tensors(folder)
-    source = TensorSource(tower_tensors.with_gains(naming, tensors), naming, stamps)
-    return source.joined(draft) if (draft := _open_subfolder(folder, naming)) else source
-
-
-def _open_subfolder(folder: ModelFolder, naming: Naming) -> TensorSource | None:
-    """The draft that was saved with a model. It cannot change the text, so it stops no update."""
-    if not ((draft := naming.draft) and draft.subfolder):
-        return None
-    try:
-        if not (inner := folder.subfolder(draft.subfolder)):
-            return None
-        tensors, stamps = stored_tensors(inner)
-        source = TensorSource(with_prefix(draft.prefix, tensors), naming, stamps)
-        source.require_all(of_draft=True)
-    except CheckpointError as error:
-        logger.warning("the draft in %r is passed over: %s", folder.name, error)
-        return None
-    return source
-
-
-def scheme_of(folder: ModelFolder, config: HFConfig) -> Scheme | None:
-    return read_scheme(config, HFConfig(folder.read_json(MODELOPT_FILE)))
-
-
-def read_config(folder: ModelFolder, required: bool) -> HFConfig:
-    config = HFConfig(folder.read_json(CONFIG_FILE, required))
-    for method, file_name in SIDECAR_FILES.items():
-        if not config.get("quantization_config") and (own := folder.read_json(file_name)):
-            config = config.with_fields(quantization_config={"quant_method": method} | own)
-    return config
 
 
 def _resolve_dtype(dtype: Any, device: Callable[[], jax.Device]) -> np.dtype:

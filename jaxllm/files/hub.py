@@ -32,7 +32,7 @@ _settings = _Settings()
 
 @contextmanager
 def hub_settings(cache_dir: str | None, token: str | None, shows_progress: bool) -> Iterator[None]:
-    """For the whole process, as the variables are that these replace."""
+    """They hold for the whole process, like the environment variables that they override."""
     global _settings
     before, _settings = (
         _settings,

@@ -18,6 +18,7 @@ from jaxllm.models.inspect import expert_layers, named_shapes, quantized_formats
 from jaxllm.models.towers.tower import Tower, TowerSpec
 
 HEAD = "lm_head."
+KV_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 
 # Applied in turn. Multimodal wrappers nest the language model in one of the first three ways.
 _RENAMED_PREFIXES = {
@@ -29,7 +30,6 @@ _RENAMED_PREFIXES = {
 # A table that follows from the config, and scales for attention that computes in FP8.
 _UNUSED_SUFFIXES = (".rotary_emb.inv_freq", ".q_scale", ".prob_scale")
 _UNUSED_IN_TOWERS = (".inv_freq", ".position_ids", ".num_batches_tracked")
-_KV_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 _KV_SCALE_OWNER = re.compile(r"\.(?:[kv]_proj|attn)(?=\.(?:k|v|kv)_scale$)")
 _KV_OUTPUT_SCALE = re.compile(r"\.([kv])_proj\.output_scale$")
 
@@ -68,8 +68,8 @@ class Naming:
         self.shapes, self.tied = named_shapes(model), model.tied_weights()
         self._tower_specs: list[TowerSpec] = []
         self.towers: dict[Modality, list[str]] = {}  # parameters, as transformers names them
-        self.gains: set[str] = set()  # as `TowerSpec` has it, like the next
-        self.held_as: dict[str, tuple[str, ...]] = {}
+        self.gains: set[str] = set()  # of towers; they are ones if a checkpoint leaves them out
+        self.held_as: dict[str, tuple[str, ...]] = {}  # a tower's tensor, to its parts in memory
         self._held_by: dict[str, TowerSpec] = {}
         for spec, tower in towers:
             shapes = {spec.name_of(path): x for path, x in named_shapes(tower).items()}
@@ -159,7 +159,7 @@ class Naming:
     def calibrated_units(self) -> set[str]:
         """An unquantized model lacks them, and they do not follow from its weights."""
         kept = (name for name, x in self.fields.items() if x.role in (UNUSED_ROLE, "order"))
-        return self.units([*kept, *(name for name in self.shapes if name.endswith(_KV_SCALES))])
+        return self.units([*kept, *(name for name in self.shapes if name.endswith(KV_SCALES))])
 
     def units(self, names: Iterable[str]) -> set[str]:
         if self.unquantized:

@@ -7,7 +7,7 @@ many are live, and the device never holds more than one batch twice.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,15 @@ from jaxllm.runtime.memory import moves
 _BATCH_BYTES = 2**27
 
 Batches = list[tuple[int, np.ndarray]]  # a group, and ids in it
-ParkedState = list[tuple[int, np.ndarray, list[jax.Array]]]  # with their values
+
+
+class ParkedBatch(NamedTuple):
+    group: int
+    ids: np.ndarray
+    values: list[jax.Array]  # on the host
+
+
+ParkedState = list[ParkedBatch]
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,10 @@ class Parking:
 
     def park(self, state: StateTree, batches: Batches) -> ParkedState:
         gather = partial(self._compiler.run, "gather_state", layers=state)
-        return [(group, ids, moves.copy_to_host(gather(group, ids=ids))) for group, ids in batches]
+        return [
+            ParkedBatch(group, ids, moves.copy_to_host(gather(group, ids=ids)))
+            for group, ids in batches
+        ]
 
     def unpark(self, state: StateTree, parked: ParkedState) -> StateTree:
         scatter = partial(self._compiler.run, "scatter_state")

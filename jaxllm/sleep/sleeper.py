@@ -274,7 +274,7 @@ class Sleeper:
         runner.state.layers = self._parking.unpark(runner.state.layers, self._parked)
         for fill in slots:
             runner.fill_slot(SlotFill(*fill))  # from another host it comes as a list
-        return moves.local_bytes(array for *_, values in self._parked for array in values)
+        return moves.local_bytes(array for batch in self._parked for array in batch.values)
 
     def _free_cache(self) -> None:
         self.asleep.add(KV_CACHE)

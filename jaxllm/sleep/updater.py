@@ -8,16 +8,15 @@ from jaxllm._reporting import logger
 from jaxllm.engine.build import Parts
 from jaxllm.engine.handle import WEIGHTS
 from jaxllm.errors import CheckpointError
-from jaxllm.files.checkpoint import open_folder
 from jaxllm.files.folder import ModelFolder
+from jaxllm.files.naming import KV_SCALES
+from jaxllm.files.opening import open_folder
 from jaxllm.files.saving import SmallFiles, check_target, save_orbax
 from jaxllm.files.source import TensorSource
 from jaxllm.runtime.memory.host_memory import release_host_memory
 from jaxllm.sleep.sleeper import Sleeper
 from jaxllm.weights.merge_base import MergeBase
 from jaxllm.weights.update_paths import open_path
-
-_PAGE_SCALES = ".k_scale", ".v_scale", ".kv_scale"
 
 
 class Written(NamedTuple):
@@ -73,7 +72,7 @@ class WeightUpdater:
 
     def _rescales_pages(self, source: TensorSource) -> bool:
         """FP8 keys and values mean something only with the scales that they were written with."""
-        return self._has_fp8_pages and any(x.endswith(_PAGE_SCALES) for x in source.tensors)
+        return self._has_fp8_pages and any(x.endswith(KV_SCALES) for x in source.tensors)
 
     def save_checkpoint(self, target: Path, files: SmallFiles) -> None:
         try:

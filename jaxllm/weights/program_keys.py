@@ -1,6 +1,7 @@
-"""Keys for the loader's programs, so that alike tensors share one, and warm-up can list them."""
+"""Keys for the programs that write weights. Alike tensors share one, and warm-up can list them."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +11,10 @@ from jax.sharding import Sharding
 
 from jaxllm.runtime.devices import UNTUNED, Devices, Input, Program
 from jaxllm.runtime.program_store import ProgramStore
+from jaxllm.runtime.threads import Workers
 from jaxllm.weights import device_writes
+
+_MAX_THREADS = 8
 
 _Spec = jax.ShapeDtypeStruct
 
@@ -44,9 +48,26 @@ def blank_maker(spec: _Spec, target: Sharding | None) -> Callable[[], jax.Array]
     return jax.jit(partial(device_writes.zeros, spec), out_shardings=target)
 
 
-def compile_program(
-    key: ProgramKey, devices: Devices, store: ProgramStore | None
-) -> Callable[..., Any]:
+class KeyedPrograms:
+    """Each is compiled when it is first asked for, and kept with the devices."""
+
+    def __init__(self, devices: Devices, store: ProgramStore | None) -> None:
+        self._devices, self._store = devices, store
+
+    def __getitem__(self, key: ProgramKey) -> Callable[..., Any]:
+        return self._devices.program(_compile, key, self._devices, self._store)
+
+    def compile_all(self, keys: Iterable[ProgramKey], stop: threading.Event | None = None) -> None:
+        def compile_one(key: ProgramKey) -> None:
+            if not (stop and stop.is_set()):
+                self[key]
+
+        with Workers(_MAX_THREADS) as workers:
+            for finish in [workers.start(partial(compile_one, key)) for key in keys]:
+                finish()
+
+
+def _compile(key: ProgramKey, devices: Devices, store: ProgramStore | None) -> Callable[..., Any]:
     """Compiles ahead of time, since warm-up has no memory to spare for running programs."""
     function: Callable[..., Any] = partial(key.function, *key.options)
     function = partial(device_writes.write_if_own, function) if key.is_for_one_device else function

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,8 @@ from jaxllm.runtime.devices import total_bytes
 from jaxllm.runtime.hosts.team import Team
 from jaxllm.runtime.memory import moves, pinned
 from jaxllm.runtime.memory.host_memory import release_host_memory
+from jaxllm.weights.backups import Backups
 from jaxllm.weights.loader import WeightLoader
-
-
-@dataclass
-class _Backup:
-    source: TensorSource
-    units: set[str]  # those whose current values it has
 
 
 class WeightStore:
@@ -53,15 +47,15 @@ class WeightStore:
         self._of_draft = self._naming.units(draft)
         self._optional = self._of_draft.union(*self._naming.towers.values())
         self._draft_arrays, self._had_draft = set(map(loader.array_index, draft)), True
-        self._backups: list[_Backup] = []  # oldest first
+        self._backups = Backups(self._naming)
         self.require_same_files(source)
-        self._add_backup(source)
+        self._backups.add(source)
         self.first_fingerprint = source.fingerprint()
 
     @property
     def first_source(self) -> TensorSource:
         """Of the language model. Only until an update or a save."""
-        return self._backups[0].source
+        return next(iter(self._backups)).source
 
     def require_same_files(self, source: TensorSource) -> None:
         """Hosts that read different weights would agree on nonsense."""
@@ -100,7 +94,7 @@ class WeightStore:
 
     def lost_units(self) -> set[str]:
         """The units that are neither in memory nor in an unchanged file."""
-        return self._absent.difference(self._optional, *self._units_in_files())
+        return self._absent - self._optional - self._backups.readable_units()
 
     def require_complete(self) -> None:
         if not self.is_complete:
@@ -133,26 +127,24 @@ class WeightStore:
 
     def check_reloadable(self, everything: bool) -> None:
         """Refuses to lose weights that no trainer has given; with `everything`, any weights."""
-        changes = [(backup, backup.source.changed_file()) for backup in self._backups]
-        safe = self._absent.union(*(backup.units for backup, file in changes if not file))
+        safe = self._absent | self._backups.readable_units()
         safe |= set() if everything else self._optional
-        for backup, file in changes:
-            if file and not backup.units & self._never_updated <= safe:
-                raise WeightsMissingError(
-                    f"{_changed(file)}, so level 2 would lose the weights. Sleep at level 1, or "
-                    "call save_checkpoint first"
-                )
+        if file := self._backups.changed_file(self._never_updated - safe):
+            raise WeightsMissingError(
+                f"{_changed(file)}, so level 2 would lose the weights. Sleep at level 1, or call "
+                "save_checkpoint first"
+            )
         if everything and not all(units <= safe for units in self._units_in):
             raise WeightsMissingError("level 2 would lose an update")
 
     def arrays_in_files(self, keeps_updates: bool) -> set[int]:
         """The arrays that can be dropped now, and read again."""
-        safe = self._absent.union(*self._units_in_files())
+        safe = self._absent | self._backups.readable_units()
         safe = safe & self._never_updated if keeps_updates else safe
         return {index for index, units in enumerate(self._units_in) if units <= safe}
 
     def forget_files(self) -> None:
-        self._backups = []
+        self._backups.clear()
 
     def unload(self, dispensable: Collection[int]) -> None:
         """Frees these arrays, and those that the host has. The rest stay on the device."""
@@ -194,7 +186,7 @@ class WeightStore:
 
     def update(self, source: TensorSource, uses_host: bool) -> None:
         """Call `check_update` first. If it fails, all that it was to supply counts as missing."""
-        units, by_array = self._naming.units(source.writes), self._by_array(source.writes)
+        units, by_array = self._naming.units(source.writes), self.loader.by_array(source.writes)
         self.forget(units)
         try:
             with self._team.together("updating"):
@@ -212,18 +204,17 @@ class WeightStore:
             self._forget_failed()
             self._absent |= units
             raise
-        self._add_backup(source)
+        self._backups.add(source)
 
     def forget(self, units: set[str]) -> None:
         """They count as missing until an update supplies them, whatever the files hold."""
-        for backup in self._backups:
-            backup.units -= units
+        self._backups.outdate(units)
         self._never_updated -= units
         self._absent |= units
 
     def check_update(self, source: TensorSource, uses_host: bool) -> None:
         source.check_ties(self.loader.are_equal)
-        to_host = self._bound_for_host(self._by_array(source.writes)) if uses_host else []
+        to_host = self._bound_for_host(self.loader.by_array(source.writes)) if uses_host else []
         needed = self._new_host_bytes(to_host)
         advice = '. After wake_up(["weights"]) it needs none'
         moves.require_host_memory(needed, "updating a sleeping engine from the host", advice)
@@ -232,7 +223,7 @@ class WeightStore:
         """Without optional parts that have lost a tensor. Each is fetched when it is read."""
         if lost := self.lost_units():
             raise self._missing(lost)
-        naming, lost = self._naming, self._absent.difference(*self._units_in_files())
+        naming, lost = self._naming, self._absent - self._backups.readable_units()
         parts = naming.parameters(of_draft=True), *naming.towers.values()
         left_out = {name for part in parts if lost & naming.units(part) for name in part}
         return [
@@ -256,16 +247,8 @@ class WeightStore:
         return list(map(np.asarray, moves.copy_to_host(self.loader.read(arrays[index], name))))
 
     def add_saved(self, source: TensorSource) -> None:
-        self._backups = [backup for backup in self._backups if not backup.source.changed_file()]
-        self._add_backup(source)
-
-    def _add_backup(self, source: TensorSource) -> None:
-        self._backups = [backup for backup in self._backups if backup.units]
-        if source.is_rereadable:
-            self._backups += [_Backup(x, self._naming.units(x.writes)) for x in source.parts]
-
-    def _units_in_files(self) -> list[set[str]]:
-        return [backup.units for backup in self._backups if not backup.source.changed_file()]
+        self._backups.drop_changed()
+        self._backups.add(source)
 
     def _new_host_bytes(self, indices: list[int]) -> int:
         shapes = [self._shapes[index] for index in indices if self._on_host[index] is None]
@@ -354,12 +337,6 @@ class WeightStore:
             if self.on_device[index] is None:
                 self.on_device[index] = self.loader.zeros(index)
 
-    def _by_array(self, tensors: Mapping[str, StoredTensor]) -> dict[int, dict[str, StoredTensor]]:
-        by_array: dict[int, dict[str, StoredTensor]] = {}
-        for name, tensor in tensors.items():
-            by_array.setdefault(self.loader.array_index(name), {})[name] = tensor
-        return by_array
-
     def _bound_for_host(self, by_array: dict[int, dict[str, StoredTensor]]) -> list[int]:
         """A sleeping engine leaves the device alone, unless the values are there already."""
         return [
@@ -377,8 +354,7 @@ class WeightStore:
         return self.loader.join(name, [part for own in (parts, *theirs) for part in own])
 
     def _missing(self, units: set[str]) -> WeightsMissingError:
-        backups = (backup for backup in self._backups if not backup.units.isdisjoint(units))
-        file = next(filter(None, (backup.source.changed_file() for backup in backups)), None)
+        file = self._backups.changed_file(units)
         cause = "They came from an update that failed, or that level 2 sleep dropped"
         if units <= self._optional & self._never_updated:
             cause = "The checkpoint does not have them"

@@ -106,9 +106,7 @@ def _write_sharded(
     show_progress: bool,
 ) -> None:
     """A few parameters at a time are put together on one device, and then spread."""
-    shapes, by_index = loader.layout.shapes, dict[int, dict[str, StoredTensor]]()
-    for name, tensor in tensors.items():
-        by_index.setdefault(loader.array_index(name), {})[name] = tensor
+    shapes, by_index = loader.layout.shapes, loader.by_array(tensors)
     staged = list[int]()
     with progress_bar("Loading weights", total_bytes(shapes), "B", show=show_progress) as bar:
         for count, index in enumerate(by_index, 1):

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jaxllm.errors import CheckpointError
 from jaxllm.files import orbax_files, safetensors_files
 from jaxllm.files.adapters import origins
-from jaxllm.files.checkpoint import open_folder
 from jaxllm.files.folder import CONFIG_FILE, ModelFolder
 from jaxllm.files.gguf.folder import GGUFFolder, is_gguf
 from jaxllm.files.local_files import unreadable
 from jaxllm.files.naming import Naming, without_variable_suffix
+from jaxllm.files.opening import open_folder
 from jaxllm.files.quantization.unquantized import UNQUANTIZED
 from jaxllm.files.source import StoredTensor, TensorSource, some_of, stamp_files
 from jaxllm.weights.merge_base import adapter_update

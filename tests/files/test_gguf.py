@@ -15,9 +15,9 @@ from jaxllm import LLM, load_model
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.defaults import read_generation_defaults
 from jaxllm.errors import CheckpointError
-from jaxllm.files.checkpoint import find_folder, stored_tensors
 from jaxllm.files.convert import convert
 from jaxllm.files.gguf import blocks, tensors
+from jaxllm.files.opening import find_folder, stored_tensors
 from jaxllm.files.source import ALL_ROWS
 from jaxllm.files.tokenizer_files import read_chat_templates
 from tests.support.families import LLAMA3_ROPE, MINISTRAL3_ROPE, make_reference

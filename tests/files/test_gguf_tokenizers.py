@@ -9,7 +9,7 @@ from gguf import TokenType
 from tokenizers import pre_tokenizers
 
 from jaxllm.errors import CheckpointError
-from jaxllm.files.checkpoint import find_folder
+from jaxllm.files.opening import find_folder
 from jaxllm.files.tokenizer_files import read_tokenizer
 from tests.support.gguf_files import byte_level_vocabulary, write_raw
 from tests.support.vocabularies import PATTERNS, awkward_texts, train_sentencepiece

@@ -20,9 +20,8 @@ class LowRank(NamedTuple):
     a: Array  # [(expert,) rank, in]
     b: Array  # [(expert,) out, rank]
     scale: float
-    magnitude: Array | None = (
-        None  # DoRA's norms of the sum: [(expert,) out], or an embedding's [in]
-    )
+    # DoRA's norms of the sum: [(expert,) out], or an embedding's [in].
+    magnitude: Array | None = None
     # `a` is [in, rank] and `b` [rank, out], as in Flax. Only a device's arrays are left so, since
     # a program that reads them turns them for nothing.
     is_transposed: bool = False

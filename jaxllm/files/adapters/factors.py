@@ -1,7 +1,7 @@
 """Turns each module's tensors into a `LowRank`, in whichever layout its trainer keeps them."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -16,6 +16,16 @@ from jaxllm.files.adapters.values import floats
 _MAGNITUDE = "magnitude_vector"
 
 Scaling = Callable[[str, int], float]  # takes a module's name and its rank
+
+
+class _ExpertTensors(NamedTuple):
+    """Of one matrix of one expert."""
+
+    module_name: str
+    a: Any
+    b: Any
+    magnitude: Any
+    scale: float
 
 
 class Factors:
@@ -63,11 +73,13 @@ class Factors:
         scale = self._scaling(module.name, rank)
 
         def read() -> LowRank:
-            is_left = is_transposed and isinstance(a, jax.Array) and isinstance(b, jax.Array)
-            turn = _turned if is_transposed and not is_left else None
+            stays_transposed = (
+                is_transposed and isinstance(a, jax.Array) and isinstance(b, jax.Array)
+            )
+            turn = _turned if is_transposed and not stays_transposed else None
             pair = floats(module.name, a, turn), floats(module.name, b, turn)
             norms = None if magnitude is None else floats(module.name, magnitude)
-            return LowRank(*pair, scale, norms, is_left)
+            return LowRank(*pair, scale, norms, stays_transposed)
 
         self._add(module.path, rank, read)
 
@@ -139,7 +151,8 @@ class Factors:
             a, b, magnitude = self._take(module, "A", "B")
             rank, part = _rank_of(module, a, b, out_size, target.in_size), module.expert[1]
             _check_magnitude(module, out_size)
-            pieces[module.expert] = module.name, a, b, magnitude, self._scaling(module.name, rank)
+            scale = self._scaling(module.name, rank)
+            pieces[module.expert] = _ExpertTensors(module.name, a, b, magnitude, scale)
             ranks[part] = max(ranks[part], rank)
         if len(pieces) < len(modules):
             raise InvalidArgumentError(f"{path} is adapted twice, under different names")
@@ -158,31 +171,35 @@ class Factors:
 
 
 def _stacked(
-    target: Target, pieces: Mapping[tuple[int, str], Any], ranks: Mapping[str, int]
+    target: Target, pieces: Mapping[tuple[int, str], _ExpertTensors], ranks: Mapping[str, int]
 ) -> LowRank:
     """On the host. Experts without an adapter get zeros."""
-    count, total, scales = target.num_experts, sum(ranks.values()), {x[-1] for x in pieces.values()}
-    values = {
-        key: [np.asarray(floats(name, x)) for x in tensors if x is not None]
-        for key, (name, *tensors, _) in pieces.items()
-    }
-    dtypes = {x.dtype for own in values.values() for x in own[:2]}
+    count, total = target.num_experts, sum(ranks.values())
+    values = {key: _read_expert(own) for key, own in pieces.items()}
+    scales = {own.scale for own in values.values()}
+    dtypes = {x.dtype for own in values.values() for x in (own.a, own.b)}
     is_uniform = len(scales) == len(dtypes) == 1
     dtype, scale = (dtypes.pop(), scales.pop()) if is_uniform else (np.dtype(np.float32), 1.0)
     a = np.zeros((count, total, target.in_size), dtype)
     b = np.zeros((count, target.out_size, total), dtype)
     norms: Array | None = None
-    for (expert, part), (own_a, own_b, *magnitude) in values.items():
+    for (expert, part), own in values.items():
         start = 0 if part == target.parts[0] else ranks[target.parts[0]]
-        span, rows = slice(start, start + len(own_a)), target.rows_of(part)
-        a[expert, span] = own_a
-        b[expert, rows, span] = (
-            own_b if is_uniform else own_b.astype(dtype) * pieces[expert, part][-1]
-        )
-        if magnitude:
+        span, rows = slice(start, start + len(own.a)), target.rows_of(part)
+        a[expert, span] = own.a
+        b[expert, rows, span] = own.b if is_uniform else own.b.astype(dtype) * own.scale
+        if own.magnitude is not None:
             norms = np.empty((count, target.out_size), np.float32) if norms is None else norms
-            norms[expert, rows] = magnitude[0]
+            norms[expert, rows] = own.magnitude
     return LowRank(a, b, scale, norms)
+
+
+def _read_expert(own: _ExpertTensors) -> LowRank:
+    def read(tensor: Any) -> np.ndarray:
+        return np.asarray(floats(own.module_name, tensor))
+
+    magnitude = None if own.magnitude is None else read(own.magnitude)
+    return LowRank(read(own.a), read(own.b), own.scale, magnitude)
 
 
 def _turned(x: Any) -> Any:

@@ -19,10 +19,10 @@ from jaxllm.files.naming import Naming
 from jaxllm.files.source import (
     ALL_ROWS,
     FACTORS,
-    FLOAT_TYPES,
     StoredTensor,
     array_tensor,
     equal_on_host,
+    is_float,
     some_of,
 )
 
@@ -59,8 +59,7 @@ class Changes(NamedTuple):
         """The adapted matrices that are not all there in floats."""
         found = dict.fromkeys(self.matrices, 0)
         for name, tensor in (dict(base) | self.wholes).items():
-            is_float = isinstance(tensor.dtype, np.dtype) and tensor.dtype in FLOAT_TYPES
-            if is_float and (path := _path_of(name, naming.targets)) in found:
+            if is_float(tensor) and (path := _path_of(name, naming.targets)) in found:
                 found[path] += int(np.prod(tensor.shape))
         sizes = {x: np.prod([*naming.targets[x].stack, *naming.targets[x][:2]]) for x in found}
         return [path for path, size in found.items() if size != sizes[path]]

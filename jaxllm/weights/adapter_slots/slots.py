@@ -1,9 +1,7 @@
 """Owns the slots' arrays, and writes adapters into them with programs compiled in advance."""
 
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,15 +14,12 @@ from jaxllm.runtime.jax_settings import default_jax_settings
 from jaxllm.runtime.memory.joining import copy_end_to_end
 from jaxllm.runtime.memory.moves import delete_arrays
 from jaxllm.runtime.program_store import ProgramStore
-from jaxllm.runtime.threads import Workers
 from jaxllm.weights import device_writes
 from jaxllm.weights.adapter_slots import blocks, writes
 from jaxllm.weights.adapter_slots.blocks import Block, Matrices
 from jaxllm.weights.adapter_slots.layout import AdapterLayout, Form, Group, Stack
-from jaxllm.weights.program_keys import ProgramKey, compile_program, spec_of
+from jaxllm.weights.program_keys import KeyedPrograms, ProgramKey, spec_of
 from jaxllm.weights.splitting import whole_on
-
-_MAX_THREADS = 8
 
 
 class PackedBlock(NamedTuple):
@@ -47,7 +42,7 @@ class AdapterSlots:
     def __init__(
         self, layout: AdapterLayout, devices: Devices, store: ProgramStore | None = None
     ) -> None:
-        self.layout, self._devices, self._store = layout, devices, store
+        self.layout, self._devices, self._programs = layout, devices, KeyedPrograms(devices, store)
         self.stacks: list[Stack] = []  # what `layout.bind` takes; its entries are replaced
         self._blocks = [(n, x) for n, group in enumerate(layout.groups) for x in group.block_starts]
         self._targets = {x for _, sites in layout.groups for site in sites for x in site.targets}
@@ -61,21 +56,14 @@ class AdapterSlots:
     def allocate(self) -> None:
         """Every slot is then empty, and changes nothing."""
         self.free()
-        self.stacks[:] = jax.block_until_ready(self._program(self._blank)())
+        self.stacks[:] = jax.block_until_ready(self._programs[self._blank]())
 
     def free(self) -> None:
         delete_arrays(self.stacks)
         self.stacks.clear()
 
-    def warm_up(self, stop: threading.Event | None = None) -> None:
-        def compile_one(key: ProgramKey) -> None:
-            if not (stop and stop.is_set()):
-                self._program(key)
-
-        keys = {self._blank, self._clear, self._words}.union(*self._keys)
-        with Workers(_MAX_THREADS) as workers:
-            for finish in [workers.start(partial(compile_one, key)) for key in keys]:
-                finish()
+    def warm_up(self) -> None:
+        self._programs.compile_all({self._blank, self._clear, self._words}.union(*self._keys))
 
     def pack(self, adapter: Adapter) -> PackedAdapter:
         """A copy that suits any slot and any weights. It is for any thread, and needs no slots.
@@ -105,7 +93,7 @@ class AdapterSlots:
         """
         stacks, on_the_way = self.stacks, 0
         if None in packed:
-            stacks[:] = self._program(self._clear)(tuple(stacks), np.int32(slot))
+            stacks[:] = self._programs[self._clear](tuple(stacks), np.int32(slot))
         for (number, first), own in zip(self._blocks, packed, strict=True):
             if own is None:
                 continue
@@ -115,9 +103,9 @@ class AdapterSlots:
                 jax.block_until_ready(stacks)
                 on_the_way = 0
             position = np.array([first, slot], np.int32)
-            stacks[number] = self._program(keys.write)(stacks[number], own.block, position)
+            stacks[number] = self._programs[keys.write](stacks[number], own.block, position)
             for offset in np.flatnonzero(own.is_dora.any(axis=1)):
-                stacks[number] = self._program(keys.factors)(
+                stacks[number] = self._programs[keys.factors](
                     stacks[number],
                     tuple(weights[index] for index in sites[first + offset].weight_indices),
                     own.block.magnitudes,
@@ -138,12 +126,11 @@ class AdapterSlots:
         """As many blocks as fit share one buffer, since each buffer costs a launch and a wait."""
         padded, waiting = dict[int, Block](), deque(wanted)
         while waiting:
-            words, start = self._program(self._words)(), 0
+            words, start = self._programs[self._words](), 0
             arrays, tables = list[Any](), dict[int, np.ndarray]()
             while waiting:
-                own, table, start = blocks.list_arrays(
-                    self._form(n := waiting[0]), wanted[n], start
-                )
+                index = waiting[0]
+                own, table, start = blocks.list_arrays(self._form(index), wanted[index], start)
                 if tables and start > len(words):
                     break
                 arrays += own
@@ -153,7 +140,7 @@ class AdapterSlots:
                 target = copy.sharding
                 copy_end_to_end([whole_on(x, target, self._devices) for x in arrays], copy)
             for index, table in tables.items():
-                padded[index] = self._program(self._keys[self._blocks[index][0]].pad)(words, table)
+                padded[index] = self._programs[self._keys[self._blocks[index][0]].pad](words, table)
         return padded
 
     def _group_keys(self, group: Group, shapes: Stack) -> _GroupKeys:
@@ -172,9 +159,6 @@ class AdapterSlots:
             ProgramKey(writes.write_block, (form,), to_write),
             ProgramKey(writes.write_factors, (form,), for_dora),
         )
-
-    def _program(self, key: ProgramKey) -> Callable[..., Any]:
-        return self._devices.program(compile_program, key, self._devices, self._store)
 
 
 def _ints(*shape: int) -> Input:
