@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 
 from jaxllm.layers.attention import Attention
+from jaxllm.layers.experts import Experts
 from jaxllm.layers.linear import Linear, Matrix
 from jaxllm.layers.state import SlotSpec
 from jaxllm.models.decoder import CausalLM
@@ -41,15 +42,17 @@ def weights_per_token(model: CausalLM) -> float:
 
 def activation_bytes(model: CausalLM, num_tokens: int, num_seqs: int, backend: Backend) -> int:
     """A generous estimate of the temporaries of a forward pass."""
-    linears = (m for _, m in nnx.iter_modules(model.model) if isinstance(m, Linear))
+    modules = dict(nnx.iter_modules(model))  # once, since a large model's walk is slow
+    linears = (m for path, m in modules.items() if isinstance(m, Linear) and path[0] == "model")
+    experts = [m for m in modules.values() if isinstance(m, Experts)]
     elements = num_tokens * (8 * max(m.out_size for m in linears) + 16 * model.hidden_size)
-    for config in {layer.config for layer in expert_layers(model).values()}:
+    for config in {layer.config for layer in experts}:
         rows = num_tokens * config.num_choices + config.num_experts * _EXPERT_TILE
         elements += rows * (3 * config.hidden_size + config.width)
     # The experts' twin copies or dequantizes one expert's matrices at a time.
-    on_twin = (x.config for x in expert_layers(model).values() if x.kernel_obstacle())
+    on_twin = (x.config for x in experts if x.kernel_obstacle())
     elements += max((3 * config.hidden_size * config.width for config in on_twin), default=0)
-    packed = (m for _, m in nnx.iter_modules(model) if isinstance(m, Matrix) and m.format)
+    packed = (m for m in modules.values() if isinstance(m, Matrix) and m.format)
     # Long prompts dequantize a matrix at a time, and three may be fused into one.
     if num_tokens > MAX_KERNEL_TOKENS or not backend.has_kernel("packed_matmul"):
         largest = max((m.out_size * m.in_size for m in packed), default=0)
