@@ -16,6 +16,7 @@ from jaxllm.models.drafts.head import ChainedHead
 from tests.drafts.common import assert_logits_match, by_token_id
 from tests.support import quantizers as q
 from tests.support.drafts import HEADS, NUM_DRAFTS, make_head
+from tests.support.engine import use_one_bucket_in_ci
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.formats import BLOCKS, MIXED, WIDER
 from tests.support.helpers import (
@@ -72,7 +73,9 @@ def proposals(monkeypatch):
 def drafting_engine(folder, config, size=1, **keywords):
     """Left to itself, it would stop using drafts that cost as much as their tiny target."""
     config = config | {"num_speculative_tokens_per_batch_size": [[1, 4, NUM_DRAFTS]]}
-    return small_engine(folder, speculative_config=config, tensor_parallel_size=size, **keywords)
+    llm = small_engine(folder, speculative_config=config, tensor_parallel_size=size, **keywords)
+    use_one_bucket_in_ci(llm)
+    return llm
 
 
 def check_drafts(oracle, llm, proposals):

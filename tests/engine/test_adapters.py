@@ -5,15 +5,14 @@ import pytest
 
 from jaxllm import LoRARequest
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.planning.memory import Planner, Usable
-from tests.kernels.common import HOPPER
+from jaxllm.engine.planning.memory import Usable
 from tests.support.adapted import FIELDS, Adapted, run
 from tests.support.drafts import HEADS, make_head
-from tests.support.engine import program_digests
+from tests.support.engine import program_digests, use_one_bucket_in_ci
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import make_variant
 from tests.support.helpers import greedy, random_prompts
-from tests.support.memory_plans import GIB, model_of
+from tests.support.memory_plans import GIB, model_of, planner_for
 from tests.support.proposers import ALWAYS, counted_drafts, proposing
 from tests.support.trainers import assert_routes_match
 
@@ -27,6 +26,7 @@ PROMPTS = random_prompts(5, 37, 20, 3)
 def llm(adapted, request):
     keywords = {"speculative_config": ALWAYS, "tensor_parallel_size": request.param}
     with adapted.engine(**keywords, **FEW_BUCKETS) as llm:
+        use_one_bucket_in_ci(llm)
         yield llm
 
 
@@ -61,6 +61,7 @@ def test_a_head_drafts_for_a_target_with_adapters(name, tmp_path):
     adapted = Adapted(tmp_path, head.target, {"ends": FIELDS["ends"]})
     config = ALWAYS | head.save(adapted.folder)
     with adapted.engine(speculative_config=config, **FEW_BUCKETS) as llm:
+        use_one_bucket_in_ci(llm)
         with counted_drafts(llm) as counts:
             adapted.assert_right(run(llm, PROMPTS[:2], adapted.every))
         assert counts.drafted
@@ -82,7 +83,7 @@ def test_snapshots_and_routed_experts_follow_an_adapters_content(tmp_path):
 def test_the_memory_plan_takes_the_slots_from_the_cache():
     def plan(**keywords):
         usable, options = Usable(*[40 * GIB] * 3), EngineOptions(**keywords)
-        return Planner(model_of("qwen3-8b"), options, HOPPER, is_gpu=True).plan(usable)
+        return planner_for(model_of("qwen3-8b"), options).plan(usable)
 
     base, adapted = plan(max_loras=8), plan(enable_lora=True, max_loras=8)
     slot_bytes = 8 * 43_646_976 * 2  # what PEFT counts for rank 16, in bfloat16

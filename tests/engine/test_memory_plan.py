@@ -8,7 +8,7 @@ import pytest
 from jaxllm import EngineError, InvalidArgumentError
 from jaxllm.cli.model_fit import Machine
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.planning.memory import Planner, usable_bytes
+from jaxllm.engine.planning.memory import usable_bytes
 from jaxllm.engine.step.inputs import BatchLayout, step_inputs
 from jaxllm.files.checkpoint import Checkpoint
 from pallas_kernels.window import NO_WINDOW, Window
@@ -16,7 +16,7 @@ from tests.kernels.common import HOPPER
 from tests.support.engine import capacity_of
 from tests.support.families import make_variant
 from tests.support.helpers import generate, greedy, random_prompts, small_engine
-from tests.support.memory_plans import GIB, plan
+from tests.support.memory_plans import GIB, plan, planner_for
 from tests.support.real_widths import SHAPES
 
 
@@ -92,7 +92,7 @@ def test_sequences_whose_state_cannot_fit_are_named_as_the_cause():
 def plan_on_card(shape, card_gib, **keywords):
     """As `jaxllm doctor` makes it: from a quantized config too, and less CUDA's own memory."""
     card, options = Machine.of_size(card_gib), EngineOptions(**keywords)
-    memory = Planner(shape_of(shape), options, HOPPER, True).plan(usable_bytes(options, card, 1))
+    memory = planner_for(shape_of(shape), options).plan(usable_bytes(options, card, 1))
     assert memory.weight_bytes + memory.working_bytes + memory.cache_bytes <= card.free_bytes
     return memory
 

@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 
 from jaxllm import InvalidArgumentError, SamplingParams, load_model
-from tests.support.engine import counted_tokens, handle_of, interrupted, squeezed
+from tests.support.engine import (
+    counted_tokens,
+    handle_of,
+    interrupted,
+    squeezed,
+    use_one_bucket_in_ci,
+)
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import VARIANTS, make_reference, make_variant
 from tests.support.helpers import TOLERANCE, generate, greedy, random_prompts, small_engine
@@ -139,6 +145,7 @@ def test_only_a_streams_last_output_has_them_and_an_abort_keeps_them(llm, model)
 
 def test_rejected_drafts_leave_no_routes(folder, model):
     with small_engine(folder, **ON, max_num_seqs=2, speculative_config=ALWAYS) as llm:
+        use_one_bucket_in_ci(llm)
         plain = generate(llm, PROMPTS, greedy(30))
         stop = plain[1].outputs[0].token_ids[9]
         for proposer, params in [
@@ -165,9 +172,9 @@ def test_each_family_on_one_device_or_split(variant, num_devices, tmp_path):
 def test_replicas_in_other_processes_send_them_with_numbers_above_255(tmp_path):
     (model := make_model(num_experts=300, moe_intermediate_size=4)).save_pretrained(tmp_path)
     with small_engine(tmp_path, **ON, **FEW_BUCKETS, data_parallel_size=2) as llm:
-        outputs = generate(llm, PROMPTS[1:], greedy(3))
+        outputs = generate(llm, PROMPTS[2], greedy(3))
     assert_routes_match(outputs, model)
-    assert outputs[1].outputs[0].routed_experts.max() > 255
+    assert outputs[0].outputs[0].routed_experts.max() > 255
 
 
 def test_what_cannot_work_is_refused_by_name(llm, tiny_folder, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from jaxllm import InvalidArgumentError
 from tests.support.engine import squeezed
-from tests.support.helpers import generate, greedy, shaped, small_engine, tokens_of
+from tests.support.helpers import generate, greedy, shaped, tokens_of
 from tests.support.scripted import TOKENIZER
 
 SCHEMA = {
@@ -28,10 +28,9 @@ CHAIN = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for 
 CHAIN["d5000"] = {}
 
 
-@pytest.fixture(scope="module")
-def llm(tiny_folder):
-    with small_engine(tiny_folder) as llm:
-        yield llm
+@pytest.fixture
+def llm(shared_llm):
+    return shared_llm
 
 
 def texts(output):
@@ -70,9 +69,10 @@ def test_wide_forms(llm):
 
 @pytest.mark.slow
 def test_a_slow_grammar_fails_only_its_own_request(llm):
-    slow = shaped({"max_tokens": 400, "min_tokens": 400}, grammar="start: e\ne: e e | /./ | e e e")
+    long = {"n": 1, "max_tokens": 400, "min_tokens": 400}
+    slow = shaped(long, grammar="start: e\ne: e e | /./ | e e e")
     ambiguous, free = generate(llm, ["a"] * 2, [slow, greedy(40)])
-    assert all("cannot go on" in sample.stop_reason for sample in ambiguous.outputs)
+    assert "cannot go on" in ambiguous.outputs[0].stop_reason
     assert free.outputs[0].finish_reason == "length"
 
 

@@ -12,6 +12,7 @@ from tests.support.engine import (
     num_arrays_taken,
     poison_state,
     recorded_runs,
+    use_one_bucket_in_ci,
     without_drafts,
 )
 from tests.support.families import make_reference, make_variant
@@ -42,6 +43,7 @@ def test_a_hybrid_on_two_devices_is_always_right_about_itself(tmp_path):
     prompts = random_prompts(37, 3)
     sampled = SamplingParams(seed=1, temperature=0.8, max_tokens=30, logprobs=1)
     with small_engine(tmp_path, speculative_config=config, tensor_parallel_size=2, **SIZES) as llm:
+        use_one_bucket_in_ci(llm)
         poison_state(llm)
         with counted_drafts(llm) as counts:
             outputs = generate(llm, prompts, [sampled, greedy(40)])
@@ -64,10 +66,8 @@ def test_a_launch_takes_no_layers_that_it_does_not_run(tiny_folder):
         with small_engine(tiny_folder, speculative_config=config, **SIZES) as llm:
             return [num_arrays_taken(llm, name, 1) for name in names]
 
-    [plain], small_model = (
-        count(None, "decode"),
-        {"method": "draft_model", "model": str(tiny_folder)},
-    )
+    [plain] = count(None, "decode")
+    small_model = {"method": "draft_model", "model": str(tiny_folder)}
     ledger, ring, drafts, results = 2, 1, 1, 2
     shared, inputs = 3, 3  # the embedding, last norm and head; page tables, last tokens and batch
     assert count(ALWAYS, "decode", "draft") == [
@@ -101,6 +101,7 @@ def test_quantized_weights_and_fp8_pages(tmp_path):
     )
     prompts, params = random_prompts(20, 5), greedy(30)
     with small_engine(tmp_path, speculative_config=ALWAYS, kv_cache_dtype="fp8", **SIZES) as llm:
+        use_one_bucket_in_ci(llm)
         with without_drafts(llm):
             expected = generate(llm, prompts, params)
         poison_state(llm)

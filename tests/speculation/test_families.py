@@ -11,6 +11,7 @@ from tests.support.engine import (
     interrupted,
     poison_state,
     squeezed,
+    use_one_bucket_in_ci,
     without_drafts,
 )
 from tests.support.exhaustive import IS_EXHAUSTIVE
@@ -39,6 +40,7 @@ def started(request, tmp_path_factory):
     reference.save_pretrained(folder)
     sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 13}
     with small_engine(folder, speculative_config=ALWAYS, **sizes) as llm:
+        use_one_bucket_in_ci(llm)
         yield llm, partial(reference_logprobs, reference)
 
 

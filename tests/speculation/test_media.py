@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from jaxllm import LoRARequest
 from tests.support.adapters import make_adapter
 from tests.support.drafts import make_head
-from tests.support.engine import assert_nothing_held, poison_state, squeezed
+from tests.support.engine import assert_nothing_held, poison_state, squeezed, use_one_bucket_in_ci
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.helpers import edit_json, generate, tokens_of
 from tests.support.media import (
@@ -53,6 +53,7 @@ def test_m_rope_with_drafts_and_an_adapter_on_two_devices(mode, tmp_path):
     adapted = model._replace(reference=make_adapter(model.reference, tmp_path / "adapter"))
     keywords = {"speculative_config": ALWAYS, "enable_lora": True, "mm_encoder_tp_mode": mode}
     with media_engine(model, tensor_parallel_size=2, **keywords) as llm:
+        use_one_bucket_in_ci(llm)
         check_drafts(llm, model)
         prompts, own = prompts_for(model), LoRARequest("own", 1, tmp_path / "adapter")
         run = partial(llm.generate, prompts, plain_tokens(32), use_tqdm=False, lora_request=own)

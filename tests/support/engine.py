@@ -31,6 +31,7 @@ from jaxllm.models import decoder
 from jaxllm.runtime.fingerprint import Fingerprints
 from jaxllm.sleep.sleeper import Sleeper
 from pallas_kernels.backend import Backend
+from tests.support.exhaustive import IS_EXHAUSTIVE
 
 
 def handle_of(llm):
@@ -271,6 +272,13 @@ def only_buckets(llm, of_sequences, of_tokens):
     ):
         yield
         wait_until_idle(llm)
+
+
+def use_one_bucket_in_ci(llm):
+    """Every step is padded to the largest bucket of its kind, so no other is compiled."""
+    packer = _idle_parts_of(llm).packer
+    for buckets in () if IS_EXHAUSTIVE else (packer.by_sequences, packer.by_tokens):
+        buckets.sizes = buckets.sizes[-1:]
 
 
 @contextmanager
