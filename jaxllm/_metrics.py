@@ -42,7 +42,7 @@ class Histogram(Metric):
 def engine_metrics(
     info: EngineInfo, now: EngineSnapshot, labels: dict[str, str]
 ) -> Iterator[Metric]:
-    """Each has `labels`, and some have more."""
+    """Each metric has `labels`, and some have further ones."""
     stats, usage = now.stats, now.cache_usage
 
     def named(name: str, **more: str) -> tuple[str, dict[str, str]]:

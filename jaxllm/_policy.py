@@ -44,7 +44,7 @@ class _PolicyLLM(LLM):
     is_merged = False  # so its weights are no longer the trainer's base
 
     def restart(self, model: str | os.PathLike[str], **keywords: Any) -> None:
-        """As the same object, which a user may hold."""
+        """Starts a new engine in this same object, which a user may hold."""
         self.close()
         super().__init__(model, **keywords)
 

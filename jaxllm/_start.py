@@ -15,7 +15,7 @@ def start_engine(
     warms_up: bool | None = False,
     in_background: bool = False,
 ) -> EngineHandle:
-    """See `_local_engine.start_engine`."""
+    """`_local_engine.start_engine` says what the last two arguments mean."""
     options = EngineOptions.from_keywords(keywords)
     if not options.has_replicas:
         return local.start_engine(model, options, warms_up, in_background)

@@ -42,7 +42,8 @@ class LLM(BaseLLM):
     `batch_invariant`, see `docs/batch-invariance.md`. Any thread may call any method.
     """
 
-    # The threads that last did so. If one waits for tokens, nobody may be left to undo it.
+    # The threads that last put the engine to sleep and paused it. If one of them then waits for
+    # tokens, nobody may be left to start the engine again.
     _put_to_sleep_by: int | None = None
     _paused_by: int | None = None
 

@@ -19,6 +19,7 @@ _MAX_BAD_WORDS, _MAX_BAD_WORD_LENGTH, _MAX_BAD_WORDS_LENGTH = 4096, 256, 2**16
 _MIN_TEMPERATURE = 0.01
 _MAX_BIAS = 100.0
 _MAX_GRAMMAR_LENGTH = 2**20
+_FLAGS = ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output")
 
 
 class RequestOutputKind(enum.Enum):
@@ -102,9 +103,9 @@ class SamplingParams:
         self._check_stopping()
         self._check_restrictions()
         self._check_logprobs()
-        name = "routed_experts_prompt_start"
-        setattr(self, name, check.integer(name, getattr(self, name), 0))
-        for name in ("ignore_eos", "detokenize", "skip_special_tokens"):
+        start = self.routed_experts_prompt_start
+        self.routed_experts_prompt_start = check.integer("routed_experts_prompt_start", start, 0)
+        for name in _FLAGS:
             setattr(self, name, check.flag(name, getattr(self, name)))
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             check.refuse("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
@@ -142,7 +143,6 @@ class SamplingParams:
         self.stop = _check_stop(self.stop)
         if self.stop and not self.detokenize:
             raise InvalidArgumentError("stop strings need detokenize=True")
-        check.flag("include_stop_str_in_output", self.include_stop_str_in_output)
 
     def _check_logprobs(self) -> None:
         """The engine checks the counts against its `max_logprobs`."""

@@ -49,7 +49,7 @@ class Engine:
         self.encoder_cost = 0.0  # of the two steps that may be under way, in tokens
         self.is_sleeping = True  # a `Sleeper` loads the weights and makes the cache
         self.is_paused = False
-        self.keeps_state = False  # of running sequences through an update; only a pause asks that
+        self.keeps_state = False  # running sequences keep it through an update; set by a pause
         self.draining_for: str | None = None  # a "sleep" or a "pause" that lets requests finish
         self.forget_requests()
 
@@ -146,12 +146,15 @@ class Engine:
         self.scheduler.cache.forget_prefixes()
 
     def restart_requests(self) -> None:
-        """Their tokens stay, and their state is computed again. No step may be in flight."""
+        """Requests keep their tokens, and compute their state again. No step may be in flight."""
         self.scheduler.preempt_all()
         self._forget_weights()
 
     def keep_state(self) -> None:
-        """Before an update. Scores and embeddings still come from one version of the weights."""
+        """Lets running sequences keep their state through the update that follows.
+
+        A prompt's scores and an embedding start again, so that each comes from one version.
+        """
         for sequence in reversed(self.scheduler.running):
             completion = self._completions[sequence]
             if completion.needs_prompt_logprobs or completion.is_pooled:
@@ -161,7 +164,7 @@ class Engine:
         self._forget_weights()
 
     def adapter_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """Of those that run, and of those that wait. For any thread."""
+        """The names of running samples' adapters, and of waiting ones'. For any thread."""
         if not self._num_by_adapter:
             return (), ()
         counts = Counter(dict(self._num_by_adapter))
@@ -175,14 +178,14 @@ class Engine:
         return [self._packer.slot_fill(self._completions[x], None, tables) for x in running]
 
     def forget_requests(self) -> None:
-        """Without a word to their callers."""
+        """Drops every request, and tells none of their callers."""
         if self._in_flight:  # until it ends, the step keeps its arguments alive
             with suppress(RuntimeError):
                 jax.block_until_ready((self._in_flight[1], self._runner.state))
         self.scheduler = self._make_scheduler()
         self._completions: dict[Sequence, Completion] = {}
         self._live_samples: dict[int, dict[Sequence, Completion]] = {}
-        self._num_by_adapter: Counter[str] = Counter()  # samples, by its name
+        self._num_by_adapter: Counter[str] = Counter()  # live samples, by their adapter's name
         self._with_media: dict[Sequence, PromptMedia] = {}
         self._late.clear()
         self._deltas.clear()
@@ -190,7 +193,7 @@ class Engine:
         self._in_flight = None
 
     def _require_towers(self, media: PromptMedia) -> None:
-        """During a pause, they may yet come."""
+        """During a pause, a tower's missing weights may yet come."""
         if not self.is_paused and (obstacle := self._tower_obstacle(media.modalities)):
             raise InvalidArgumentError(obstacle)
         if not self.scheduler.can_ever_run(media):  # it was checked against another replica
@@ -210,7 +213,7 @@ class Engine:
         return next(filter(None, map(self._weights.tower_obstacle, modalities)), None)
 
     def _forget_weights(self) -> None:
-        """What was computed from them outside the cache, since they may be about to change."""
+        """Drops what was computed from the weights outside the cache, since they may change."""
         for completion in self._completions.values():
             completion.forget_prompt_logprobs()
         if self._runner.adapters:
@@ -248,7 +251,7 @@ class Engine:
         self._deltas += map(Completion.take_delta, self._pacer.take_due(now))
 
     def _count_drafts(self, chunk: Chunk, row: list[int]) -> list[int]:
-        """Gives the row's tokens."""
+        """Adds the row's drafts to the statistics, and gives the tokens that it kept."""
         token_ids = [x for x in row if x not in (NO_TOKEN, REJECTED)]
         num_accepted = max(0, len(token_ids) - 1)
         if (count := num_accepted + row.count(REJECTED)) and not chunk.sequence.is_finished:
@@ -260,7 +263,7 @@ class Engine:
     def _add_tokens(
         self, completion: Completion, token_ids: list[int], result: StepResult, row: int, now: float
     ) -> None:
-        """Those after a stop are dropped."""
+        """Tokens after a stop are dropped."""
         for token_id in token_ids:
             completion.add_token(token_id, result.logprobs, row, self.weight_version)
             self.stats.note_token(completion.times, now, completion.sequence)

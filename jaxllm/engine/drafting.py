@@ -97,7 +97,7 @@ def _num_drafts(config: SpeculativeConfig, default: int | None = None) -> int:
 
 
 def _require_split(target: Checkpoint, with_draft: Checkpoint, num_devices: int) -> None:
-    """If the target is at fault, start-up says so later."""
+    """Refuses a draft that cannot be split. If the target cannot be, start-up says so later."""
     try:
         split_model(with_draft.model, num_devices)
     except InvalidArgumentError as error:

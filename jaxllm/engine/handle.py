@@ -38,7 +38,7 @@ class EngineInfo(NamedTuple):
     cache_bytes: int
     device_bytes: int  # all that it takes when awake; a CPU's devices count as one
     num_replicas: int = 1
-    max_loras: int = 0  # without `enable_lora`
+    max_loras: int = 0  # 0 without `enable_lora`
 
 
 class EngineSnapshot(NamedTuple):
@@ -51,11 +51,11 @@ class EngineSnapshot(NamedTuple):
     num_running: int
     num_waiting: int
     cache_usage: float  # of the fullest pool
-    stats: Stats  # these go on counting
+    stats: Stats  # not a copy: it goes on counting
     replicas: tuple["EngineSnapshot", ...] = ()  # of each, if it has replicas
     num_restarts: int = 0
     is_paused: bool = False
-    running_adapters: tuple[str, ...] = ()  # by `lora_name`, like the next
+    running_adapters: tuple[str, ...] = ()  # each by its `lora_name`
     waiting_adapters: tuple[str, ...] = ()
 
 
@@ -72,7 +72,7 @@ class EngineHandle(Protocol):
     background_warm_up: Future[None] | None  # if it was started with one
 
     def submit(self, requests: list[Request], sink: Sink) -> Future[None]:
-        """Queues all of them, or none."""
+        """Queues all of the requests, or none."""
 
     def abort(self, request_ids: list[int]) -> Future[None]: ...
 
@@ -81,7 +81,7 @@ class EngineHandle(Protocol):
     def reset_prefix_cache(self) -> Future[None]: ...
 
     def clear_cache(self) -> Future[None]:
-        """Running requests also compute their state again."""
+        """Resets the prefix cache, and has running requests compute their state again."""
 
     def pause(self, mode: str, clears_cache: bool) -> Future[None]:
         """Until `resume`, requests wait, whether it is awake or asleep."""
@@ -99,7 +99,7 @@ class EngineHandle(Protocol):
     def wake_up(self, tags: str | Iterable[str] | None) -> Future[SleepReport]: ...
 
     def can_restore_weights(self) -> Future[bool]:
-        """Whether a wake would leave none missing."""
+        """Whether a wake would leave no weight missing."""
 
     def update_weights(self, weights: Any, version: str | int | None) -> Future[str]: ...
 

@@ -55,7 +55,7 @@ class _Command:
     done: Future[Any] = field(default_factory=Future)
 
     def begin(self) -> bool:
-        """False if the caller has withdrawn it."""
+        """False if the caller has withdrawn the command."""
         return self.done.running() or self.done.set_running_or_notify_cancel()
 
     def refuse(self, error: EngineError) -> None:
@@ -203,7 +203,7 @@ class EngineLoop:
 
     def _declare_stall(self) -> None:
         """On the watchdog's thread, while the engine's is inside a step."""
-        # First, since a replica is killed as soon as its health shows the stall.
+        # Read these first, since a replica is killed as soon as its health shows the stall.
         batch, stacks = self._engine.latest_plan, format_stacks()
         self._is_stalled, team = True, self._team
         if not team.failure:

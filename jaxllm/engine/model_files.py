@@ -30,7 +30,7 @@ from jaxllm.text.chat_template import compile_template, read_template
 from jaxllm.text.grammar import GrammarCompiler
 from jaxllm.text.parsers.choice import choose_parsers
 
-# Followers never use these, or each has its own.
+# Options that only process 0 uses, or that each process has its own value of.
 _MAY_DIFFER = frozenset(
     {"node_rank", "master_addr", "use_tqdm_on_load", "tokenizer", "chat_template", "hf_overrides"}
     | {"generation_config", "override_generation_config", "speculative_config"}

@@ -80,7 +80,7 @@ class DraftRules:
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    """Its repr has what several hosts must agree on. None is for the draft's files to settle."""
+    """Its repr has what several hosts must agree on. The draft's files settle what is None."""
 
     method: str | None
     model: str | None = field(repr=False)
@@ -150,7 +150,7 @@ def _check_names(fields: Mapping[str, Any]) -> None:
 
 
 def _read_method(fields: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    """And the model. vLLM also takes the name of a method in the model's place."""
+    """The method and the model. vLLM also takes the name of a method in the model's place."""
     method, model = _read_text(fields, "method"), _read_text(fields, "model")
     if model in (*_NGRAM_NAMES, "mtp"):
         method, model = method or model, None
@@ -217,7 +217,10 @@ def _read_schedule(given: Any) -> Schedule:
 
 
 def _read_synthetic(fields: Mapping[str, Any]) -> float | tuple[float, ...] | None:
-    """The other rules are alike here, since a draft is kept only if the target draws it too."""
+    """The length or rates of synthetic acceptance, or None under any other rule.
+
+    Those rules are all alike here, since a draft is kept only if the target draws it too.
+    """
     rule = fields.get("rejection_sample_method", "standard")
     if rule not in ("strict", "probabilistic"):  # older names
         check.choice("rejection_sample_method", rule, ("standard", "block", "synthetic"))

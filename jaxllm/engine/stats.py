@@ -30,7 +30,7 @@ class Histogram:
 
 @dataclass
 class Timeline:
-    """Of one sample, by `time.monotonic`. 0 is not yet."""
+    """One sample's times, by `time.monotonic`. 0 means that it has not happened yet."""
 
     arrived: float
     scheduled: float = 0.0
@@ -94,7 +94,7 @@ class Stats:
 
 
 def live_sum(parts: list[Stats]) -> Stats:
-    """For reading. Each field is added up when it is read, so making this costs nothing."""
+    """A read-only view that adds up each field when it is read, so making it costs nothing."""
     return cast(Stats, _LiveSum(parts))
 
 

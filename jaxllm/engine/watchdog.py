@@ -15,9 +15,10 @@ class Watchdog:
     def __init__(
         self, timeout_s: float, patience: Callable[[], float], on_stall: Callable[[], None]
     ) -> None:
-        """`on_stall` runs at most once, and the step cannot end while it does. 0 is never.
+        """`on_stall` runs at most once, and the step cannot end while it does.
 
-        Time counts the less, the more `patience` the work at hand is due.
+        A timeout of 0 turns it off. `patience` gives the factor by which the work at hand stretches
+        the timeout.
         """
         self._timeout_s, self._patience, self._on_stall = timeout_s, patience, on_stall
         self._elapsed_s: float | None = None  # None between steps

@@ -171,7 +171,7 @@ class EngineOptions:
         return 1 if self.mm_encoder_tp_mode == "data" else num_devices
 
     def check_lora_dtype(self, model_dtype: str) -> None:
-        """It may be a name, or a dtype of NumPy, JAX or torch."""
+        """`lora_dtype` may be a name, or a dtype of NumPy, JAX or torch."""
         name = getattr(self.lora_dtype, "__name__", str(self.lora_dtype)).removeprefix("torch.")
         check.choice("lora_dtype", name, ("auto", model_dtype))
 
@@ -181,7 +181,7 @@ class EngineOptions:
 
     @property
     def has_replicas(self) -> bool:
-        """On Ray, even a single engine is one."""
+        """On Ray, even a single engine is a replica."""
         return self.data_parallel_size > 1 or self.distributed_executor_backend == "ray"
 
     @property

@@ -1,1 +1,1 @@
-"""What is decided once at start-up: the sizes of the cache and of steps, and which kernels run."""
+"""What is decided once at start-up: the sizes of the cache and of steps, and the towers."""

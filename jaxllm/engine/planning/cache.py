@@ -105,7 +105,7 @@ def _plan_pages(
     typical_len = min(_TYPICAL_LENGTH, capacity.max_model_len)
 
     def held(window: Window, length: int) -> int:
-        """By a sequence that decodes."""
+        """The pages that a decoding sequence of this length holds."""
         return capacity.pages_for(min(window.size or length, length)) + 1
 
     def ceiling(window: Window) -> int:

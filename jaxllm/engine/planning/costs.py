@@ -30,7 +30,7 @@ def pairs_per_token(model: CausalLM) -> float:
 
 
 def weights_per_token(model: CausalLM) -> float:
-    """By which its layers multiply a token."""
+    """How many weights the model's layers multiply one token by."""
     linears = (x for _, x in nnx.iter_modules(model.model) if isinstance(x, Linear))
     weights: float = sum(x.in_size * x.out_size for x in linears)
     for experts in expert_layers(model).values():
@@ -64,7 +64,7 @@ def activation_bytes(model: CausalLM, num_tokens: int, num_seqs: int, backend: B
 
 
 def adapter_bytes(model: CausalLM, adapters: AdapterLayout, num_tokens: int) -> int:
-    """What adapters add to that, and what writing one into its slot takes."""
+    """What adapters add to a forward pass's temporaries, and to write one into its slot."""
     experts, elements = expert_layers(model), 0
     for (_, sites), (a, b, _) in zip(adapters.groups, adapters.shapes, strict=True):
         (num_experts, num_parts, num_ranks, in_size), out_size = a.shape[1:], b.shape[2]

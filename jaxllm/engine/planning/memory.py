@@ -78,7 +78,7 @@ class MemoryPlan:
     working_bytes: int
     cache_bytes: int
     is_tight: bool  # a GPU with no room for copies of whole matrices
-    can_tune_beside_steps: bool  # it has room for them even while steps run
+    can_tune_beside_steps: bool  # it has room for those copies even while steps run
     changes: list[str] = field(default_factory=list)  # defaults that gave way
     shortening: str | None = None
 
@@ -214,7 +214,7 @@ class Planner:
         return replace(sizes, page_dtype=self._page_dtype, num_drafts=self._num_drafts, media=media)
 
     def _bytes_to_take(self, usable: Usable) -> int:
-        """The share, or as little more as makes the cache useful."""
+        """The engine's share of the GPU, or as little more as makes the cache useful."""
         if usable.most == usable.share:
             return usable.share
         step, length = self._steps[_NUM_FAST_STEPS - 1], min(USEFUL_LENGTH, self._max_len)
@@ -248,7 +248,7 @@ class Planner:
         )
 
     def _holds(self, step: _Step, taken: int, length: int, num_seqs: int = 1) -> bool:
-        """A sequence of `length` tokens, and the recurrent state of `num_seqs`."""
+        """Whether the cache fits `length` tokens, and the recurrent state of `num_seqs`."""
         budget = self._cache_budget(step, taken)
         capacity = divide_cache(self._undivided(step), self._options, self.costs, budget, length)
         return capacity is not None and capacity.max_num_seqs >= min(num_seqs, step.num_seqs)
@@ -285,7 +285,7 @@ class Planner:
         return budget
 
     def _explain_length(self, longest: int, budget: int) -> str:
-        """Why the context is short. It raises that if the context is not what the user asked."""
+        """Why the context is short. If the user asked for a longer one, it raises instead."""
         options, costs = self._options, self.costs
         shortfall = f"a cache of {format_bytes(budget)} holds a sequence of {longest} tokens"
         if longest < 2:

@@ -19,7 +19,7 @@ _INPUTS_IN_FLIGHT = 4  # as many of the largest crop as two steps can have rows 
 
 
 def tower_buckets(tower: Tower, max_model_len: int) -> list[int]:
-    """Without those that only an item longer than the context would need."""
+    """The tower's buckets, without those that only an item longer than the context would need."""
     return list(tower.buckets[: bisect_left(tower.buckets, max_model_len, key=tower.num_rows) + 1])
 
 

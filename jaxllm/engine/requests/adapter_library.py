@@ -52,7 +52,7 @@ class AdapterLibrary:
         self._turns: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def read(self, source: Any) -> LoadedAdapter:
-        """Whatever `read_adapter` takes, under no id. It lasts as long as something holds it."""
+        """Loads any source of `read_adapter` under no id. It lasts while something holds it."""
         limits = self._require_usable()
         try:
             limits.check(adapter := read_adapter(source, self._naming))
@@ -90,7 +90,7 @@ class AdapterLibrary:
         return None
 
     def load(self, lora_request: LoRARequest, weights: Any = None) -> LoadedAdapter:
-        """`weights` always replace what the id had. If it fails, the id keeps that."""
+        """`weights` always replace the id's adapter. If loading fails, the id keeps its old one."""
         id_, is_from_memory = lora_request.lora_int_id, weights is not None
         with self._turn(id_):  # so that callers who come together read its files once
             if not is_from_memory and (found := self.find(lora_request)):

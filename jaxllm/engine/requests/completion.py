@@ -60,7 +60,7 @@ class Completion:
         self._error: JaxLLMError | None = None
         self.times = Timeline(arrived=time.monotonic())
         self.num_generated = self._num_silent_tokens = 0
-        self._version: str | None = None  # of its latest token, like the next
+        self._version: str | None = None  # of its latest token, like `_kept_from`
         self._kept_from: str | None = None
         self._version_starts: list[tuple[str, str | None, int]] = []
         self._start_output(cumulative_logprob=None if params.logprobs is None else 0.0)
@@ -150,7 +150,7 @@ class Completion:
         )
 
     def _add_text(self, piece: str, is_last: bool = False) -> bool:
-        """True if it completed a stop string."""
+        """True if the piece completed a stop string."""
         if not self._stop_finder:
             self._output.text += piece
             return False

@@ -87,7 +87,7 @@ class Constraint:
     def _fill(
         self, mask: np.ndarray, position: int, budget: ThinkingBudget | None, drafts: list[int]
     ) -> str | None:
-        """Says why, if no token is left."""
+        """Fills the mask. If no token is left, it gives the reason."""
         grammar, rules = self._grammar, self._rules
         if (
             budget

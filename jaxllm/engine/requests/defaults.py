@@ -24,7 +24,7 @@ _SAMPLING_FIELDS = {
     "frequency_penalty": "frequency_penalty",
     "max_new_tokens": "max_tokens",
 }
-# Those that change what transformers generates, each with the value at which it does not.
+# Fields that change what transformers generates, each with the value at which it does not.
 _NOT_APPLIED = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
@@ -92,7 +92,7 @@ def read_generation_defaults(
 
 
 def _token_ids(name: str, value: Any, vocab_size: int) -> frozenset[int]:
-    """Without those that the model could never give."""
+    """It leaves out ids that the model could never give."""
     ids = list(map(whole, [] if value is None else value if isinstance(value, list) else [value]))
     if any(type(id_) is not int for id_ in ids):
         raise CheckpointError(f"{name} must be token ids, got {value!r:.80}")

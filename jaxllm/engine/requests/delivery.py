@@ -33,7 +33,7 @@ class Pacer:
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[Completion, None] = {}  # the longest first
+        self._waiting: dict[Completion, None] = {}  # in the order in which they came
         self._last_step = 0.0
 
     def hold(self, completion: Completion) -> None:
@@ -87,7 +87,7 @@ class AsyncSubmitter:
         self._mailbox: Mailbox | None = None
 
     def __call__(self, requests: list[Request], receive: Sink) -> Awaitable[None]:
-        """Queues all of them now, or none. `receive` is called on the loop."""
+        """Queues all of the requests now, or none. `receive` is called on the loop."""
         loop = asyncio.get_running_loop()
         if self._mailbox is None or self._mailbox.loop is not loop:
             self._mailbox = Mailbox(loop)
@@ -118,7 +118,7 @@ class OutputCollector:
         return not self._num_unfinished
 
     def count_logprobs(self, delta: SampleDelta) -> int:
-        """That `add` would make objects of."""
+        """How many `Logprob` objects `add` would make for this delta."""
         count = delta.logprobs.num_entries if delta.logprobs else 0
         if delta.prompt_logprobs and self._prompt_logprobs is None:
             count += delta.prompt_logprobs.num_entries

@@ -18,7 +18,7 @@ class CompletionFactory:
         self._seeds = random.Random(seed)
 
     def __call__(self, request: Request) -> list[Completion]:
-        """One for each of its `n` samples."""
+        """A completion for each of the request's `n` samples."""
         if request.pooling:
             return [Embedding(request, request.pooling)]
         params, detokenizer = request.params, None

@@ -50,9 +50,9 @@ class InputProcessor(PromptReader):
         compiles: bool = True,
         priority: Priorities = None,
     ) -> list[Request]:
-        """Checks all of them first, so that no part of a refused batch is queued.
+        """Checks every prompt first, so that no part of a refused batch is queued.
 
-        Without `compiles`, they must still pass through `compiled`.
+        Without `compiles`, the requests must still pass through `compiled`.
         """
         self.require_generation()
         prompts, given = _paired(prompts, "sampling_params", params)
@@ -89,7 +89,7 @@ class InputProcessor(PromptReader):
     def embedding_requests(
         self, prompts: Any, params: PoolingSettings = None, priority: Priorities = None
     ) -> list[Request]:
-        """Each gets one `SampleDelta`, which holds its `embedding`. All are checked first."""
+        """Checks every prompt first. Each request gets one `SampleDelta`, with its `embedding`."""
         inputs = self._embedding_inputs
         prompts, given = _paired(prompts, "pooling_params", params)
         priorities = _priorities(priority, len(prompts))
@@ -118,7 +118,7 @@ class InputProcessor(PromptReader):
             raise InvalidArgumentError(self.generation_obstacle)
 
     def compiled(self, requests: list[Request]) -> list[Request]:
-        """With their grammars, which can take seconds."""
+        """The requests with their grammars compiled, which can take seconds."""
         forms = {id(form): form for x in requests if (form := x.params.structured_outputs)}
         if not (forms and self.grammars):
             return requests
@@ -140,7 +140,7 @@ class InputProcessor(PromptReader):
         add_special_tokens: bool = False,  # a template writes its own, and would get a second BOS
         **unknown: Any,
     ) -> list[Prompt]:
-        """One for each conversation. `messages` may be one conversation, or a list of them."""
+        """A prompt for each conversation. `messages` may be one conversation, or a list of them."""
         if unknown:
             raise InvalidArgumentError(f"unknown argument {next(iter(unknown))!r}")
         tokenizer = self.require_tokenizer("chat")

@@ -33,7 +33,7 @@ class PackedLogprobs:
         return len(self._ids)
 
     def add_row(self, token_id: int, logprobs: Logprobs, row: int) -> float:
-        """Returns the token's own."""
+        """Returns the token's own log-probability."""
         own, rank, _ = logprobs.own[row]
         self._ids.append(token_id)
         self._values.append(own)
@@ -62,7 +62,7 @@ class PackedLogprobs:
         self._ranks += later._ranks
 
     def own_entries(self) -> Iterator[tuple[int, Logprob]]:
-        """The first of each row."""
+        """Each row's own token, with its entry."""
         ids, values = self._ids[:: self._width], self._values[:: self._width]
         texts = map(self._text_of, ids) if self._text_of else repeat(None)
         return zip(ids, map(Logprob, values, map(int, self._ranks), texts), strict=True)

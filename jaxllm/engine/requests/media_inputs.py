@@ -50,7 +50,7 @@ class MediaInputs:
         self.cache.clear()
 
     def processors_for(self, parts: list[MediaPart], options: Any) -> list[Processor]:
-        """One for each part, with the request's `mm_processor_kwargs`."""
+        """A processor for each part, with the request's `mm_processor_kwargs`."""
         self.check_counts(Counter(part.modality for part in parts))
         own = with_options({name: x.processor for name, x in self.towers.items()}, options)
         return [own[part.modality] for part in parts]
@@ -94,7 +94,7 @@ def has_media_data(prompt: Any) -> bool:
 
 
 def read_parts(prompt: Mapping[str, Any]) -> list[MediaPart]:
-    """Of a prompt's `multi_modal_data`. Items are known by their content, so uuids are not read."""
+    """The items of `multi_modal_data`. Each is known by its content, so uuids are not read."""
     for name in sorted(PROMPT_KEYS):
         if not isinstance(prompt.get(name), Mapping | None):
             raise InvalidArgumentError(f"{name} must be a dict, got {type(prompt[name]).__name__}")

@@ -63,7 +63,7 @@ def _decode(processor: Processor, source: Any) -> Any:
 
 
 def _digest(values: Any) -> bytes:
-    """It is longer than a file's, so that no file can pass for an array."""
+    """It is longer than a file's digest, so that no file can pass for an array."""
     array = np.ascontiguousarray(values)
     content = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
     return content + f"{array.dtype.name}{array.shape}".encode()

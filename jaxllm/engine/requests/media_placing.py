@@ -22,7 +22,7 @@ _VALUES_PER_PATCH, _PATCHES_PER_DOUBLING = 700, 4096
 
 
 class TowerInfo(NamedTuple):
-    """What a caller's thread must know of one."""
+    """What a caller's thread must know of a tower."""
 
     processor: Processor
     max_size: int  # of a crop
@@ -55,7 +55,7 @@ class Expanded(NamedTuple):
 def expand_text(
     pieces: Pieces, items: list[MediaItem], tokenizer: Tokenizer, encode: Callable[[str], list[int]]
 ) -> Expanded:
-    """The text is expanded first, since the ends of an item's may join their neighbours."""
+    """The text is expanded first, since the ends of an item's text may join their neighbours."""
     token_ids = encode("".join(x if isinstance(x, str) else items[x].prepared.text for x in pieces))
     array, names = np.array(token_ids), {x.processor.row_token for x in items}
     places = {name: np.flatnonzero(array == token_id(tokenizer, name)) for name in names}
@@ -95,7 +95,7 @@ def expand_tokens(
 def find_expanded(
     token_ids: list[int], items: Sequence[MediaItem], tokenizer: Tokenizer
 ) -> Expanded | None:
-    """If the tokens are those of an earlier output, which has a token for each row already."""
+    """None unless the prompt already has a token for each row, as an earlier output's does."""
     array, placed = np.array(token_ids), []
     for processor in {x.processor.modality: x.processor for x in items}.values():
         own = [x for x in items if x.processor.modality == processor.modality]

@@ -74,7 +74,7 @@ def _request(
 
 
 def _is_plainly_invalid(form: StructuredOutputsParams) -> bool:
-    """Without the process and the vocabulary that compiling needs, so about a millisecond."""
+    """It takes about a millisecond, since it needs neither a process nor the vocabulary."""
     if form._length() > _MAX_QUICK_FORM:
         return False
 
@@ -88,7 +88,7 @@ def _is_plainly_invalid(form: StructuredOutputsParams) -> bool:
 
 
 def _run_briefly(job: Callable[[], Any]) -> Future[Any]:
-    """It goes on in the background if it is not done soon."""
+    """Waits a moment for the job, which then goes on in the background."""
     future: Future[Any] = Future()
 
     def run() -> None:

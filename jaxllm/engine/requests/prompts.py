@@ -91,7 +91,7 @@ class PromptReader:
         }
 
     def split_prompt(self, prompt: Any) -> tuple[str | None, Any, Salts]:
-        """Its text, its unchecked token ids, and its salts."""
+        """A prompt's text, its unchecked token ids, and its salts."""
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
             check.refuse("a prompt", "text or {'prompt_token_ids': [...]}", prompt)
@@ -104,7 +104,7 @@ class PromptReader:
         return text, given_ids, _salts(fields.get("cache_salt"))
 
     def encode(self, text: Any, add_special_tokens: bool) -> Sequence[int]:
-        """A list, unless the text is far too long for the context."""
+        """A list of tokens, or `LazyTokens` if the text is far too long for the context."""
         tokenizer = self.check_text(text)
         limit = max(_SHORT_TEXT_BYTES, _USUAL_BYTES_PER_TOKEN * self.max_model_len)
         if len(text) <= limit and len(text.encode(errors="ignore")) <= limit:

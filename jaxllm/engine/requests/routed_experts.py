@@ -28,7 +28,7 @@ def route_spec(model: CausalLM) -> jax.ShapeDtypeStruct:
 class RouteRecorder:
     """A prefix hit computes nothing, so each page of global attention has its tokens' routes too.
 
-    A sample keeps those that led to its tokens, even if a preemption computes them again.
+    A sample keeps the routes that led to its tokens, even if a preemption computes them again.
     """
 
     def __init__(self, spec: jax.ShapeDtypeStruct, capacity: Capacity, has_hits: bool) -> None:

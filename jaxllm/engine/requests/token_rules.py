@@ -82,7 +82,7 @@ def _pack(is_allowed: np.ndarray, names: list[str]) -> np.ndarray:
 def _spellings(
     words: Iterable[str], tokenizer: Tokenizer | None, vocab_size: int
 ) -> set[tuple[int, ...]]:
-    """Of each word at the start of a line, and after a space."""
+    """The tokens of each word, both at the start of a line and after a space."""
     spellings = set()
     for word in dict.fromkeys(word.lstrip() or word for word in words):
         assert tokenizer is not None

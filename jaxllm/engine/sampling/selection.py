@@ -43,7 +43,7 @@ def largest_in_order(rows: jax.Array, count: int) -> tuple[jax.Array, jax.Array]
 
 
 def add_up(weights: jax.Array, invariant: bool) -> jax.Array:
-    """`[..., 1]`."""
+    """Sums the last axis, and keeps it with a size of 1."""
     return softmax.add_weights(weights) if invariant else weights.sum(-1, keepdims=True)
 
 
@@ -75,7 +75,7 @@ def keep_largest(
 
 
 def draw(logits: jax.Array, keys: jax.Array, is_random: jax.Array, invariant: bool) -> jax.Array:
-    """From each row's softmax, or else its largest. A random row's largest logit must be 0."""
+    """Samples each random row, whose largest logit must be 0, and takes the others' largest."""
     return _draw_several(logits, keys, is_random, invariant)[0][:, 0]
 
 

@@ -14,7 +14,7 @@ from jaxllm.text.stop_strings import StopStrings
 
 _FLOAT32_RANGE = (1e-30, 1e30)
 # In place of a token: its logits held NaN or infinity, or the row has fewer tokens than others.
-# The last is like `NO_TOKEN`, where the row had a draft.
+# `REJECTED` is like `NO_TOKEN`, for a place that had a draft.
 NOT_FINITE, NO_TOKEN, REJECTED = -1, -2, -3
 DRAWS = ("greedy", "random", "nucleus")
 MAX_SMALL_TOP_K = 64  # up to this top_k, the candidates are sorted
@@ -62,7 +62,7 @@ class Logprobs(NamedTuple):
 
 
 def choose_stages(settings: np.ndarray) -> list[str]:
-    """In their order, for an array of `SETTINGS`."""
+    """The stages that an array of `SETTINGS` needs, in their order."""
     needs = {"penalties": settings["has_penalties"]}
     if np.count_nonzero(settings["temperature"]):  # greedy rows have no cut-offs
         top_k, top_p = settings["top_k"], settings["top_p"]

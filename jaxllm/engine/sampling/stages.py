@@ -75,7 +75,7 @@ def penalties(
 def scale(
     logits: jax.Array, settings: Settings, _: SamplerState | None = None, invariant: bool = False
 ) -> jax.Array:
-    """By the temperature. Also moves the peak to 0, and applies `min_p`."""
+    """Moves the peak to 0, divides by the temperature, and applies `min_p`."""
     temperature = jnp.where(settings["temperature"] > 0, settings["temperature"], 1)
     if invariant:
         logits = softmax.below_peak(logits, temperature)

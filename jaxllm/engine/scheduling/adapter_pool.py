@@ -31,7 +31,7 @@ class AdapterPool:
         self.release(sequence)
 
     def admissible(self, waiting: Iterable[Sequence]) -> Iterator[Sequence]:
-        """In their order. Each may be admitted before the next is asked for."""
+        """The sequences that may get a slot. Each may be admitted before the next is asked for."""
         if self._is_stuck:
             return
         first, emptying, last_to_pass, is_stuck = None, b"", 0, True

@@ -17,7 +17,7 @@ BLOCK_ROWS = 16
 class PlacedCrop(NamedTuple):
     start: int  # the position of the token that takes its first row
     end: int  # and one past that of its last
-    positions: np.ndarray  # of each
+    positions: np.ndarray  # of each of its rows
     key: bytes  # a digest of its content
     cost: float  # of encoding it, in the language model's tokens
     modality: Modality
@@ -61,7 +61,7 @@ class PromptMedia:
         return self.rope_shifts[0, position]
 
     def least_end(self, start: int) -> int:
-        """Of a chunk that begins there."""
+        """The earliest end of a chunk that begins at `start`."""
         return spans[0][1] if (spans := self.spans_in(start, start + 1)) else start + 1
 
 

@@ -1,4 +1,4 @@
-"""The allocator for pages and for snapshot slots."""
+"""The allocator for pages, snapshots, adapters' slots and blocks of encoder output."""
 
 from collections import OrderedDict
 from itertools import takewhile
@@ -63,7 +63,7 @@ class Pool:
         return key in self._id_of
 
     def count_found(self, keys: list[bytes]) -> int:
-        """Up to the first that is missing."""
+        """How many keys it has before the first that is missing."""
         return len(list(takewhile(self._id_of.__contains__, keys)))
 
     def count_held(self, keys: list[bytes]) -> int:

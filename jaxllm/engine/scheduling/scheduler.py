@@ -55,17 +55,17 @@ class Plan:
     is_closed: bool = False  # a running sequence found no room, and no newcomer may pass it
 
     def __str__(self) -> str:
-        """For the log, so without what users wrote."""
+        """It is for the log, so it has nothing that users wrote."""
         spans = ", ".join(f"{chunk.start}-{chunk.end}" for chunk in self.chunks[:_MAX_DESCRIBED])
         return f"{self.num_tokens} tokens of {len(self.chunks)} sequences, at positions {spans}"
 
 
 class DraftPolicy(Protocol):
     def num_drafts(self, plan: Plan, num_able: int) -> int:
-        """For each of the `num_able` chunks that could take some."""
+        """How many drafts each of the `num_able` chunks that could take some should get."""
 
     def note(self, num_accepted: int) -> None:
-        """Of one chunk's drafts."""
+        """Learns how many of one chunk's drafts were accepted."""
 
 
 class Scheduler:
@@ -174,7 +174,7 @@ class Scheduler:
             self.cache.snapshots.release(chunk.snapshot)
 
     def _continue_running(self, plan: Plan) -> bool:
-        """Each leaves a token for every later one, so that no prefill holds up a decode."""
+        """A sequence leaves a token for every later one, so that no prefill holds up a decode."""
         for count, sequence in enumerate(running := list(self._running), start=1):
             if sequence.num_known == sequence.max_length:  # its last token is in flight
                 continue
@@ -190,7 +190,7 @@ class Scheduler:
         return True
 
     def _add_drafts(self, plan: Plan, policy: DraftPolicy) -> None:
-        """They get the tokens and pages that are left, and so never hold up other work."""
+        """Drafts get the tokens and pages that are left, and so never hold up other work."""
         admitted, able = {sequence for sequence, _ in plan.admitted}, []
         for chunk in plan.chunks:
             sequence = chunk.sequence
@@ -321,7 +321,7 @@ class Scheduler:
             plan.crops[crop.key] = crop
 
     def _affordable_tokens(self, plan: Plan, num_taken: int, start: int, end: int) -> int:
-        """For the whole step. It is a bucket, since padding would cost as much as tokens."""
+        """The whole step's size. It is a bucket, since padding would cost as much as tokens."""
         size = plan.max_tokens
         for smaller in reversed(self._capacity.token_buckets):
             stop = min(end, start + size - num_taken)

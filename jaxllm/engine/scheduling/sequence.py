@@ -12,7 +12,7 @@ Salts = tuple[tuple[int, bytes], ...]
 
 
 class SharedPrompt:
-    """One for all of a request's samples."""
+    """A request's prompt, which all of its samples share."""
 
     __slots__ = ("awaited_key", "media", "page_keys", "salts", "token_ids")
 

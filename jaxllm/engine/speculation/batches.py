@@ -88,7 +88,7 @@ class SettledBatch:
         )
 
     def features_before(self) -> Array | None:
-        """For each sequence, those of the token before its chunk."""
+        """For each sequence, the features of the token before its chunk."""
         if (features := self._ledger.features) is None:
             return None
         latest = features[self.batch.slots, features.shape[1] - 1 - self._rejected]
@@ -109,7 +109,7 @@ class SettledBatch:
         return Step(batch, features, shifted, previous)
 
     def ledger_after(self, features: Array | None) -> Ledger:
-        """It has every token as kept. If there are drafts, the sampler corrects that."""
+        """It counts every token as kept. If there are drafts, the sampler corrects that."""
         ledger, slots = self._ledger, self.batch.slots
         kept = jnp.where(self._num_drafts > 0, self._num_drafts + 1, 0)
         counts = jnp.stack([kept, jnp.zeros_like(kept)], axis=1)

@@ -97,11 +97,11 @@ class StepCosts:
         )
 
     def step(self, num_tokens: int, num_seqs: int, length: int) -> float:
-        """Without drafts, for sequences of that mean length."""
+        """The seconds of a step without drafts, for sequences of that mean length."""
         return max(self._host, self._on_device(num_tokens, num_seqs, length))
 
     def drafts(self, num_tokens: int, num_seqs: int, length: int) -> float:
-        """What they add to such a step."""
+        """The seconds that drafts add to such a step."""
         seconds = max(self._host_with_drafts, self._with_drafts(num_tokens, num_seqs, length))
         return seconds - self.step(num_tokens, num_seqs, length)
 

@@ -62,7 +62,7 @@ def _likeliest(logits: Array, index: int, ids: Array | None = None) -> Array:
 def _drawn(
     settings: Array, vocab_size: int, logits: Array, index: int, ids: Array | None = None
 ) -> Array:
-    """With the noise that the target will use, so that equal logits give the same token."""
+    """Draws with the noise that the target will use, so that equal logits give the same token."""
     if ids is not None:
         whole = jnp.full((len(logits), vocab_size), -jnp.inf)
         logits = whole.at[jnp.arange(len(logits))[:, None], ids].set(logits)
@@ -135,6 +135,6 @@ def logits(
     settings: Array,
     **adapted: Any,
 ) -> tuple[Array, Array]:
-    """Of a mixed step, with settings whose positions are exact."""
+    """A mixed step's logits, and its settings with their positions corrected."""
     values = bind(layout, weights, **adapted).logits(rows[: len(settings)])
     return values, moved_back(settings, shifts[:num_seqs])

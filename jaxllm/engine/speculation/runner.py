@@ -49,7 +49,7 @@ class SpeculativeRunner(Runner):
         super().forward(step)
 
     def read_drafts(self) -> list[list[int]]:
-        """Of the latest step that had any, by chunk. It waits for them, but not for the target."""
+        """The latest drafts, by chunk. It waits for them, but not for the target's pass."""
         return np.asarray(self._drafts).tolist()
 
     def _switch_buffers(self, num_rows: int, width: int) -> None:

@@ -25,7 +25,7 @@ class AdapterWriter:
         self._with_dora: set[int] = set()
 
     def missing(self, rows: Iterable[Completion]) -> Iterator[AdapterFill]:
-        """Each must be written, or else the slots freed."""
+        """The caller must write each fill, or else free the slots."""
         for row in rows:
             adapter, slot = row.request.adapter, row.sequence.adapter_slot
             if adapter and self._digests.get(slot) != adapter.digest:

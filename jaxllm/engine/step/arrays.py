@@ -24,7 +24,7 @@ class DeviceState:
 
 
 class StepOutputs(NamedTuple):
-    """Of a forward pass. The first five are written over the inputs of the same names."""
+    """What a forward pass gives. The first five are written over the inputs of the same names."""
 
     layers: StateTree
     page_tables: Any

@@ -77,7 +77,7 @@ class Compiler:
                 self.busy_threads.discard(threading.get_ident())
 
     def compile_aside(self, keys: Iterable[Key], stop: threading.Event) -> None:
-        """In the order given, for an engine on one host. Each can run as soon as it is done."""
+        """Compiles in the order given, on one host. Each program can run as soon as it is done."""
         num_threads = max(1, min(_MAX_THREADS, num_cores() - _CORES_FOR_SERVING))
         self._build(self.missing(keys), self._compiled.setdefault, stop.is_set, num_threads)
 
@@ -138,7 +138,7 @@ class Compiler:
 
 
 def slowest_first(keys: Iterable[Key]) -> list[Key]:
-    """So that XLA works on the whole model's programs while the small ones are traced."""
+    """XLA then works on the whole model's programs while the small ones are traced."""
     return sorted(keys, key=lambda key: (key[0] != "mixed", key[0] not in _DECODING, -key[1]))
 
 

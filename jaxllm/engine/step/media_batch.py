@@ -1,4 +1,4 @@
-"""A step's inputs for images and audio. All are zero for text, which so has nothing to pack."""
+"""A step's inputs for images and audio. All are zero for text, so text packs nothing."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -46,7 +46,7 @@ def _zeros(batch: HostBatch, *axes: int) -> np.ndarray:
 
 
 def _chunks(batch: HostBatch, values: np.ndarray) -> Iterator[tuple[Chunk, PromptMedia, Any]]:
-    """Those of prompts with media, each with its part of `values`."""
+    """The chunks of prompts with media, each with its part of `values`."""
     for index, media in batch.with_media:
         chunk, end = batch.chunks[index], batch.query_ends[index]
         yield chunk, media, values[..., end - (chunk.end - chunk.start) : end]

@@ -80,7 +80,7 @@ def empty_taps(names: Collection[str], route_dtype: str) -> dict[str, list[Array
 
 
 def stacked_routes(taps: dict[str, list[Array]], dtype: str, count: int | None = None) -> Any:
-    """Of the first `count` tokens. None without a `dtype`."""
+    """The experts of the first `count` tokens, or None without a `dtype`."""
     return jnp.stack(taps[EXPERTS_TAP], axis=1)[:count].astype(dtype) if dtype else None
 
 

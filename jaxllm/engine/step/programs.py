@@ -107,7 +107,7 @@ class Programs:
         yield from self._logprob_programs(min(size, logprobs.PROMPT_ROWS))
 
     def _logprob_programs(self, size: int) -> Table:
-        """For sampled tokens and prompts alike."""
+        """These serve sampled tokens and prompts alike."""
         logits, own = _floats(size, self._model.vocab_size), _floats(size, 3)
         inputs = _read(logits=logits, token_ids=_ints(size, 1)) | _donated(own=own)
         yield ("logprobs", size), self._sampling(logprobs.own, inputs)
@@ -126,7 +126,7 @@ class Programs:
             yield (name, size), self._sampling(choose, self._draw_inputs(size))
 
     def _row_programs(self, size: int) -> Table:
-        """For rows of logits, whichever tokens they belong to."""
+        """The programs that take rows of logits, whichever tokens those belong to."""
         buffers = self._buffers(size)
         logits, own = buffers.logits, buffers.own_logprobs[0]
         yield ("buffers", size), Program(partial(_zeros, buffers), {})

@@ -99,7 +99,7 @@ class Runner:
             self.adapters.free()
 
     def read_taps(self) -> dict[str, np.ndarray]:
-        """Of the latest decode step."""
+        """What the layers reported in the latest decode step."""
         return jax.tree.map(np.array, self._buffers.taps) if self._buffers else {}
 
     def fill_slot(self, fill: SlotFill) -> None:
@@ -124,7 +124,7 @@ class Runner:
         )
 
     def forward(self, step: Forward) -> None:
-        """Up to the logits."""
+        """Runs the step as far as its logits."""
         state, run, num_rows = self.state, self._compiler.run, len(step.settings)
         if self._buffers is None or self._buffers.logits.shape[0] != num_rows:
             self._buffers = run("buffers", num_rows)
@@ -179,7 +179,7 @@ class Runner:
         return StepResult(token_ids, logprobs, of_prompts, pooled, self._routes)
 
     def _logits(self, step: Forward, outputs: StepOutputs) -> tuple[Any, Any]:
-        """Of a mixed step, with their rows' settings."""
+        """A mixed step's logits, and their rows' settings."""
         inputs = self._head_inputs() | {"last_hidden": outputs.last_hidden}
         return self._compiler.run("logits", len(step.settings), **inputs), step.settings
 

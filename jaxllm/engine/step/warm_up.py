@@ -43,7 +43,7 @@ class Buckets:
 
 
 class BackgroundWarmUp:
-    """For one host. It does nothing until `covering` has been entered."""
+    """For an engine on one host. It does nothing until `covering` has been entered."""
 
     def __init__(
         self,
