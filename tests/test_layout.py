@@ -8,7 +8,7 @@ import pytest
 TESTS = Path(__file__).parent
 SOURCE = TESTS.parent / "jaxllm"
 FILES = sorted(set(TESTS.rglob("*.py")) - {Path(__file__)})
-ENGINE_SUPPORT = TESTS / "support/engine.py"
+ENGINE_SUPPORT = set(TESTS.glob("support/engine/*.py"))
 # The top-level modules, the tests that need a GPU, pallas_kernels, the docs, and shared code.
 OTHER_FOLDERS = {"api", "gpu", "kernels", "manual", "support"}
 
@@ -32,7 +32,7 @@ def engine_internals_in(text):
 
 
 def private_helpers_in(text):
-    imported = re.findall(r"support\.engine import (\([^)]*\)|.*)", text)
+    imported = re.findall(r"support\.engine(?:\.\w+)? import (\([^)]*\)|.*)", text)
     return re.findall(r"\b_\w+", " ".join(imported)) + re.findall(r"\bengine\.(_\w+_of)\b", text)
 
 
@@ -45,8 +45,8 @@ def offenders(find, files):
 
 
 @pytest.mark.parametrize("find", [engine_internals_in, private_helpers_in])
-def test_only_one_file_reaches_into_an_engine(find):
-    assert offenders(find, set(FILES) - {ENGINE_SUPPORT}) == {}
+def test_only_one_package_reaches_into_an_engine(find):
+    assert offenders(find, set(FILES) - ENGINE_SUPPORT) == {}
 
 
 def test_no_file_imports_from_a_test_file():
