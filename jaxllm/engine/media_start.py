@@ -8,9 +8,9 @@ from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.planning.costs import weights_per_token
 from jaxllm.engine.planning.tower_choice import tower_obstacle
 from jaxllm.engine.planning.towers import tower_buckets
-from jaxllm.engine.requests.media_inputs import MediaInputs, with_options
-from jaxllm.engine.requests.media_items import ItemCache
-from jaxllm.engine.requests.media_placing import TowerInfo
+from jaxllm.engine.requests.media.inputs import MediaInputs, with_options
+from jaxllm.engine.requests.media.items import ItemCache
+from jaxllm.engine.requests.media.placing import TowerInfo
 from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.files.checkpoint import OpenTower
 from jaxllm.media.fetching import Fetcher

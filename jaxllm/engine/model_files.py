@@ -14,7 +14,7 @@ from jaxllm.engine.drafting import attach_draft
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.defaults import read_eos_ids, read_generation_defaults
 from jaxllm.engine.requests.inputs import InputProcessor
-from jaxllm.engine.requests.media_inputs import MediaInputs
+from jaxllm.engine.requests.media.inputs import MediaInputs
 from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.files.checkpoint import Checkpoint, find_folder
 from jaxllm.files.folder import CONFIG_FILE

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from jaxllm.engine.requests.inputs import InputProcessor
-from jaxllm.engine.requests.media_inputs import has_media_data
+from jaxllm.engine.requests.media.inputs import has_media_data
 from jaxllm.engine.requests.request import Request
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from jaxllm.text.grammar import lark_rule

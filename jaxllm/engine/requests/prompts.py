@@ -7,11 +7,12 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jaxllm._checks as check
-from jaxllm.engine.requests import media_inputs, media_placing
 from jaxllm.engine.requests.embedding_inputs import EmbeddingInputs
-from jaxllm.engine.requests.media_inputs import MediaInputs
-from jaxllm.engine.requests.media_placing import Expanded
-from jaxllm.engine.requests.media_prompts import MediaPrompt
+from jaxllm.engine.requests.media import inputs as media_inputs
+from jaxllm.engine.requests.media import placing
+from jaxllm.engine.requests.media.inputs import MediaInputs
+from jaxllm.engine.requests.media.placing import Expanded
+from jaxllm.engine.requests.media.prompts import MediaPrompt
 from jaxllm.engine.scheduling.media import PromptMedia
 from jaxllm.engine.scheduling.sequence import Salts
 from jaxllm.errors import InvalidArgumentError, PromptTooLongError
@@ -156,7 +157,7 @@ class PromptReader:
         if expanded is None:
             return prompt
         expanded.require_kept(prompt.token_ids)
-        media = media_placing.place(expanded, self.media.towers, prompt.salts)
+        media = placing.place(expanded, self.media.towers, prompt.salts)
         return prompt._replace(salts=prompt.salts + expanded.salts(), media=media)
 
     def _encode_whole(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -57,7 +57,7 @@ class _Pass:
                 self._products += share * own.num_experts * each
 
     def add_head(self, model: CausalLM) -> "_Pass":
-        head = model.lm_head or getattr(model.model, model.model.embedding_name)
+        head = model.lm_head or model.model.embedding
         return self.add_matrix(head)
 
     def add_matrix(self, matrix: Matrix) -> "_Pass":

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
-from jaxllm.engine.requests import media_items
+from jaxllm.engine.requests.media import items as media_items
 from jaxllm.engine.scheduling.scheduler import Scheduler
 from tests.support.engine.cache import scheduled_by, scheduler_of
 from tests.support.engine.parts import capacity_of, handle_of

@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any
 
 import jaxllm._checks as check
-from jaxllm.engine.requests.media_items import ItemCache, MediaItem
-from jaxllm.engine.requests.media_placing import TowerInfo
+from jaxllm.engine.requests.media.items import ItemCache, MediaItem
+from jaxllm.engine.requests.media.placing import TowerInfo
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.media.fetching import Fetcher
 from jaxllm.media.processor import Processor

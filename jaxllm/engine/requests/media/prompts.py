@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxllm.engine.requests import media_placing
-from jaxllm.engine.requests.media_inputs import MediaInputs
-from jaxllm.engine.requests.media_placing import Expanded
+from jaxllm.engine.requests.media import placing
+from jaxllm.engine.requests.media.inputs import MediaInputs
+from jaxllm.engine.requests.media.placing import Expanded
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.media.processor import Processor
 from jaxllm.text.media_parts import MediaPart, Pieces, render_with_media
@@ -34,28 +34,28 @@ class MediaPrompt:
         """Also gives the text, with its placeholders."""
         pieces = render_with_media(render, self._processors)
         text = "".join(x if isinstance(x, str) else self._processors[x].placeholder for x in pieces)
-        return text, media_placing.expand_text(pieces, self._prepare(), self._tokenizer, encode)
+        return text, placing.expand_text(pieces, self._prepare(), self._tokenizer, encode)
 
     def from_text(self, text: str, encode: _Encode) -> Expanded:
         pattern = "|".join(map(re.escape, {x.placeholder for x in self._processors}))
         found = re.split(f"({pattern})", text)
         pieces: Pieces = [*found]
         pieces[1::2] = _number_items(found[1::2], self._processors)
-        return media_placing.expand_text(pieces, self._prepare(), self._tokenizer, encode)
+        return placing.expand_text(pieces, self._prepare(), self._tokenizer, encode)
 
     def from_tokens(self, token_ids: list[int]) -> Expanded:
         items, tokenizer = self._prepare(), self._tokenizer
-        if expanded := media_placing.find_expanded(token_ids, items, tokenizer):
+        if expanded := placing.find_expanded(token_ids, items, tokenizer):
             return expanded
         names = {x.placeholder for x in self._processors}
         for name in {x.row_token for x in self._processors} - names:
-            if media_placing.token_id(tokenizer, name) in token_ids:
+            if placing.token_id(tokenizer, name) in token_ids:
                 raise InvalidArgumentError(f"the prompt's {name} tokens do not match its items")
-        by_id = {media_placing.token_id(tokenizer, name): name for name in names}
+        by_id = {placing.token_id(tokenizer, name): name for name in names}
         found = {position: by_id[x] for position, x in enumerate(token_ids) if x in by_id}
         numbers = _number_items(list(found.values()), self._processors)
         places = {position: items[x] for position, x in zip(found, numbers, strict=True)}
-        return media_placing.expand_tokens(token_ids, places, tokenizer)
+        return placing.expand_tokens(token_ids, places, tokenizer)
 
 
 def _number_items(placeholders: list[str], processors: list[Processor]) -> list[int]:

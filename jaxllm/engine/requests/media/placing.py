@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxllm.engine.requests.media_items import MediaItem
+from jaxllm.engine.requests.media.items import MediaItem
 from jaxllm.engine.scheduling.media import PlacedCrop, PromptMedia
 from jaxllm.engine.scheduling.sequence import Salts
 from jaxllm.errors import InvalidArgumentError
