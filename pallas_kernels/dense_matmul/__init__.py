@@ -1,6 +1,7 @@
-"""A matmul for a few tokens, with the norm before it and what follows it in the same kernel.
+"""A matmul of unquantized weights, with the norm before it and the steps after it.
 
-For so few, a kernel of their own would cost each of those more than the work does.
+A few tokens take all of those in one kernel, since a launch for each would cost more than its work.
+More tokens go to cuBLAS, unless the backend is invariant.
 """
 
 from dataclasses import replace
