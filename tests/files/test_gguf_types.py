@@ -98,6 +98,6 @@ def test_widened_types_through_sleep_an_update_and_a_save_on_two_devices(tmp_pat
         for name in ("saved", "1.gguf")
     )
     np.testing.assert_equal(saved, given)
-    with small_engine(tmp_path / "0.gguf", load_format="dummy") as llm:
+    with small_engine(tmp_path / "0.gguf", load_format="dummy", tensor_parallel_size=2) as llm:
         [output] = generate(llm, prompts, greedy(2))
     assert output.outputs[0].finish_reason == "length"

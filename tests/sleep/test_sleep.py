@@ -25,6 +25,7 @@ from tests.support.engine import (
     keeping_host_copies,
     weights_on_device,
 )
+from tests.support.exhaustive import in_ci
 from tests.support.helpers import (
     failing_transfer,
     generate,
@@ -101,7 +102,7 @@ def test_only_level_0_keeps_prefixes(llm):
         assert generate(llm, PROMPTS)[0].num_cached_tokens == num_cached
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", in_ci(["float32", "bfloat16"], ["float16"]))
 def test_each_level_frees_what_it_says(own_folder, dtype):
     device, host = live_bytes("device"), live_bytes("pinned_host")
     with small_engine(own_folder, dtype=dtype) as llm:

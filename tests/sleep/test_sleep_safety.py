@@ -29,6 +29,7 @@ from tests.support.engine import (
     weights_on_device,
     weights_on_host,
 )
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.helpers import (
     generate,
     greedy,
@@ -42,6 +43,12 @@ from tests.support.pretend_gpu import pretend_gpu
 PROMPTS, CACHED = random_prompts(20, 5), random_prompts(40, seed=1)
 PARAMS = greedy(6, logprobs=None)
 HEAD, NORM = "lm_head.weight", "model.norm.weight"
+# By device and level. Between them, the devices have every mode at every level.
+SAMPLED_MODES = {
+    "cpu": [["abort"], ["keep", "wait"], ["wait"]],
+    "discrete": [["wait"], ["keep"], ["abort"]],
+    "integrated": [["keep"], ["keep", "abort"], ["keep"]],
+}
 
 
 @contextmanager
@@ -94,7 +101,7 @@ def failing_in_sleep(llm, fails):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["cpu", "discrete", "integrated"])
+@pytest.mark.parametrize("kind", SAMPLED_MODES)
 def test_a_sleep_that_fails_at_any_point_finishes_or_changes_nothing(kind, own_folder):
     tensors, outcomes = load_file(own_folder / "model.safetensors"), set()
     update = {name: tensors[name] for name in (HEAD, NORM)}
@@ -127,8 +134,8 @@ def test_a_sleep_that_fails_at_any_point_finishes_or_changes_nothing(kind, own_f
 
     with engine_on(kind, own_folder) as llm:
         expected = answers(llm)
-        for level in (0, 1, 2):
-            for mode in ("abort", "keep", "wait"):
+        for level, modes in enumerate(SAMPLED_MODES[kind]):
+            for mode in ("abort", "keep", "wait") if IS_EXHAUSTIVE else modes:
                 names = attempt(level, mode, lambda _: False)
                 for name in sorted(set(names)):
                     count = names.count(name)

@@ -42,7 +42,7 @@ from tests.support.engine import (
     sleep_as_on,
     stepping_while,
 )
-from tests.support.exhaustive import IS_EXHAUSTIVE
+from tests.support.exhaustive import IS_EXHAUSTIVE, in_ci
 from tests.support.families import make_variant
 from tests.support.helpers import (
     TOLERANCE,
@@ -460,8 +460,9 @@ def test_every_output_about_a_picture_is_a_fresh_engines(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variant", "speculates"), [("llama", False), ("qwen3_next", False), ("qwen3_5", True)]
+    ("variant", "speculates"), in_ci([("qwen3_next", False), ("qwen3_5", True)], [("llama", False)])
 )
 def test_every_output_is_a_fresh_engines_or_a_named_error(variant, speculates, tmp_path):
-    count = 10 if IS_EXHAUSTIVE else 3 if speculates else 5
+    """In CI, a dense model plays these rules in the test of adapters."""
+    count = 10 if IS_EXHAUSTIVE else 3
     play(Machine, World(variant, tmp_path, speculates), count)

@@ -14,6 +14,7 @@ from jaxllm.cli import main
 from jaxllm.files.adapters.reading import read_adapter
 from jaxllm.files.source import ALL_ROWS
 from tests.support.adapters import KINDS, assert_same_model, make_adapter
+from tests.support.engine import held_tensors
 from tests.support.families import make_reference, make_variant
 from tests.support.folders import open_checkpoint, open_files
 from tests.support.formats import PUBLISHED_FORMATS, save_in_format
@@ -63,7 +64,8 @@ def narrow(root):
 
 @pytest.fixture(scope="module")
 def shared_llm(root):
-    with small_engine(root / "base") as llm:
+    """With few buckets, since a test warms it up."""
+    with small_engine(root / "base", max_num_seqs=1, max_num_batched_tokens=16) as llm:
         yield llm
 
 
@@ -196,6 +198,20 @@ def test_with_batch_invariance_a_merge_does_not_depend_on_how_blas_parts_it(root
         np.testing.assert_allclose(whole, usual[name].read(ALL_ROWS), atol=1e-6)
         for rows in slice(1), slice(1, 4), slice(3, None):
             np.testing.assert_array_equal(tensor.read(rows), whole[rows])
+
+
+@pytest.mark.slow
+def test_with_batch_invariance_engines_updates_and_modules_merge_alike(adapter_folder, tiny_folder):
+    folder = adapter_folder[0]
+    tensors = open_checkpoint(folder, batch_invariant=True).open_tensors(0).tensors
+    expected = {name: x.read(ALL_ROWS) for name, x in tensors.items()}
+    with small_engine(folder, batch_invariant=True) as llm:
+        np.testing.assert_equal(held_tensors(llm), expected)
+        llm.update_weights(tiny_folder)
+        llm.update_weights(folder)
+        np.testing.assert_equal(held_tensors(llm), expected)
+    weight = load(folder, batch_invariant=True).model.layers[0].mlp.up_proj.weight
+    np.testing.assert_array_equal(weight[...], expected["model.layers.0.mlp.up_proj.weight"])
 
 
 def test_its_own_tokenizer_and_template_come_first(adapter_folder, tiny_folder, tmp_path):

@@ -20,6 +20,7 @@ from tests.support.drafts import make_head
 from tests.support.engine import draft_tensors, handle_of, has_draft, held_tensors
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import SAMPLED, make_reference, make_variant
+from tests.support.folders import open_checkpoint
 from tests.support.formats import (
     PUBLISHED_FORMATS,
     ROUNDED,
@@ -49,10 +50,10 @@ ONLINE = {
     "": q.compressed_fp8(strategy="channel"),
 }
 CASES = [("modelopt-scout", 2), ("fp8-partial-blocks", 2)]
-FAMILIES = [("qwen3_next", 2), ("gpt_oss", 1)]
+FAMILIES = [("gpt_oss", 2)]
 if IS_EXHAUSTIVE:
     CASES = sorted({*CASES, *((name, size) for name in ROUNDED for size in (1, 2))})
-    FAMILIES = sorted({*FAMILIES, *((name, 1) for name in SAMPLED)})
+    FAMILIES = sorted({*FAMILIES, ("qwen3_next", 2), *((name, 1) for name in SAMPLED)})
 
 
 def weights_of(llm):
@@ -146,6 +147,15 @@ def test_fp8_at_load_matches_transformers_through_sleep_and_saving(variant, size
             assert_holds(on_one_device, held)
 
 
+def test_fp8_leaves_routers_and_gates_unquantized(tmp_path):
+    (reference := make_variant("qwen3_next")).save_pretrained(tmp_path)
+    tensors = open_checkpoint(tmp_path, quantization="fp8").open_tensors(0).writes.values()
+    matrices = {name for name, x in split_experts(reference.state_dict()).items() if x.ndim > 1}
+    expected = {name for name in matrices if q.quantizer_for(name, ONLINE)}
+    assert {x.name for x in tensors if x.unquantized} == expected
+    assert any("shared_expert_gate" in name for name in matrices - expected)
+
+
 def test_a_model_that_was_quantized_at_load_converts_to_what_transformers_reads(
     tiny_folder, tmp_path
 ):
@@ -167,7 +177,8 @@ def test_after_warm_up_quantizing_compiles_nothing(tmp_path, caplog, monkeypatch
     stacked = {name: x.numpy() for name, x in plain.state_dict().items()}
     apart = {name: x.bfloat16() for name, x in split_experts(plain.state_dict()).items()}
     on_device = {name: jnp.asarray(x, jnp.bfloat16) for name, x in stacked.items()}
-    with small_engine(tmp_path, load_format="dummy", quantization="fp8") as llm:
+    few_buckets = {"max_num_seqs": 1, "max_num_batched_tokens": 16}
+    with small_engine(tmp_path, load_format="dummy", quantization="fp8", **few_buckets) as llm:
         handle_of(llm).warm_up()
         with assert_nothing_compiles(caplog):
             for update in (apart, on_device, stacked, tmp_path):
@@ -208,7 +219,8 @@ def test_a_native_draft_head_is_quantized_and_saved_with_its_model(tmp_path):
 @pytest.mark.parametrize("name", ["mxfp4", "awq", "gptq-desc-act"])
 def test_other_layouts_hold_the_values_that_the_libraries_round_to(name, tmp_path):
     """MXFP4 can hold its own values exactly. GPTQ's groups are scattered over the columns."""
-    reference, stored = save_in_format(tmp_path, *PUBLISHED_FORMATS[name])
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
+    reference, stored = save_in_format(tmp_path, *PUBLISHED_FORMATS[name], **one_layer)
     weights = {"num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": name != "awq"}
     library = q.Compressed("pack-quantized", torch.float16, type="int", **weights)
     update = {key: x.clone() for key, x in reference.state_dict().items()}

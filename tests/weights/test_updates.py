@@ -15,6 +15,7 @@ from jaxllm import EngineError, InvalidArgumentError, WeightsMissingError, Weigh
 from jaxllm.runtime.memory import moves
 from jaxllm.weights import loader
 from tests.support.engine import handle_of, interrupted
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import make_variant
 from tests.support.helpers import (
     assert_matches,
@@ -92,12 +93,14 @@ FORMS = {
     "folder": str,
     "file": lambda folder: folder / "model.safetensors",
 }
+# Once its tensors are found, every other form takes the path of one of these.
+ALSO_ASLEEP = "jax", "pinned jax", "torch module", "experts apart", "folder"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_awake_and_asleep(llm, folders, form):
-    for level in (None, 1, 2):
+    for level in (None, 1, 2) if IS_EXHAUSTIVE or form in ALSO_ASLEEP else [None]:
         llm.update_weights(folders / "base")
         llm.sleep(level) if level else generate(llm, PROMPTS)
         llm.update_weights(FORMS[form](folders / "trained"))

@@ -60,7 +60,7 @@ def find_targets(model: CausalLM) -> dict[str, Target]:
                     interleaved=config.interleaved,
                     input_first=config.input_first,
                 )
-    head = model.lm_head or getattr(model.model, model.model.embedding_name)
+    head = model.lm_head or model.model.embedding
     return targets | {HEAD_PATH: Target(head.out_size, head.in_size, bool(head.format))}
 
 
