@@ -126,7 +126,7 @@ def step_bytes(
 ) -> float:
     """What a decode step must read: the state, and the weights that its tokens use."""
     weights: float = total_bytes(nnx.state(model))
-    head = getattr(model.model, model.model.embedding_name) if model.tied_weights() else None
+    head = model.model.embedding if model.tied_weights() else None
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, Embedding) and layer is not head:
             weights -= total_bytes(nnx.state(layer))

@@ -59,9 +59,13 @@ class Machine:
     def of_survey(cls, survey: Survey) -> Self:
         if not survey.is_gpu:
             return cls("this CPU; --gpu-memory-gib plans for a GPU")
-        sizes = survey.allocatable_bytes, survey.total_bytes
         return cls(
-            "this GPU, as it is now", True, survey.has_kernels, *sizes, survey.kernel_obstacle
+            "this GPU, as it is now",
+            is_gpu=True,
+            has_kernels=survey.has_kernels,
+            free_bytes=survey.allocatable_bytes,
+            total_bytes=survey.total_bytes,
+            kernel_obstacle=survey.kernel_obstacle,
         )
 
     def backend(self, dtype: np.dtype) -> Backend:
@@ -94,9 +98,8 @@ class ModelFit:
         checkpoint = opened(options.quantization)
         self._model, self._is_quantized = checkpoint.model, bool(checkpoint.scheme)
         choose_pooling(checkpoint, options)  # for what it refuses
-        self._backend = replace(
-            machine.backend(self._model.dtype), invariant=options.batch_invariant
-        )
+        backend = machine.backend(self._model.dtype)
+        self._backend = replace(backend, invariant=options.batch_invariant)
         self._split = cache(lambda count, scheme: split_model(opened(scheme).model, count))
         self._with_towers = cache(lambda scheme: self._open_towers(opened(scheme)))
         self._planners = self._make_planners(options)
