@@ -161,7 +161,6 @@ def test_dummy_weights_route_near_uniformly(tmp_path, capsys):
     config = full_config("nemotron-3-nano") | widths | {"hybrid_override_pattern": "ME*EE"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     bench = ["bench", str(tmp_path), "--load-format", "dummy", "--steps", "4", "--runs", "1"]
-    bench += ["--max-model-len", "128", "--max-num-batched-tokens", "32"]
-    assert main([*bench, "--case", "32x10"]) == 0
+    assert main([*bench, "--case", "32x10", "--max-model-len", "128"]) == 0
     report = re.search(r"read (\S+) of 128 experts.* would read (\S+)", capsys.readouterr().out)
     assert float(report[1]) == pytest.approx(float(report[2]), rel=0.1)

@@ -13,6 +13,7 @@ from jaxllm.cli import doctor, main
 from jaxllm.cli.device_survey import Survey
 from tests.support.configs import write_config_files
 from tests.support.engine import capacity_of
+from tests.support.exhaustive import in_ci
 from tests.support.real_widths import SHAPES
 from tests.support.seeing import IDEFICS3
 from tests.support.towers import save_media_model
@@ -47,10 +48,10 @@ def test_it_plans_for_a_gpu_that_is_not_there(ask):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    [
-        "like-qwen3.6-moe-nvfp4",
-        *(f"nvidia--{x}-NVFP4" for x in ("Gemma-4-26B-A4B", "Qwen3.6-27B", "Qwen3.6-35B-A3B")),
-    ],
+    in_ci(
+        [f"nvidia--{x}-NVFP4" for x in ("Gemma-4-26B-A4B", "Qwen3.6-27B", "Qwen3.6-35B-A3B")],
+        ["like-qwen3.6-moe-nvfp4"],
+    ),
 )
 def test_published_models_in_4_bits_fit_an_rtx_4090(ask, name, tmp_path):
     write_config_files(name, tmp_path)

@@ -18,8 +18,8 @@ from tests.support.engine import (
     wait_until_idle,
 )
 from tests.support.exhaustive import IS_EXHAUSTIVE
-from tests.support.families import make_variant
-from tests.support.helpers import generate, greedy, small_engine, tokens_of
+from tests.support.families import make_reference, make_variant
+from tests.support.fleets import reference_tokens
 from tests.support.servers import KEY, num_sequences, server_thread, wait_until
 
 pytestmark = pytest.mark.slow
@@ -132,11 +132,9 @@ def test_soak(server):
     assert not any((model.queued, model.entering, model.engine.snapshot().has_requests))
 
 
-def test_requests_wake_their_own_model(pair, tiny_folder, hybrid_folder):
-    expected = {}
-    for name, folder in (("a", tiny_folder), ("b", hybrid_folder)):
-        with small_engine(folder) as llm:
-            [expected[name]] = tokens_of(generate(llm, {"prompt_token_ids": [1, 2, 3]}, greedy(16)))
+def test_requests_wake_their_own_model(pair):
+    references = {"a": make_reference("llama"), "b": make_variant("qwen3_5")}
+    expected = {name: reference_tokens(x, [1, 2, 3], 16) for name, x in references.items()}
     for name in "abba":
         assert tokens(pair, name) == expected[name]
         assert awake(pair) == [name]

@@ -13,6 +13,7 @@ import pytest
 from tests.support.agents import SCHEMA
 from tests.support.embedders import assert_close, save_embedder
 from tests.support.engine import assert_nothing_held, stepping_while, wait_until_idle
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.servers import KEY, num_sequences, server_thread, wait_until
 
 HELLO = [{"role": "user", "content": "Hi" * 20}]
@@ -184,7 +185,7 @@ def test_junk_anywhere_in_a_body_is_never_the_servers_fault(agent_server, path):
     rng, statuses = random.Random(0), set()
     rich = json.loads(json.dumps(RICH[path] | {"max_tokens": 3, "max_output_tokens": 3}))
     for index in range(len(list(places(rich)))):
-        for junk in rng.sample(JUNK, 6):
+        for junk in rng.sample(JUNK, 6 if IS_EXHAUSTIVE else 3):
             holder, key = list(places(body := deepcopy(rich)))[index]
             holder[key] = junk
             content = json.dumps(body | {"stream": rng.random() < 0.5})

@@ -23,6 +23,7 @@ from tests.support.engine import (
     stepping_while,
     wait_until_idle,
 )
+from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.families import make_reference
 from tests.support.helpers import generate, greedy, live_bytes, reference_logprobs, small_engine
 from tests.support.scripted import TOKENIZER
@@ -403,7 +404,7 @@ def test_schemathesis_finds_no_server_error(server):
         for mode in schemathesis.GenerationMode if operation.body else for_paths:
 
             @settings(
-                max_examples=25,
+                max_examples=25 if IS_EXHAUSTIVE else 12,
                 derandomize=True,
                 deadline=None,
                 phases=[Phase.generate],
