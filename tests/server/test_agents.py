@@ -23,8 +23,11 @@ from tests.support.servers import KEY, server_process, wait_until
 
 pytestmark = pytest.mark.slow
 
-# Nemotron-H writes as Qwen3.5 does, and is recurrent too.
-FAMILIES = in_ci([x for x in FORMATS if x != "nemotron_h"], ["nemotron_h"])
+# CI has one family for each parser of calls.
+FAMILIES = in_ci(
+    ["qwen3", "qwen3_5", "llama", "ministral3", "gemma4", "gpt_oss"],
+    ["qwen2", "nemotron_h", "llama4"],
+)
 AGENTS = [ChatAgent, ResponsesAgent, partial(ResponsesAgent, is_stateful=True), MessagesAgent]
 
 
@@ -103,15 +106,15 @@ def test_each_model_has_its_own_settings(server):
 
 
 def test_errors_and_the_log_name_the_model_and_the_request(server):
-    body = {"model": "qwen2", "input": "a", "temperature": 9, "tools": [{"type": "file_search"}]}
+    body = {"model": "gemma4", "input": "a", "temperature": 9, "tools": [{"type": "file_search"}]}
     reply = server.http.post("/v1/responses", json=body, headers={"X-Request-Id": "mine"})
-    assert re.fullmatch(r"temperature .* \(model 'qwen2'\)", reply.json()["error"]["message"])
+    assert re.fullmatch(r"temperature .* \(model 'gemma4'\)", reply.json()["error"]["message"])
     mistyped = server.http.post("/v1/messages", json={"model": "llama", "messages": 1})
     assert re.fullmatch(r"messages: .* \(model 'llama'\)", mistyped.json()["error"]["message"])
-    line = r'INFO jaxllm.access: \[model=qwen2 request=mine\] 127.0.0.1 "POST /v1/responses" 400 '
+    line = r'INFO jaxllm.access: \[model=gemma4 request=mine\] 127.0.0.1 "POST /v1/responses" 400 '
     wait_until(lambda: re.search(line, server.log.read_text()), 20)
     log = server.log.read_text()
-    assert "WARNING jaxllm: [model=qwen2 request=mine] the model is not shown tools" in log
+    assert "WARNING jaxllm: [model=gemma4 request=mine] the model is not shown tools" in log
     assert "%|" not in log  # of a progress bar
     names = "|".join(FAMILIES)
     for line in log.splitlines():
