@@ -60,7 +60,8 @@ def test_published_models_in_4_bits_fit_an_rtx_4090(ask, name, tmp_path):
 
 @pytest.mark.slow
 def test_each_remedy_makes_the_model_fit(ask):
-    asked = [LLAMA, "--max-model-len", 60_000, "--gpu-memory-gib", 23.5]
+    asked = [LLAMA, "--hf-overrides", '{"num_hidden_layers": 8}']
+    asked += ["--max-model-len", 60_000, "--gpu-memory-gib", 8.5]
     report = ask(*asked, status=1)
     assert "max_model_len: " not in report
     assert "Without --max-model-len" in report

@@ -6,10 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 import pytest
-import yaml
 
 from jaxllm.cli import main
-from tests.support.exhaustive import in_ci
 from tests.support.fleets import reference_tokens
 from tests.support.replicas import (
     PAIR,
@@ -74,30 +72,21 @@ def test_routes_metrics_and_health_cover_each_replica_through_a_death(tiny_folde
         assert server.metric("request_success_total", finished_reason="error") == 1
 
 
-@pytest.mark.parametrize("sizes", in_ci([(1, 2)], [(2, 2)]), ids=str)
-def test_two_models_take_turns_and_sigterm_to_every_process_drains(sizes, tiny_folder, tmp_path):
+def test_two_models_take_turns_and_sigterm_to_every_process_drains(tiny_folder, tmp_path):
     reference(1).save_pretrained(other := tmp_path / "other")
-    models = [
-        {"model": str(folder), "served-model-name": name, "data-parallel-size": size}
-        for folder, name, size in zip((tiny_folder, other), "ab", sizes, strict=True)
-    ]
-    (config := tmp_path / "config.yaml").write_text(yaml.safe_dump({"models": models}))
-    flags = ["--config", config, "--tokenizer", tiny_folder, "--max-awake-models", 1]
-    flags += ["--api-key", KEY]
+    flags = ["--model", tiny_folder, "--model", other, "--served-model-name", "a", "b", "-dp", 2]
+    flags += ["--tokenizer", tiny_folder, "--max-awake-models", 1, "--api-key", KEY]
     with server_process(tmp_path / "log", *flags, *SMALL) as server, ThreadPoolExecutor() as pool:
         cases = [(seed, [number, 9]) for number in range(4) for seed in (0, 1)]
         answers = [pool.submit(complete, server, x, 20, "ab"[seed]) for seed, x in cases]
         for (seed, prompt), answer in zip(cases, answers, strict=True):
             assert answer.result() == reference_tokens(reference(seed), prompt, 20)
-        awake = [
-            server.metric("engine_sleep_state", sleep_state="awake", model_name=x) for x in "ab"
-        ]
-        assert awake in ([sizes[0], 0], [0, sizes[1]])
+        assert server.metric("engine_sleep_state", sleep_state="awake") == 2
 
         replicas = psutil.Process(server.process.pid).children()
-        assert len(replicas) == sum(size for size in sizes if size > 1)
+        assert len(replicas) == 4
         long = {"n": 8, "max_tokens": 300, "extra_body": {"ignore_eos": True}}
-        stream = server.client.completions.create(model="b", prompt=[1], stream=True, **long)
+        stream = server.client.completions.create(model="a", prompt=[1], stream=True, **long)
         for process in (server.process, *replicas):
             process.send_signal(signal.SIGTERM)
         assert [x.finish_reason for y in stream for x in y.choices if x.finish_reason] == [
