@@ -29,8 +29,8 @@ from jaxllm.engine.requests.adapter_library import AdapterLibrary
 from jaxllm.engine.requests.request import LoadedAdapter, Request, Sink
 from jaxllm.errors import JaxLLMError, as_jaxllm_error
 from jaxllm.files.adapters.adapter import Adapter
-from jaxllm.files.safetensors_files import write_tensors
-from jaxllm.files.saving import check_target
+from jaxllm.files.export.saving import check_target
+from jaxllm.files.storage.safetensors_files import write_tensors
 from jaxllm.outputs import SleepReport
 from jaxllm.runtime.garbage import FewerCollections
 from jaxllm.runtime.hosts.joining import abandon_start, join

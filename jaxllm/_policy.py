@@ -9,7 +9,7 @@ from jaxllm.engine.requests.request import Request
 from jaxllm.errors import EngineError, InvalidArgumentError
 from jaxllm.files.adapters.adapter import Adapter
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.files.source import some_of
+from jaxllm.files.tensors import some_of
 from jaxllm.llm import LLM
 from jaxllm.lora_request import LoRARequest
 from jaxllm.outputs import CompletionOutput

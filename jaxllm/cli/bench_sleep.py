@@ -22,7 +22,7 @@ from jaxllm.cli.bench import add_model, open_dummy, start_engine
 from jaxllm.cli.flags import add_engine_flags, add_flag
 from jaxllm.errors import EngineError
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.files.source import ALL_ROWS
+from jaxllm.files.tensors import ALL_ROWS
 from jaxllm.llm import LLM
 from jaxllm.runtime.devices import total_bytes
 from jaxllm.runtime.memory import cuda_driver as cuda

@@ -3,7 +3,7 @@
 import argparse
 
 from jaxllm.cli.flags import add_flag
-from jaxllm.files.convert import convert
+from jaxllm.files.export.convert import convert
 from jaxllm.runtime.topology import start_jax
 
 

@@ -22,7 +22,7 @@ from jaxllm.engine.planning.memory import MEMORY_OPTIONS, MemoryPlan, Planner, u
 from jaxllm.engine.planning.tower_choice import TowerChoice, choose_towers, tower_obstacle
 from jaxllm.errors import JaxLLMError
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.files.towers import open_towers
+from jaxllm.files.contents.towers import open_towers
 from jaxllm.media.processor import Modality
 from jaxllm.models import find_family
 from jaxllm.models.inspect import describe_fallbacks

@@ -28,7 +28,7 @@ from jaxllm.cli.vllm_flags import (
     without_vllm_flags,
 )
 from jaxllm.errors import InvalidArgumentError, JaxLLMError
-from jaxllm.files.hub import hub_settings
+from jaxllm.files.storage.hub import hub_settings
 from jaxllm.server.logs import about_model, set_up_logging
 from jaxllm.server.settings import ModelSettings, ModelSpec, Settings
 from jaxllm.text.parsers.choice import REASONING_NAMES, TOOL_NAMES

@@ -4,9 +4,10 @@ from jaxllm._reporting import logger
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.speculative_config import MAX_DRAFTS, METHODS, DraftRules, SpeculativeConfig
 from jaxllm.errors import CheckpointError, DraftMismatchError, InvalidArgumentError
-from jaxllm.files.checkpoint import Checkpoint, Draft, find_folder, read_config
-from jaxllm.files.draft_folder import open_head, open_native_head, open_small_model
+from jaxllm.files.checkpoint import Checkpoint, Draft
+from jaxllm.files.contents.draft_folder import open_head, open_native_head, open_small_model
 from jaxllm.files.folder import ModelFolder
+from jaxllm.files.opening import find_folder, read_config
 from jaxllm.models.drafts.choice import default_num_drafts, has_native_head, method_of
 from jaxllm.models.drafts.ngram import NGram
 from jaxllm.models.splitting import split_model

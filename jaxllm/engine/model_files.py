@@ -16,12 +16,13 @@ from jaxllm.engine.requests.defaults import read_eos_ids, read_generation_defaul
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.requests.media.inputs import MediaInputs
 from jaxllm.errors import CheckpointError, InvalidArgumentError
-from jaxllm.files.checkpoint import Checkpoint, find_folder
+from jaxllm.files.checkpoint import Checkpoint
+from jaxllm.files.contents.pooling_files import Pooling, read_pooling
+from jaxllm.files.contents.tokenizer_files import read_chat_templates, read_tokenizer
+from jaxllm.files.contents.towers import open_towers
+from jaxllm.files.export.saving import draft_files, processor_files, small_files
 from jaxllm.files.folder import CONFIG_FILE
-from jaxllm.files.pooling_files import Pooling, read_pooling
-from jaxllm.files.saving import draft_files, processor_files, small_files
-from jaxllm.files.tokenizer_files import read_chat_templates, read_tokenizer
-from jaxllm.files.towers import open_towers
+from jaxllm.files.opening import find_folder
 from jaxllm.media.processor import Modality
 from jaxllm.models import find_family
 from jaxllm.runtime.devices import Devices

@@ -16,13 +16,15 @@ from flax import nnx
 import jaxllm._checks as check
 from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError
-from jaxllm.files import tower_tensors
 from jaxllm.files.adapters.adapted_folder import AdaptedFolder
 from jaxllm.files.adapters.merging import Rounding
+from jaxllm.files.contents import tower_tensors
+from jaxllm.files.contents.headless import BaseModelNaming, as_base_model, as_causal_lm, lacks_head
+from jaxllm.files.contents.pooling_files import has_pooling_files
+from jaxllm.files.contents.tied_head import has_own_head, names_head
 from jaxllm.files.dummy import random_tensors
 from jaxllm.files.folder import CONFIG_FILE, ModelFolder
 from jaxllm.files.gguf.folder import GGUFFolder
-from jaxllm.files.headless import BaseModelNaming, as_base_model, as_causal_lm, lacks_head
 from jaxllm.files.naming import HEAD, DraftNaming, Naming, without_wrapper
 from jaxllm.files.opening import (
     BASE_FIELD,
@@ -33,7 +35,6 @@ from jaxllm.files.opening import (
     scheme_of,
     stored_tensors,
 )
-from jaxllm.files.pooling_files import has_pooling_files
 from jaxllm.files.quantization.detection import quantize_model
 from jaxllm.files.quantization.scheme import (
     ONLINE_FP8_CONFIG,
@@ -42,11 +43,8 @@ from jaxllm.files.quantization.scheme import (
     read_scheme,
     zero_offset,
 )
-from jaxllm.files.source import (
-    TensorSource,
-    equal_on_host,
-)
-from jaxllm.files.tied_head import has_own_head, names_head
+from jaxllm.files.source import TensorSource
+from jaxllm.files.tensors import equal_on_host
 from jaxllm.layers.proposer import Proposer
 from jaxllm.media.processor import Modality, Processor
 from jaxllm.models import build_model, find_family, with_exact_architectures

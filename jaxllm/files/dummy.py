@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import StoredTensor
+from jaxllm.files.tensors import StoredTensor
 from jaxllm.layers.quantized.formats import OFFSETS_ROLE, Format, QuantTensor
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import expert_layers, quantized_formats

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm.errors import CheckpointError
-from jaxllm.files import weight_files
-from jaxllm.files.atomic_folder import surviving_folder
-from jaxllm.files.hub import HubRepo
-from jaxllm.files.local_files import is_present, read_small_file, unreadable
-from jaxllm.files.weight_files import INDEX_FILE, SINGLE_FILE
+from jaxllm.files.storage import weight_files
+from jaxllm.files.storage.atomic_folder import surviving_folder
+from jaxllm.files.storage.hub import HubRepo
+from jaxllm.files.storage.local_files import is_present, read_small_file, unreadable
+from jaxllm.files.storage.weight_files import INDEX_FILE, SINGLE_FILE
 from jaxllm.models.towers.tower import PROCESSOR_FILES
 
 CONFIG_FILE = "config.json"

@@ -6,25 +6,22 @@ from typing import Any
 import jaxllm._checks as check
 from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError
-from jaxllm.files import orbax_files, safetensors_files, tower_tensors
 from jaxllm.files.adapters.origins import read_adapter_config
+from jaxllm.files.contents import tower_tensors
 from jaxllm.files.folder import CONFIG_FILE, MODELOPT_FILE, SIDECAR_FILES, ModelFolder
 from jaxllm.files.gguf.folder import GGUFFolder, is_gguf
 from jaxllm.files.gguf.on_hub import HubGGUFFolder, is_tagged_id
-from jaxllm.files.local_files import check_name
 from jaxllm.files.naming import Naming
 from jaxllm.files.quantization.scheme import (
     Scheme,
     read_scheme,
     zero_offset,
 )
-from jaxllm.files.source import (
-    Stamps,
-    StoredTensor,
-    TensorSource,
-    stamp_files,
-    with_prefix,
-)
+from jaxllm.files.source import TensorSource
+from jaxllm.files.storage import orbax_files, safetensors_files
+from jaxllm.files.storage.local_files import check_name
+from jaxllm.files.storage.stamps import Stamps, stamp_files
+from jaxllm.files.tensors import StoredTensor, with_prefix
 from jaxllm.models.hf_config.config import HFConfig
 
 Stored = tuple[list[StoredTensor], Stamps]

@@ -2,50 +2,30 @@
 
 import copy
 import hashlib
-import math
-import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.errors import CheckpointError, InvalidArgumentError
-from jaxllm.files.local_files import open_regular
 from jaxllm.files.naming import HEAD, Naming
-from jaxllm.files.quantization.unquantized import UNQUANTIZED, Unquantized
+from jaxllm.files.quantization.unquantized import UNQUANTIZED
+from jaxllm.files.storage.stamps import Stamps, changed_file
+from jaxllm.files.tensors import (
+    ALL_ROWS,
+    FLOAT_TYPES,
+    StoredTensor,
+    is_float,
+    some_of,
+)
 from jaxllm.layers.quantized.rounding import can_round
 
-ALL_ROWS = slice(None)
 # After a matrix's path, they name an adapter's arrays in an update, with the scale in the second.
 FACTORS = (".lora.a", ".lora.b", ".lora.magnitude")
-Stamps = Mapping[Path, tuple[int, int, bytes] | None]
 
-SCALE_TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
-FLOAT_TYPES = (*SCALE_TYPES, np.dtype(np.float64))
 _TABLE_TYPES = tuple(map(np.dtype, (np.int32, np.int64)))
-_NUM_SAMPLES, _SAMPLE_BYTES = 16, 4096
-_BLOCK_BYTES = 2**25
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str  # as its origin spells it
-    shape: tuple[int, ...]
-    dtype: Any  # the origin's name for it, if it is none of NumPy's
-    read: Callable[[slice], Any]  # takes a range of the first axis, if any; any thread may call it
-    origin: str  # for messages
-    reads_in_parts: bool = True  # false if a few rows would cost as much as all
-    on_device: bool = False
-    unquantized: Unquantized | None = None  # in `TensorSource.writes`, if it is to be quantized
-    unmerged: "StoredTensor | None" = None  # the base's, if an adapter has changed it
-
-    @property
-    def num_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class TensorSource:
@@ -208,10 +188,7 @@ class TensorSource:
             field = naming.field_of(name)
             if not field and naming.is_draft(name) and _is_table(naming.shapes.get(name)):
                 tensor = self._as_table(tensor)
-            elif not (
-                isinstance(tensor.dtype, np.dtype)
-                and tensor.dtype in ((field.dtype,) if field else FLOAT_TYPES)
-            ):
+            elif not _has_dtype(tensor, (field.dtype,) if field else FLOAT_TYPES):
                 hint = naming.format_hint(name) or ", since the model does not have it quantized"
                 raise self._error(
                     f"tensor {tensor.name!r} is {tensor.dtype}, but must be "
@@ -235,7 +212,7 @@ class TensorSource:
 
     def _as_table(self, tensor: StoredTensor) -> StoredTensor:
         """torch saves token ids in 64 bits."""
-        if not (isinstance(tensor.dtype, np.dtype) and tensor.dtype in _TABLE_TYPES):
+        if not _has_dtype(tensor, _TABLE_TYPES):
             raise self._error(f"tensor {tensor.name!r} is {tensor.dtype}, but must hold integers")
         narrow = _TABLE_TYPES[0]
         return replace(tensor, dtype=narrow, read=lambda rows: tensor.read(rows).astype(narrow))
@@ -262,92 +239,9 @@ def _concatenated(name: str, parts: list[StoredTensor]) -> StoredTensor:
     return StoredTensor(name, shape, first.dtype, read, first.origin, reads_in_parts=False)
 
 
-def is_float(tensor: StoredTensor) -> bool:
-    return isinstance(tensor.dtype, np.dtype) and tensor.dtype in FLOAT_TYPES
+def _has_dtype(tensor: StoredTensor, dtypes: tuple[np.dtype, ...]) -> bool:
+    return isinstance(tensor.dtype, np.dtype) and tensor.dtype in dtypes
 
 
 def _is_table(spec: jax.ShapeDtypeStruct | None) -> bool:
     return spec is not None and spec.dtype in _TABLE_TYPES
-
-
-def with_prefix(prefix: str, tensors: Iterable[StoredTensor]) -> list[StoredTensor]:
-    return [replace(tensor, name=prefix + tensor.name) for tensor in tensors]
-
-
-def array_tensor(name: str, array: np.ndarray | jax.Array, origin: str) -> StoredTensor:
-    if isinstance(array, np.ndarray):
-        read = array.__getitem__ if array.ndim else lambda _: array
-        return StoredTensor(name, array.shape, array.dtype, read, origin)
-    on_device = is_on_device(array.sharding)
-    return StoredTensor(name, array.shape, array.dtype, lambda _: array, origin, False, on_device)
-
-
-def is_on_device(sharding: jax.sharding.Sharding) -> bool:
-    device: Any = next(iter(sharding.device_set))
-    is_default = device.platform == jax.default_backend()
-    return is_default and sharding.memory_kind == device.default_memory().kind
-
-
-def stack_experts(name: str, tensors: Mapping[str, StoredTensor], naming: Naming) -> StoredTensor:
-    """The parameter `name`, from `tensors` that hold each of its experts apart."""
-    shape, pieces = naming.shapes[name].shape, naming.pieces_of[name]
-    first = tensors[pieces[0]]
-
-    def read(experts: slice) -> np.ndarray:
-        wanted = range(shape[0])[experts]
-        stacked: Any = np.empty((len(wanted), *shape[1:]), first.dtype)
-        parts: Any = naming.pieces[pieces[0]].arrangement(stacked)  # a view
-        for piece_name in pieces:
-            if (piece := naming.pieces[piece_name]).expert in wanted:
-                parts[piece.expert - wanted.start, piece.part] = tensors[piece_name].read(ALL_ROWS)
-        return stacked
-
-    return StoredTensor(name, shape, first.dtype, read, first.origin)
-
-
-def some_of(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    more = f" and {len(ordered) - 3} more" if len(ordered) > 3 else ""
-    return ", ".join(map(repr, ordered[:3])) + more
-
-
-def stamp_files(paths: Iterable[Path]) -> Stamps:
-    """Size, time and a sampled hash. Take them before the headers, so that a change shows."""
-    return {path: _stamp(path) for path in paths}
-
-
-def changed_file(stamps: Stamps) -> Path | None:
-    return next((path for path, stamp in stamps.items() if _stamp(path) != stamp), None)
-
-
-def _stamp(path: Path) -> tuple[int, int, bytes] | None:
-    """Retrained weights have the same size, and `cp -p` or an image build can fix their time."""
-    try:
-        with open_regular(path) as file:
-            status, digest = os.fstat(file.fileno()), hashlib.sha256()
-            for index in range(1, _NUM_SAMPLES + 1):
-                offset = max(0, status.st_size * index // _NUM_SAMPLES - _SAMPLE_BYTES)
-                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, digest.digest()
-
-
-def equal_on_host(first: StoredTensor, second: StoredTensor) -> bool:
-    in_parts = first.reads_in_parts and second.reads_in_parts
-    spans = row_spans(first.shape, first.dtype) if in_parts else [ALL_ROWS]
-    pairs = ((np.asarray(first.read(rows)), np.asarray(second.read(rows))) for rows in spans)
-    return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
-
-
-def row_spans(shape: tuple[int, ...], dtype: np.dtype) -> list[slice]:
-    """Blocks of rows. The last overlaps the one before, so all have one shape and one program."""
-    if math.prod(shape) * dtype.itemsize <= _BLOCK_BYTES:
-        return [ALL_ROWS]
-    step = rows_in_block(shape, dtype)
-    starts = [min(start, shape[0] - step) for start in range(0, shape[0], step)]
-    return [slice(start, start + step) for start in starts]
-
-
-def rows_in_block(shape: tuple[int, ...], dtype: np.dtype) -> int:
-    return math.ceil(shape[0] / math.ceil(math.prod(shape) * dtype.itemsize / _BLOCK_BYTES))

@@ -16,7 +16,8 @@ from jaxllm.engine.handle import EngineInfo
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import ALL_ROWS, StoredTensor, TensorSource
+from jaxllm.files.source import TensorSource
+from jaxllm.files.tensors import ALL_ROWS, StoredTensor
 from jaxllm.outputs import SleepReport
 from jaxllm.runtime.garbage import FewerCollections
 from jaxllm.runtime.hosts.team import Team

@@ -28,8 +28,8 @@ from jaxllm.engine.requests.adapter_library import AdapterLibrary
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.requests.request import Request, Sink
 from jaxllm.errors import EngineClosedError, EngineError, JaxLLMError, as_jaxllm_error
+from jaxllm.files.export.saving import check_target
 from jaxllm.files.naming import Naming
-from jaxllm.files.saving import check_target
 from jaxllm.outputs import SleepReport
 from jaxllm.replicas.dispatch import Submission
 from jaxllm.replicas.engine import Launch, ReplicaEngine

@@ -11,7 +11,7 @@ from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.requests.request import LoadedAdapter, Request, Sink
 from jaxllm.errors import EngineClosedError, EngineStalledError
 from jaxllm.files.adapters.adapter import Adapter
-from jaxllm.files.source import StoredTensor
+from jaxllm.files.tensors import StoredTensor
 from jaxllm.replicas.engine import Identity, Launch, ReplicaEngine
 
 P = ParamSpec("P")

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from jaxllm.errors import CheckpointError, InvalidArgumentError, JaxLLMError, ReplicaLostError
 from jaxllm.files.folder import ModelFolder
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import FACTORS, StoredTensor, TensorSource, array_tensor
+from jaxllm.files.source import FACTORS, TensorSource
+from jaxllm.files.tensors import StoredTensor, array_tensor
 from jaxllm.replicas.engine import Identity, ReplicaEngine
 from jaxllm.replicas.members import Members, Outcomes, answer
 from jaxllm.replicas.replica import Backend, Replica

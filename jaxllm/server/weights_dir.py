@@ -9,9 +9,7 @@ from pathlib import Path
 
 import jaxllm._checks as check
 from jaxllm.engine.speculative_config import METHODS
-from jaxllm.files import orbax_files
 from jaxllm.files.adapters.origins import ADAPTER_FILES
-from jaxllm.files.atomic_folder import surviving_folder
 from jaxllm.files.folder import (
     CONFIG_FILE,
     FORMAT_FILE,
@@ -20,8 +18,10 @@ from jaxllm.files.folder import (
     ModelFolder,
 )
 from jaxllm.files.gguf.header import part_names
-from jaxllm.files.local_files import unreadable
-from jaxllm.files.weight_files import INDEX_FILE
+from jaxllm.files.storage import orbax_files
+from jaxllm.files.storage.atomic_folder import surviving_folder
+from jaxllm.files.storage.local_files import unreadable
+from jaxllm.files.storage.weight_files import INDEX_FILE
 from jaxllm.server.transport.replies import ApiError
 
 MAX_PATH_LENGTH = 4096

@@ -13,7 +13,8 @@ from jaxllm.engine.step.adapters import AdapterFill
 from jaxllm.engine.step.encoders import Encode
 from jaxllm.engine.step.runner import Forward, Sample, SlotFill
 from jaxllm.errors import EngineStalledError
-from jaxllm.files.source import StoredTensor, TensorSource, array_tensor
+from jaxllm.files.source import TensorSource
+from jaxllm.files.tensors import StoredTensor, array_tensor
 from jaxllm.runtime.jax_settings import default_jax_settings
 from jaxllm.runtime.threads import exit_now
 from jaxllm.sleep.sleeper import Sleeper

@@ -13,8 +13,9 @@ import numpy as np
 
 from jaxllm.engine.handle import SleepMode
 from jaxllm.errors import EngineStalledError
-from jaxllm.files.saving import SmallFiles
-from jaxllm.files.source import ALL_ROWS, TensorSource
+from jaxllm.files.export.saving import SmallFiles
+from jaxllm.files.source import TensorSource
+from jaxllm.files.tensors import ALL_ROWS
 from jaxllm.outputs import SleepReport
 from jaxllm.sleep.sleeper import Sleeper
 from jaxllm.sleep.updater import WeightUpdater

@@ -8,10 +8,10 @@ from jaxllm._reporting import logger
 from jaxllm.engine.build import Parts
 from jaxllm.engine.handle import WEIGHTS
 from jaxllm.errors import CheckpointError
+from jaxllm.files.export.saving import SmallFiles, check_target, save_orbax
 from jaxllm.files.folder import ModelFolder
 from jaxllm.files.naming import KV_SCALES
 from jaxllm.files.opening import open_folder
-from jaxllm.files.saving import SmallFiles, check_target, save_orbax
 from jaxllm.files.source import TensorSource
 from jaxllm.runtime.memory.host_memory import release_host_memory
 from jaxllm.sleep.sleeper import Sleeper

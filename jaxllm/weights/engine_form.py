@@ -13,9 +13,9 @@ from jaxllm.files.adapters.trainers import qwix_rules, qwix_scale
 from jaxllm.layers.linear import PRODUCT, Linear, Matrix, declare
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import name_of
-from jaxllm.weights import device_writes
 from jaxllm.weights.adapter_slots.layout import part_sizes
 from jaxllm.weights.layout import WeightLayout
+from jaxllm.weights.writing import device_writes
 from pallas_kernels.backend import Backend
 from pallas_kernels.low_rank import RANK_MULTIPLE, Adapters
 from pallas_kernels.rounding import rounded

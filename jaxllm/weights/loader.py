@@ -14,22 +14,22 @@ from jax.sharding import Sharding
 
 from jaxllm._reporting import progress_bar
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import ALL_ROWS, StoredTensor, equal_on_host, row_spans, stack_experts
+from jaxllm.files.tensors import ALL_ROWS, StoredTensor, equal_on_host, row_spans, stack_experts
 from jaxllm.layers.splitting import Split
 from jaxllm.runtime.devices import Devices
 from jaxllm.runtime.program_store import ProgramStore
 from jaxllm.runtime.threads import Workers
 from jaxllm.weights.layout import WeightLayout
-from jaxllm.weights.loader_keys import LoaderKeys
-from jaxllm.weights.placement import Placement
-from jaxllm.weights.program_keys import (
+from jaxllm.weights.writing.loader_keys import LoaderKeys
+from jaxllm.weights.writing.placement import Placement
+from jaxllm.weights.writing.program_keys import (
     KeyedPrograms,
     ProgramKey,
     blank_maker,
     equality_key,
     spec_of,
 )
-from jaxllm.weights.splitting import join_parts, put_parts
+from jaxllm.weights.writing.splitting import join_parts, put_parts
 
 _BYTES_IN_TRANSIT = 2**29
 _MAX_THREADS = 8

@@ -17,15 +17,9 @@ from jaxllm.files.adapters.merging import (
 )
 from jaxllm.files.adapters.origins import ADAPTER_FILES, Origin
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import (
-    ALL_ROWS,
-    Stamps,
-    StoredTensor,
-    TensorSource,
-    array_tensor,
-    changed_file,
-    some_of,
-)
+from jaxllm.files.source import TensorSource
+from jaxllm.files.storage.stamps import Stamps, changed_file
+from jaxllm.files.tensors import ALL_ROWS, StoredTensor, array_tensor, some_of
 from jaxllm.runtime.memory.moves import require_host_memory
 
 _ADVICE = "Give update_weights the path of the base's checkpoint first"

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxllm.files.quantization.unquantized import Unquantized
-from jaxllm.files.source import ALL_ROWS, row_spans
+from jaxllm.files.tensors import ALL_ROWS, row_spans
 from jaxllm.layers.quantized import rounding
 from jaxllm.layers.quantized.formats import Format
 from jaxllm.layers.rearranged import Arrangement

@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError, WeightsMissingError
-from jaxllm.files.source import StoredTensor, TensorSource, some_of
+from jaxllm.files.source import TensorSource
+from jaxllm.files.tensors import StoredTensor, some_of
 from jaxllm.media.processor import Modality
 from jaxllm.runtime.devices import total_bytes
 from jaxllm.runtime.hosts.team import Team

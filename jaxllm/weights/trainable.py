@@ -12,7 +12,7 @@ import jaxllm._checks as check
 from jaxllm._reporting import progress_bar
 from jaxllm.errors import CheckpointError, InvalidArgumentError
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.files.source import StoredTensor
+from jaxllm.files.tensors import StoredTensor
 from jaxllm.layers.training import hand_to_trainer
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.kernel_check import without_failing_kernels

@@ -6,15 +6,17 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from jaxllm.errors import CheckpointError
-from jaxllm.files import orbax_files, safetensors_files
 from jaxllm.files.adapters import origins
 from jaxllm.files.folder import CONFIG_FILE, ModelFolder
 from jaxllm.files.gguf.folder import GGUFFolder, is_gguf
-from jaxllm.files.local_files import unreadable
 from jaxllm.files.naming import Naming, without_variable_suffix
 from jaxllm.files.opening import open_folder
 from jaxllm.files.quantization.unquantized import UNQUANTIZED
-from jaxllm.files.source import StoredTensor, TensorSource, some_of, stamp_files
+from jaxllm.files.source import TensorSource
+from jaxllm.files.storage import orbax_files, safetensors_files
+from jaxllm.files.storage.local_files import unreadable
+from jaxllm.files.storage.stamps import stamp_files
+from jaxllm.files.tensors import StoredTensor, some_of
 from jaxllm.weights.merge_base import adapter_update
 
 _Keys = tuple[str, ...]

@@ -13,9 +13,10 @@ from jaxllm.files.adapters import trainers
 from jaxllm.files.adapters.adapter import Adapter
 from jaxllm.files.gguf.header import PART_SUFFIX
 from jaxllm.files.in_memory import as_array, named_values
-from jaxllm.files.local_files import local_path
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import TensorSource, array_tensor
+from jaxllm.files.source import TensorSource
+from jaxllm.files.storage.local_files import local_path
+from jaxllm.files.tensors import array_tensor
 from jaxllm.models.decoder import CausalLM
 from jaxllm.models.inspect import quantized_formats
 from jaxllm.weights.merge_base import adapter_update

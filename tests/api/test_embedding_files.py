@@ -11,8 +11,8 @@ from sentence_transformers import SentenceTransformer
 
 from jaxllm import CheckpointError, InvalidArgumentError
 from jaxllm.engine.options import EngineOptions
-from jaxllm.files import hub
-from jaxllm.files.pooling_files import Pooling, read_pooling
+from jaxllm.files.contents.pooling_files import Pooling, read_pooling
+from jaxllm.files.storage import hub
 from tests.support.embedders import assert_close, save_embedder, vectors
 from tests.support.families import VARIANTS, make_variant
 from tests.support.folders import open_checkpoint, save_in_shards

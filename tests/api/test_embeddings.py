@@ -13,7 +13,7 @@ from sentence_transformers import SentenceTransformer
 
 import jaxllm
 from jaxllm import AsyncLLM, CheckpointError, EngineError, InvalidArgumentError, PoolingParams
-from jaxllm.files.convert import convert
+from jaxllm.files.export.convert import convert
 from tests.support.embedders import assert_close, save_embedder, vectors
 from tests.support.engine import (
     after_each_step,

@@ -10,8 +10,8 @@ import jax
 import pytest
 
 from jaxllm import load_model
-from jaxllm.files import safetensors_files
-from jaxllm.files.convert import convert
+from jaxllm.files.export.convert import convert
+from jaxllm.files.storage import safetensors_files
 from tests.support.helpers import generate, greedy, small_engine, tokens_of
 
 pytestmark = pytest.mark.slow

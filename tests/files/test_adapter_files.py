@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from jaxllm import CheckpointError
-from jaxllm.files import source
 from jaxllm.files.adapters import config as adapter_config
 from jaxllm.files.adapters.reading import read_adapter
-from jaxllm.files.source import ALL_ROWS, stack_experts
+from jaxllm.files.storage.stamps import stamp_files
+from jaxllm.files.tensors import ALL_ROWS, stack_experts
 from tests.support.adapters import (
     KINDS,
     assert_same_model,
@@ -379,14 +379,14 @@ def test_a_damaged_folder(damage, message, folder, naming):
 
 
 def test_too_high_a_rank_is_refused_before_any_value_is_read(folder, naming, monkeypatch):
-    monkeypatch.delattr("jaxllm.files.safetensors_files.read_into")
+    monkeypatch.delattr("jaxllm.files.storage.safetensors_files.read_into")
     with pytest.raises(CheckpointError, match=r"rank 4 at .*q_proj, but max_lora_rank is 3"):
         read_adapter(folder, naming, max_rank=3)
 
 
 def test_a_file_that_changes_while_it_is_read(folder, naming, monkeypatch):
     def stamp_and_change(paths):
-        stamps = source.stamp_files(paths)
+        stamps = stamp_files(paths)
         edit_tensors(folder, lambda tensors: {name: -x for name, x in tensors.items()})
         return stamps
 

@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 import jaxllm
 from jaxllm import CheckpointError, EngineError, InvalidArgumentError, WeightsMissingError
 from jaxllm.cli import main
-from jaxllm.files import atomic_folder, orbax_files, safetensors_files
+from jaxllm.files.storage import atomic_folder, orbax_files, safetensors_files
 from tests.support.families import make_reference, make_variant
 from tests.support.helpers import (
     assert_matches,
@@ -43,7 +43,7 @@ BASE, TRAINED = (make_reference("llama", seed=seed) for seed in (0, 1))
 DOOMED = """
 import os, pathlib, resource, signal, sys
 from jaxllm.cli import main
-from jaxllm.files import atomic_folder, safetensors_files
+from jaxllm.files.storage import atomic_folder, safetensors_files
 
 def die_after(owner, name, calls):
     original, remaining = getattr(owner, name), [calls]
@@ -55,7 +55,7 @@ def die_after(owner, name, calls):
 
 moment, source, target = sys.argv[1:]
 if moment == "writing":
-    from jaxllm.files import orbax_files
+    from jaxllm.files.storage import orbax_files
     orbax_files._BATCH_BYTES = 1
     die_after(safetensors_files, "_read_rows", 9)
 elif moment == "between renames":

@@ -10,8 +10,8 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from jaxllm import CheckpointError, InvalidArgumentError
+from jaxllm.files.contents.tokenizer_files import read_tokenizer
 from jaxllm.files.folder import ModelFolder
-from jaxllm.files.tokenizer_files import read_tokenizer
 from jaxllm.text.tokenizer import Tokenizer
 from tests.support.folders import open_checkpoint, open_files, save_in_shards
 from tests.support.gguf_files import write_gguf

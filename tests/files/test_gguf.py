@@ -15,11 +15,11 @@ from jaxllm import LLM, load_model
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.defaults import read_generation_defaults
 from jaxllm.errors import CheckpointError
-from jaxllm.files.convert import convert
+from jaxllm.files.contents.tokenizer_files import read_chat_templates
+from jaxllm.files.export.convert import convert
 from jaxllm.files.gguf import blocks, tensors
 from jaxllm.files.opening import find_folder, stored_tensors
-from jaxllm.files.source import ALL_ROWS
-from jaxllm.files.tokenizer_files import read_chat_templates
+from jaxllm.files.tensors import ALL_ROWS
 from tests.support.families import LLAMA3_ROPE, MINISTRAL3_ROPE, make_reference
 from tests.support.gguf_files import write_gguf
 from tests.support.helpers import (

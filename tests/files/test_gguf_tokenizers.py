@@ -9,8 +9,8 @@ from gguf import TokenType
 from tokenizers import pre_tokenizers
 
 from jaxllm.errors import CheckpointError
+from jaxllm.files.contents.tokenizer_files import read_tokenizer
 from jaxllm.files.opening import find_folder
-from jaxllm.files.tokenizer_files import read_tokenizer
 from tests.support.gguf_files import byte_level_vocabulary, write_raw
 from tests.support.vocabularies import PATTERNS, awkward_texts, train_sentencepiece
 

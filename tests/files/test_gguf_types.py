@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 
 from jaxllm.files.gguf.blocks import BLOCK_TYPES
 from jaxllm.files.opening import find_folder, stored_tensors
-from jaxllm.files.source import ALL_ROWS
+from jaxllm.files.tensors import ALL_ROWS
 from pallas_kernels.backend import Backend
 from tests.kernels.common import assert_rows_close
 from tests.kernels.gguf_cases import split_blocks

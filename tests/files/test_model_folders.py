@@ -10,7 +10,7 @@ import transformers
 from safetensors.numpy import save_file
 
 from jaxllm import CheckpointError, InvalidArgumentError
-from jaxllm.files.convert import convert
+from jaxllm.files.export.convert import convert
 from tests.support.families import make_variant
 from tests.support.folders import open_checkpoint, open_files, save_in_shards
 from tests.support.helpers import edit_json, small_engine

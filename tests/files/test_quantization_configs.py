@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import jaxllm
 from jaxllm import CheckpointError, InvalidArgumentError
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.files.convert import convert
+from jaxllm.files.export.convert import convert
 from jaxllm.models.inspect import named_shapes, quantized_formats
 from jaxllm.runtime.devices import total_bytes
 from jaxllm.weights.layout import WeightLayout

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from jaxllm import CheckpointError, InvalidArgumentError
-from jaxllm.files.convert import convert
+from jaxllm.files.export.convert import convert
 from tests.support.families import make_reference, make_variant
 from tests.support.folders import open_checkpoint
 from tests.support.helpers import (

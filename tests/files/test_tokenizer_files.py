@@ -8,9 +8,9 @@ import tiktoken
 import transformers
 
 from jaxllm import CheckpointError, InvalidArgumentError
-from jaxllm.files.convert import convert
+from jaxllm.files.contents.tokenizer_files import read_chat_templates, read_tokenizer
+from jaxllm.files.export.convert import convert
 from jaxllm.files.folder import ModelFolder
-from jaxllm.files.tokenizer_files import read_chat_templates, read_tokenizer
 from jaxllm.text.chat_template import render_chat
 from tests.support.folders import HELLO, open_files
 from tests.support.helpers import edit_json, greedy, small_engine

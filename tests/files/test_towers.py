@@ -12,9 +12,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.files.convert import convert
-from jaxllm.files.source import ALL_ROWS
-from jaxllm.files.towers import open_towers
+from jaxllm.files.contents.towers import open_towers
+from jaxllm.files.export.convert import convert
+from jaxllm.files.tensors import ALL_ROWS
 from jaxllm.weights.update_paths import open_path
 from jaxllm.weights.updates import prepare_update
 from tests.support.exhaustive import IS_EXHAUSTIVE

@@ -3,7 +3,7 @@
 from jaxllm.files.gguf.blocks import BLOCK_TYPES
 from jaxllm.files.quantization.published import Builder
 from jaxllm.files.quantization.scheme import Rule
-from jaxllm.files.source import array_tensor
+from jaxllm.files.tensors import array_tensor
 
 BY_NAME = {kind.name: kind for kind in BLOCK_TYPES.values()}
 

@@ -12,7 +12,7 @@ import torch
 from jaxllm.files.gguf.blocks import BLOCK_TYPES
 from jaxllm.files.quantization.published import Builder
 from jaxllm.files.quantization.scheme import read_scheme
-from jaxllm.files.source import array_tensor
+from jaxllm.files.tensors import array_tensor
 from jaxllm.layers.quantized.rounding import quantize, rounded_fields
 from jaxllm.models.hf_config.config import HFConfig
 from tests.support import quantizers as q

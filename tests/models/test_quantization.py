@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from jaxllm import InvalidArgumentError, load_model
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.files.convert import convert
+from jaxllm.files.export.convert import convert
 from tests.support import quantizers as q
 from tests.support.engine import held_bytes, is_quantized
 from tests.support.families import VARIANTS, make_reference
@@ -121,7 +121,7 @@ def test_mistrals_fp8_converts_to_what_transformers_reads(tmp_path):
 
 @pytest.mark.parametrize("name", ["gptq-desc-act", "modelopt-mixed", "modelopt-scout", "mxfp4"])
 def test_tensors_come_back_from_the_device_and_orbax_bit_for_bit(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxllm.files.source._BLOCK_BYTES", 2500)
+    monkeypatch.setattr("jaxllm.files.tensors._BLOCK_BYTES", 2500)
     reference, tensors = save_in_format(tmp_path / "model", *PUBLISHED_FORMATS[name])
     with small_engine(tmp_path / "model") as llm:
         llm.save_checkpoint(tmp_path / "saved")

@@ -238,7 +238,7 @@ def test_a_busy_hybrid_engine_draws_what_one_device_draws(tmp_path):
 
 
 def test_a_device_is_sent_and_holds_only_its_part_and_sleep_frees_all(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxllm.files.source._BLOCK_BYTES", 5000)
+    monkeypatch.setattr("jaxllm.files.tensors._BLOCK_BYTES", 5000)
     fields = VARIANTS["qwen3_5_moe"][1] | divisible("qwen3_5_moe") | {"num_key_value_heads": 4}
     reference = make_reference("qwen3_5_moe_text", **fields | {"num_experts": 8})
     reference.save_pretrained(tmp_path)  # with a tensor for each expert

@@ -10,8 +10,8 @@ from jaxllm.engine.drafting import attach_draft
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests import defaults
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.files.source import ALL_ROWS
-from jaxllm.files.tokenizer_files import read_chat_templates, read_tokenizer
+from jaxllm.files.contents.tokenizer_files import read_chat_templates, read_tokenizer
+from jaxllm.files.tensors import ALL_ROWS
 from jaxllm.text.chat_template import render_chat
 
 HELLO = [{"role": "user", "content": "hi"}]

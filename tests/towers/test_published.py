@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from jaxllm.files.towers import open_towers
+from jaxllm.files.contents.towers import open_towers
 from tests.support.configs import CONFIG_FILES, write_config_files
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.folders import open_checkpoint

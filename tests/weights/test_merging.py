@@ -12,7 +12,7 @@ from flax import nnx
 from jaxllm import CheckpointError, EngineError, InvalidArgumentError, WeightsMissingError
 from jaxllm.cli import main
 from jaxllm.files.adapters.reading import read_adapter
-from jaxllm.files.source import ALL_ROWS
+from jaxllm.files.tensors import ALL_ROWS
 from tests.support.adapters import KINDS, assert_same_model, make_adapter
 from tests.support.engine import held_tensors
 from tests.support.families import make_reference, make_variant

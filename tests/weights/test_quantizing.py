@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import save_file
 
 from jaxllm import CheckpointError, InvalidArgumentError, load_model
-from jaxllm.files.convert import convert
+from jaxllm.files.export.convert import convert
 from tests.support import quantizers as q
 from tests.support.drafts import make_head
 from tests.support.engine import draft_tensors, handle_of, has_draft, held_tensors
@@ -87,7 +87,7 @@ def round_to_fp8(model):
 
 @pytest.mark.parametrize(("name", "size"), CASES)
 def test_every_form_of_update_gives_the_librarys_tensors(name, size, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxllm.files.source._BLOCK_BYTES", 2**14)
+    monkeypatch.setattr("jaxllm.files.tensors._BLOCK_BYTES", 2**14)
     save_in_format(tmp_path / "first", *ROUNDED[name])
     save_in_format(tmp_path / "second", *ROUNDED[name], seed=1)
     plain = wide_reference(ROUNDED[name][0], seed=1)
@@ -171,7 +171,7 @@ def test_a_model_that_was_quantized_at_load_converts_to_what_transformers_reads(
 
 
 def test_after_warm_up_quantizing_compiles_nothing(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("jaxllm.files.source._BLOCK_BYTES", 2**13)
+    monkeypatch.setattr("jaxllm.files.tensors._BLOCK_BYTES", 2**13)
     sizes = {"num_hidden_layers": 1, "mlp_only_layers": []}
     save_as_published(tmp_path, plain := wide_reference("qwen3_moe", 0, **sizes))
     stacked = {name: x.numpy() for name, x in plain.state_dict().items()}

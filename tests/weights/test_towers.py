@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxllm import load_model
-from jaxllm.files.convert import convert
+from jaxllm.files.export.convert import convert
 from tests.support.engine import held_tensors
 from tests.support.exhaustive import IS_EXHAUSTIVE
 from tests.support.helpers import small_engine

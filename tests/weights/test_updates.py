@@ -136,7 +136,7 @@ def test_torch_bfloat16_is_read_exactly(llm):
 
 
 def test_tensors_larger_than_a_block(llm, folders, monkeypatch):
-    monkeypatch.setattr("jaxllm.files.source._BLOCK_BYTES", 1100)
+    monkeypatch.setattr("jaxllm.files.tensors._BLOCK_BYTES", 1100)
     monkeypatch.setattr(loader, "_BYTES_IN_TRANSIT", 3000)
     llm.update_weights(folders / "trained")
     assert_runs(llm, TRAINED)

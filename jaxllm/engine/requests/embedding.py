@@ -7,7 +7,7 @@ from jaxllm.engine.requests.request import Request, SampleDelta
 from jaxllm.engine.sampling.settings import Logprobs
 from jaxllm.engine.scheduling.scheduler import Chunk
 from jaxllm.engine.scheduling.sequence import SharedPrompt
-from jaxllm.files.pooling_files import Pooling
+from jaxllm.files.contents.pooling_files import Pooling
 
 _MIN_NORM = 1e-12
 

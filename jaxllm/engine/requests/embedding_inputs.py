@@ -9,7 +9,7 @@ from typing import Any
 
 import jaxllm._checks as check
 from jaxllm.errors import InvalidArgumentError, PromptTooLongError
-from jaxllm.files.pooling_files import Pooling
+from jaxllm.files.contents.pooling_files import Pooling
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.text.chat_template import render_chat
 from jaxllm.text.tokenizer import Tokenizer

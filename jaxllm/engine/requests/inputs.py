@@ -14,7 +14,7 @@ from jaxllm.engine.requests.request import ReasoningParams, Request
 from jaxllm.engine.requests.token_rules import TokenRules
 from jaxllm.engine.sampling.settings import Lookups
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.files.pooling_files import Pooling
+from jaxllm.files.contents.pooling_files import Pooling
 from jaxllm.models.decoder import Parsers
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import SamplingParams

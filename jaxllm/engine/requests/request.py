@@ -12,7 +12,7 @@ from jaxllm.engine.sampling.settings import Lookups
 from jaxllm.engine.scheduling.media import PromptMedia
 from jaxllm.engine.scheduling.sequence import Salts
 from jaxllm.errors import JaxLLMError
-from jaxllm.files.pooling_files import Pooling
+from jaxllm.files.contents.pooling_files import Pooling
 from jaxllm.lora_request import LoRARequest
 from jaxllm.outputs import CompletionOutput
 from jaxllm.sampling_params import SamplingParams

@@ -13,7 +13,7 @@ from jaxllm.engine.scheduling.capacity import Capacity
 from jaxllm.engine.scheduling.scheduler import Chunk
 from jaxllm.engine.step.compiler import Key
 from jaxllm.engine.step.programs import language_weights
-from jaxllm.files.pooling_files import Pooling
+from jaxllm.files.contents.pooling_files import Pooling
 from jaxllm.models.decoder import CausalLM
 from jaxllm.runtime.devices import Input, Program
 from jaxllm.weights.layout import WeightLayout

@@ -15,6 +15,7 @@ from jaxllm.files.adapters.merging import (
     read_changes,
 )
 from jaxllm.files.adapters.names import PEFT_PREFIX, plain_name, unwrapped
+from jaxllm.files.contents.tokenizer_files import read_chat_templates
 from jaxllm.files.folder import (
     CONFIG_FILE,
     FORMAT_FILE,
@@ -28,8 +29,8 @@ from jaxllm.files.folder import (
     ModelFolder,
 )
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import Stamps, StoredTensor, some_of
-from jaxllm.files.tokenizer_files import read_chat_templates
+from jaxllm.files.storage.stamps import Stamps
+from jaxllm.files.tensors import StoredTensor, some_of
 
 _ALWAYS_THE_BASES = (CONFIG_FILE, FORMAT_FILE, MODELOPT_FILE, *SIDECAR_FILES.values())
 _TEMPLATES = {TEMPLATE_FILE: "default", TOOL_TEMPLATE_FILE: "tool_use", "chat_template.json": ""}

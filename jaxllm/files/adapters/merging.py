@@ -16,9 +16,9 @@ from jaxllm.files.adapters.reading import check_matrices, find_wholes, read_fact
 from jaxllm.files.adapters.targets import HEAD_PATH, Target, find_expert
 from jaxllm.files.in_memory import as_array
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import (
+from jaxllm.files.source import FACTORS
+from jaxllm.files.tensors import (
     ALL_ROWS,
-    FACTORS,
     StoredTensor,
     array_tensor,
     equal_on_host,

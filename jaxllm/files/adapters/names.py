@@ -9,7 +9,7 @@ from jaxllm._reporting import logger
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.files.adapters.targets import find_expert
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import some_of
+from jaxllm.files.tensors import some_of
 
 PEFT_PREFIX, WRAPPED = "base_model.model.", ".base_layer"
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import jaxllm._checks as check
 from jaxllm.errors import CheckpointError, InvalidArgumentError
-from jaxllm.files import safetensors_files
 from jaxllm.files.adapters.config import AdapterConfig
 from jaxllm.files.adapters.factors import Scaling
 from jaxllm.files.folder import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, ModelFolder
-from jaxllm.files.local_files import check_name
-from jaxllm.files.source import Stamps, stamp_files
+from jaxllm.files.storage import safetensors_files
+from jaxllm.files.storage.local_files import check_name
+from jaxllm.files.storage.stamps import Stamps, stamp_files
 
 ADAPTER_FILES = (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE)  # all that is read of a folder
 

@@ -15,7 +15,8 @@ from jaxllm.files.adapters.names import WRAPPED, plain_name, sort_tensors, unwra
 from jaxllm.files.adapters.origins import Origin
 from jaxllm.files.adapters.targets import HEAD_PATH, Target
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import changed_file, some_of
+from jaxllm.files.storage.stamps import changed_file
+from jaxllm.files.tensors import some_of
 
 
 class Whole(NamedTuple):

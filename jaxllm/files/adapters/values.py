@@ -11,7 +11,7 @@ import numpy as np
 from jaxllm.errors import InvalidArgumentError
 from jaxllm.files.adapters.adapter import Array
 from jaxllm.files.in_memory import as_array, is_torch
-from jaxllm.files.source import ALL_ROWS, SCALE_TYPES, StoredTensor, is_on_device
+from jaxllm.files.tensors import ALL_ROWS, SCALE_TYPES, StoredTensor, is_on_device
 
 
 def floats(name: str, tensor: Any, arrange: Callable[[Any], Any] | None = None) -> Array:

@@ -19,7 +19,7 @@ from jaxllm.files.gguf.config import generation_config, model_config
 from jaxllm.files.gguf.header import MAGIC, read_header
 from jaxllm.files.gguf.tensors import list_tensors
 from jaxllm.files.gguf.tokenizer import tokenizer_config, tokenizer_definition
-from jaxllm.files.source import StoredTensor
+from jaxllm.files.tensors import StoredTensor
 
 _TOKENIZER_FILES = (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE)
 _BUILDERS = {

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from jaxllm.errors import CheckpointError
-from jaxllm.files.local_files import open_regular, refuse_lfs_pointer, unreadable
+from jaxllm.files.storage.local_files import open_regular, refuse_lfs_pointer, unreadable
 
 MAGIC = b"GGUF"
 PART_SUFFIX = re.compile(r"-\d{5}-of-(?!00000)(\d{5})\.gguf$")

@@ -8,8 +8,8 @@ from pathlib import Path
 from jaxllm.errors import CheckpointError
 from jaxllm.files.gguf.folder import GGUFFolder
 from jaxllm.files.gguf.header import PART_SUFFIX, part_names, read_header
-from jaxllm.files.hub import HubRepo
-from jaxllm.files.local_files import is_present
+from jaxllm.files.storage.hub import HubRepo
+from jaxllm.files.storage.local_files import is_present
 
 _TAGGED_ID = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w./-]+)")
 _COMPANIONS = re.compile(r"mmproj|imatrix\.gguf$|(^|/)mtp-", re.IGNORECASE)  # they hold no model

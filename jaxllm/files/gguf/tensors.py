@@ -10,8 +10,8 @@ import numpy as np
 from jaxllm.errors import CheckpointError
 from jaxllm.files.gguf.blocks import BLOCK_TYPES, OTHER_TYPE_NAMES
 from jaxllm.files.gguf.header import Header, TensorEntry
-from jaxllm.files.local_files import read_into
-from jaxllm.files.source import StoredTensor
+from jaxllm.files.storage.local_files import read_into
+from jaxllm.files.tensors import StoredTensor
 
 ROPE_DIVISORS = "rope_freqs.weight"  # belongs to the config
 

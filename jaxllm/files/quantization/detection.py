@@ -11,7 +11,7 @@ from jaxllm.errors import CheckpointError
 from jaxllm.files.naming import Naming
 from jaxllm.files.quantization.published import Builder, layout_of
 from jaxllm.files.quantization.scheme import Rule, Scheme
-from jaxllm.files.source import SCALE_TYPES, StoredTensor
+from jaxllm.files.tensors import SCALE_TYPES, StoredTensor
 from jaxllm.layers.attention import Attention
 from jaxllm.layers.embedding import Embedding
 from jaxllm.layers.experts import Experts

@@ -13,7 +13,7 @@ from jaxllm.files.gguf.blocks import BLOCK_TYPES
 from jaxllm.files.quantization.codecs import Codes, Values
 from jaxllm.files.quantization.gguf_types import GGUF_TYPES
 from jaxllm.files.quantization.scheme import Rule
-from jaxllm.files.source import ALL_ROWS, SCALE_TYPES, StoredTensor
+from jaxllm.files.tensors import ALL_ROWS, SCALE_TYPES, StoredTensor
 from jaxllm.layers.quantized.formats import UNUSED_ROLE, Codec, Format, QuantTensor
 from pallas_kernels.packed_matmul import Encoding
 

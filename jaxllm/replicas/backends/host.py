@@ -16,7 +16,7 @@ import jax
 from jaxllm._reporting import logger
 from jaxllm.engine.requests.request import SampleDelta
 from jaxllm.errors import JaxLLMError
-from jaxllm.files.hub import hub_settings
+from jaxllm.files.storage.hub import hub_settings
 from jaxllm.media.processor import Crop
 from jaxllm.replicas.backends import wire
 from jaxllm.replicas.backends.adapters import AdapterReceiver, with_own_adapters

@@ -20,7 +20,7 @@ import numpy as np
 
 from jaxllm.engine.options import EngineOptions
 from jaxllm.errors import EngineError
-from jaxllm.files.source import StoredTensor
+from jaxllm.files.tensors import StoredTensor
 from jaxllm.replicas.backends import child
 from jaxllm.replicas.backends.placement import share_out
 from jaxllm.replicas.backends.remote import Link, RemoteReplica, host_bytes

@@ -18,7 +18,7 @@ from jaxllm._reporting import logger
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.speculative_config import read_speculative_config
 from jaxllm.errors import EngineError, InvalidArgumentError
-from jaxllm.files.source import StoredTensor
+from jaxllm.files.tensors import StoredTensor
 from jaxllm.replicas.backends.host import Host
 from jaxllm.replicas.backends.remote import Link, RemoteReplica, host_bytes
 from jaxllm.replicas.backends.wire import Message

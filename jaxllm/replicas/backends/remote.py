@@ -20,8 +20,8 @@ from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.requests.request import Request, Sink
 from jaxllm.engine.watchdog import Watchdog
 from jaxllm.errors import EngineStalledError, InvalidArgumentError
-from jaxllm.files.hub import current_hub_settings
-from jaxllm.files.source import ALL_ROWS, StoredTensor
+from jaxllm.files.storage.hub import current_hub_settings
+from jaxllm.files.tensors import ALL_ROWS, StoredTensor
 from jaxllm.replicas.backends import wire
 from jaxllm.replicas.backends.adapters import AdapterSender, with_own_adapters
 from jaxllm.replicas.backends.crops import CropSender, with_crops

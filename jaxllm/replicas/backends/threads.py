@@ -14,7 +14,7 @@ from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.inputs import InputProcessor
 from jaxllm.engine.requests.request import LoadedAdapter, Request, Sink
 from jaxllm.files.adapters.adapter import Adapter
-from jaxllm.files.source import StoredTensor
+from jaxllm.files.tensors import StoredTensor
 from jaxllm.replicas.backends.adapters import with_own_adapters
 from jaxllm.replicas.backends.placement import share_out
 from jaxllm.replicas.engine import Launch, ReplicaEngine

@@ -14,12 +14,12 @@ from jaxllm.runtime.jax_settings import default_jax_settings
 from jaxllm.runtime.memory.joining import copy_end_to_end
 from jaxllm.runtime.memory.moves import delete_arrays
 from jaxllm.runtime.program_store import ProgramStore
-from jaxllm.weights import device_writes
 from jaxllm.weights.adapter_slots import blocks, writes
 from jaxllm.weights.adapter_slots.blocks import Block, Matrices
 from jaxllm.weights.adapter_slots.layout import AdapterLayout, Form, Group, Stack
-from jaxllm.weights.program_keys import KeyedPrograms, ProgramKey, spec_of
-from jaxllm.weights.splitting import whole_on
+from jaxllm.weights.writing import device_writes
+from jaxllm.weights.writing.program_keys import KeyedPrograms, ProgramKey, spec_of
+from jaxllm.weights.writing.splitting import whole_on
 
 
 class PackedBlock(NamedTuple):

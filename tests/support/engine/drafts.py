@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.files.source import ALL_ROWS
+from jaxllm.files.tensors import ALL_ROWS
 from tests.support.engine.cache import scheduler_of
 from tests.support.engine.parts import _parts_of
 

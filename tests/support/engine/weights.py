@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxllm.files.source import ALL_ROWS
+from jaxllm.files.tensors import ALL_ROWS
 from tests.support.engine.parts import _idle_parts_of, _parts_of, handle_of
 
 

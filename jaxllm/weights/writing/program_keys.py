@@ -12,7 +12,7 @@ from jax.sharding import Sharding
 from jaxllm.runtime.devices import UNTUNED, Devices, Input, Program
 from jaxllm.runtime.program_store import ProgramStore
 from jaxllm.runtime.threads import Workers
-from jaxllm.weights import device_writes
+from jaxllm.weights.writing import device_writes
 
 _MAX_THREADS = 8
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError, InvalidArgumentError
+from jaxllm.files.contents.tekken_template import tekken_template
 from jaxllm.files.folder import (
     MODEL_FILE,
     TEKKEN_FILE,
@@ -14,7 +15,6 @@ from jaxllm.files.folder import (
     TOOL_TEMPLATE_FILE,
     ModelFolder,
 )
-from jaxllm.files.tekken_template import tekken_template
 from jaxllm.text.chat_template import compile_template, decode_template
 from jaxllm.text.tokenizer import Tokenizer, all_special_tokens, declared_tokens, named_tokens
 from jaxllm.text.vocabulary.definition import Definition, with_bos_and_eos

@@ -7,7 +7,8 @@ import numpy as np
 from jaxllm._reporting import logger
 from jaxllm.errors import CheckpointError
 from jaxllm.files.naming import Naming
-from jaxllm.files.source import StoredTensor, TensorSource, array_tensor, is_float, some_of
+from jaxllm.files.source import TensorSource
+from jaxllm.files.tensors import StoredTensor, array_tensor, is_float, some_of
 from jaxllm.media.processor import Modality
 
 

@@ -4,12 +4,12 @@ from functools import partial
 
 from jaxllm.errors import CheckpointError, DraftMismatchError
 from jaxllm.files.checkpoint import Checkpoint, Draft
+from jaxllm.files.contents.tokenizer_files import read_tokenizer
+from jaxllm.files.export.saving import small_files, to_json
 from jaxllm.files.folder import CONFIG_FILE, MODELOPT_FILE, ModelFolder
 from jaxllm.files.naming import DraftNaming, Naming, without_wrapper
 from jaxllm.files.opening import scheme_of, stored_tensors
-from jaxllm.files.saving import small_files, to_json
-from jaxllm.files.source import with_prefix
-from jaxllm.files.tokenizer_files import read_tokenizer
+from jaxllm.files.tensors import with_prefix
 from jaxllm.models.drafts.choice import build_head
 from jaxllm.models.drafts.head import Head
 from jaxllm.models.drafts.small_model import SmallModel

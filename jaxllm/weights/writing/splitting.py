@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxllm.files.source import ALL_ROWS, StoredTensor
+from jaxllm.files.tensors import ALL_ROWS, StoredTensor
 from jaxllm.layers.splitting import Split
 from jaxllm.runtime.devices import Devices
 

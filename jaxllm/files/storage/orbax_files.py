@@ -16,8 +16,8 @@ import numpy as np
 import tensorstore as ts
 
 from jaxllm.errors import CheckpointError
-from jaxllm.files.local_files import is_utf8, read_small_file
-from jaxllm.files.source import ALL_ROWS, StoredTensor
+from jaxllm.files.storage.local_files import is_utf8, read_small_file
+from jaxllm.files.tensors import ALL_ROWS, StoredTensor
 from jaxllm.runtime.threads import executors_take_work
 
 METADATA_FILE = "_METADATA"

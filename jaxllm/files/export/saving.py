@@ -14,9 +14,8 @@ import numpy as np
 
 from jaxllm._reporting import format_bytes, logger
 from jaxllm.errors import CheckpointError, EngineError, InvalidArgumentError
-from jaxllm.files import orbax_files
-from jaxllm.files.atomic_folder import replacing, surviving_folder
 from jaxllm.files.checkpoint import Checkpoint
+from jaxllm.files.contents.pooling_files import pooling_file_names
 from jaxllm.files.folder import (
     CONFIG_FILE,
     FORMAT_FILE,
@@ -28,10 +27,11 @@ from jaxllm.files.folder import (
     TOOL_TEMPLATE_FILE,
     ModelFolder,
 )
-from jaxllm.files.local_files import is_utf8, local_path
 from jaxllm.files.naming import DraftNaming
-from jaxllm.files.pooling_files import pooling_file_names
-from jaxllm.files.source import StoredTensor
+from jaxllm.files.storage import orbax_files
+from jaxllm.files.storage.atomic_folder import replacing, surviving_folder
+from jaxllm.files.storage.local_files import is_utf8, local_path
+from jaxllm.files.tensors import StoredTensor
 from jaxllm.models.towers.tower import PROCESSOR_FILES
 
 SmallFiles = Mapping[str, bytes]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxllm.files.naming import HEAD, without_wrapper
-from jaxllm.files.source import StoredTensor, equal_on_host
+from jaxllm.files.tensors import StoredTensor, equal_on_host
 from jaxllm.models.decoder import CausalLM
 
 _SAMPLE_ROWS = 16

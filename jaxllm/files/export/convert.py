@@ -10,11 +10,10 @@ import numpy as np
 
 from jaxllm._reporting import logger, progress_bar
 from jaxllm.errors import InvalidArgumentError
-from jaxllm.files import published_config, safetensors_files
 from jaxllm.files.checkpoint import Checkpoint
-from jaxllm.files.folder import CONFIG_FILE, MODELOPT_FILE
-from jaxllm.files.naming import Naming
-from jaxllm.files.saving import (
+from jaxllm.files.contents.towers import open_towers
+from jaxllm.files.export import published_config
+from jaxllm.files.export.saving import (
     SmallFiles,
     check_target,
     processor_files,
@@ -23,8 +22,11 @@ from jaxllm.files.saving import (
     small_files,
     to_json,
 )
-from jaxllm.files.source import ALL_ROWS, StoredTensor, TensorSource, array_tensor, stack_experts
-from jaxllm.files.towers import open_towers
+from jaxllm.files.folder import CONFIG_FILE, MODELOPT_FILE
+from jaxllm.files.naming import Naming
+from jaxllm.files.source import TensorSource
+from jaxllm.files.storage import safetensors_files
+from jaxllm.files.tensors import ALL_ROWS, StoredTensor, array_tensor, stack_experts
 from jaxllm.models import find_family
 from jaxllm.models.hf_config.config import HFConfig
 

@@ -9,21 +9,19 @@ import numpy as np
 
 from jaxllm.files.naming import Naming
 from jaxllm.files.quantization.unquantized import UNQUANTIZED, Unquantized
-from jaxllm.files.source import (
-    rows_in_block,
-)
+from jaxllm.files.tensors import rows_in_block
 from jaxllm.layers.quantized.rounding import can_round
 from jaxllm.runtime.devices import Input
-from jaxllm.weights import device_writes
 from jaxllm.weights.layout import WeightLayout
-from jaxllm.weights.placement import Placement
-from jaxllm.weights.program_keys import (
+from jaxllm.weights.quantizing import QuantizingPlan, quantize
+from jaxllm.weights.writing import device_writes
+from jaxllm.weights.writing.placement import Placement
+from jaxllm.weights.writing.program_keys import (
     ProgramKey,
     equality_key,
     inputs_of,
     spec_of,
 )
-from jaxllm.weights.quantizing import QuantizingPlan, quantize
 
 _Spec = jax.ShapeDtypeStruct
 _INDEX = _Spec((2,), np.int32)

@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jaxllm.errors import CheckpointError
-from jaxllm.files.local_files import open_regular, read_into, refuse_lfs_pointer, unreadable
-from jaxllm.files.source import ALL_ROWS, StoredTensor
-from jaxllm.files.weight_files import INDEX_FILE, SINGLE_FILE
+from jaxllm.files.storage.local_files import open_regular, read_into, refuse_lfs_pointer, unreadable
+from jaxllm.files.storage.weight_files import INDEX_FILE, SINGLE_FILE
+from jaxllm.files.tensors import ALL_ROWS, StoredTensor
 
 _DTYPES = {
     **{"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"},

@@ -1,0 +1,1 @@
+"""Writes checkpoints, from an engine or from another format."""

@@ -1,0 +1,1 @@
+"""Bytes on a disk or on the hub: safetensors, orbax, and reading and replacing files safely."""

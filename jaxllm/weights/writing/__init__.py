@@ -1,0 +1,1 @@
+"""How the loader gets a tensor into the devices' arrays, and back."""
