@@ -136,6 +136,16 @@ def test_commands_and_scripts_that_a_page_names_exist(page, capsys):
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
+def test_source_files_that_a_page_names_exist():
+    """A page may leave out the folders that its text has named."""
+    folders = ("jaxllm", "pallas_kernels", "benchmarks", "examples", "tests")
+    files = [f"/{x.relative_to(ROOT)}" for name in folders for x in ROOT.glob(f"{name}/**/*.py")]
+    named = {(page.name, x.content) for page in PAGES for x in inline(page, "code_inline")}
+    paths = {(page, x) for page, x in named if re.fullmatch(r"\w[\w/]*\.py", x)}
+    assert paths
+    assert [(page, x) for page, x in paths if not any(y.endswith(f"/{x}") for y in files)] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_and_anchors_exist(page):
     links = [x.attrs["href"] for x in inline(page, "link_open")]
