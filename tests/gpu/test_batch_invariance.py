@@ -86,7 +86,10 @@ def test_other_adapters_change_no_bit(tmp_path):
     adapters = [LoRARequest(x, n, tmp_path / x) for n, x in enumerate(["all", "dora"], 1)]
     options = {"enable_lora": True, "max_loras": 2, "enable_lora_embedding_modules": True}
     with engine(tmp_path, dtype="bfloat16", **options) as llm:
-        assert_invariant(Trial(llm, cases(adapters=[*adapters, None]), ([1, 128], [16, 2048])))
+        trial = Trial(llm, cases(adapters=[*adapters, None]), ([1, 128], [16, 2048]))
+        assert_invariant(trial)
+    with engine(tmp_path, dtype="bfloat16", max_lora_rank=64, **options) as llm:
+        assert not trial.differences_in(llm, LARGEST)
 
 
 def test_without_the_option_the_same_trial_fails(tmp_path):
