@@ -1,6 +1,7 @@
 """A sound gives the same samples however it is stored, or a clear error."""
 
 import os
+import struct
 import sys
 
 import numpy as np
@@ -173,3 +174,11 @@ def test_only_files_and_other_rates_need_the_libraries(monkeypatch):
     for source in (FILES["WAV"], (SOUND, 8000)):
         with pytest.raises(InvalidArgumentError, match=r"pip install 'jaxllm\[media\]'"):
             decode_audio(source, RATE)
+
+
+def test_tags_need_not_be_utf_8():
+    wav, title = sound_file(make_sound(0.2), 16_000, "WAV"), "Café!\0".encode("latin-1")
+    info = b"INFOINAM" + struct.pack("<I", len(title)) + title
+    chunks = wav[8:] + b"LIST" + struct.pack("<I", len(info)) + info
+    tagged = b"RIFF" + struct.pack("<I", len(chunks)) + chunks
+    np.testing.assert_array_equal(decode_audio(tagged, 16_000), decode_audio(wav, 16_000))

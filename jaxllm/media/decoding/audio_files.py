@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import av
 import numpy as np
@@ -27,6 +27,8 @@ _OPTIONS = {
     "codec_whitelist": ",".join(_DECODERS),  # opening a file decodes a little of every stream
     "protocol_whitelist": "none",
 }
+# PyAV 18, the last for Python 3.11, fails on tags that are not UTF-8. Later ones lack this keyword.
+_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _PADDING_SECONDS = 0.5  # what an encoder may add to a clip, and its decoder drops
 _UNKNOWN_SIZE = 0x7F000000  # programs that write WAV to a pipe declare about 2 GiB, or more
 _MP3_SIZE = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", re.DOTALL)
@@ -49,7 +51,7 @@ def read_blocks(data: bytes, limits: MediaLimits) -> Iterator[tuple[np.ndarray, 
 
 def _open(data: bytes) -> InputContainer:
     try:
-        return av.open(io.BytesIO(data), "r", container_options=_OPTIONS, metadata_errors="ignore")
+        return av.open(io.BytesIO(data), "r", container_options=_OPTIONS, **_TAGS)
     except (av.FFmpegError, OSError, ValueError, OverflowError):  # the last from seeks in `data`
         is_avi = data[8:12] == b"AVI "
         what = "video is not supported" if is_avi else "this file is damaged or has another format"
