@@ -9,12 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxllm._local_engine import LocalEngine
+from jaxllm._version import __version__
 from jaxllm.engine.handle import EngineInfo
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.requests.inputs import InputProcessor
+from jaxllm.errors import EngineError
 from jaxllm.files.naming import Naming
 from jaxllm.files.source import TensorSource
 from jaxllm.files.tensors import ALL_ROWS, StoredTensor
@@ -42,6 +45,15 @@ class Identity(NamedTuple):
     model_hash: str  # of its config, its tokenizer and its other small files
     fingerprint: str  # of its weight files
     is_merged: bool  # it started from an adapter's folder
+    platform: dict[str, str]  # what its bits depend on; empty without `batch_invariant`
+
+    def require_same_platform(self, first: "Identity", index: int) -> None:
+        for name, own in self.platform.items():
+            if own != first.platform[name]:
+                raise EngineError(
+                    f"batch_invariant needs the same {name} in every replica, but replica {index} "
+                    f"has {own} and replica 0 started with {first.platform[name]}"
+                )
 
 
 class Description(NamedTuple):
@@ -71,7 +83,14 @@ class ReplicaEngine(LocalEngine):
             digest.update(name.encode() + hashlib.sha256(content).digest())
         is_merged = any(x.unmerged for x in self._store.first_source.writes.values())
         found = digest.hexdigest(), self._store.first_fingerprint, is_merged
-        self.identity = Identity(self.info, *found)
+        platform = {
+            "kind of device": self.info.devices,
+            "version of JAX": jax.__version__,
+            "version of jaxllm": __version__,
+        }
+        self.identity = Identity(
+            self.info, *found, platform if launch.options.batch_invariant else {}
+        )
 
     def describe(self) -> Future[Description]:
         names = {x.name for x in fields(self.inputs) if x.name[0] != "_"}

@@ -108,7 +108,7 @@ class Restarter:
 
     async def _join(self, member: Member, replica: Replica) -> None:
         try:
-            self._check(replica.started.result())
+            self._check(replica.started.result(), member.index)
             replica.inputs = self._inputs
             await self._weights.catch_up(replica)
             await self._sleep.align(replica)
@@ -123,7 +123,8 @@ class Restarter:
         else:
             logger.warning("replica %d is back, and waits for update_weights", member.index)
 
-    def _check(self, found: Identity) -> None:
+    def _check(self, found: Identity, index: int) -> None:
+        found.require_same_platform(self._identity, index)
         if found.model_hash != self._identity.model_hash:
             raise CheckpointError("the model's config or tokenizer has changed since the start")
         if (length := found.info.capacity.max_model_len) < self._inputs.max_model_len:

@@ -76,6 +76,7 @@ def _wait_for(replicas: list[Replica]) -> list[Identity]:
 def _common_info(identities: list[Identity]) -> EngineInfo:
     first = identities[0]
     for index, other in enumerate(identities):
+        other.require_same_platform(first, index)
         differences = {
             "weights": other.fingerprint != first.fingerprint,
             "config or tokenizer": other.model_hash != first.model_hash,

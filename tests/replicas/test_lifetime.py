@@ -16,10 +16,18 @@ import psutil
 import pytest
 from nbclient import NotebookClient
 
-from jaxllm import LLM, EngineClosedError, EngineStalledError, InvalidArgumentError, JaxLLMError
+from jaxllm import (
+    LLM,
+    EngineClosedError,
+    EngineError,
+    EngineStalledError,
+    InvalidArgumentError,
+    JaxLLMError,
+)
 from jaxllm.engine.options import EngineOptions
 from jaxllm.replicas.backends import processes
 from jaxllm.replicas.engine import Launch
+from jaxllm.runtime.devices import Devices
 from tests.support.engine import handle_of, limit_steps, on_replica
 from tests.support.helpers import edit_json, generate, random_prompts, small_engine
 from tests.support.replicas import PAIR, eventually, have_ended, kill
@@ -107,6 +115,28 @@ def test_an_engine_whose_replicas_cannot_come_back_stops(own_folder, monkeypatch
             generate(llm, random_prompts(5))
         eventually(lambda: handle_of(llm).snapshot().health == "stalled")
     assert replica_processes() == before
+
+
+@pytest.mark.slow
+def test_only_batch_invariance_refuses_replicas_on_different_cards(tiny_folder, monkeypatch):
+    monkeypatch.setattr(Devices, "__str__", lambda self: f"card {self.local[0].id}")
+    threads = PAIR | {"distributed_executor_backend": "uni"}
+    small_engine(tiny_folder, **threads).close()
+    with pytest.raises(EngineError, match=r"batch_invariant .* replica 1 has card 1 .* card 0$"):
+        small_engine(tiny_folder, batch_invariant=True, **threads)
+
+
+@pytest.mark.slow
+def test_under_batch_invariance_no_replica_comes_back_with_another_jax(
+    tiny_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("jaxllm.replicas.restarts._MAX_FAILURES", 1)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with small_engine(tiny_folder, batch_invariant=True, **PAIR) as llm:
+        (tmp_path / "sitecustomize.py").write_text("import jax; jax.__version__ += '.post1'")
+        kill(llm, 0), kill(llm, 1)
+        with pytest.raises(EngineStalledError, match=r"same version of JAX .* has \S+post1 and"):
+            generate(llm, random_prompts(5))
 
 
 @pytest.mark.slow
